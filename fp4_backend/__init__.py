@@ -1,0 +1,26 @@
+"""A 4-bit KV cache and attention backend. Importing this loads neither vLLM, torch nor CUDA."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fp4_backend.cache import PagedCache, RingIndex
+    from fp4_backend.metadata.varlen import PagedBatch
+    from fp4_backend.ops.paged import paged_append, paged_attention, plan_ring
+
+__all__ = ["PagedBatch", "PagedCache", "RingIndex", "paged_append", "paged_attention", "plan_ring"]
+
+_MODULES = {
+    "PagedBatch": "metadata.varlen",
+    "PagedCache": "cache",
+    "RingIndex": "cache",
+    "paged_append": "ops.paged",
+    "paged_attention": "ops.paged",
+    "plan_ring": "ops.paged",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,111 @@
+"""The tensors of one layer's cache: FP4 pages, and the ring of recent residuals beside them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from fp4_backend import formats
+from fp4_backend.config import RING_DEPTHS, check_choice
+
+# Pages this far apart share a cell of RingIndex.page_rows, which can cost a miss and nothing worse.
+PAGE_ROW_CELLS = 1 << 19
+MAX_RING_ROWS = 1 << 14
+MAX_PAGES = (1 << 31) // formats.PAGE_TOKENS  # the ring's tags are 32-bit slots
+
+
+@dataclass(frozen=True)
+class RingIndex:
+    """Which slot each ring entry belongs to. Layers that share a page table share one index.
+
+    Writers and readers find a slot's entry the same way: row `page_rows[page]`, entry
+    `slot % depth`, if `entry_slots` names that slot there. So whoever rewrites a slot rewrites the
+    only entry that a reader can reach.
+    """
+
+    page_rows: torch.Tensor  # [PAGE_ROW_CELLS] int32
+    entry_slots: torch.Tensor  # [rows, depth] int32, -1 where empty
+    last_pages: torch.Tensor  # [rows] int32, the page that each row's request wrote last
+    last_used: torch.Tensor  # [rows] int64, larger is later
+
+    @classmethod
+    def allocate(
+        cls, max_requests: int, *, ring_tokens: int = RING_DEPTHS[0], device: torch.device | str = "cpu"
+    ) -> Self:
+        check_choice("ring_tokens", ring_tokens)
+        if not 1 <= max_requests <= MAX_RING_ROWS:
+            raise ValueError(f"the ring serves 1 to {MAX_RING_ROWS} requests at once, not {max_requests}")
+        return cls(
+            page_rows=torch.zeros(PAGE_ROW_CELLS, dtype=torch.int32, device=device),
+            entry_slots=torch.full((max_requests, ring_tokens), -1, dtype=torch.int32, device=device),
+            last_pages=torch.full((max_requests,), -1, dtype=torch.int32, device=device),
+            last_used=torch.zeros(max_requests, dtype=torch.int64, device=device),
+        )
+
+    @property
+    def rows(self) -> int:
+        return self.entry_slots.shape[0]
+
+    @property
+    def depth(self) -> int:
+        return self.entry_slots.shape[1]
+
+
+def allocate_residuals(
+    rows: int, depth: int, kv_heads: int, head_size: int, device: torch.device
+) -> torch.Tensor:
+    return torch.zeros(
+        rows, kv_heads, formats.tiles_bytes(head_size, depth), dtype=torch.uint8, device=device
+    )
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    """One layer's keys and values. Slot `page * 64 + offset` holds one token."""
+
+    pages: torch.Tensor  # [pages, KV heads, page bytes] uint8; the first two strides are free
+    residuals: torch.Tensor  # [ring rows, KV heads, ring row bytes] uint8
+    ring: RingIndex
+    head_size: int
+
+    def __post_init__(self) -> None:
+        formats.check_head_size(self.head_size)
+        pages, size = self.pages, formats.page_bytes(self.head_size)
+        if pages.dtype != torch.uint8 or pages.dim() != 3 or pages.shape[2] != size:
+            raise ValueError(
+                f"pages must be uint8 [pages, KV heads, {size}], not {pages.dtype} {pages.shape}"
+            )
+        if pages.stride(2) != 1 or pages.stride(0) % 16 or pages.stride(1) % 16 or pages.data_ptr() % 16:
+            raise ValueError(
+                f"each page must be contiguous and 16-byte aligned; strides are {pages.stride()}"
+            )
+        if pages.shape[0] > MAX_PAGES:
+            raise ValueError(f"a cache holds at most {MAX_PAGES} pages, not {pages.shape[0]}")
+        shape = (self.ring.rows, self.kv_heads, formats.tiles_bytes(self.head_size, self.ring.depth))
+        residuals = self.residuals
+        if residuals.dtype != torch.uint8 or residuals.shape != shape or not residuals.is_contiguous():
+            raise ValueError(
+                f"residuals must be contiguous uint8 {shape}, not {residuals.dtype} {residuals.shape}"
+            )
+        if not pages.device == residuals.device == self.ring.page_rows.device:
+            raise ValueError("the pages, the residuals and the ring index must be on one device")
+
+    @classmethod
+    def allocate(cls, num_pages: int, kv_heads: int, head_size: int, ring: RingIndex) -> Self:
+        """An empty cache on the device of `ring`."""
+        formats.check_head_size(head_size)
+        device = ring.page_rows.device
+        pages = torch.zeros(
+            num_pages, kv_heads, formats.page_bytes(head_size), dtype=torch.uint8, device=device
+        )
+        return cls(
+            pages, allocate_residuals(ring.rows, ring.depth, kv_heads, head_size, device), ring, head_size
+        )
+
+    @property
+    def kv_heads(self) -> int:
+        return self.pages.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.pages.device

@@ -1,0 +1,1 @@
+"""The FP4_STREAM backend for vLLM."""

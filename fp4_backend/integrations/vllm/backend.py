@@ -1,0 +1,76 @@
+"""What FP4_STREAM tells vLLM about itself and its cache."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from fp4_backend import formats
+from fp4_backend.config import BACKEND_NAME
+from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
+from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
+from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionSpec, KVCacheLayout, KVQuantMode
+
+
+class Fp4StreamBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    # Empty lets any through: support.check_engine tells a user's choice from a checkpoint's.
+    supported_kv_cache_dtypes: ClassVar[list[str]] = []
+
+    @staticmethod
+    def get_name() -> str:
+        return BACKEND_NAME
+
+    @staticmethod
+    def get_impl_cls() -> type[Fp4StreamImpl]:
+        return Fp4StreamImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[Fp4StreamBuilder]:
+        return Fp4StreamBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: AttentionSpec | None = None) -> list[int]:
+        return [formats.PAGE_TOKENS]
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return list(formats.HEAD_SIZES)
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        if spec.head_size_v != spec.head_size:
+            raise ValueError(
+                support.refusal(f"V head size {spec.head_size_v} beside K head size {spec.head_size}")
+            )
+        content = formats.token_bytes(spec.head_size)
+        return replace(spec, dtype=torch.uint8, state_content_bytes=content, kv_quant_mode=KVQuantMode.NONE)
+
+    @classmethod
+    def validate_configuration(cls, **layer: Any) -> list[str]:
+        reasons = support.layer_refusals(layer)
+        return reasons or [
+            support.refusal(f"this configuration ({reason})")
+            for reason in super().validate_configuration(**layer)
+        ]
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True  # a checkpoint's FP8 cache scales go unused
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False  # decodes are told from prefills by the host's query lengths

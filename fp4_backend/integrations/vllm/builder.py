@@ -1,0 +1,62 @@
+"""Once a step, for all layers that share a page table: the batch, and the ring's plan."""
+
+import torch
+
+from fp4_backend.cache import RingIndex
+from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.names import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    AttentionSpec,
+    CommonAttentionMetadata,
+    VllmConfig,
+)
+from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.ops.paged import plan_ring
+
+
+class Fp4StreamBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    reorder_batch_threshold = 1
+
+    def __init__(
+        self,
+        kv_cache_spec: AttentionSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self.options = support.engine_options(vllm_config)
+        layers = vllm_config.compilation_config.static_forward_context
+        # Layers that only read another's cache use that layer's ring, which its builder plans.
+        writers = [layers[name].impl for name in layer_names if not layers[name].kv_sharing_target_layer_name]
+        self.ring: RingIndex | None = None
+        if not writers:
+            return
+        # vLLM may make several builders for the same layers, and they must plan the same ring.
+        group = frozenset(layer_names)
+        if writers[0].ring_group != group:
+            rows = vllm_config.scheduler_config.max_num_seqs
+            ring = RingIndex.allocate(rows, ring_tokens=self.options.ring_tokens, device=device)
+            for impl in writers:
+                impl.ring, impl.ring_group = ring, group
+        self.ring = writers[0].ring
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> PagedBatch:
+        step = common_attn_metadata
+        if step.causal is not True:
+            raise ValueError(support.refusal("non-causal attention"))
+        batch = PagedBatch.from_offsets(
+            step.query_start_loc_cpu[: step.num_reqs + 1],
+            step.query_start_loc,
+            step.seq_lens,
+            step.block_table_tensor,
+            step.slot_mapping,
+            step.max_seq_len,
+        )
+        if self.ring is not None:
+            plan_ring(self.ring, batch, kernels=self.options.kernels)
+        return batch

@@ -1,0 +1,93 @@
+"""FP4_BACKEND_CPU=1: the CUDA build of vLLM, running on a CPU without its compiled operations."""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from fp4_backend import formats
+from fp4_backend.integrations.vllm import cpu_sampling, names, plugin
+from fp4_backend.integrations.vllm.names import CpuPlatform
+
+_MIN_CACHE_BYTES = 1 << 30
+# vLLM's activation layers look these up when built, though they then run in PyTorch.
+_ACTIVATIONS = (
+    "fatrelu_and_mul",
+    "gelu_and_mul",
+    "gelu_fast",
+    "gelu_new",
+    "gelu_quick",
+    "gelu_tanh",
+    "gelu_tanh_and_mul",
+    "mul_and_silu",
+    "relu_squared",
+    "silu_and_mul",
+)
+
+
+class Fp4CpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        _define_missing_operations()
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        ours = plugin.backend_member()
+        if selected_backend not in (None, ours):
+            raise ValueError(f"FP4_BACKEND_CPU=1 runs only {ours.name}, not {selected_backend.name}")
+        if reasons := ours.get_class().validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        ):
+            raise ValueError(". ".join(reasons))
+        return ours.get_path()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        vllm_config.compilation_config.mode = names.CompilationMode.NONE
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+        model, cache_config = vllm_config.model_config, vllm_config.cache_config
+        if model is None:
+            return
+        model.enforce_eager = True
+        if cache_config.kv_cache_memory_bytes is None:  # or vLLM takes nearly all of the RAM
+            cache_config.kv_cache_memory_bytes = max(_MIN_CACHE_BYTES, _longest_request_bytes(vllm_config))
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        executor = vllm_config.parallel_config.distributed_executor_backend
+        super().check_and_update_config(vllm_config)
+        vllm_config.parallel_config.distributed_executor_backend = executor  # saves a process
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """vLLM's kernels over the vocabulary crash the interpreter, or crawl in it."""
+        module, switch = names.TOP_K_TOP_P_SWITCH.rsplit(".", 1)
+        setattr(import_module(module), switch, False)
+        names.register_kernels(
+            {
+                names.GUMBEL_SAMPLE: cpu_sampling.gumbel_sample,
+                names.TOKEN_LOGPROBS: cpu_sampling.token_logprobs,
+            }
+        )
+
+
+def _longest_request_bytes(vllm_config: Any) -> int:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    rows = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.max_model_len
+    return int(1.1 * rows * formats.token_bytes(model.get_head_size()))
+
+
+@cache
+def _define_missing_operations() -> torch.library.Library:
+    """The cache keeps the library, and so its operations, alive."""
+    library = torch.library.Library("_C", "FRAGMENT")
+    library.define("init_cpu_memory_env(int[] nodes) -> ()")
+    library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+    for name in _ACTIVATIONS:
+        if not hasattr(torch.ops._C, name):
+            library.define(f"{name}(Tensor! out, Tensor input) -> ()")
+    return library

@@ -1,0 +1,152 @@
+"""One attention layer: it owns its ring residuals, appends, and attends."""
+
+from typing import Any
+
+import torch
+
+from fp4_backend import formats
+from fp4_backend.cache import PagedCache, RingIndex, allocate_residuals
+from fp4_backend.config import BACKEND_NAME
+from fp4_backend.device import choose_kernels, describe
+from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config, init_logger
+from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.ops.paged import paged_append, paged_attention
+from fp4_backend.ops.warm_up import warm_up
+
+logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
+
+
+class Fp4StreamImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **other_features: Any,
+    ) -> None:
+        if alibi_slopes is not None:
+            raise ValueError(support.refusal("ALiBi position biases"))
+        if attn_type != "decoder":
+            raise ValueError(support.refusal(f"{attn_type} attention"))
+        if requested := [name for name, setting in other_features.items() if setting is not None]:
+            raise ValueError(support.refusal(f"the attention feature {requested[0]}"))
+        config = get_current_vllm_config()
+        support.check_engine(config)
+
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
+        self.scale, self.window, self.soft_cap = float(scale), sliding_window, logits_soft_cap or None
+        self.sinks, self.kv_cache_dtype = sinks, kv_cache_dtype
+        self.options = support.engine_options(config)
+        self.max_requests = config.scheduler_config.max_num_seqs
+        self.device = torch.device(config.device_config.device)
+        self.choice = choose_kernels(describe(self.device), head_size, self.options.kernels)
+
+        target = kv_sharing_target_layer_name
+        self.shares_with: Fp4StreamImpl | None = None
+        if target is not None:
+            self.shares_with = config.compilation_config.static_forward_context[target].impl
+        self.residuals: torch.Tensor | None = None
+        # Both are set by the builder, which knows the layers that share a page table.
+        self.ring: RingIndex | None = None
+        self.ring_group: frozenset[str] = frozenset()
+        self._announce()
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """Runs before vLLM profiles memory, so the ring is counted."""
+        depth = self.options.ring_tokens
+        if self.device.type != "cpu":
+            warm_up(
+                self.num_heads,
+                self.num_kv_heads,
+                self.head_size,
+                act_dtype,
+                RingIndex.allocate(self.max_requests, ring_tokens=depth, device=self.device),
+                exact_chunks=self.shares_with is None,
+                soft_cap=self.soft_cap,
+                sinks=self.sinks,
+                kernels=self.options.kernels,
+            )
+        if self.shares_with is None and self.residuals is None:
+            self.residuals = allocate_residuals(
+                self.max_requests, depth, self.num_kv_heads, self.head_size, self.device
+            )
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if kv_cache.numel():  # it is empty while vLLM profiles
+            slots = slot_mapping[: key.shape[0]]
+            paged_append(key, value, self.paged_cache(kv_cache), slots, kernels=self.options.kernels)
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
+        kv_cache: torch.Tensor,
+        attn_metadata: PagedBatch | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise ValueError(
+                support.refusal("fused output quantisation", "turn off the fuse_attn_quant pass")
+            )
+        if attn_metadata is None:
+            return output.zero_()
+        if self.shares_with is not None:
+            key = value = None  # this layer's own are not the ones in the cache
+        return paged_attention(
+            query,
+            self.paged_cache(kv_cache),
+            attn_metadata,
+            key=key,
+            value=value,
+            scale=self.scale,
+            window=self.window,
+            soft_cap=self.soft_cap,
+            sinks=self.sinks,
+            out=output,
+            kernels=self.options.kernels,
+        )
+
+    def paged_cache(self, kv_cache: torch.Tensor) -> PagedCache:
+        """vLLM's [blocks, heads, tokens, bytes a token], seen as pages."""
+        owner = self.shares_with or self
+        if owner.residuals is None or owner.ring is None:
+            raise RuntimeError(f"{BACKEND_NAME} was handed a cache before vLLM had set the layer up")
+        return PagedCache(kv_cache.view(*kv_cache.shape[:2], -1), owner.residuals, owner.ring, self.head_size)
+
+    def _announce(self) -> None:
+        token_bytes = formats.token_bytes(self.head_size)
+        logger.info_once(
+            "%s: cache format %d, %d bytes a token and KV head (%.2fx BF16's tokens), a ring of %d tokens; "
+            "%s decode, %s prefill.",
+            BACKEND_NAME,
+            formats.FORMAT_VERSION,
+            token_bytes,
+            4 * self.head_size / token_bytes,
+            self.options.ring_tokens,
+            self.choice.decode,
+            self.choice.general,
+        )
+        if self.kv_cache_dtype != "auto":
+            logger.info_once(
+                "%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, self.kv_cache_dtype
+            )

@@ -1,0 +1,59 @@
+"""Every name that is taken from vLLM's internals, resolved on first use.
+
+vLLM moves these between releases. Keeping them in one table lets a test check them all, and lets
+another version fail with a message instead of an ImportError. They resolve lazily because the
+platform plugin loads while vLLM is still importing itself.
+"""
+
+from importlib import import_module, metadata
+from typing import Any
+
+from packaging.version import Version
+
+SUPPORTED_RELEASE = (0, 35)
+
+MODULES = {
+    "AttentionBackend": "vllm.v1.attention.backend",
+    "AttentionCGSupport": "vllm.v1.attention.backend",
+    "AttentionImpl": "vllm.v1.attention.backend",
+    "AttentionMetadataBuilder": "vllm.v1.attention.backend",
+    "CommonAttentionMetadata": "vllm.v1.attention.backend",
+    "AttentionSpec": "vllm.v1.kv_cache_interface",
+    "KVCacheLayout": "vllm.v1.kv_cache_interface",
+    "KVQuantMode": "vllm.v1.kv_cache_interface",
+    "CompilationMode": "vllm.config",
+    "VllmConfig": "vllm.config",
+    "get_current_vllm_config": "vllm.config",
+    "init_logger": "vllm.logger",
+    "CpuPlatform": "vllm.platforms.cpu",
+    "register_kernels": "vllm.triton_utils.dispatcher",
+    "resolve_kv_cache_dtype_string": "vllm.utils.torch_utils",
+    "flash_attn_varlen_func": "vllm.vllm_flash_attn",
+}
+# Resolved in any vLLM version, so that selecting the backend can report the mismatch.
+REGISTRY_MODULE = "vllm.v1.attention.backends.registry"
+# What the CPU mode replaces with PyTorch.
+GUMBEL_SAMPLE = "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"
+TOKEN_LOGPROBS = "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs"
+TOP_K_TOP_P_SWITCH = "vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON"
+
+
+def version_problem() -> str | None:
+    """Why the installed vLLM cannot run the backend, with the remedy."""
+    wanted = ".".join(map(str, SUPPORTED_RELEASE))
+    try:
+        installed = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        installed = None
+    if installed and Version(installed).release[:2] == SUPPORTED_RELEASE:
+        return None
+    found = f"vLLM {installed} is installed" if installed else "vLLM is not installed"
+    return f"FP4_STREAM needs vLLM {wanted}, but {found}. Run: pip install 'vllm=={wanted}.*'"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if problem := version_problem():
+        raise RuntimeError(problem)
+    return getattr(import_module(MODULES[name]), name)

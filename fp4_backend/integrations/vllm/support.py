@@ -1,0 +1,85 @@
+"""What the backend refuses, each with its cause and remedy. vLLM does not check most of it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from fp4_backend.cache import MAX_RING_ROWS
+from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, RING_DEPTHS, Options
+from fp4_backend.formats import HEAD_SIZES, PAGE_TOKENS
+from fp4_backend.integrations.vllm.names import VllmConfig, resolve_kv_cache_dtype_string
+
+USE_ANOTHER_BACKEND = "serve this model with another --attention-backend"
+_RECENT_TOKENS = 16  # the ring keeps at least these, however many drafts are rejected
+_MAX_DRAFT_TOKENS = RING_DEPTHS[-1] - _RECENT_TOKENS
+
+
+def refusal(what: str, remedy: str = USE_ANOTHER_BACKEND) -> str:
+    return f"{BACKEND_NAME} does not support {what}; {remedy}"
+
+
+def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
+    """Fuller reasons than vLLM's, for the arguments of `validate_configuration` that users meet most."""
+    reasons = []
+    if layer["use_mla"]:
+        reasons.append(refusal("MLA (multi-head latent attention) models"))
+    elif layer["head_size"] not in HEAD_SIZES:
+        reasons.append(refusal(f"head size {layer['head_size']}, only {HEAD_SIZES}"))
+    if layer["dtype"].itemsize != 2:
+        reasons.append(refusal(f"models in {layer['dtype']}", "pass --dtype bfloat16 or --dtype float16"))
+    if layer["block_size"] and layer["block_size"] % PAGE_TOKENS:
+        remedy = f"leave it out, or pass a multiple of {PAGE_TOKENS}"
+        reasons.append(refusal(f"--block-size {layer['block_size']}", remedy))
+    if layer.get("use_batch_invariant"):
+        reasons.append(refusal("batch-invariant mode", "unset VLLM_BATCH_INVARIANT"))
+    return reasons
+
+
+def check_engine(config: VllmConfig) -> None:
+    cache, most_requests = config.cache_config, config.scheduler_config.max_num_seqs
+    unsupported = [
+        (
+            cache.cache_dtype != "auto" and not checkpoint_sets_cache_dtype(config),
+            refusal(f"--kv-cache-dtype {cache.cache_dtype}", "leave it out, as the cache is always FP4"),
+        ),
+        (
+            cache.kv_cache_dtype_skip_layers,
+            refusal("--kv-cache-dtype-skip-layers", "leave it out, as every layer's cache is FP4"),
+        ),
+        (cache.kv_sharing_fast_prefill, refusal("--kv-sharing-fast-prefill", "leave it out")),
+        (
+            config.parallel_config.use_ubatching,
+            refusal("micro-batching", "leave out --enable-dbo and --ubatch-size"),
+        ),
+        (config.model_config.attention_chunk_size, refusal("chunked local attention")),
+        (
+            most_requests > MAX_RING_ROWS,
+            refusal(f"--max-num-seqs {most_requests}", f"pass at most {MAX_RING_ROWS}"),
+        ),
+        (
+            config.num_speculative_tokens > _MAX_DRAFT_TOKENS,
+            refusal(
+                f"{config.num_speculative_tokens} speculative tokens", f"use at most {_MAX_DRAFT_TOKENS}"
+            ),
+        ),
+    ]
+    for applies, reason in unsupported:
+        if applies:
+            raise ValueError(reason)
+
+
+def checkpoint_sets_cache_dtype(config: VllmConfig) -> bool:
+    """Whether vLLM turned "auto" into a quantised type because the checkpoint names one."""
+    declared = resolve_kv_cache_dtype_string("auto", config.model_config)
+    if declared == "auto" and getattr(config.quant_config, "kv_cache_scheme", None) is not None:
+        declared = "fp8"
+    return declared != "auto" and declared == config.cache_config.cache_dtype
+
+
+def engine_options(config: VllmConfig) -> Options:
+    """The user's options, with the ring deepened where draft tokens need it."""
+    extra = config.additional_config
+    options = Options.parse(extra.get(OPTIONS_KEY, {}) if isinstance(extra, Mapping) else {})
+    if options.ring_tokens < _RECENT_TOKENS + config.num_speculative_tokens:
+        return replace(options, ring_tokens=RING_DEPTHS[-1])
+    return options

@@ -1,0 +1,1 @@
+"""Device code and its launchers. Importing any module below this one imports Triton."""

@@ -1,0 +1,1 @@
+"""Tuned kernels with explicit register layouts. They have no interpreter."""

@@ -1,0 +1,189 @@
+"""From a tile's bytes to tensor-core operands, within the registers of one warp.
+
+The cache is the wide operand of m16n8k16: K as [token, dim] and V as [dim, token]. A lane's codes
+are contiguous in memory, which fixes an order of the dims; queries are put into the same order and
+the output is put back. Every layout conversion here only renames registers.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fp4_backend.kernels.triton.layout import (
+    GROUP_SIZE,
+    KEY_CODES,
+    KEY_SCALES,
+    KEY_TERMS,
+    TILE,
+    VALUE_CODES,
+    VALUE_FACTORS,
+    VALUE_SCALES,
+)
+
+MMA = gl.constexpr(gl.NVMMADistributedLayout(version=[2, 0], warps_per_cta=[1, 1], instr_shape=[16, 8]))
+LEFT = gl.constexpr(gl.DotOperandLayout(0, MMA.value, 2))
+RIGHT = gl.constexpr(gl.DotOperandLayout(1, MMA.value, 2))
+BY_TOKEN = gl.constexpr(gl.SliceLayout(1, MMA.value))
+BY_HEAD = gl.constexpr(gl.SliceLayout(0, MMA.value))
+
+# A word's eight codes, each masked into an FP16 worth code * 2^-14, times the scales of the word's
+# two halves. The outputs are the four codes of the low half, then those of the high half.
+_UNPACK = gl.constexpr("""{
+.reg .b32 scales, seconds, signs, pair;
+mov.b32 scales, {$9, $10};
+shr.u32 seconds, $8, 3; shl.b32 signs, $8, 7; lop3.b32 seconds, signs, seconds, 0x80808080, 0xE4;
+shl.b32 pair, $8, 8;      and.b32 pair, pair, 0x8E008E00; mul.rn.f16x2 pair, pair, scales; mov.b32 {$0, $4}, pair;
+shl.b32 pair, seconds, 8; and.b32 pair, pair, 0x8E008E00; mul.rn.f16x2 pair, pair, scales; mov.b32 {$1, $5}, pair;
+and.b32 pair, $8, 0x8E008E00;      mul.rn.f16x2 pair, pair, scales; mov.b32 {$2, $6}, pair;
+and.b32 pair, seconds, 0x8E008E00; mul.rn.f16x2 pair, pair, scales; mov.b32 {$3, $7}, pair;
+}""")
+# The minimum of a NaN and 240 * 2^8 is the number.
+_MAKE_FINITE = gl.constexpr("{.reg .b32 most; mov.b32 most, 0x7B807B80; min.f16x2 $0, $1, most;}")
+
+
+@gluon.constexpr_function
+def lane_runs(length: int) -> gl.BlockedLayout:
+    """Each lane holds `length` neighbouring elements."""
+    return gl.BlockedLayout([length], [32], [1], [0])
+
+
+@gluon.constexpr_function
+def quarter_rows(head_size: int) -> gl.BlockedLayout:
+    """[row, dim], with a quarter of a row in each lane, as the codes of keys are."""
+    return gl.BlockedLayout([1, head_size // 4], [8, 4], [1, 1], [1, 0])
+
+
+@gluon.jit
+def key_pointers(plane: gl.tensor, HEAD_SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """A tile's words of key codes and of key scales."""
+    words = plane.to(gl.pointer_type(gl.int32))
+    code = gl.arange(0, TILE * HEAD_SIZE // 8, lane_runs(HEAD_SIZE // 32))
+    scale = gl.arange(0, TILE * HEAD_SIZE // 64, lane_runs(HEAD_SIZE // 64))
+    return (words + KEY_CODES * HEAD_SIZE // 4 + code), (words + KEY_SCALES * HEAD_SIZE // 4 + scale)
+
+
+@gluon.jit
+def value_pointers(plane: gl.tensor, HEAD_SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """A tile's words of value codes and, for each eighth of a row, of its group's scales."""
+    words = plane.to(gl.pointer_type(gl.int32))
+    code = gl.arange(0, TILE * HEAD_SIZE // 8, lane_runs(HEAD_SIZE // 32))
+    index = gl.arange(0, 64, lane_runs(2))
+    scale = index // 8 * (HEAD_SIZE // 8) // GROUP_SIZE * 8 + index % 8
+    return (
+        (words + VALUE_CODES * HEAD_SIZE // 4 + code),
+        (words + VALUE_SCALES * HEAD_SIZE // 4 + scale),
+    )
+
+
+@gluon.jit
+def term_pointers(terms: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The bits of a tile's key terms and value factors, by token."""
+    place = gl.arange(0, TILE, gl.SliceLayout(1, gl.BlockedLayout([4, 1], [8, 4], [1, 1], [1, 0])))
+    key_terms = (terms + KEY_TERMS).to(gl.pointer_type(gl.int32)) + place
+    value_factors = (terms + VALUE_FACTORS).to(gl.pointer_type(gl.int16)) + place
+    return key_terms, value_factors
+
+
+@gluon.jit
+def key_operand(codes: gl.tensor, scale_words: gl.tensor) -> gl.tensor:
+    """FP16 [token, dim in operand order], worth code * scale / 64."""
+    HEAD_SIZE: gl.constexpr = codes.shape[0] * 8 // TILE
+    first, second, third, fourth = _widen_scales(scale_words, False)
+    scales = gl.join(gl.join(first, third), gl.join(second, fourth))  # [lane's group, token / 8]
+    scales = gl.join(scales, scales).permute(1, 2, 0, 3).reshape(codes.shape)  # two words a group
+    return in_operand_order(_unpack(codes, scales, scales).reshape(TILE, HEAD_SIZE))
+
+
+@gluon.jit
+def value_operand(codes: gl.tensor, scale_words: gl.tensor, MAY_BE_UNWRITTEN: gl.constexpr) -> gl.tensor:
+    """FP16 [dim in output order, token], worth code * scale / 64."""
+    RUN: gl.constexpr = codes.shape[0] // 128
+    even_first, even_second, odd_first, odd_second = _widen_scales(scale_words, MAY_BE_UNWRITTEN)
+    even = _for_each_value_word(even_first, even_second, RUN)
+    odd = _for_each_value_word(odd_first, odd_second, RUN)
+    # [token / 8, eighth of the row, token / 2 % 4, word, token % 2, code]
+    values = _unpack(codes, even, odd).reshape(4, 8, 4, RUN, 2, 4)
+    return gl.convert_layout(
+        values.permute(3, 5, 1, 0, 2, 4).reshape(32 * RUN, TILE), LEFT, assert_trivial=True
+    )
+
+
+@gluon.jit
+def in_operand_order(rows: gl.tensor) -> gl.tensor:
+    """[row, dim], held in quarter rows, as a left operand."""
+    return gl.convert_layout(_reorder_dims(rows), LEFT, assert_trivial=True)
+
+
+@gluon.jit
+def query_operand(queries: gl.tensor) -> gl.tensor:
+    """FP32 [head, dim], held in quarter rows, as the FP16 right operand [dim in operand order, head]."""
+    # Narrowing last packs the pairs that the MMA takes; otherwise each half keeps a register.
+    return gl.convert_layout(_reorder_dims(queries).permute(1, 0), RIGHT, assert_trivial=True).to(gl.float16)
+
+
+@gluon.jit
+def weight_operand(weights: gl.tensor) -> gl.tensor:
+    """FP32 [token, head], as an MMA leaves it, to the FP16 right operand: one transpose each 8 tokens."""
+    moved = gl.inline_asm_elementwise(
+        "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", [weights.to(gl.float16)], gl.float16, True, 2
+    )
+    moved = moved.reshape(TILE // 8, 8, 8).permute(0, 2, 1).reshape(TILE, 8)
+    return gl.convert_layout(moved, RIGHT, assert_trivial=True)
+
+
+@gluon.jit
+def output_rows(accumulator: gl.tensor) -> gl.tensor:
+    """[dim in output order, head] to [head, dim]."""
+    HEAD_SIZE: gl.constexpr = accumulator.shape[0]
+    return accumulator.reshape(HEAD_SIZE // 8, 8, 8).permute(2, 1, 0).reshape(8, HEAD_SIZE)
+
+
+@gluon.jit
+def _reorder_dims(rows: gl.tensor) -> gl.tensor:
+    # [row, quarter, word, half of the word, code]
+    return (
+        rows.reshape(rows.shape[0], 4, rows.shape[1] // 32, 2, 4).permute(0, 2, 4, 1, 3).reshape(rows.shape)
+    )
+
+
+@gluon.jit
+def by_token(stored: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(stored.reshape(8, 4).permute(1, 0).reshape(TILE), BY_TOKEN, assert_trivial=True)
+
+
+@gluon.jit
+def _for_each_value_word(first: gl.tensor, second: gl.tensor, RUN: gl.constexpr) -> gl.tensor:
+    scales = gl.join(first, second).reshape(32, 4).permute(1, 0)  # [token / 8, lane]
+    scales = gl.join(scales, scales)
+    if RUN == 4:
+        scales = gl.join(scales, scales)
+    return scales.reshape(128 * RUN)
+
+
+@gluon.jit
+def _widen_scales(
+    words: gl.tensor, MAY_BE_UNWRITTEN: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """The four E4M3 bytes of each word as FP16, times 2^8."""
+    first, third = _halves(words << 7 & 0x3F803F80 | 0x40004000, MAY_BE_UNWRITTEN)
+    second, fourth = _halves(words >> 1 & 0x3F803F80 | 0x40004000, MAY_BE_UNWRITTEN)
+    return first, second, third, fourth
+
+
+@gluon.jit
+def _halves(pairs: gl.tensor, MAY_BE_UNWRITTEN: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    if MAY_BE_UNWRITTEN:
+        pairs = gl.inline_asm_elementwise(_MAKE_FINITE, "=r,r", [pairs], gl.int32, True, 1)
+    return gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.float16,) * 2, True, 1)
+
+
+@gluon.jit
+def _unpack(words: gl.tensor, low_scales: gl.tensor, high_scales: gl.tensor) -> gl.tensor:
+    """[word] to [word, half of the word, byte, code of the byte]."""
+    low_scales = gl.convert_layout(low_scales, words.type.layout, assert_trivial=True)
+    high_scales = gl.convert_layout(high_scales, words.type.layout, assert_trivial=True)
+    code = gl.inline_asm_elementwise(
+        _UNPACK, "=h," * 8 + "r,h,h", [words, low_scales, high_scales], (gl.float16,) * 8, True, 1
+    )
+    firsts = gl.join(gl.join(code[0], code[4]), gl.join(code[2], code[6]))
+    seconds = gl.join(gl.join(code[1], code[5]), gl.join(code[3], code[7]))
+    return gl.join(firsts, seconds)

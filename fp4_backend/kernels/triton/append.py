@@ -1,0 +1,145 @@
+"""Quantise a step's keys and values into pages and the ring, in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.cache import PagedCache
+from fp4_backend.device import DeviceInfo
+from fp4_backend.kernels.triton import layout, quantize
+from fp4_backend.kernels.triton.layout import GROUP_SIZE, PAGE, CacheArgs, cache_args
+from fp4_backend.kernels.triton.quantize import FIRST_SCALE_STEP, LAST_SCALE_STEP
+from fp4_backend.kernels.triton.rotation import rotate
+
+_WARPS = 4
+_VALUES_PER_PROGRAM = _WARPS * 32 * 4
+_INTERPRETED_TOKENS = 64  # the interpreter's time goes by programs, not by elements
+
+
+def append(
+    key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, device: DeviceInfo
+) -> None:
+    tokens = _VALUES_PER_PROGRAM // cache.head_size if device.is_gpu else _INTERPRETED_TOKENS
+    append_kernel[triton.cdiv(len(slots), tokens), cache.kv_heads, 2](
+        key,
+        key.stride(0),
+        key.stride(1),
+        value,
+        value.stride(0),
+        value.stride(1),
+        cache_args(cache),
+        slots,
+        len(slots),
+        HEAD_SIZE=cache.head_size,
+        RING_DEPTH=cache.ring.depth,
+        TOKENS=tokens,
+        num_warps=_WARPS,
+        enable_fp_fusion=False,
+    )
+
+
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
+def append_kernel(
+    key: tl.tensor,
+    key_token_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    value: tl.tensor,
+    value_token_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    cache: CacheArgs,
+    slots: tl.tensor,
+    num_tokens: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    RING_DEPTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """The grid is (run of tokens, KV head, keys or values)."""
+    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    head = tl.program_id(1)
+    dim = tl.arange(0, HEAD_SIZE)[None, :]
+    in_batch = token < num_tokens
+    slot = tl.load(slots + token, in_batch, -1).to(tl.int32)
+    written = slot >= 0
+    slot = tl.maximum(slot, 0)
+
+    if tl.program_id(2) == 0:
+        keys = key + token * key_token_stride + head.to(tl.int64) * key_head_stride + dim
+        dims = tl.broadcast_to(dim, TOKENS, HEAD_SIZE)
+        rows = rotate(tl.load(keys, in_batch, 0.0).to(tl.float32), dims)
+
+        # Another program may be writing the page's anchor, so take it from the batch if it is there.
+        offset = slot % PAGE
+        opens_here = tl.load(slots + token - offset, written & (token >= offset), -1) == slot - offset
+        first_keys = tl.load(keys - offset.to(tl.int64) * key_token_stride, opens_here, 0.0)
+        stored = layout.anchor_of(layout.page_block(cache, slot // PAGE, head), HEAD_SIZE) + dim
+        anchors = quantize.make_anchor(rotate(first_keys.to(tl.float32), dims))
+        anchors = tl.where(opens_here, anchors, tl.load(stored, written & ~opens_here, 0.0))
+        tl.store(stored, anchors, written & (offset == 0))
+
+        weights, rows = quantize.split_off_anchor(rows, anchors)
+        _append_rows(cache, head, slot, written, rows, weights, RING_DEPTH)
+    else:
+        values = value + token * value_token_stride + head.to(tl.int64) * value_head_stride + dim
+        _append_rows(
+            cache, head, slot, written, tl.load(values, in_batch, 0.0).to(tl.float32), None, RING_DEPTH
+        )
+
+
+@triton.jit
+def _append_rows(
+    cache: CacheArgs,
+    head: tl.tensor,
+    slot: tl.tensor,
+    written: tl.tensor,
+    rows: tl.tensor,
+    weights: tl.tensor | None,
+    RING_DEPTH: tl.constexpr,
+) -> None:
+    """Rows with anchor `weights` are keys, and rows without are values."""
+    ring_row = layout.ring_row_of(cache, slot // PAGE)
+    held = written & layout.ring_holds(cache, ring_row, slot, RING_DEPTH)
+    factors = quantize.row_factors(rows)
+    rows = rows * quantize.reciprocal(factors)
+    codes, scales, base = quantize.quantize_plane(rows, FIRST_SCALE_STEP, LAST_SCALE_STEP)
+    page = layout.page_block(cache, slot // PAGE, head)
+    _store_rows(page, slot % PAGE, written, codes, scales, factors, weights, PAGE)
+    if tl.max(held.to(tl.int32)) > 0:
+        codes, scales, _ = quantize.quantize_plane(rows - base, 0, 0)
+        ring = layout.ring_block(cache, ring_row, head)
+        _store_rows(ring, slot % RING_DEPTH, held, codes, scales, factors, weights, RING_DEPTH)
+
+
+@triton.jit
+def _store_rows(
+    block: tl.tensor,
+    token: tl.tensor,
+    mask: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor,
+    weights: tl.tensor | None,
+    BLOCK_TOKENS: tl.constexpr,
+) -> None:
+    """Codes go out four to a half word, so that no store touches a neighbouring token's bytes."""
+    HEAD_SIZE: tl.constexpr = codes.shape[1]
+    dim = tl.arange(0, HEAD_SIZE)[None, :]
+    in_byte = tl.where(dim % 2 == 0, (codes & 8) << 4 | (codes & 7) << 1, (codes & 7) << 4 | codes >> 3)
+    quads = tl.sum((in_byte << (dim // 2 % 2 * 8)).reshape(codes.shape[0], HEAD_SIZE // 4, 4), 2).to(tl.int16)
+    quad = tl.arange(0, HEAD_SIZE // 4)[None, :]
+    group = tl.arange(0, HEAD_SIZE // GROUP_SIZE)[None, :]
+    factor_bits = factors.to(tl.int32, bitcast=True)
+    if weights is None:
+        words = layout.value_words(block, token, quad, HEAD_SIZE)
+        tl.store(words.to(tl.pointer_type(tl.int16)) + token % 2, quads, mask)
+        tl.store(layout.value_scales(block, token, group, HEAD_SIZE), scales.to(tl.uint8), mask)
+        tl.store(
+            layout.value_factors(block, token, HEAD_SIZE, BLOCK_TOKENS),
+            (factor_bits >> 16).to(tl.int16),
+            mask,
+        )
+    else:
+        words = layout.key_words(block, token, 0, HEAD_SIZE)
+        tl.store(words.to(tl.pointer_type(tl.int16)) + quad, quads, mask)
+        tl.store(layout.key_scales(block, token, group, HEAD_SIZE), scales.to(tl.uint8), mask)
+        terms = factor_bits | weights.to(tl.int32, bitcast=True) >> 16 & 0xFFFF
+        tl.store(layout.key_terms(block, token, HEAD_SIZE, BLOCK_TOKENS), terms, mask)

@@ -1,0 +1,130 @@
+"""The arithmetic of reference/quantize.py, operation for operation.
+
+Callers must compile without FMA fusion. Narrow floats are rounded with integer operations, which
+need no E4M3 type and behave alike on every GPU and in the interpreter.
+"""
+
+import triton
+import triton.language as tl
+
+from fp4_backend import formats
+from fp4_backend.kernels.triton.layout import GROUP_SIZE, MAX_SCALE_BITS, MIN_SCALE_BITS
+from fp4_backend.kernels.triton.rotation import log2
+
+ROW_TARGET = tl.constexpr(formats.ROW_TARGET)
+MIN_ROW_FACTOR = tl.constexpr(formats.MIN_ROW_FACTOR)
+FIRST_SCALE_STEP = tl.constexpr(formats.FIRST_SCALE_STEP)
+LAST_SCALE_STEP = tl.constexpr(formats.LAST_SCALE_STEP)
+EXPONENT_MASK = tl.constexpr(0x7F800000)
+E4M3_REBIAS = tl.constexpr((127 - 7) << 3)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def pairwise_sum(values: tl.tensor) -> tl.tensor:
+    """[row, column] to [row, 1], neighbours first."""
+    for _ in tl.static_range(log2(values.shape[1])):
+        values = tl.sum(values.reshape(values.shape[0], values.shape[1] // 2, 2), 2)
+    return values
+
+
+@triton.jit
+def reciprocal(values: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.full(values.shape, 1.0, tl.float32), values)
+
+
+@triton.jit
+def round_to_bfloat16(values: tl.tensor) -> tl.tensor:
+    """The nearest BF16, as FP32."""
+    bits = values.to(tl.int32, bitcast=True)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000
+    return tl.where(values == values, rounded, 0x7FC00000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def make_anchor(rotated_keys: tl.tensor) -> tl.tensor:
+    largest = tl.max(tl.abs(rotated_keys), 1, keep_dims=True)
+    largest = tl.minimum(tl.maximum(largest, MIN_ROW_FACTOR), 2.0**126)
+    inverse_power = (254 << 23) - (largest.to(tl.int32, bitcast=True) & EXPONENT_MASK)
+    return (rotated_keys * inverse_power.to(tl.float32, bitcast=True)).to(tl.float16)
+
+
+@triton.jit
+def split_off_anchor(rotated_keys: tl.tensor, anchors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    anchors = anchors.to(tl.float32)
+    norms = pairwise_sum(anchors * anchors)
+    weights = tl.div_rn(pairwise_sum(rotated_keys * anchors), tl.where(norms == 0, 1.0, norms))
+    weights = round_to_bfloat16(tl.where(norms == 0, 0.0, weights))
+    return weights, rotated_keys - weights * anchors
+
+
+@triton.jit
+def row_factors(rows: tl.tensor) -> tl.tensor:
+    largest = tl.max(tl.where(rows == rows, tl.abs(rows), INFINITY), 1, keep_dims=True)
+    return round_to_bfloat16(tl.maximum(largest * (1 / ROW_TARGET), MIN_ROW_FACTOR))
+
+
+@triton.jit
+def quantize_plane(
+    rows: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """E2M1 codes [row, dim], E4M3 scale bits [row, group], and the values that they stand for."""
+    groups = rows.reshape(rows.numel // GROUP_SIZE, GROUP_SIZE)
+    sizes = tl.abs(groups)
+    target = tl.minimum(tl.maximum(tl.max(sizes, 1, keep_dims=True) * (1 / 6), 2.0**-6), 240.0)
+    target_bits = target.to(tl.int32, bitcast=True)
+    nearest = ((target_bits + 0x7FFFF + (target_bits >> 20 & 1)) >> 20) - E4M3_REBIAS
+
+    best = _clamp_scale(nearest + FIRST_STEP)
+    if FIRST_STEP < LAST_STEP:
+        least = _squared_error(sizes, best)
+        for step in tl.static_range(FIRST_STEP + 1, LAST_STEP + 1):
+            candidate = _clamp_scale(nearest + step)
+            error = _squared_error(sizes, candidate)
+            best = tl.where(error < least, candidate, best)
+            least = tl.minimum(error, least)
+
+    scales = _scale_value(best)
+    rounded = _round_to_e2m1(sizes * _scale_inverse(best))
+    # From 1 up, a code is the float's exponent and first mantissa bit.
+    magnitudes = tl.where(
+        rounded < 1, (rounded * 2).to(tl.int32), (rounded.to(tl.int32, bitcast=True) >> 22) - 252
+    )
+    codes = (magnitudes & 7) + tl.where((groups < 0) & (magnitudes > 0), 8, 0)
+    values = tl.where(groups < 0, -rounded, rounded) * scales
+    scale_bits = best.reshape(rows.shape[0], rows.shape[1] // GROUP_SIZE)
+    return codes.reshape(rows.shape), scale_bits, values.reshape(rows.shape)
+
+
+@triton.jit
+def _clamp_scale(bits: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(bits, MIN_SCALE_BITS), MAX_SCALE_BITS)
+
+
+@triton.jit
+def _scale_value(bits: tl.tensor) -> tl.tensor:
+    return ((bits + E4M3_REBIAS) << 20).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _scale_inverse(bits: tl.tensor) -> tl.tensor:
+    """The correctly rounded reciprocal. A division would branch, and keep candidates from overlapping."""
+    inverse = tl.full(bits.shape, 1.0, tl.float32)
+    for mantissa in tl.static_range(1, 8):
+        inverse = tl.where(bits & 7 == mantissa, 8 / (8 + mantissa), inverse)
+    return (inverse.to(tl.int32, bitcast=True) - (((bits >> 3) - 7) << 23)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _squared_error(sizes: tl.tensor, scale_bits: tl.tensor) -> tl.tensor:
+    misses = _round_to_e2m1(sizes * _scale_inverse(scale_bits)) * _scale_value(scale_bits) - sizes
+    return pairwise_sum(misses * misses)
+
+
+@triton.jit
+def _round_to_e2m1(sizes: tl.tensor) -> tl.tensor:
+    """Adding a number whose last bit is worth the spacing of E2M1 rounds to it, ties to even."""
+    sizes = tl.minimum(sizes, 6.0)
+    power = tl.maximum(sizes, 1.0).to(tl.int32, bitcast=True) & EXPONENT_MASK
+    rounder = (power + (22 << 23)).to(tl.float32, bitcast=True)
+    return (sizes + rounder) - rounder

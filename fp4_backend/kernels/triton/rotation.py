@@ -1,0 +1,27 @@
+"""The Hadamard rotation of keys and queries."""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def log2(size: int) -> int:
+    return size.bit_length() - 1
+
+
+@triton.jit
+def rotate(rows: tl.tensor, dims: tl.tensor) -> tl.tensor:
+    """Rotate FP32 [row, dim], bit for bit as the reference does. `dims` is each element's column.
+
+    Butterflies are written as sums of two, which keeps them in registers and warp shuffles.
+    """
+    ROWS: tl.constexpr = rows.shape[0]
+    SIZE: tl.constexpr = rows.shape[1]
+    for level in tl.static_range(log2(SIZE)):
+        rows = rows.reshape(ROWS * SIZE >> (level + 1), 2, 1 << level)
+        dims = dims.reshape(ROWS * SIZE >> (level + 1), 2, 1 << level)
+        upper = (dims & (1 << level)) != 0
+        sums = tl.sum(rows, 1)[:, None, :]
+        differences = tl.sum(tl.where(upper, -rows, rows), 1)[:, None, :]
+        rows = tl.where(upper, differences, sums)
+    return rows.reshape(ROWS, SIZE) * SIZE**-0.5

@@ -1,0 +1,55 @@
+"""The pieces of online softmax that every attention kernel shares. Logarithms are to base 2."""
+
+import math
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2_E = tl.constexpr(math.log2(math.e))
+MINUS_INFINITY = tl.constexpr(-math.inf)
+NO_SCORE_YET = tl.constexpr(-1e30)  # finite, so that a tile with every score masked changes nothing
+# Weights reach 2^7, which keeps more of the small ones normal in FP16. A larger headroom could
+# round up to 16 beside a huge score, and overflow.
+WEIGHT_HEADROOM = tl.constexpr(7.0)
+
+
+@triton.jit
+def cap_scores(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """cap * tanh(scores / cap)"""
+    return cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E / cap)) + 1)
+
+
+@triton.jit
+def fold_value_factors(factors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Of row factors, which are never subnormal: one instruction each, where tl.log2 is a polynomial.
+
+    A value's row factor is added to its score as a logarithm, so the running maximum keeps their
+    product within FP16 whatever V's size. The inverse takes it out of the softmax's denominator.
+    """
+    if INTERPRETED:
+        logs, inverses = tl.log2(factors), 1 / factors
+    else:
+        logs = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [factors], tl.float32, True, 1)
+        inverses = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [factors], tl.float32, True, 1
+        )
+    return logs, inverses
+
+
+@triton.jit
+def normalize(totals: tl.tensor, top: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What normalises an accumulator, and the log-sum-exp: minus infinity where nothing was seen."""
+    empty = totals == 0
+    totals = tl.where(empty, 1.0, totals)
+    return 1 / totals, tl.where(empty, MINUS_INFINITY, top + tl.log2(totals))
+
+
+@triton.jit
+def add_sinks(log_sums: tl.tensor, sinks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The share of the weight that the tokens keep beside sink logits, and the new log-sum-exp."""
+    sinks = sinks.to(tl.float32) * LOG2_E
+    top = tl.maximum(tl.maximum(log_sums, sinks), NO_SCORE_YET)
+    tokens = tl.exp2(log_sums - top)
+    inverse, log_sums = normalize(tokens + tl.exp2(sinks - top), top)
+    return tokens * inverse, log_sums

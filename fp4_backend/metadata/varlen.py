@@ -1,0 +1,104 @@
+"""A ragged batch of decode and prefill requests over paged keys and values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+import torch
+
+from fp4_backend.formats import PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive requests of a batch that one launch serves."""
+
+    requests: range
+    tokens: range
+    max_query_len: int
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Request `r` owns tokens `query_offsets[r]:query_offsets[r + 1]`, the last of its `kv_lens[r]`.
+
+    The tensors live on the cache's device and are never read by the host, so a captured CUDA graph
+    may be replayed after they change in place. Padding requests come last, with no queries and a
+    length of 0.
+    """
+
+    query_offsets: torch.Tensor  # [requests + 1] int32
+    kv_lens: torch.Tensor  # [requests] int32, this step's tokens included
+    page_table: torch.Tensor  # [requests, pages] int32
+    slots: torch.Tensor  # [tokens] int64; negative for padding
+    decodes: Span  # the leading requests that have one query each
+    prefills: Span  # all others
+    max_kv_len: int  # an upper bound, which only guides how work is split
+
+    @classmethod
+    def from_offsets(
+        cls,
+        host_query_offsets: torch.Tensor,
+        query_offsets: torch.Tensor,
+        kv_lens: torch.Tensor,
+        page_table: torch.Tensor,
+        slots: torch.Tensor,
+        max_kv_len: int,
+    ) -> Self:
+        """Wrap an engine's device buffers, given a CPU copy of the query offsets. Never syncs."""
+        offsets = host_query_offsets.numpy()
+        query_lens = offsets[1:] - offsets[:-1]
+        others = (query_lens != 1).nonzero()[0]
+        split = int(others[0]) if len(others) else len(query_lens)
+        decodes = Span(range(split), range(split), 1)
+        prefills = Span(
+            range(split, len(query_lens)),
+            range(split, int(offsets[-1])),
+            int(query_lens[split:].max(initial=0)),
+        )
+        return cls(query_offsets, kv_lens, page_table, slots, decodes, prefills, max_kv_len)
+
+    @classmethod
+    def from_lengths(
+        cls, query_lens: Sequence[int], kv_lens: Sequence[int], page_table: torch.Tensor
+    ) -> Self:
+        """A batch on the device of `page_table`. List single-query requests first, for the fastest kernel."""
+        _check_lengths(query_lens, kv_lens, page_table)
+        device = page_table.device
+        offsets = torch.tensor([0, *accumulate(query_lens)], dtype=torch.int32)
+        lens = torch.tensor(kv_lens, dtype=torch.int32)
+        request = torch.repeat_interleave(offsets.diff())
+        position = torch.arange(len(request)) + (lens - offsets[1:])[request]
+        request, position = request.to(device), position.to(device)
+        slots = page_table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
+        table = page_table.int().contiguous()
+        return cls.from_offsets(
+            offsets, offsets.to(device), lens.to(device), table, slots, max(kv_lens, default=0)
+        )
+
+    @property
+    def num_requests(self) -> int:
+        return self.prefills.requests.stop
+
+    @property
+    def num_tokens(self) -> int:
+        return self.prefills.tokens.stop
+
+
+def _check_lengths(query_lens: Sequence[int], kv_lens: Sequence[int], page_table: torch.Tensor) -> None:
+    if page_table.dim() != 2 or page_table.dtype not in (torch.int32, torch.int64):
+        raise ValueError(
+            f"page_table must be integer [requests, pages], not {page_table.dtype} {page_table.shape}"
+        )
+    if not len(query_lens) == len(kv_lens) == len(page_table):
+        raise ValueError(
+            f"query_lens, kv_lens and page_table must have one entry a request, "
+            f"not {len(query_lens)}, {len(kv_lens)} and {len(page_table)}"
+        )
+    capacity = page_table.shape[1] * PAGE_TOKENS
+    for request, (queries, length) in enumerate(zip(query_lens, kv_lens, strict=True)):
+        if not 0 <= queries <= length:
+            raise ValueError(f"request {request} has {queries} queries, so its kv_len cannot be {length}")
+        if length > capacity:
+            raise ValueError(f"request {request} has {length} tokens, but page_table has room for {capacity}")

@@ -1,0 +1,162 @@
+"""One step on a paged cache: plan the ring once, then append and attend in each layer.
+
+Kernel modules are imported on first use, so that CPU tensors need no Triton.
+"""
+
+import math
+
+import torch
+
+from fp4_backend.cache import PagedCache, RingIndex
+from fp4_backend.config import Kernels
+from fp4_backend.device import choose_general, choose_kernels
+from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
+from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.ops.checks import check_batch, check_rows, check_vector, device_for
+from fp4_backend.reference import attention as reference_attention
+from fp4_backend.reference import pages as reference_pages
+from fp4_backend.reference import ring as reference_ring
+
+
+def plan_ring(ring: RingIndex, batch: PagedBatch, *, kernels: Kernels = "auto") -> None:
+    """Give each request's latest tokens a place in the ring. Call it once a step, before any append."""
+    device = device_for(ring.page_rows.device, kernels)
+    check_batch(batch, ring.page_rows.device)
+    if batch.num_requests > ring.rows:
+        raise ValueError(
+            f"{batch.num_requests} requests do not fit a ring of {ring.rows}; raise its max_requests"
+        )
+    if choose_general(device, kernels) == "reference":
+        reference_ring.plan_ring(ring, batch)
+    else:
+        from fp4_backend.kernels.triton import ring as triton_ring
+
+        triton_ring.plan_ring(ring, batch)
+
+
+def paged_append(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cache: PagedCache,
+    slots: torch.Tensor,
+    *,
+    kernels: Kernels = "auto",
+) -> None:
+    """Quantise [token, KV head, dim] keys and values into `slots`; a negative slot is skipped.
+
+    A page fills from its first slot on, and the tokens of one page follow each other in order, as
+    they do in `PagedBatch.slots`.
+    """
+    device = device_for(cache.device, kernels)
+    check_vector("slots", slots, torch.int64, 0, cache.device)
+    for name, rows in ("key", key), ("value", value):
+        check_rows(name, rows, slots.shape[0], cache.kv_heads, cache.head_size, cache.device)
+    if choose_general(device, kernels) == "reference":
+        reference_pages.append(key, value, cache, slots)
+    elif slots.shape[0]:
+        from fp4_backend.kernels.triton.append import append
+
+        append(key, value, cache, slots, device)
+
+
+def paged_attention(
+    query: torch.Tensor,
+    cache: PagedCache,
+    batch: PagedBatch,
+    *,
+    key: torch.Tensor | None = None,
+    value: torch.Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    lse: torch.Tensor | None = None,
+    kernels: Kernels = "auto",
+) -> torch.Tensor:
+    """Causal attention of [token, head, dim] queries over a cache that already holds this step's tokens.
+
+    Given this step's `key` and `value`, a request with several queries reads its own chunk from
+    them, exactly. `window` counts the query's own token. `sinks` is one logit a head. An FP32
+    [token, head] `lse` receives the natural log-sum-exp of the scores, sinks included.
+    """
+    device = device_for(cache.device, kernels)
+    choice = choose_kernels(device, cache.head_size, kernels)
+    check_batch(batch, cache.device)
+    out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
+    chunk = _check_tensors(query, key, value, out, lse, cache, batch.num_tokens)
+    scoring = _make_scoring(query, scale, window, soft_cap, sinks)
+
+    if choice.general == "reference":
+        reference_attention.paged_attention(query, chunk, cache, batch, scoring, out, lse)
+        return out
+
+    from fp4_backend.kernels.triton.streaming import streaming_attention
+
+    if batch.decodes.tokens and choice.decode == "gluon":
+        from fp4_backend.kernels.gluon.decode import decode_attention
+
+        decode_attention(query, cache, batch, scoring, out, lse, device)
+    elif batch.decodes.tokens:
+        streaming_attention(query, chunk, cache, batch, batch.decodes, scoring, out, lse, device)
+    if batch.prefills.tokens:
+        streaming_attention(query, chunk, cache, batch, batch.prefills, scoring, out, lse, device)
+    return out
+
+
+def _check_tensors(
+    query: torch.Tensor,
+    key: torch.Tensor | None,
+    value: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    cache: PagedCache,
+    tokens: int,
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Returns the exact chunk, if there is one."""
+    if query.dim() != 3 or not query.shape[1] or query.shape[1] % cache.kv_heads:
+        raise ValueError(
+            f"query must be [tokens, heads, dim] with a multiple of {cache.kv_heads} heads, not {list(query.shape)}"
+        )
+    heads = query.shape[1]
+    for name, rows in ("query", query), ("out", out):
+        check_rows(name, rows, tokens, heads, cache.head_size, cache.device)
+    if lse is not None and not (
+        lse.shape == query.shape[:2]
+        and lse.dtype == torch.float32
+        and lse.is_contiguous()
+        and lse.device == out.device
+    ):
+        raise ValueError(f"lse must be contiguous float32 {list(query.shape[:2])} on {cache.device}")
+    if key is None and value is None:
+        return None
+    if key is None or value is None:
+        raise ValueError("give both key and value, or neither")
+    for name, rows in ("key", key), ("value", value):
+        check_rows(name, rows, tokens, cache.kv_heads, cache.head_size, cache.device)
+        if rows.dtype != query.dtype:
+            raise ValueError(f"{name} is {rows.dtype}, but query is {query.dtype}")
+    return key, value
+
+
+def _make_scoring(
+    query: torch.Tensor,
+    scale: float | None,
+    window: int | None,
+    soft_cap: float | None,
+    sinks: torch.Tensor | None,
+) -> Scoring:
+    _, heads, head_size = query.shape
+    for name, number in ("scale", scale), ("window", window), ("soft_cap", soft_cap):
+        if number is not None and not 0 < number < math.inf:
+            raise ValueError(f"{name} must be positive and finite, or None, not {number}")
+    if window is not None and window != int(window):
+        raise ValueError(f"window must be a whole number of tokens, not {window}")
+    if sinks is not None and not (
+        sinks.shape == (heads,)
+        and sinks.is_floating_point()
+        and sinks.is_contiguous()
+        and sinks.device == query.device
+    ):
+        raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {query.device}")
+    return Scoring(scale or head_size**-0.5, min(int(window or NO_WINDOW), NO_WINDOW), soft_cap, sinks)

@@ -1,0 +1,45 @@
+"""Compiling, ahead of time, every kernel that a layer can launch."""
+
+from dataclasses import replace
+
+import torch
+
+from fp4_backend.cache import PagedCache, RingIndex
+from fp4_backend.config import Kernels
+from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.ops.paged import paged_append, paged_attention, plan_ring
+
+# Query lengths, and bounds on the KV length, that between them reach each tiling and each combine.
+_QUERY_LENS = (1, 2, PAGE_TOKENS)
+_KV_BOUNDS = (PAGE_TOKENS, 16 * PAGE_TOKENS, 1 << 20)
+
+
+def warm_up(
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    dtype: torch.dtype,
+    ring: RingIndex,
+    *,
+    exact_chunks: bool = True,
+    soft_cap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    kernels: Kernels = "auto",
+) -> None:
+    """Run tiny steps on a scratch cache, with `ring` as a scratch index of the real one's size."""
+    device = ring.page_rows.device
+    cache = PagedCache.allocate(1, kv_heads, head_size, ring)
+    query = torch.zeros(PAGE_TOKENS, heads, head_size, dtype=dtype, device=device)
+    key = torch.zeros(PAGE_TOKENS, kv_heads, head_size, dtype=dtype, device=device)
+    chunk = key if exact_chunks else None
+    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    for query_len in _QUERY_LENS:
+        batch = PagedBatch.from_lengths([query_len], [query_len], table)
+        plan_ring(ring, batch, kernels=kernels)
+        paged_append(key, key, cache, batch.slots, kernels=kernels)
+        for bound in _KV_BOUNDS:
+            bounded = replace(batch, max_kv_len=bound)
+            paged_attention(
+                query, cache, bounded, key=chunk, value=chunk, soft_cap=soft_cap, sinks=sinks, kernels=kernels
+            )

@@ -1,0 +1,63 @@
+"""Causal attention over a paged cache."""
+
+import torch
+
+from fp4_backend.cache import PagedCache
+from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.metadata.scoring import Scoring
+from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.reference import pages
+from fp4_backend.reference.quantize import rotate
+
+_QUERIES_AT_ONCE = 256  # bounds the memory of the scores
+
+
+def paged_attention(
+    query: torch.Tensor,
+    chunk: tuple[torch.Tensor, torch.Tensor] | None,
+    cache: PagedCache,
+    batch: PagedBatch,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+) -> None:
+    offsets = batch.query_offsets.tolist()
+    for request, kv_len in enumerate(batch.kv_lens[: batch.num_requests].tolist()):
+        start, stop = offsets[request : request + 2]
+        if start == stop:
+            continue
+        first_query = kv_len - (stop - start)
+        first_key = max(0, first_query - scoring.window + 1)
+        exact = chunk if stop - start > 1 else None
+        position = torch.arange(first_key, first_query if exact else kv_len, device=query.device)
+        slots = (
+            batch.page_table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
+        )
+        keys, values = pages.read(cache, slots, recent=position >= kv_len - cache.ring.depth)
+        if exact:
+            keys = torch.cat([keys, rotate(exact[0][start:stop].float())])
+            values = torch.cat([values, exact[1][start:stop].float()])
+        for token in range(start, stop, _QUERIES_AT_ONCE):
+            tokens = slice(token, min(token + _QUERIES_AT_ONCE, stop))
+            seen = len(keys) - (stop - tokens.stop)
+            out[tokens], log_sums = attend(rotate(query[tokens].float()), keys[:seen], values[:seen], scoring)
+            if lse is not None:
+                lse[tokens] = log_sums
+
+
+def attend(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Output and natural log-sum-exp of [token, head, dim] queries that align with the last keys."""
+    kv_heads = keys.shape[1]
+    scores = torch.einsum("qhgd,khd->qhgk", query.unflatten(1, (kv_heads, -1)), keys) * scoring.scale
+    if scoring.soft_cap:
+        scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
+    position = torch.arange(len(keys), device=query.device)
+    age = position[-len(query) :, None, None, None] - position
+    scores = scores.masked_fill((age < 0) | (age >= scoring.window), -torch.inf)
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.to(scores.dtype).view(1, kv_heads, -1, 1)
+        scores = torch.cat([scores, sinks.expand(len(query), -1, -1, -1)], -1)
+    out = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values)
+    return out.flatten(1, 2), scores.logsumexp(-1).flatten(1)

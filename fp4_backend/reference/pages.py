@@ -1,0 +1,92 @@
+"""Writing tokens into pages and the ring, and reading them back."""
+
+import torch
+
+from fp4_backend import formats
+from fp4_backend.cache import PagedCache
+from fp4_backend.formats import PAGE_TOKENS, RowOffsets
+from fp4_backend.reference.quantize import Plane, make_anchor, quantize_rows, rotate, split_off_anchor
+from fp4_backend.reference.ring import find_entries
+
+_TOKENS_AT_ONCE = 256  # bounds the memory of the scale search
+
+
+def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
+    written = (slots >= 0).nonzero().squeeze(1)
+    for tokens in written.split(_TOKENS_AT_ONCE) if len(written) else ():
+        _append_tokens(key[tokens].float(), value[tokens].float(), cache, slots[tokens])
+
+
+def read(cache: PagedCache, slots: torch.Tensor, recent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rotated keys and values as FP32 [token, KV head, dim]. Tokens marked `recent` use the ring."""
+    page, offset = slots // PAGE_TOKENS, slots % PAGE_TOKENS
+    in_ring, ring_row = find_entries(cache.ring, slots)
+    listed = (recent & in_ring).nonzero().squeeze(1)
+    ring_row, entry = ring_row[listed], slots[listed] % cache.ring.depth
+    based = [_read_rows(cache.pages, page, offset, side) for side in _offsets(cache, PAGE_TOKENS)]
+    fine = [_read_rows(cache.residuals, ring_row, entry, side) for side in _offsets(cache, cache.ring.depth)]
+
+    # The ring's copy of the row terms exposes pages that were replaced without an append.
+    page_terms, ring_terms = (torch.cat([terms for _, terms in rows], -1) for rows in (based, fine))
+    current = (page_terms[listed] == ring_terms).all(-1, keepdim=True)
+    keys, values = (
+        base.index_add(0, listed, residual.where(current, 0))
+        for (base, _), (residual, _) in zip(based, fine, strict=True)
+    )
+    weights, key_factors, value_factors = page_terms.view(torch.bfloat16).float().split(1, -1)
+    return keys * key_factors + weights * _anchors(cache)[page].float(), values * value_factors
+
+
+def _append_tokens(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
+    page, offset = slots // PAGE_TOKENS, slots % PAGE_TOKENS
+    key = rotate(key)
+    anchors = _anchors(cache)
+    anchors[page[offset == 0]] = make_anchor(key[offset == 0])
+    weights, key_rest = split_off_anchor(key, anchors[page])
+
+    held, ring_row = find_entries(cache.ring, slots)
+    entry = slots[held] % cache.ring.depth
+    sides = zip(_offsets(cache, PAGE_TOKENS), _offsets(cache, cache.ring.depth), strict=True)
+    for rows, leading, (in_page, in_ring) in zip((key_rest, value), ([weights], []), sides, strict=True):
+        factors, base, residual = quantize_rows(rows)
+        terms = torch.cat([*leading, factors], -1).view(torch.uint8)
+        _write_rows(cache.pages, page, offset, in_page, base, terms)
+        residual = Plane(residual.codes[held], residual.scales[held])
+        _write_rows(cache.residuals, ring_row[held], entry, in_ring, residual, terms[held])
+
+
+def _offsets(cache: PagedCache, tokens: int) -> tuple[RowOffsets, RowOffsets]:
+    return formats.row_offsets(cache.head_size, tokens, cache.device)
+
+
+def _anchors(cache: PagedCache) -> torch.Tensor:
+    return cache.pages[..., formats.tiles_bytes(cache.head_size, PAGE_TOKENS) :].view(torch.float16)
+
+
+def _index(storage: torch.Tensor, block: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Selects [token, KV head, byte] from pages or ring rows."""
+    head = torch.arange(storage.shape[1], device=storage.device)
+    return block[:, None, None], head[None, :, None], offsets[:, None, :]
+
+
+def _write_rows(
+    storage: torch.Tensor,
+    block: torch.Tensor,
+    token: torch.Tensor,
+    side: RowOffsets,
+    plane: Plane,
+    terms: torch.Tensor,
+) -> None:
+    storage[_index(storage, block, side.codes[token])] = formats.pack_codes(plane.codes)
+    storage[_index(storage, block, side.scales[token])] = plane.scales
+    storage[_index(storage, block, side.terms[token])] = terms
+
+
+def _read_rows(
+    storage: torch.Tensor, block: torch.Tensor, token: torch.Tensor, side: RowOffsets
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The plane's values, and the bytes of the row terms."""
+    codes, scales, terms = (
+        storage[_index(storage, block, offsets[token])] for offsets in (side.codes, side.scales, side.terms)
+    )
+    return Plane(formats.unpack_codes(codes), scales).values(), terms

@@ -1,0 +1,66 @@
+"""Compiles every kernel for a named GPU, with none present, and prints what each one needs as JSON.
+
+    python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain]
+
+The real launchers run, through the warm-up, so the variants are those that serving would use.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fp4_backend import RingIndex
+from fp4_backend.device import DeviceInfo
+from fp4_backend.ops.warm_up import warm_up
+
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(registers),
+        "stack": int(stack),
+    }
+
+
+def compile_all(capability, head_size, plain):
+    device = DeviceInfo(f"sm_{capability}", divmod(capability, 10), 132, SHARED_MEMORY[capability])
+    driver = mock.Mock()
+    driver.get_current_device.return_value = 0
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch("fp4_backend.ops.checks.describe", return_value=device),
+    ):
+        warm_up(32, 8, head_size, torch.bfloat16, RingIndex.allocate(256), **features)
+    return list(compiled.values())
+
+
+if __name__ == "__main__":
+    kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), plain=len(sys.argv) > 3)
+    print(json.dumps([resources(kernel) for kernel in kernels]))
