@@ -43,9 +43,7 @@ def measure(model: str, requests: int, context: int, backend: str) -> dict[str, 
 
     llm.generate([prompt(), prompt()], SamplingParams(max_tokens=4, ignore_eos=True), use_tqdm=False)
     for request in range(requests):
-        engine.add_request(
-            str(request), prompt(), SamplingParams(temperature=0, max_tokens=4096, ignore_eos=True)
-        )
+        engine.add_request(str(request), prompt(), SamplingParams(temperature=0, max_tokens=4096, ignore_eos=True))
     started, answering = now(), set()
     while len(answering) < requests:
         answering.update(output.request_id for output in engine.step())
@@ -57,9 +55,7 @@ def measure(model: str, requests: int, context: int, backend: str) -> dict[str, 
     tokens = sum(len(engine.step()) for _ in range(TIMED_STEPS))
     decode_seconds = now() - started
     if tokens != requests * TIMED_STEPS:
-        raise RuntimeError(
-            f"{backend} did not decode all {requests} requests in every step; pass fewer --requests"
-        )
+        raise RuntimeError(f"{backend} did not decode all {requests} requests in every step; pass fewer --requests")
     cache = engine.vllm_config.cache_config
     return {
         "cache_tokens": cache.num_gpu_blocks * cache.block_size,

@@ -15,9 +15,7 @@ BACKENDS: dict[str, dict[str, Any]] = {
 Result = TypeVar("Result")
 
 
-def measure_each(
-    measure: Callable[[str], Result], backends: list[str], *, together: bool
-) -> dict[str, Result]:
+def measure_each(measure: Callable[[str], Result], backends: list[str], *, together: bool) -> dict[str, Result]:
     """Call `measure` for each backend in a fresh process, whose engine it can step by hand."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     results = {}

@@ -59,13 +59,9 @@ def main() -> None:
     arguments = parser.parse_args()
     wanted = arguments.samples * arguments.length
     text = arguments.text.read_text(encoding="utf-8-sig")
-    tokens = AutoTokenizer.from_pretrained(arguments.model)(
-        text, truncation=True, max_length=wanted
-    ).input_ids
+    tokens = AutoTokenizer.from_pretrained(arguments.model)(text, truncation=True, max_length=wanted).input_ids
     if len(tokens) < wanted:
-        parser.error(
-            f"{arguments.text} has {len(tokens)} tokens, and {wanted} are needed; pass fewer --samples"
-        )
+        parser.error(f"{arguments.text} has {len(tokens)} tokens, and {wanted} are needed; pass fewer --samples")
     samples = torch.tensor(tokens).view(arguments.samples, -1).tolist()
 
     scores = measure_each(partial(score, arguments.model, samples), list(BACKENDS), together=True)

@@ -51,12 +51,8 @@ class RingIndex:
         return self.entry_slots.shape[1]
 
 
-def allocate_residuals(
-    rows: int, depth: int, kv_heads: int, head_size: int, device: torch.device
-) -> torch.Tensor:
-    return torch.zeros(
-        rows, kv_heads, formats.tiles_bytes(head_size, depth), dtype=torch.uint8, device=device
-    )
+def allocate_residuals(rows: int, depth: int, kv_heads: int, head_size: int, device: torch.device) -> torch.Tensor:
+    return torch.zeros(rows, kv_heads, formats.tiles_bytes(head_size, depth), dtype=torch.uint8, device=device)
 
 
 @dataclass(frozen=True)
@@ -72,21 +68,15 @@ class PagedCache:
         formats.check_head_size(self.head_size)
         pages, size = self.pages, formats.page_bytes(self.head_size)
         if pages.dtype != torch.uint8 or pages.dim() != 3 or pages.shape[2] != size:
-            raise ValueError(
-                f"pages must be uint8 [pages, KV heads, {size}], not {pages.dtype} {pages.shape}"
-            )
+            raise ValueError(f"pages must be uint8 [pages, KV heads, {size}], not {pages.dtype} {pages.shape}")
         if pages.stride(2) != 1 or pages.stride(0) % 16 or pages.stride(1) % 16 or pages.data_ptr() % 16:
-            raise ValueError(
-                f"each page must be contiguous and 16-byte aligned; strides are {pages.stride()}"
-            )
+            raise ValueError(f"each page must be contiguous and 16-byte aligned; strides are {pages.stride()}")
         if pages.shape[0] > MAX_PAGES:
             raise ValueError(f"a cache holds at most {MAX_PAGES} pages, not {pages.shape[0]}")
         shape = (self.ring.rows, self.kv_heads, formats.tiles_bytes(self.head_size, self.ring.depth))
         residuals = self.residuals
         if residuals.dtype != torch.uint8 or residuals.shape != shape or not residuals.is_contiguous():
-            raise ValueError(
-                f"residuals must be contiguous uint8 {shape}, not {residuals.dtype} {residuals.shape}"
-            )
+            raise ValueError(f"residuals must be contiguous uint8 {shape}, not {residuals.dtype} {residuals.shape}")
         if not pages.device == residuals.device == self.ring.page_rows.device:
             raise ValueError("the pages, the residuals and the ring index must be on one device")
 
@@ -95,12 +85,8 @@ class PagedCache:
         """An empty cache on the device of `ring`."""
         formats.check_head_size(head_size)
         device = ring.page_rows.device
-        pages = torch.zeros(
-            num_pages, kv_heads, formats.page_bytes(head_size), dtype=torch.uint8, device=device
-        )
-        return cls(
-            pages, allocate_residuals(ring.rows, ring.depth, kv_heads, head_size, device), ring, head_size
-        )
+        pages = torch.zeros(num_pages, kv_heads, formats.page_bytes(head_size), dtype=torch.uint8, device=device)
+        return cls(pages, allocate_residuals(ring.rows, ring.depth, kv_heads, head_size, device), ring, head_size)
 
     @property
     def kv_heads(self) -> int:

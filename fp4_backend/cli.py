@@ -28,27 +28,19 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fp4-backend", description="A 4-bit KV cache for vLLM.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     reporting = argparse.ArgumentParser(add_help=False)
-    reporting.add_argument(
-        "--json", type=_report_path, metavar="PATH", help="also write the report to this file"
-    )
+    reporting.add_argument("--json", type=_report_path, metavar="PATH", help="also write the report to this file")
 
     generate = commands.add_parser("generate", help="answer a prompt through FP4_STREAM")
     generate.add_argument("prompt")
-    generate.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a model id or folder (default: %(default)s)"
-    )
+    generate.add_argument("--model", default=DEFAULT_MODEL, help="a model id or folder (default: %(default)s)")
     generate.add_argument("--max-tokens", type=_positive, default=64, help="default: %(default)s")
     generate.set_defaults(run=_generate)
 
     doctor = commands.add_parser("doctor", parents=[reporting], help="show versions, kernels and what to fix")
     doctor.set_defaults(run=_doctor)
 
-    benchmarks = commands.add_parser("bench", help="time kernels").add_subparsers(
-        required=True, metavar="BENCHMARK"
-    )
-    decode = benchmarks.add_parser(
-        "decode", parents=[reporting], help="decode attention beside FlashAttention"
-    )
+    benchmarks = commands.add_parser("bench", help="time kernels").add_subparsers(required=True, metavar="BENCHMARK")
+    decode = benchmarks.add_parser("decode", parents=[reporting], help="decode attention beside FlashAttention")
     decode.add_argument(
         "--shapes",
         type=_shape,
@@ -89,16 +81,9 @@ def _bench_decode(arguments: argparse.Namespace) -> int:
     heads = decode.Heads(arguments.heads, arguments.kv_heads, arguments.head_size)
     peer = f"FlashAttention-{decode.flash_attention_version()}"
     machine = diagnose()
-    print(
-        f"{machine.device.name}; {heads.query} query and {heads.kv} KV heads of size {heads.size}; FA is {peer}"
-    )
+    print(f"{machine.device.name}; {heads.query} query and {heads.kv} KV heads of size {heads.size}; FA is {peer}")
     print(decode.HEADER)
-    report = {
-        "device": machine.device.name,
-        "versions": machine.versions,
-        "heads": asdict(heads),
-        "peer": peer,
-    }
+    report = {"device": machine.device.name, "versions": machine.versions, "heads": asdict(heads), "peer": peer}
     rows = []
     for requests, context in arguments.shapes:
         result = decode.bench_decode(requests, context, heads)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 BACKEND_NAME = "FP4_STREAM"
 OPTIONS_KEY = "fp4_backend"
@@ -42,14 +42,15 @@ class Options:
     def parse(cls, given: object) -> Self:
         valid = ", ".join(_CHOICES)
         if not isinstance(given, Mapping):
-            raise ValueError(
-                f"{OPTIONS_KEY} must be a mapping of options, not {given!r}; valid options: {valid}"
-            )
+            raise ValueError(f"{OPTIONS_KEY} must be a mapping of options, not {given!r}; valid options: {valid}")
         if unknown := [name for name in given if name not in _CHOICES]:
             raise ValueError(f"unknown {OPTIONS_KEY} option {unknown[0]!r}; valid options: {valid}")
-        return cls(
-            **{name: value.lower() if isinstance(value, str) else value for name, value in given.items()}
-        )
+        values: dict[str, Any] = {name: _fold_case(value) for name, value in given.items()}
+        return cls(**values)
+
+
+def _fold_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
 
 
 def cpu_mode_requested() -> bool:

@@ -46,9 +46,8 @@ def describe(device: torch.device) -> DeviceInfo:
     if device.type != "cuda" or torch.version.hip:
         raise ValueError(f"device {device} is not supported; use an NVIDIA GPU or the CPU")
     gpu = torch.cuda.get_device_properties(device)
-    return DeviceInfo(
-        gpu.name, (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin
-    )
+    shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # missing from torch's stubs
+    return DeviceInfo(gpu.name, (gpu.major, gpu.minor), gpu.multi_processor_count, shared_memory)
 
 
 def choose_general(device: DeviceInfo, kernels: Kernels = "auto") -> Implementation:
@@ -57,9 +56,7 @@ def choose_general(device: DeviceInfo, kernels: Kernels = "auto") -> Implementat
         return "reference" if kernels == "auto" else "triton"
     if device.capability < MIN_CAPABILITY:
         major, minor = device.capability
-        raise ValueError(
-            f"{device.name} (sm_{major}{minor}) is too old; use a GPU of sm_80 (Ampere) or later"
-        )
+        raise ValueError(f"{device.name} (sm_{major}{minor}) is too old; use a GPU of sm_80 (Ampere) or later")
     return "triton"
 
 

@@ -28,16 +28,9 @@ def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {
-        "name": kernel.name,
-        "shared": kernel.metadata.shared,
-        "registers": int(registers),
-        "stack": int(stack),
-    }
+    return {"name": kernel.name, "shared": kernel.metadata.shared, "registers": int(registers), "stack": int(stack)}
 
 
 def compile_all(capability, head_size, plain):

@@ -9,14 +9,7 @@ MODEL = os.environ.get("FP4_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 HAS_GPU = torch.cuda.is_available()
 
 _SUBJECTS = ["The baker", "A neighbour", "The old sailor", "Our teacher", "The gardener", "A young painter"]
-_DEEDS = [
-    "walked to",
-    "talked about",
-    "drew a picture of",
-    "rested beside",
-    "wrote a poem about",
-    "cycled past",
-]
+_DEEDS = ["walked to", "talked about", "drew a picture of", "rested beside", "wrote a poem about", "cycled past"]
 _PLACES = ["the river", "the market", "the quiet harbour", "the orchard", "the stone bridge", "the library"]
 
 
@@ -29,9 +22,7 @@ def engine_environment(**extra):
 def filler(sentences, seed=0):
     """About nine tokens a sentence."""
     rng = random.Random(seed)
-    return " ".join(
-        f"{rng.choice(_SUBJECTS)} {rng.choice(_DEEDS)} {rng.choice(_PLACES)}." for _ in range(sentences)
-    )
+    return " ".join(f"{rng.choice(_SUBJECTS)} {rng.choice(_DEEDS)} {rng.choice(_PLACES)}." for _ in range(sentences))
 
 
 def buried_fact(code, sentences):

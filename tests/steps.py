@@ -17,9 +17,7 @@ def moved(value, device):
     if isinstance(value, torch.Tensor):
         return value.to(device, copy=True)
     if isinstance(value, PagedCache | RingIndex | PagedBatch):
-        return replace(
-            value, **{field.name: moved(getattr(value, field.name), device) for field in fields(value)}
-        )
+        return replace(value, **{field.name: moved(getattr(value, field.name), device) for field in fields(value)})
     return value
 
 
@@ -77,13 +75,10 @@ class Sequences:
 
     def prepare(self, query_lens):
         """The next step, not yet planned or appended."""
-        spans = [
-            slice(length, length + queries) for length, queries in zip(self.lens, query_lens, strict=True)
-        ]
+        spans = [slice(length, length + queries) for length, queries in zip(self.lens, query_lens, strict=True)]
         self.lens = [span.stop for span in spans]
         key, value = (
-            torch.cat([x[request, span] for request, span in enumerate(spans)])
-            for x in (self.keys, self.values)
+            torch.cat([x[request, span] for request, span in enumerate(spans)]) for x in (self.keys, self.values)
         )
         query = torch.randn(len(key), self.heads, self.cache.head_size).to(self.dtype)
         return Step(query, key, value, self.cache, PagedBatch.from_lengths(query_lens, self.lens, self.table))
@@ -91,7 +86,7 @@ class Sequences:
     def step(self, query_lens):
         step = self.prepare(query_lens)
         plan_ring(self.cache.ring, step.batch)
-        paged_append(step.key, step.value, self.cache, step.batch.slots)
+        paged_append(step.key, step.value, self.cache, step.batch)
         return step
 
 

@@ -55,9 +55,7 @@ class DecodeResult:
 
 def flash_attention_version() -> int:
     if not torch.cuda.is_available():
-        raise ValueError(
-            "bench decode times GPU kernels, and no GPU was found; `fp4-backend doctor` says more"
-        )
+        raise ValueError("bench decode times GPU kernels, and no GPU was found; `fp4-backend doctor` says more")
     return 3 if torch.cuda.get_device_capability()[0] == 9 else 2
 
 
@@ -66,9 +64,7 @@ def bench_decode(requests: int, context: int, heads: Heads) -> DecodeResult:
         with torch.device("cuda"):
             return _bench(requests, context, heads)
     except torch.OutOfMemoryError:
-        raise ValueError(
-            f"{requests} x {context} does not fit this GPU's free memory; pass smaller --shapes"
-        ) from None
+        raise ValueError(f"{requests} x {context} does not fit this GPU's free memory; pass smaller --shapes") from None
 
 
 def _bench(requests: int, context: int, heads: Heads) -> DecodeResult:
@@ -77,25 +73,22 @@ def _bench(requests: int, context: int, heads: Heads) -> DecodeResult:
     table = torch.randperm(num_pages, dtype=torch.int32).view(requests, -1)
     plain = torch.randn(2, num_pages, formats.PAGE_TOKENS, heads.kv, heads.size, dtype=torch.bfloat16)
     query = torch.randn(requests, heads.query, heads.size, dtype=torch.bfloat16)
-    with torch.device("cpu"):
-        prefill = PagedBatch.from_lengths([context - 1] * requests, [context - 1] * requests, table)
-        batch = PagedBatch.from_lengths([1] * requests, [context] * requests, table)
+    prefill = PagedBatch.from_lengths([context - 1] * requests, [context - 1] * requests, table)
+    batch = PagedBatch.from_lengths([1] * requests, [context] * requests, table)
 
     cache = PagedCache.allocate(num_pages, heads.kv, heads.size, RingIndex.allocate(requests, device="cuda"))
     for step in prefill, batch:
         key, value = plain.flatten(1, 2)[:, step.slots]
         plan_ring(cache.ring, step)
-        paged_append(key, value, cache, step.slots)
+        paged_append(key, value, cache, step)
     copies = copies_to_overflow_l2(cache.pages.numel())
-    caches = [
-        replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone()) for _ in range(copies)
-    ]
+    caches = [replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone()) for _ in range(copies)]
 
     def attend(cache: PagedCache) -> torch.Tensor:
         return paged_attention(query, cache, batch)
 
     def append_and_attend(cache: PagedCache) -> torch.Tensor:
-        paged_append(key, value, cache, batch.slots)
+        paged_append(key, value, cache, batch)
         return attend(cache)
 
     attention_us = microseconds(attend, caches)
@@ -106,38 +99,23 @@ def _bench(requests: int, context: int, heads: Heads) -> DecodeResult:
         attention_us=attention_us,
         with_append_us=microseconds(append_and_attend, caches),
         plan_us=microseconds(partial(plan_ring, batch=batch), [cache.ring]),
-        terabytes_per_second=requests
-        * context
-        * heads.kv
-        * formats.token_bytes(heads.size)
-        / attention_us
-        / 1e6,
+        terabytes_per_second=requests * context * heads.kv * formats.token_bytes(heads.size) / attention_us / 1e6,
         flash_bf16_us=_time_flash_attention(query, plain, batch, torch.bfloat16),
         flash_fp8_us=(
-            _time_flash_attention(query, plain, batch, torch.float8_e4m3fn)
-            if flash_attention_version() == 3
-            else None
+            _time_flash_attention(query, plain, batch, torch.float8_e4m3fn) if flash_attention_version() == 3 else None
         ),
         relative_error=((attend(cache) - exact).norm() / exact.norm()).item(),
     )
 
 
-def _time_flash_attention(
-    query: torch.Tensor, plain: torch.Tensor, batch: PagedBatch, dtype: torch.dtype
-) -> float:
+def _time_flash_attention(query: torch.Tensor, plain: torch.Tensor, batch: PagedBatch, dtype: torch.dtype) -> float:
     """At the better of its automatic split and the 32 that vLLM uses under CUDA graphs."""
-    caches = [
-        plain.to(dtype, copy=True) for _ in range(copies_to_overflow_l2(plain.numel() * dtype.itemsize))
-    ]
+    caches = [plain.to(dtype, copy=True) for _ in range(copies_to_overflow_l2(plain.numel() * dtype.itemsize))]
     settings = (0, 32) if flash_attention_version() == 3 else (0,)
-    return min(
-        microseconds(partial(_flash_attention, query.to(dtype), batch, splits), caches) for splits in settings
-    )
+    return min(microseconds(partial(_flash_attention, query.to(dtype), batch, splits), caches) for splits in settings)
 
 
-def _flash_attention(
-    query: torch.Tensor, batch: PagedBatch, splits: int, cache: torch.Tensor
-) -> torch.Tensor:
+def _flash_attention(query: torch.Tensor, batch: PagedBatch, splits: int, cache: torch.Tensor) -> torch.Tensor:
     return names.flash_attn_varlen_func(
         query,
         cache[0],

@@ -1,7 +1,7 @@
 """A ragged batch of decode and prefill requests over paged keys and values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
 
@@ -35,6 +35,7 @@ class PagedBatch:
     decodes: Span  # the leading requests that have one query each
     prefills: Span  # all others
     max_kv_len: int  # an upper bound, which only guides how work is split
+    last_page: int | None = None  # the highest page in use, where the host knows it
 
     @classmethod
     def from_offsets(
@@ -53,29 +54,27 @@ class PagedBatch:
         split = int(others[0]) if len(others) else len(query_lens)
         decodes = Span(range(split), range(split), 1)
         prefills = Span(
-            range(split, len(query_lens)),
-            range(split, int(offsets[-1])),
-            int(query_lens[split:].max(initial=0)),
+            range(split, len(query_lens)), range(split, int(offsets[-1])), int(query_lens[split:].max(initial=0))
         )
         return cls(query_offsets, kv_lens, page_table, slots, decodes, prefills, max_kv_len)
 
     @classmethod
-    def from_lengths(
-        cls, query_lens: Sequence[int], kv_lens: Sequence[int], page_table: torch.Tensor
-    ) -> Self:
+    def from_lengths(cls, query_lens: Sequence[int], kv_lens: Sequence[int], page_table: torch.Tensor) -> Self:
         """A batch on the device of `page_table`. List single-query requests first, for the fastest kernel."""
         _check_lengths(query_lens, kv_lens, page_table)
-        device = page_table.device
-        offsets = torch.tensor([0, *accumulate(query_lens)], dtype=torch.int32)
-        lens = torch.tensor(kv_lens, dtype=torch.int32)
+        device, table = page_table.device, page_table.cpu().int().contiguous()
+        offsets = torch.tensor([0, *accumulate(query_lens)], dtype=torch.int32, device="cpu")
+        lens = torch.tensor(kv_lens, dtype=torch.int32, device="cpu")
+        in_use = table[torch.arange(table.shape[1], device="cpu") * PAGE_TOKENS < lens[:, None]]
+        if (in_use < 0).any():
+            raise ValueError("page_table has a negative page within a request's kv_len")
         request = torch.repeat_interleave(offsets.diff())
-        position = torch.arange(len(request)) + (lens - offsets[1:])[request]
-        request, position = request.to(device), position.to(device)
-        slots = page_table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
-        table = page_table.int().contiguous()
-        return cls.from_offsets(
-            offsets, offsets.to(device), lens.to(device), table, slots, max(kv_lens, default=0)
+        position = torch.arange(len(request), device="cpu") + (lens - offsets[1:])[request]
+        slots = table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
+        batch = cls.from_offsets(
+            offsets, offsets.to(device), lens.to(device), table.to(device), slots.to(device), max(kv_lens, default=0)
         )
+        return replace(batch, last_page=int(in_use.max()) if len(in_use) else None)
 
     @property
     def num_requests(self) -> int:
@@ -88,9 +87,7 @@ class PagedBatch:
 
 def _check_lengths(query_lens: Sequence[int], kv_lens: Sequence[int], page_table: torch.Tensor) -> None:
     if page_table.dim() != 2 or page_table.dtype not in (torch.int32, torch.int64):
-        raise ValueError(
-            f"page_table must be integer [requests, pages], not {page_table.dtype} {page_table.shape}"
-        )
+        raise ValueError(f"page_table must be integer [requests, pages], not {page_table.dtype} {page_table.shape}")
     if not len(query_lens) == len(kv_lens) == len(page_table):
         raise ValueError(
             f"query_lens, kv_lens and page_table must have one entry a request, "

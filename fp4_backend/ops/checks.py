@@ -2,6 +2,7 @@
 
 import torch
 
+from fp4_backend.cache import PagedCache
 from fp4_backend.config import Kernels
 from fp4_backend.device import DeviceInfo, describe
 from fp4_backend.metadata.varlen import PagedBatch
@@ -15,15 +16,11 @@ def device_for(device: torch.device, kernels: Kernels) -> DeviceInfo:
         import triton
 
         if not triton.knobs.runtime.interpret:
-            raise ValueError(
-                'kernels="triton" on the CPU needs TRITON_INTERPRET=1, set before Triton is imported'
-            )
+            raise ValueError('kernels="triton" on the CPU needs TRITON_INTERPRET=1, set before Triton is imported')
     return info
 
 
-def check_rows(
-    name: str, rows: torch.Tensor, tokens: int, heads: int, head_size: int, device: torch.device
-) -> None:
+def check_rows(name: str, rows: torch.Tensor, tokens: int, heads: int, head_size: int, device: torch.device) -> None:
     """`rows` must be [token, head, dim], and may be padded with further tokens."""
     if rows.dim() != 3 or rows.shape[0] < tokens or rows.shape[1:] != (heads, head_size):
         raise ValueError(f"{name} must have shape [{tokens}, {heads}, {head_size}], not {list(rows.shape)}")
@@ -35,13 +32,9 @@ def check_rows(
         raise ValueError(f"{name} is on {rows.device}, but the cache is on {device}")
 
 
-def check_vector(
-    name: str, vector: torch.Tensor, dtype: torch.dtype, length: int, device: torch.device
-) -> None:
+def check_vector(name: str, vector: torch.Tensor, dtype: torch.dtype, length: int, device: torch.device) -> None:
     if vector.dim() != 1 or vector.shape[0] < length or vector.dtype != dtype or not vector.is_contiguous():
-        raise ValueError(
-            f"{name} must be contiguous {dtype} [{length}], not {vector.dtype} {list(vector.shape)}"
-        )
+        raise ValueError(f"{name} must be contiguous {dtype} [{length}], not {vector.dtype} {list(vector.shape)}")
     if vector.device != device:
         raise ValueError(f"{name} is on {vector.device}, but the cache is on {device}")
 
@@ -55,3 +48,8 @@ def check_batch(batch: PagedBatch, device: torch.device) -> None:
         raise ValueError(f"page_table must be int32 [{requests}, pages] on {device}")
     if table.shape[1] > 1 and table.stride(1) != 1:
         raise ValueError("the rows of page_table must be contiguous")
+
+
+def check_pages(batch: PagedBatch, cache: PagedCache) -> None:
+    if batch.last_page is not None and batch.last_page >= cache.pages.shape[0]:
+        raise ValueError(f"page_table names page {batch.last_page}, but the cache has {cache.pages.shape[0]}")

@@ -12,7 +12,7 @@ from fp4_backend.config import Kernels
 from fp4_backend.device import choose_general, choose_kernels
 from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
 from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.ops.checks import check_batch, check_rows, check_vector, device_for
+from fp4_backend.ops.checks import check_batch, check_pages, check_rows, check_vector, device_for
 from fp4_backend.reference import attention as reference_attention
 from fp4_backend.reference import pages as reference_pages
 from fp4_backend.reference import ring as reference_ring
@@ -23,9 +23,7 @@ def plan_ring(ring: RingIndex, batch: PagedBatch, *, kernels: Kernels = "auto") 
     device = device_for(ring.page_rows.device, kernels)
     check_batch(batch, ring.page_rows.device)
     if batch.num_requests > ring.rows:
-        raise ValueError(
-            f"{batch.num_requests} requests do not fit a ring of {ring.rows}; raise its max_requests"
-        )
+        raise ValueError(f"{batch.num_requests} requests do not fit a ring of {ring.rows}; raise its max_requests")
     if choose_general(device, kernels) == "reference":
         reference_ring.plan_ring(ring, batch)
     else:
@@ -35,14 +33,18 @@ def plan_ring(ring: RingIndex, batch: PagedBatch, *, kernels: Kernels = "auto") 
 
 
 def paged_append(
-    key: torch.Tensor,
-    value: torch.Tensor,
-    cache: PagedCache,
-    slots: torch.Tensor,
-    *,
-    kernels: Kernels = "auto",
+    key: torch.Tensor, value: torch.Tensor, cache: PagedCache, batch: PagedBatch, *, kernels: Kernels = "auto"
 ) -> None:
-    """Quantise [token, KV head, dim] keys and values into `slots`; a negative slot is skipped.
+    """Quantise this step's [token, KV head, dim] keys and values into the cache."""
+    check_batch(batch, cache.device)
+    check_pages(batch, cache)
+    append_to_slots(key, value, cache, batch.slots[: batch.num_tokens], kernels=kernels)
+
+
+def append_to_slots(
+    key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, *, kernels: Kernels = "auto"
+) -> None:
+    """`paged_append` for an engine that has only the slots at hand. A negative slot is skipped.
 
     A page fills from its first slot on, and the tokens of one page follow each other in order, as
     they do in `PagedBatch.slots`.
@@ -83,6 +85,7 @@ def paged_attention(
     device = device_for(cache.device, kernels)
     choice = choose_kernels(device, cache.head_size, kernels)
     check_batch(batch, cache.device)
+    check_pages(batch, cache)
     out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
     chunk = _check_tensors(query, key, value, out, lse, cache, batch.num_tokens)
     scoring = _make_scoring(query, scale, window, soft_cap, sinks)
@@ -122,10 +125,7 @@ def _check_tensors(
     for name, rows in ("query", query), ("out", out):
         check_rows(name, rows, tokens, heads, cache.head_size, cache.device)
     if lse is not None and not (
-        lse.shape == query.shape[:2]
-        and lse.dtype == torch.float32
-        and lse.is_contiguous()
-        and lse.device == out.device
+        lse.shape == query.shape[:2] and lse.dtype == torch.float32 and lse.is_contiguous() and lse.device == out.device
     ):
         raise ValueError(f"lse must be contiguous float32 {list(query.shape[:2])} on {cache.device}")
     if key is None and value is None:
@@ -140,11 +140,7 @@ def _check_tensors(
 
 
 def _make_scoring(
-    query: torch.Tensor,
-    scale: float | None,
-    window: int | None,
-    soft_cap: float | None,
-    sinks: torch.Tensor | None,
+    query: torch.Tensor, scale: float | None, window: int | None, soft_cap: float | None, sinks: torch.Tensor | None
 ) -> Scoring:
     _, heads, head_size = query.shape
     for name, number in ("scale", scale), ("window", window), ("soft_cap", soft_cap):
@@ -153,10 +149,7 @@ def _make_scoring(
     if window is not None and window != int(window):
         raise ValueError(f"window must be a whole number of tokens, not {window}")
     if sinks is not None and not (
-        sinks.shape == (heads,)
-        and sinks.is_floating_point()
-        and sinks.is_contiguous()
-        and sinks.device == query.device
+        sinks.shape == (heads,) and sinks.is_floating_point() and sinks.is_contiguous() and sinks.device == query.device
     ):
         raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {query.device}")
     return Scoring(scale or head_size**-0.5, min(int(window or NO_WINDOW), NO_WINDOW), soft_cap, sinks)

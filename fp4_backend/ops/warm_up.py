@@ -37,7 +37,7 @@ def warm_up(
     for query_len in _QUERY_LENS:
         batch = PagedBatch.from_lengths([query_len], [query_len], table)
         plan_ring(ring, batch, kernels=kernels)
-        paged_append(key, key, cache, batch.slots, kernels=kernels)
+        paged_append(key, key, cache, batch, kernels=kernels)
         for bound in _KV_BOUNDS:
             bounded = replace(batch, max_kv_len=bound)
             paged_attention(

@@ -30,9 +30,7 @@ def paged_attention(
         first_key = max(0, first_query - scoring.window + 1)
         exact = chunk if stop - start > 1 else None
         position = torch.arange(first_key, first_query if exact else kv_len, device=query.device)
-        slots = (
-            batch.page_table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
-        )
+        slots = batch.page_table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
         keys, values = pages.read(cache, slots, recent=position >= kv_len - cache.ring.depth)
         if exact:
             keys = torch.cat([keys, rotate(exact[0][start:stop].float())])

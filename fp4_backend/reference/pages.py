@@ -70,12 +70,7 @@ def _index(storage: torch.Tensor, block: torch.Tensor, offsets: torch.Tensor) ->
 
 
 def _write_rows(
-    storage: torch.Tensor,
-    block: torch.Tensor,
-    token: torch.Tensor,
-    side: RowOffsets,
-    plane: Plane,
-    terms: torch.Tensor,
+    storage: torch.Tensor, block: torch.Tensor, token: torch.Tensor, side: RowOffsets, plane: Plane, terms: torch.Tensor
 ) -> None:
     storage[_index(storage, block, side.codes[token])] = formats.pack_codes(plane.codes)
     storage[_index(storage, block, side.scales[token])] = plane.scales

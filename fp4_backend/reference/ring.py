@@ -15,9 +15,7 @@ def find_entries(ring: RingIndex, slots: torch.Tensor) -> tuple[torch.Tensor, to
 
 def plan_ring(ring: RingIndex, batch: PagedBatch) -> None:
     offsets = batch.query_offsets.tolist()
-    chunks = {
-        request: batch.slots[offsets[request] : offsets[request + 1]] for request in range(batch.num_requests)
-    }
+    chunks = {request: batch.slots[offsets[request] : offsets[request + 1]] for request in range(batch.num_requests)}
     chunks = {request: slots for request, slots in chunks.items() if len(slots) and slots[-1] >= 0}
     latest_step = int(ring.last_used.max()) // MAX_RING_ROWS
 

@@ -14,18 +14,11 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from tests.models import HAS_GPU, MODEL, buried_fact, engine_environment, filler
+from tests.models import HAS_GPU, MODEL, buried_fact, engine_environment
 
 pytestmark = pytest.mark.engine
 
-SHARE_THE_GPU = [
-    "--kv-cache-memory-bytes",
-    str(2 << 30),
-    "--gpu-memory-utilization",
-    "0.05",
-    "--max-num-seqs",
-    "32",
-]
+SHARE_THE_GPU = ["--kv-cache-memory-bytes", str(2 << 30), "--gpu-memory-utilization", "0.05", "--max-num-seqs", "32"]
 OURS = ["--attention-backend", "FP4_STREAM", *(["--jit-monitor-mode", "error"] if HAS_GPU else [])]
 
 
@@ -43,9 +36,7 @@ class Server:
 
     def post(self, route, **body):
         data = json.dumps({"model": MODEL, "temperature": 0, **body}).encode()
-        request = urllib.request.Request(
-            f"{self.address}/v1/{route}", data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(f"{self.address}/v1/{route}", data, {"Content-Type": "application/json"})
         try:
             with urllib.request.urlopen(request, timeout=200) as response:
                 return json.load(response)
@@ -67,13 +58,7 @@ def serving(log, *flags):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL, "--host", "127.0.0.1"]
-    command += [
-        "--port",
-        str(port),
-        "--enable-prompt-tokens-details",
-        *flags,
-        *(SHARE_THE_GPU if HAS_GPU else []),
-    ]
+    command += ["--port", str(port), "--enable-prompt-tokens-details", *flags, *(SHARE_THE_GPU if HAS_GPU else [])]
     with log.open("w") as output:
         process = subprocess.Popen(
             command, env=engine_environment(), stdout=output, stderr=subprocess.STDOUT, start_new_session=True
@@ -92,19 +77,11 @@ def servers(tmp_path_factory):
     if HAS_GPU:
         drafts = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}
         variants["chunked"] = [*OURS, "--max-num-batched-tokens", "200"]
-        variants["speculative"] = [
-            "--attention-backend",
-            "FP4_STREAM",
-            "--speculative-config",
-            json.dumps(drafts),
-        ]
+        variants["speculative"] = ["--attention-backend", "FP4_STREAM", "--speculative-config", json.dumps(drafts)]
         variants["stock"] = ["--attention-backend", "FLASH_ATTN"]
     logs = tmp_path_factory.mktemp("servers")
     with ExitStack() as stack:
-        started = {
-            name: stack.enter_context(serving(logs / f"{name}.log", *flags))
-            for name, flags in variants.items()
-        }
+        started = {name: stack.enter_context(serving(logs / f"{name}.log", *flags)) for name, flags in variants.items()}
         yield lambda name: started[name].wait_until_ready()
 
 
@@ -128,13 +105,10 @@ def test_recalls_a_fact_3000_tokens_back_as_flash_attention_does(servers, varian
 
 
 @pytest.mark.gpu
-def test_accepted_and_rejected_drafts_leave_a_copied_text_whole(servers):
-    text = filler(20, seed=1)
-    opening = " ".join(text.split()[:12])
-    prompt = f"Text: {text}\n\nText: {text}\n\nText: {opening}"
-    copied, _ = servers("speculative").complete(prompt, max_tokens=130)
-    assert copied == servers("stock").complete(prompt, max_tokens=130)[0]
-    assert text.startswith(opening + copied)
+def test_counts_on_through_accepted_and_rejected_drafts(servers):
+    numbers = [f" {number}," for number in range(100, 180)]
+    counted, _ = servers("speculative").complete("".join(numbers[:40]), max_tokens=5 * 40)
+    assert counted == "".join(numbers[40:])
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fp4_backend import paged_append, paged_attention, plan_ring
+from fp4_backend.ops.paged import append_to_slots
 from tests.steps import DEVICE, Sequences, moved
 
 
@@ -11,7 +12,7 @@ def assert_same_bytes(sequences, steps):
         step = sequences.step(query_lens)
         key, value, batch = (moved(x, DEVICE) for x in (step.key, step.value, step.batch))
         plan_ring(cache.ring, batch, kernels="triton")
-        paged_append(key, value, cache, batch.slots, kernels="triton")
+        paged_append(key, value, cache, batch, kernels="triton")
         assert torch.equal(cache.pages.cpu(), sequences.cache.pages)
         assert torch.equal(cache.residuals.cpu(), sequences.cache.residuals)
         assert torch.equal(key.cpu(), step.key)
@@ -43,7 +44,7 @@ def test_skips_padding_and_reads_sliced_rows():
     fused = torch.full((48, 5, 64), torch.nan, dtype=torch.bfloat16, device=DEVICE)
     fused[:40, 1:3], fused[:40, 3:5] = step.key, step.value
     slots = torch.cat([step.batch.slots, torch.full((5,), -1)]).to(DEVICE)
-    paged_append(fused[:, 1:3], fused[:, 3:5], cache, slots, kernels="triton")
+    append_to_slots(fused[:, 1:3], fused[:, 3:5], cache, slots, kernels="triton")
     assert torch.equal(cache.pages.cpu(), sequences.cache.pages)
 
 
@@ -58,7 +59,7 @@ def test_a_nan_shows_in_its_own_request_and_in_no_other(poisoned, kernels):
         step = sequences.prepare(query_lens)
         batch = moved(step.batch, DEVICE)
         plan_ring(cache.ring, batch, kernels=kernels)
-        paged_append(step.key.to(DEVICE), step.value.to(DEVICE), cache, batch.slots, kernels=kernels)
+        paged_append(step.key.to(DEVICE), step.value.to(DEVICE), cache, batch, kernels=kernels)
     out = paged_attention(step.query.to(DEVICE), cache, batch, kernels=kernels)
     assert not out[0].isfinite().any()
     assert out[1].isfinite().all()

@@ -11,10 +11,7 @@ from fp4_backend.formats import page_bytes
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials
 from tests.steps import DEVICE, KERNELS, Sequences, assert_rows_close, moved, step_after_prefix
 
-pytestmark = [
-    pytest.mark.parametrize("kernels", KERNELS),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
-]
+pytestmark = [pytest.mark.parametrize("kernels", KERNELS), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 @pytest.fixture
@@ -31,9 +28,7 @@ def split_on_the_cpu(monkeypatch):
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_batch(kernels, head_size, dtype):
-    step_after_prefix([1, 1, 5, 1, 70], [200, 1, 135, 66, 170], head_size=head_size, dtype=dtype).check(
-        kernels
-    )
+    step_after_prefix([1, 1, 5, 1, 70], [200, 1, 135, 66, 170], head_size=head_size, dtype=dtype).check(kernels)
 
 
 @pytest.mark.parametrize("ring_tokens", [32, 64])
@@ -76,8 +71,7 @@ def test_split_keys_are_combined(kernels, query_lens, kv_lens):
 
 
 @pytest.mark.parametrize(
-    ("query_size", "key_size", "value_size"),
-    [(1e5, 1e-5, 1e5), (1e-5, 1e5, 1e-6), (1e-6, 1e-6, 1), (0, 0, 0)],
+    ("query_size", "key_size", "value_size"), [(1e5, 1e-5, 1e5), (1e-5, 1e5, 1e-6), (1e-6, 1e-6, 1), (0, 0, 0)]
 )
 def test_extreme_magnitudes(kernels, query_size, key_size, value_size):
     sequences = Sequences([150, 150])
@@ -137,9 +131,7 @@ def test_padded_pages_and_sliced_inputs_are_read_and_left_unchanged(kernels):
     before, out = fused.clone(), torch.zeros_like(fused)
     query, key, value = fused.split([4, 2, 2], 1)
     batch = moved(step.batch, DEVICE)
-    paged_attention(
-        query, replace(cache, pages=pages), batch, key=key, value=value, out=out[:, 2:6], kernels=kernels
-    )
+    paged_attention(query, replace(cache, pages=pages), batch, key=key, value=value, out=out[:, 2:6], kernels=kernels)
     assert_rows_close(out[:, 2:6], step.attend()[0], 2e-2)
     assert torch.equal(fused, before)
     assert not out[:, [0, 1, 6, 7]].any()
@@ -156,7 +148,7 @@ def test_pages_beyond_4_gib(kernels):
         step = sequences.step(query_lens)
         batch = moved(step.batch, DEVICE)
         plan_ring(cache.ring, batch, kernels=kernels)
-        paged_append(step.key.to(DEVICE), step.value.to(DEVICE), cache, batch.slots, kernels=kernels)
+        paged_append(step.key.to(DEVICE), step.value.to(DEVICE), cache, batch, kernels=kernels)
     out = paged_attention(step.query.to(DEVICE), cache, batch, kernels=kernels)
     assert torch.equal(pages.cpu(), sequences.cache.pages)
     assert_rows_close(out, step.attend(exact=False)[0], 2e-2)
@@ -164,9 +156,7 @@ def test_pages_beyond_4_gib(kernels):
 
 @settings(max_examples=8)
 @given(
-    requests=st.lists(
-        st.tuples(st.sampled_from([0, 1, 1, 2, 9, 70]), st.integers(0, 200)), min_size=1, max_size=3
-    ),
+    requests=st.lists(st.tuples(st.sampled_from([0, 1, 1, 2, 9, 70]), st.integers(0, 200)), min_size=1, max_size=3),
     window=st.none() | st.integers(1, 150),
     exact=st.booleans(),
 )
@@ -201,7 +191,7 @@ def test_a_captured_step_replays_with_other_lengths_tables_and_padding(kernels, 
 
     def run():
         plan_ring(cache.ring, batch, kernels=kernels)
-        paged_append(key, value, cache, batch.slots, kernels=kernels)
+        paged_append(key, value, cache, batch, kernels=kernels)
         return paged_attention(query, cache, batch, key=key, value=value, kernels=kernels)
 
     run()

@@ -36,10 +36,7 @@ class Planner:
 
 @given(
     steps=st.lists(
-        st.lists(
-            st.tuples(st.integers(0, 4), st.sampled_from([1, 1, 5, 31, 64, 70]), st.integers(0, 4)),
-            min_size=1,
-        ),
+        st.lists(st.tuples(st.integers(0, 4), st.sampled_from([1, 1, 5, 31, 64, 70]), st.integers(0, 4)), min_size=1),
         min_size=2,
         max_size=10,
     ),
@@ -54,9 +51,7 @@ def test_the_latest_tokens_always_hit_whatever_the_order_pauses_and_rejected_dra
         for request, (new, rejected) in scheduled.items():
             lens[request] += new - rejected
         for request, length in enumerate(lens):
-            assert set(planner.held(pages[request], length)) >= set(
-                range(max(0, length - ring_tokens + 4), length)
-            )
+            assert set(planner.held(pages[request], length)) >= set(range(max(0, length - ring_tokens + 4), length))
 
 
 @pytest.mark.parametrize("accepted", [62, 63, 64, 65])

@@ -35,6 +35,10 @@ class Fp4StreamBackend(AttentionBackend):
         return [formats.PAGE_TOKENS]
 
     @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return formats.PAGE_TOKENS
+
+    @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
         return list(formats.HEAD_SIZES)
 
@@ -45,9 +49,7 @@ class Fp4StreamBackend(AttentionBackend):
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         if spec.head_size_v != spec.head_size:
-            raise ValueError(
-                support.refusal(f"V head size {spec.head_size_v} beside K head size {spec.head_size}")
-            )
+            raise ValueError(support.refusal(f"V head size {spec.head_size_v} beside K head size {spec.head_size}"))
         content = formats.token_bytes(spec.head_size)
         return replace(spec, dtype=torch.uint8, state_content_bytes=content, kv_quant_mode=KVQuantMode.NONE)
 
@@ -55,8 +57,7 @@ class Fp4StreamBackend(AttentionBackend):
     def validate_configuration(cls, **layer: Any) -> list[str]:
         reasons = support.layer_refusals(layer)
         return reasons or [
-            support.refusal(f"this configuration ({reason})")
-            for reason in super().validate_configuration(**layer)
+            support.refusal(f"this configuration ({reason})") for reason in super().validate_configuration(**layer)
         ]
 
     @classmethod

@@ -20,11 +20,7 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
     reorder_batch_threshold = 1
 
     def __init__(
-        self,
-        kv_cache_spec: AttentionSpec,
-        layer_names: list[str],
-        vllm_config: VllmConfig,
-        device: torch.device,
+        self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.options = support.engine_options(vllm_config)

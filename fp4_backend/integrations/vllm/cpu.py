@@ -38,9 +38,7 @@ class Fp4CpuPlatform(CpuPlatform):
         ours = plugin.backend_member()
         if selected_backend not in (None, ours):
             raise ValueError(f"FP4_BACKEND_CPU=1 runs only {ours.name}, not {selected_backend.name}")
-        if reasons := ours.get_class().validate_configuration(
-            device_capability=None, **attn_selector_config._asdict()
-        ):
+        if reasons := ours.get_class().validate_configuration(device_capability=None, **attn_selector_config._asdict()):
             raise ValueError(". ".join(reasons))
         return ours.get_path()
 
@@ -68,10 +66,7 @@ class Fp4CpuPlatform(CpuPlatform):
         module, switch = names.TOP_K_TOP_P_SWITCH.rsplit(".", 1)
         setattr(import_module(module), switch, False)
         names.register_kernels(
-            {
-                names.GUMBEL_SAMPLE: cpu_sampling.gumbel_sample,
-                names.TOKEN_LOGPROBS: cpu_sampling.token_logprobs,
-            }
+            {names.GUMBEL_SAMPLE: cpu_sampling.gumbel_sample, names.TOKEN_LOGPROBS: cpu_sampling.token_logprobs}
         )
 
 

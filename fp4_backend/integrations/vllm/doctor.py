@@ -28,14 +28,10 @@ class Diagnosis:
         lines = [f"{name:12} {version or 'not installed'}" for name, version in self.versions.items()]
         device = self.device.name
         if self.device.capability:
-            device += " (sm_{}{}, {} multiprocessors)".format(
-                *self.device.capability, self.device.multiprocessors
-            )
+            device += " (sm_{}{}, {} multiprocessors)".format(*self.device.capability, self.device.multiprocessors)
         lines.append(f"{'device':12} {device}")
         for head_size, choice in self.kernels.items():
-            lines.append(
-                f"{f'head {head_size}':12} {choice.decode} decode, {choice.general} prefill and append"
-            )
+            lines.append(f"{f'head {head_size}':12} {choice.decode} decode, {choice.general} prefill and append")
         lines += [f"Note: {note}" for note in self.advice]
         lines += [f"Fix: {problem}" for problem in self.problems] or ["Nothing to fix."]
         return "\n".join(lines)
@@ -45,9 +41,7 @@ def diagnose() -> Diagnosis:
     has_gpu, cpu_mode = torch.cuda.is_available(), cpu_mode_requested()
     versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     device = describe(torch.device("cuda")) if has_gpu and not cpu_mode else CPU
-    found = Diagnosis(
-        {**versions, "cuda": torch.version.cuda}, device, problems=_installation_problems(device)
-    )
+    found = Diagnosis({**versions, "cuda": torch.version.cuda}, device, problems=_installation_problems(device))
     try:
         found.kernels = {size: choose_kernels(device, size) for size in formats.HEAD_SIZES}
     except ValueError as too_old:
@@ -67,14 +61,10 @@ def _installation_problems(device: DeviceInfo) -> list[str]:
     entries = [entry for group in groups for entry in metadata.entry_points(group=group)]
     needed = {entry.name for entry in entries if entry.module == plugin.__name__}
     if not needed:
-        problems.append(
-            f"vLLM cannot see {BACKEND_NAME}. Install the package with pip; PYTHONPATH is not enough."
-        )
+        problems.append(f"vLLM cannot see {BACKEND_NAME}. Install the package with pip; PYTHONPATH is not enough.")
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and (missing := needed - set(allowed.split(","))):
-        problems.append(
-            f"VLLM_PLUGINS leaves the backend out. Add {','.join(sorted(missing))} to it, or unset it."
-        )
+        problems.append(f"VLLM_PLUGINS leaves the backend out. Add {','.join(sorted(missing))} to it, or unset it.")
     if device.is_gpu and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         problems.append("Triton needs a C compiler to launch kernels. Install gcc, or set CC.")
     if device.is_gpu and os.environ.get("TRITON_INTERPRET") == "1":

@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ def generate(prompt: str, model: str, max_tokens: int) -> str:
     # In this process, an error reaches the caller and not only the log.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    memory = {}
+    memory: dict[str, Any] = {}
     if cpu_mode_requested() or not torch.cuda.is_available():
         cause = f"{CPU_MODE_VARIABLE} is set" if cpu_mode_requested() else "No GPU was found"
         print(f"{cause}: using the slow CPU mode.", file=sys.stderr)
@@ -31,17 +32,19 @@ def generate(prompt: str, model: str, max_tokens: int) -> str:
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout, which is for the answer
         from vllm import LLM, SamplingParams
 
-        llm = LLM(
-            model,
-            attention_backend=BACKEND_NAME,
-            max_num_seqs=1,
-            max_model_len=-1,
-            enforce_eager=True,
-            **memory,
-        )
+        if _states_its_context(model):
+            memory["max_model_len"] = -1  # as much of it as fits
+        llm = LLM(model, attention_backend=BACKEND_NAME, max_num_seqs=1, enforce_eager=True, **memory)
         sampling = SamplingParams(temperature=0, max_tokens=max_tokens)
         if llm.get_tokenizer().chat_template:
             answers = llm.chat([{"role": "user", "content": prompt}], sampling, use_tqdm=False)
         else:
             answers = llm.generate(prompt, sampling, use_tqdm=False)
     return answers[0].outputs[0].text
+
+
+def _states_its_context(model: str) -> bool:
+    from transformers import PreTrainedConfig
+
+    config, _ = PreTrainedConfig.get_config_dict(model)
+    return "max_position_embeddings" in (config.get("text_config") or config)

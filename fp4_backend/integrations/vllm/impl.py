@@ -11,7 +11,7 @@ from fp4_backend.device import choose_kernels, describe
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config, init_logger
 from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.ops.paged import paged_append, paged_attention
+from fp4_backend.ops.paged import append_to_slots, paged_attention
 from fp4_backend.ops.warm_up import warm_up
 
 logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
@@ -90,7 +90,7 @@ class Fp4StreamImpl(AttentionImpl):
     ) -> None:
         if kv_cache.numel():  # it is empty while vLLM profiles
             slots = slot_mapping[: key.shape[0]]
-            paged_append(key, value, self.paged_cache(kv_cache), slots, kernels=self.options.kernels)
+            append_to_slots(key, value, self.paged_cache(kv_cache), slots, kernels=self.options.kernels)
 
     def forward(
         self,
@@ -105,9 +105,7 @@ class Fp4StreamImpl(AttentionImpl):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
-            raise ValueError(
-                support.refusal("fused output quantisation", "turn off the fuse_attn_quant pass")
-            )
+            raise ValueError(support.refusal("fused output quantisation", "turn off the fuse_attn_quant pass"))
         if attn_metadata is None:
             return output.zero_()
         if self.shares_with is not None:
@@ -147,6 +145,4 @@ class Fp4StreamImpl(AttentionImpl):
             self.choice.general,
         )
         if self.kv_cache_dtype != "auto":
-            logger.info_once(
-                "%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, self.kv_cache_dtype
-            )
+            logger.info_once("%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, self.kv_cache_dtype)

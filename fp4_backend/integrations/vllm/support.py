@@ -47,20 +47,12 @@ def check_engine(config: VllmConfig) -> None:
             refusal("--kv-cache-dtype-skip-layers", "leave it out, as every layer's cache is FP4"),
         ),
         (cache.kv_sharing_fast_prefill, refusal("--kv-sharing-fast-prefill", "leave it out")),
-        (
-            config.parallel_config.use_ubatching,
-            refusal("micro-batching", "leave out --enable-dbo and --ubatch-size"),
-        ),
+        (config.parallel_config.use_ubatching, refusal("micro-batching", "leave out --enable-dbo and --ubatch-size")),
         (config.model_config.attention_chunk_size, refusal("chunked local attention")),
-        (
-            most_requests > MAX_RING_ROWS,
-            refusal(f"--max-num-seqs {most_requests}", f"pass at most {MAX_RING_ROWS}"),
-        ),
+        (most_requests > MAX_RING_ROWS, refusal(f"--max-num-seqs {most_requests}", f"pass at most {MAX_RING_ROWS}")),
         (
             config.num_speculative_tokens > _MAX_DRAFT_TOKENS,
-            refusal(
-                f"{config.num_speculative_tokens} speculative tokens", f"use at most {_MAX_DRAFT_TOKENS}"
-            ),
+            refusal(f"{config.num_speculative_tokens} speculative tokens", f"use at most {_MAX_DRAFT_TOKENS}"),
         ),
     ]
     for applies, reason in unsupported:

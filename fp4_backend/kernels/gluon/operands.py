@@ -8,16 +8,7 @@ the output is put back. Every layout conversion here only renames registers.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4_backend.kernels.triton.layout import (
-    GROUP_SIZE,
-    KEY_CODES,
-    KEY_SCALES,
-    KEY_TERMS,
-    TILE,
-    VALUE_CODES,
-    VALUE_FACTORS,
-    VALUE_SCALES,
-)
+from fp4_backend.kernels.triton.layout import TILE
 
 MMA = gl.constexpr(gl.NVMMADistributedLayout(version=[2, 0], warps_per_cta=[1, 1], instr_shape=[16, 8]))
 LEFT = gl.constexpr(gl.DotOperandLayout(0, MMA.value, 2))
@@ -41,46 +32,9 @@ _MAKE_FINITE = gl.constexpr("{.reg .b32 most; mov.b32 most, 0x7B807B80; min.f16x
 
 
 @gluon.constexpr_function
-def lane_runs(length: int) -> gl.BlockedLayout:
-    """Each lane holds `length` neighbouring elements."""
-    return gl.BlockedLayout([length], [32], [1], [0])
-
-
-@gluon.constexpr_function
 def quarter_rows(head_size: int) -> gl.BlockedLayout:
     """[row, dim], with a quarter of a row in each lane, as the codes of keys are."""
     return gl.BlockedLayout([1, head_size // 4], [8, 4], [1, 1], [1, 0])
-
-
-@gluon.jit
-def key_pointers(plane: gl.tensor, HEAD_SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """A tile's words of key codes and of key scales."""
-    words = plane.to(gl.pointer_type(gl.int32))
-    code = gl.arange(0, TILE * HEAD_SIZE // 8, lane_runs(HEAD_SIZE // 32))
-    scale = gl.arange(0, TILE * HEAD_SIZE // 64, lane_runs(HEAD_SIZE // 64))
-    return (words + KEY_CODES * HEAD_SIZE // 4 + code), (words + KEY_SCALES * HEAD_SIZE // 4 + scale)
-
-
-@gluon.jit
-def value_pointers(plane: gl.tensor, HEAD_SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """A tile's words of value codes and, for each eighth of a row, of its group's scales."""
-    words = plane.to(gl.pointer_type(gl.int32))
-    code = gl.arange(0, TILE * HEAD_SIZE // 8, lane_runs(HEAD_SIZE // 32))
-    index = gl.arange(0, 64, lane_runs(2))
-    scale = index // 8 * (HEAD_SIZE // 8) // GROUP_SIZE * 8 + index % 8
-    return (
-        (words + VALUE_CODES * HEAD_SIZE // 4 + code),
-        (words + VALUE_SCALES * HEAD_SIZE // 4 + scale),
-    )
-
-
-@gluon.jit
-def term_pointers(terms: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The bits of a tile's key terms and value factors, by token."""
-    place = gl.arange(0, TILE, gl.SliceLayout(1, gl.BlockedLayout([4, 1], [8, 4], [1, 1], [1, 0])))
-    key_terms = (terms + KEY_TERMS).to(gl.pointer_type(gl.int32)) + place
-    value_factors = (terms + VALUE_FACTORS).to(gl.pointer_type(gl.int16)) + place
-    return key_terms, value_factors
 
 
 @gluon.jit
@@ -102,9 +56,7 @@ def value_operand(codes: gl.tensor, scale_words: gl.tensor, MAY_BE_UNWRITTEN: gl
     odd = _for_each_value_word(odd_first, odd_second, RUN)
     # [token / 8, eighth of the row, token / 2 % 4, word, token % 2, code]
     values = _unpack(codes, even, odd).reshape(4, 8, 4, RUN, 2, 4)
-    return gl.convert_layout(
-        values.permute(3, 5, 1, 0, 2, 4).reshape(32 * RUN, TILE), LEFT, assert_trivial=True
-    )
+    return gl.convert_layout(values.permute(3, 5, 1, 0, 2, 4).reshape(32 * RUN, TILE), LEFT, assert_trivial=True)
 
 
 @gluon.jit
@@ -138,16 +90,15 @@ def output_rows(accumulator: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _reorder_dims(rows: gl.tensor) -> gl.tensor:
-    # [row, quarter, word, half of the word, code]
-    return (
-        rows.reshape(rows.shape[0], 4, rows.shape[1] // 32, 2, 4).permute(0, 2, 4, 1, 3).reshape(rows.shape)
-    )
+def by_token(stored: gl.tensor) -> gl.tensor:
+    """A tile's key terms or value factors, from stored order to the order of tokens."""
+    return gl.convert_layout(stored.reshape(8, 4).permute(1, 0).reshape(TILE), BY_TOKEN, assert_trivial=True)
 
 
 @gluon.jit
-def by_token(stored: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(stored.reshape(8, 4).permute(1, 0).reshape(TILE), BY_TOKEN, assert_trivial=True)
+def _reorder_dims(rows: gl.tensor) -> gl.tensor:
+    # [row, quarter, word, half of the word, code]
+    return rows.reshape(rows.shape[0], 4, rows.shape[1] // 32, 2, 4).permute(0, 2, 4, 1, 3).reshape(rows.shape)
 
 
 @gluon.jit

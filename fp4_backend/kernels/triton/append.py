@@ -10,23 +10,18 @@ from fp4_backend.kernels.triton import layout, quantize
 from fp4_backend.kernels.triton.layout import GROUP_SIZE, PAGE, CacheArgs, cache_args
 from fp4_backend.kernels.triton.quantize import FIRST_SCALE_STEP, LAST_SCALE_STEP
 from fp4_backend.kernels.triton.rotation import rotate
+from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
 
 _WARPS = 4
 _VALUES_PER_PROGRAM = _WARPS * 32 * 4
 _INTERPRETED_TOKENS = 64  # the interpreter's time goes by programs, not by elements
 
 
-def append(
-    key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, device: DeviceInfo
-) -> None:
+def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, device: DeviceInfo) -> None:
     tokens = _VALUES_PER_PROGRAM // cache.head_size if device.is_gpu else _INTERPRETED_TOKENS
     append_kernel[triton.cdiv(len(slots), tokens), cache.kv_heads, 2](
-        key,
-        key.stride(0),
-        key.stride(1),
-        value,
-        value.stride(0),
-        value.stride(1),
+        as_rows(key),
+        as_rows(value),
         cache_args(cache),
         slots,
         len(slots),
@@ -40,12 +35,8 @@ def append(
 
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
 def append_kernel(
-    key: tl.tensor,
-    key_token_stride: tl.tensor,
-    key_head_stride: tl.tensor,
-    value: tl.tensor,
-    value_token_stride: tl.tensor,
-    value_head_stride: tl.tensor,
+    key: Rows,
+    value: Rows,
     cache: CacheArgs,
     slots: tl.tensor,
     num_tokens: tl.tensor,
@@ -63,14 +54,14 @@ def append_kernel(
     slot = tl.maximum(slot, 0)
 
     if tl.program_id(2) == 0:
-        keys = key + token * key_token_stride + head.to(tl.int64) * key_head_stride + dim
+        keys = row_pointers(key, token, head, HEAD_SIZE)
         dims = tl.broadcast_to(dim, TOKENS, HEAD_SIZE)
         rows = rotate(tl.load(keys, in_batch, 0.0).to(tl.float32), dims)
 
         # Another program may be writing the page's anchor, so take it from the batch if it is there.
         offset = slot % PAGE
         opens_here = tl.load(slots + token - offset, written & (token >= offset), -1) == slot - offset
-        first_keys = tl.load(keys - offset.to(tl.int64) * key_token_stride, opens_here, 0.0)
+        first_keys = tl.load(row_pointers(key, token - offset, head, HEAD_SIZE), opens_here, 0.0)
         stored = layout.anchor_of(layout.page_block(cache, slot // PAGE, head), HEAD_SIZE) + dim
         anchors = quantize.make_anchor(rotate(first_keys.to(tl.float32), dims))
         anchors = tl.where(opens_here, anchors, tl.load(stored, written & ~opens_here, 0.0))
@@ -79,10 +70,8 @@ def append_kernel(
         weights, rows = quantize.split_off_anchor(rows, anchors)
         _append_rows(cache, head, slot, written, rows, weights, RING_DEPTH)
     else:
-        values = value + token * value_token_stride + head.to(tl.int64) * value_head_stride + dim
-        _append_rows(
-            cache, head, slot, written, tl.load(values, in_batch, 0.0).to(tl.float32), None, RING_DEPTH
-        )
+        values = row_pointers(value, token, head, HEAD_SIZE)
+        _append_rows(cache, head, slot, written, tl.load(values, in_batch, 0.0).to(tl.float32), None, RING_DEPTH)
 
 
 @triton.jit
@@ -132,11 +121,7 @@ def _store_rows(
         words = layout.value_words(block, token, quad, HEAD_SIZE)
         tl.store(words.to(tl.pointer_type(tl.int16)) + token % 2, quads, mask)
         tl.store(layout.value_scales(block, token, group, HEAD_SIZE), scales.to(tl.uint8), mask)
-        tl.store(
-            layout.value_factors(block, token, HEAD_SIZE, BLOCK_TOKENS),
-            (factor_bits >> 16).to(tl.int16),
-            mask,
-        )
+        tl.store(layout.value_factors(block, token, HEAD_SIZE, BLOCK_TOKENS), (factor_bits >> 16).to(tl.int16), mask)
     else:
         words = layout.key_words(block, token, 0, HEAD_SIZE)
         tl.store(words.to(tl.pointer_type(tl.int16)) + quad, quads, mask)

@@ -9,9 +9,10 @@ from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.triton import softmax
+from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
 from fp4_backend.kernels.triton.softmax import LOG2_E, MINUS_INFINITY, NO_SCORE_YET
 
-FEW_SPLITS = 8
+_FEW_SPLITS = 8
 _MANY_SPLITS = 64
 
 
@@ -37,18 +38,16 @@ def combine(
     device: DeviceInfo,
 ) -> None:
     tokens, heads, splits, head_size = partials.outputs.shape
-    few = splits <= FEW_SPLITS
+    few = splits <= _FEW_SPLITS
     combine_kernel[tokens, heads](
         partials,
         splits,
         first_token,
         sinks,
-        out,
-        out.stride(0),
-        out.stride(1),
+        as_rows(out),
         lse,
         HEAD_SIZE=head_size,
-        SPLITS_AT_ONCE=FEW_SPLITS if few else _MANY_SPLITS,
+        SPLITS_AT_ONCE=_FEW_SPLITS if few else _MANY_SPLITS,
         DEPENDENT_LAUNCH=device.has_dependent_launch,
         num_warps=1 if few else 8,
         launch_pdl=device.has_dependent_launch,
@@ -61,9 +60,7 @@ def combine_kernel(
     num_splits: tl.tensor,
     first_token: tl.tensor,
     sinks: tl.tensor | None,
-    out: tl.tensor,
-    out_token_stride: tl.tensor,
-    out_head_stride: tl.tensor,
+    out: Rows,
     lse: tl.tensor | None,
     HEAD_SIZE: tl.constexpr,
     SPLITS_AT_ONCE: tl.constexpr,
@@ -81,9 +78,7 @@ def combine_kernel(
     for first_split in range(0, num_splits, SPLITS_AT_ONCE):
         split = (first_split + tl.arange(0, SPLITS_AT_ONCE))[:, None]
         log_sums = tl.load(partials.log_sums + first_partial + split, split < num_splits, MINUS_INFINITY)
-        outputs = tl.load(
-            partials.outputs + (first_partial + split) * HEAD_SIZE + dim, split < num_splits, 0.0
-        )
+        outputs = tl.load(partials.outputs + (first_partial + split) * HEAD_SIZE + dim, split < num_splits, 0.0)
         new_top = tl.maximum(top, tl.max(log_sums))
         decay, weights = tl.exp2(top - new_top), tl.exp2(log_sums - new_top)
         merged = merged * decay + tl.sum(tl.where(log_sums == MINUS_INFINITY, 0.0, outputs) * weights, 0)
@@ -95,6 +90,6 @@ def combine_kernel(
         kept, log_sum = softmax.add_sinks(log_sum, tl.load(sinks + head))
         share *= kept
     token += first_token
-    tl.store(out + token * out_token_stride + head.to(tl.int64) * out_head_stride + dim, merged * share)
+    tl.store(row_pointers(out, token, head, HEAD_SIZE), merged[None, :] * share)
     if lse is not None:
         tl.store(lse + token * heads + head, log_sum / LOG2_E)

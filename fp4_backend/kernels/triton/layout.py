@@ -119,18 +119,14 @@ def value_scales(block: tl.tensor, token: tl.tensor, group: tl.tensor, HEAD_SIZE
 
 
 @triton.jit
-def key_terms(
-    block: tl.tensor, token: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr
-) -> tl.tensor:
+def key_terms(block: tl.tensor, token: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
     """A word a token: the BF16 anchor weight in its low half, the BF16 row factor in its high half."""
     section = block + terms_start(token // TILE, HEAD_SIZE, BLOCK_TOKENS) + KEY_TERMS
     return section.to(tl.pointer_type(tl.int32)) + (token % 8 * 4 + token // 8 % 4)
 
 
 @triton.jit
-def value_factors(
-    block: tl.tensor, token: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr
-) -> tl.tensor:
+def value_factors(block: tl.tensor, token: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
     section = block + terms_start(token // TILE, HEAD_SIZE, BLOCK_TOKENS) + VALUE_FACTORS
     return section.to(tl.pointer_type(tl.int16)) + (token % 8 * 4 + token // 8 % 4)
 

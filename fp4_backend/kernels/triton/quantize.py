@@ -87,9 +87,7 @@ def quantize_plane(
     scales = _scale_value(best)
     rounded = _round_to_e2m1(sizes * _scale_inverse(best))
     # From 1 up, a code is the float's exponent and first mantissa bit.
-    magnitudes = tl.where(
-        rounded < 1, (rounded * 2).to(tl.int32), (rounded.to(tl.int32, bitcast=True) >> 22) - 252
-    )
+    magnitudes = tl.where(rounded < 1, (rounded * 2).to(tl.int32), (rounded.to(tl.int32, bitcast=True) >> 22) - 252)
     codes = (magnitudes & 7) + tl.where((groups < 0) & (magnitudes > 0), 8, 0)
     values = tl.where(groups < 0, -rounded, rounded) * scales
     scale_bits = best.reshape(rows.shape[0], rows.shape[1] // GROUP_SIZE)

@@ -31,9 +31,7 @@ def fold_value_factors(factors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         logs, inverses = tl.log2(factors), 1 / factors
     else:
         logs = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [factors], tl.float32, True, 1)
-        inverses = tl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [factors], tl.float32, True, 1
-        )
+        inverses = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [factors], tl.float32, True, 1)
     return logs, inverses
 
 

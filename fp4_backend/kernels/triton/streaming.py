@@ -1,11 +1,10 @@
 """Portable attention for any ragged batch: the cached prefix from FP4 pages, then the exact chunk.
 
 A program takes one KV head and a tile of one request's query rows, where the rows run over tokens
-and, within a token, over the heads of the group. Scores are in base-2 units.
+and, within a token, over the heads of the group.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import triton
@@ -16,23 +15,16 @@ from fp4_backend.device import DeviceInfo
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials, combine
-from fp4_backend.kernels.triton.layout import PAGE, CacheArgs, cache_args
-from fp4_backend.kernels.triton.rotation import rotate
-from fp4_backend.kernels.triton.softmax import (
-    INTERPRETED,
-    LOG2_E,
-    MINUS_INFINITY,
-    NO_SCORE_YET,
-    WEIGHT_HEADROOM,
-)
-from fp4_backend.kernels.triton.unpack import load_rows
+from fp4_backend.kernels.triton.layout import CacheArgs, cache_args
+from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
+from fp4_backend.kernels.triton.softmax import LOG2_E, MINUS_INFINITY
+from fp4_backend.kernels.triton.streaming_loops import attend_to_chunk, attend_to_pages
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.varlen import PagedBatch, Span
 
-NARROW_ROWS = 16
+_NARROW_ROWS = 16
 _MIN_SPLIT_TOKENS = 4 * PAGE_TOKENS
 _MAX_SPLITS = 64
-_LARGE_SHARED_MEMORY = 200 << 10
 
 
 @dataclass(frozen=True)
@@ -40,42 +32,16 @@ class Tiling:
     rows: int
     cached_tokens: int
     chunk_tokens: int
-    warps: int
-    stages: int
     programs_per_multiprocessor: int
-    page_stages: int = 1
-
-
-class Rows(NamedTuple):
-    """A [token, head, dim] tensor whose dims are contiguous."""
-
-    data: torch.Tensor
-    token_stride: int
-    head_stride: int
-
-
-class KeyTiles(NamedTuple):
-    """A range of key tiles. Every row sees all of a plain tile; edges need a mask, or the ring."""
-
-    first: tl.tensor
-    first_plain: tl.tensor
-    plain: tl.tensor
-    edges: tl.tensor
-
-
-def as_rows(tensor: torch.Tensor) -> Rows:
-    return Rows(tensor, tensor.stride(0), tensor.stride(1))
 
 
 def choose_tiling(device: DeviceInfo, head_size: int, most_rows: int) -> Tiling:
+    """Measured on an H200; other GPUs take tiles that fit 99 KB of shared memory."""
     tokens = 32 if head_size > 128 else 64
-    if most_rows <= 2 * NARROW_ROWS:
-        return Tiling(NARROW_ROWS, tokens, 32, warps=4, stages=2, programs_per_multiprocessor=4)
-    if device.is_gpu and device.shared_memory_bytes < _LARGE_SHARED_MEMORY:
-        return Tiling(tokens, tokens, tokens, warps=4, stages=2, programs_per_multiprocessor=2)
-    if head_size > 128:
-        return Tiling(64, tokens, 64, warps=4, stages=2, programs_per_multiprocessor=1)
-    return Tiling(128, tokens, 128, warps=8, stages=2, programs_per_multiprocessor=1)
+    if most_rows <= 2 * _NARROW_ROWS:
+        return Tiling(_NARROW_ROWS, tokens, chunk_tokens=32, programs_per_multiprocessor=4)
+    rows = 2 * tokens if device.capability in ((9, 0), None) else tokens
+    return Tiling(rows, tokens, chunk_tokens=tokens, programs_per_multiprocessor=2)
 
 
 def streaming_attention(
@@ -125,9 +91,8 @@ def streaming_attention(
         ROWS=tiling.rows,
         CACHED_TOKENS=tiling.cached_tokens,
         CHUNK_TOKENS=tiling.chunk_tokens,
-        PAGE_STAGES=tiling.page_stages,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_warps=4,
+        num_stages=2,
     )
     if splits > 1:
         combine(partials, span.tokens.start, scoring.sinks, out, lse, device)
@@ -162,7 +127,6 @@ def streaming_kernel(
     ROWS: tl.constexpr,
     CACHED_TOKENS: tl.constexpr,
     CHUNK_TOKENS: tl.constexpr,
-    PAGE_STAGES: tl.constexpr,
 ) -> None:
     # A request's last tiles cost the most, so they start first.
     kv_head = tl.program_id(0) % KV_HEADS
@@ -180,7 +144,7 @@ def streaming_kernel(
     in_chunk = tl.minimum(row // GROUP, query_len - 1)
     token, head = first_token + in_chunk, kv_head * GROUP + row % GROUP
     first_query, last_query = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, query_len - 1)
-    queries = _pointers(query, token[:, None], head[:, None], HEAD_SIZE)
+    queries = row_pointers(query, token[:, None], head[:, None], HEAD_SIZE)
 
     kv_len = tl.load(kv_lens + request)
     prefix_len = kv_len - query_len
@@ -195,7 +159,7 @@ def streaming_kernel(
     output = tl.zeros((ROWS, HEAD_SIZE), tl.float32)
     log_sums = tl.full((ROWS,), MINUS_INFINITY, tl.float32)
     if cached_start < cached_stop:
-        output, log_sums = _attend_to_pages(
+        output, log_sums = attend_to_pages(
             tl.load(queries),
             prefix_len + in_chunk,
             cache,
@@ -209,11 +173,10 @@ def streaming_kernel(
             soft_cap,
             RING_DEPTH,
             CACHED_TOKENS,
-            PAGE_STAGES,
         )
     if key is not None:  # noqa: SIM102 - this test is made at compile time
         if query_len > 1 and split == num_splits - 1:
-            output, log_sums = _attend_to_chunk(
+            output, log_sums = attend_to_chunk(
                 output,
                 log_sums,
                 tl.load(queries),
@@ -233,23 +196,15 @@ def streaming_kernel(
     if num_splits > 1:
         in_span = (token - tl.load(query_offsets + first_request)).to(tl.int64)
         partial = (in_span * (KV_HEADS * GROUP) + head) * num_splits + split
-        tl.store(
-            partials.outputs + partial[:, None] * HEAD_SIZE + tl.arange(0, HEAD_SIZE), output, stored[:, None]
-        )
+        tl.store(partials.outputs + partial[:, None] * HEAD_SIZE + tl.arange(0, HEAD_SIZE), output, stored[:, None])
         tl.store(partials.log_sums + partial, log_sums, stored)
     else:
         if sinks is not None:
             kept, log_sums = softmax.add_sinks(log_sums, tl.load(sinks + head))
             output *= kept[:, None]
-        tl.store(_pointers(out, token[:, None], head[:, None], HEAD_SIZE), output, stored[:, None])
+        tl.store(row_pointers(out, token[:, None], head[:, None], HEAD_SIZE), output, stored[:, None])
         if lse is not None:
             tl.store(lse + token.to(tl.int64) * (KV_HEADS * GROUP) + head, log_sums / LOG2_E, stored)
-
-
-@triton.jit
-def _pointers(rows: Rows, token: tl.tensor, head: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
-    starts = rows.data + token.to(tl.int64) * rows.token_stride + head.to(tl.int64) * rows.head_stride
-    return starts + tl.arange(0, HEAD_SIZE)[None, :]
 
 
 @triton.jit
@@ -272,145 +227,3 @@ def _locate_tile(
         else:
             high = middle
     return low, (tile - first_tile) * ROWS
-
-
-@triton.jit
-def _attend_to_pages(
-    queries: tl.tensor,
-    query_positions: tl.tensor,
-    cache: CacheArgs,
-    pages: tl.tensor,
-    kv_head: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    kv_len: tl.tensor,
-    scale: tl.tensor,
-    window: tl.tensor,
-    soft_cap: tl.tensor | None,
-    RING_DEPTH: tl.constexpr,
-    TOKENS: tl.constexpr,
-    PAGE_STAGES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The normalised output and log-sum-exp over positions `start:stop`."""
-    ROWS: tl.constexpr = queries.shape[0]
-    HEAD_SIZE: tl.constexpr = queries.shape[1]
-    queries = rotate(
-        queries.to(tl.float32), tl.broadcast_to(tl.arange(0, HEAD_SIZE)[None, :], ROWS, HEAD_SIZE)
-    )
-    query_factors = tl.maximum(tl.max(tl.abs(queries), 1), 2.0**-60)
-    queries = (queries * (1 / query_factors)[:, None]).to(tl.float16)
-    query_factors *= scale
-
-    output = tl.zeros((ROWS, HEAD_SIZE), tl.float32)
-    top = tl.full((ROWS,), NO_SCORE_YET, tl.float32)
-    totals = tl.zeros((ROWS,), tl.float32)
-    plain_start = tl.maximum(tl.max(query_positions) - window + 1, start)
-    plain_stop = tl.minimum(tl.minimum(tl.min(query_positions) + 1, stop), kv_len - RING_DEPTH)
-    tiles = _split_tiles(start, stop, plain_start, plain_stop, TOKENS)
-    for at_edge in tl.static_range(2):
-        for step in tl.range(
-            tiles.edges if at_edge else tiles.plain, num_stages=1 if at_edge else PAGE_STAGES
-        ):
-            first = _nth_tile(tiles, step, at_edge) * TOKENS
-            page = tl.load(pages + first // PAGE)
-            keys, key_factors, values, value_factors = load_rows(
-                cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, at_edge * RING_DEPTH
-            )
-            scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
-            if soft_cap is not None:
-                scores = softmax.cap_scores(scores, soft_cap)
-            position = first + tl.arange(0, TOKENS)
-            if at_edge:
-                value_factors = tl.where(position < stop, value_factors, 1.0)
-            factor_logs, factor_inverses = softmax.fold_value_factors(value_factors)
-            scores += factor_logs[None, :]
-            if at_edge:
-                scores = _mask(scores, query_positions, tl.where(position < stop, position, kv_len), window)
-            new_top = tl.maximum(top, tl.max(scores, 1) - WEIGHT_HEADROOM)
-            decay, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
-            totals = totals * decay + tl.sum(weights * factor_inverses[None, :], 1)
-            output = tl.dot(weights.to(tl.float16), values, output * decay[:, None])
-            top = new_top
-    inverse, log_sums = softmax.normalize(totals, top)
-    return output * inverse[:, None], log_sums
-
-
-@triton.jit
-def _attend_to_chunk(
-    output: tl.tensor,
-    log_sums: tl.tensor,
-    queries: tl.tensor,
-    query_positions: tl.tensor,
-    key: Rows,
-    value: Rows,
-    first_token: tl.tensor,
-    kv_head: tl.tensor,
-    first_query: tl.tensor,
-    last_query: tl.tensor,
-    scale: tl.tensor,
-    window: tl.tensor,
-    soft_cap: tl.tensor | None,
-    TOKENS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Continue a normalised output over the request's own keys. Positions count from the chunk's start."""
-    HEAD_SIZE: tl.constexpr = queries.shape[1]
-    # The maximum is subtracted before scaling: a fused scale-and-subtract overflows on huge scores.
-    unit = scale if soft_cap is None else 1.0
-    top = tl.maximum(log_sums / unit, NO_SCORE_YET)
-    totals = tl.where(log_sums == MINUS_INFINITY, 0.0, 1.0)
-
-    start = tl.maximum(first_query - window + 1, 0)
-    tiles = _split_tiles(
-        start, last_query + 1, tl.maximum(last_query - window + 1, 0), first_query + 1, TOKENS
-    )
-    for at_edge in tl.static_range(2):
-        for step in range(tiles.edges if at_edge else tiles.plain):
-            position = _nth_tile(tiles, step, at_edge) * TOKENS + tl.arange(0, TOKENS)
-            token = first_token + (tl.minimum(position, last_query) if at_edge else position)
-            scores = _product(queries, tl.load(_pointers(key, token[:, None], kv_head, HEAD_SIZE)).T, None)
-            if soft_cap is not None:
-                scores = softmax.cap_scores(scores * scale, soft_cap)
-            if at_edge:
-                scores = _mask(scores, query_positions, position, window)
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            decay, weights = tl.exp2((top - new_top) * unit), tl.exp2((scores - new_top[:, None]) * unit)
-            totals = totals * decay + tl.sum(weights, 1)
-            values = tl.load(_pointers(value, token[:, None], kv_head, HEAD_SIZE))
-            output = _product(weights, values, output * decay[:, None])
-            top = new_top
-    inverse, log_sums = softmax.normalize(totals, top * unit)
-    return output * inverse[:, None], log_sums
-
-
-@triton.jit
-def _split_tiles(
-    start: tl.tensor, stop: tl.tensor, plain_start: tl.tensor, plain_stop: tl.tensor, TOKENS: tl.constexpr
-) -> KeyTiles:
-    """The tiles that cover positions `start:stop`; those within `plain_start:plain_stop` are plain."""
-    first, first_plain = start // TOKENS, tl.cdiv(plain_start, TOKENS)
-    plain = tl.maximum(plain_stop // TOKENS - first_plain, 0)
-    return KeyTiles(first, first_plain, plain, tl.cdiv(stop, TOKENS) - first - plain)
-
-
-@triton.jit
-def _nth_tile(tiles: KeyTiles, step: tl.tensor, AT_EDGE: tl.constexpr) -> tl.tensor:
-    tile = (tiles.first if AT_EDGE else tiles.first_plain) + step
-    if AT_EDGE:
-        tile += tl.where(tile >= tiles.first_plain, tiles.plain, 0)
-    return tile
-
-
-@triton.jit
-def _mask(
-    scores: tl.tensor, query_positions: tl.tensor, key_positions: tl.tensor, window: tl.tensor
-) -> tl.tensor:
-    age = query_positions[:, None] - key_positions[None, :]
-    return tl.where((age >= 0) & (age < window), scores, MINUS_INFINITY)
-
-
-@triton.jit
-def _product(left: tl.tensor, right: tl.tensor, addend: tl.tensor | None) -> tl.tensor:
-    """A matrix product in the type of `right`, except in the interpreter, which cannot multiply BF16."""
-    if INTERPRETED:
-        right = right.to(tl.float32)
-    return tl.dot(left.to(right.dtype), right, addend)

@@ -50,9 +50,7 @@ def load_rows(
         held &= layout.ring_holds(cache, row, page * PAGE + token, RING_DEPTH)
         held &= tl.load(layout.key_terms(ring, token % RING_DEPTH, HEAD_SIZE, RING_DEPTH)) == terms
         held &= tl.load(layout.value_factors(ring, token % RING_DEPTH, HEAD_SIZE, RING_DEPTH)) == factor_bits
-        keys += tl.where(
-            held[:, None], _key_plane(ring, first, scale_factors, HEAD_SIZE, TOKENS, RING_DEPTH), 0.0
-        )
+        keys += tl.where(held[:, None], _key_plane(ring, first, scale_factors, HEAD_SIZE, TOKENS, RING_DEPTH), 0.0)
         values += tl.where(held[:, None], _value_plane(ring, first, HEAD_SIZE, TOKENS, RING_DEPTH), 0.0)
 
     keys += (weights / key_factors).to(tl.float16)[:, None] * anchor[None, :]
@@ -78,11 +76,7 @@ def _key_plane(
 
 @triton.jit
 def _value_plane(
-    block: tl.tensor,
-    first: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-    TOKENS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr = PAGE,
+    block: tl.tensor, first: tl.tensor, HEAD_SIZE: tl.constexpr, TOKENS: tl.constexpr, BLOCK_TOKENS: tl.constexpr = PAGE
 ) -> tl.tensor:
     even = ((first + 2 * tl.arange(0, TOKENS // 2)) % BLOCK_TOKENS)[:, None]
     word = tl.arange(0, HEAD_SIZE // 4)[None, :]
@@ -95,11 +89,7 @@ def _value_plane(
 @triton.jit
 def _widen_scales(bits: tl.tensor) -> tl.tensor:
     """E4M3 bytes to FP16, times 2^8. The clamp keeps unwritten bytes finite."""
-    return (
-        (tl.minimum(bits.to(tl.int32), MAX_SCALE_BITS) << 7 | 0x4000)
-        .to(tl.int16)
-        .to(tl.float16, bitcast=True)
-    )
+    return (tl.minimum(bits.to(tl.int32), MAX_SCALE_BITS) << 7 | 0x4000).to(tl.int16).to(tl.float16, bitcast=True)
 
 
 @triton.jit

@@ -1,0 +1,105 @@
+"""Sessions with `LLM(...)`, each run in its own process by test_engine.py, which checks what they report.
+
+python -m tests.integrations.engine_runs SESSION REPORT [ARGUMENT]
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+
+from tests.models import HAS_GPU, MODEL, buried_fact
+
+SHARE_THE_GPU = {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.05} if HAS_GPU else {}
+CODES = (48213, 90577, 31864)
+TINY_PROMPTS = [list(range(5, 155)), list(range(200, 130, -1))]
+
+
+def start(model, **settings):
+    return LLM(model, attention_backend="FP4_STREAM", max_num_seqs=4, **SHARE_THE_GPU, **settings)
+
+
+class CacheProbe:
+    """Joins vLLM's worker, to look at the cache from inside."""
+
+    def probe_cache(self):
+        from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
+
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        layers = [layer for layer in layers if isinstance(getattr(layer, "impl", None), Fp4StreamImpl)]
+        cache = layers[0].kv_cache
+        return {
+            "cache": [str(cache.dtype), *cache.shape[1:]],
+            "ring_entries": [(layer.impl.ring.entry_slots >= 0).sum(1).max().item() for layer in layers],
+            "rings": len({id(layer.impl.ring) for layer in layers}),
+        }
+
+    def count_ring_hits(self):
+        """From now on, count how many of each decode's latest 16 tokens the reference finds in the ring."""
+        from fp4_backend.reference import pages
+
+        read, self.ring_hits = pages.read, []
+
+        def counting_read(cache, slots, recent):
+            fine, base = read(cache, slots, recent), read(cache, slots, recent & False)
+            if recent.sum() == cache.ring.depth:
+                self.ring_hits += (fine[1] != base[1]).flatten(1).any(1)[-16:].tolist()
+            return fine
+
+        pages.read = counting_read
+
+    def report_ring_hits(self):
+        return self.ring_hits
+
+
+PROBE = {"worker_extension_cls": "tests.integrations.engine_runs.CacheProbe"}
+
+
+def real_model():
+    llm = start(MODEL, max_num_batched_tokens=100, **PROBE)
+    prompts = [buried_fact(code, sentences) for code, sentences in zip(CODES, (25, 8, 16), strict=True)]
+    greedy = SamplingParams(temperature=0, max_tokens=6)
+    fresh = llm.generate(prompts, greedy)
+    llm.collective_rpc("count_ring_hits")
+    again = llm.generate(prompts, greedy)
+    seeded = SamplingParams(temperature=1.5, top_k=50, top_p=0.95, seed=1, max_tokens=4)
+    return {
+        "fresh": [output.outputs[0].text for output in fresh],
+        "again": [output.outputs[0].text for output in again],
+        "cached": [output.num_cached_tokens for output in again],
+        "ring_hits": llm.collective_rpc("report_ring_hits")[0],
+        "sampled": [llm.generate("Once upon a", seeded)[0].outputs[0].text for _ in range(2)],
+        **llm.collective_rpc("probe_cache")[0],
+    }
+
+
+def tiny_model(folder):
+    options = {"fp4_backend": {"kernels": "auto" if HAS_GPU else "triton"}}
+    settings = {"block_size": 128, "max_num_batched_tokens": 100, "additional_config": options, **PROBE}
+    llm = start(folder, skip_tokenizer_init=True, **settings)
+    prompts = [{"prompt_token_ids": prompt} for prompt in TINY_PROMPTS]
+    outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=4, logprobs=20, ignore_eos=True))
+    return {
+        "tokens": [output.outputs[0].token_ids for output in outputs],
+        "logprobs": [
+            [{token: choice.logprob for token, choice in step.items()} for step in output.outputs[0].logprobs]
+            for output in outputs
+        ],
+        **llm.collective_rpc("probe_cache")[0],
+    }
+
+
+def full_memory():
+    """The longest prompt, then the fullest batch, with whatever memory vLLM takes by default."""
+    llm = LLM(MODEL, attention_backend="FP4_STREAM")
+    config = llm.llm_engine.vllm_config
+    longest = {"prompt_token_ids": [1000 + token % 999 for token in range(config.model_config.max_model_len - 4)]}
+    fullest = [buried_fact(10000 + request, 3) for request in range(config.scheduler_config.max_num_seqs)]
+    outputs = llm.generate([longest, *fullest], SamplingParams(temperature=0, max_tokens=4, ignore_eos=True))
+    return {"lengths": [len(output.outputs[0].token_ids) for output in outputs]}
+
+
+if __name__ == "__main__":
+    session, report, *arguments = sys.argv[1:]
+    Path(report).write_text(json.dumps(globals()[session](*arguments)))

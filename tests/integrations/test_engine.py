@@ -1,0 +1,95 @@
+"""`LLM(...)` with FP4_STREAM: on the GPU where there is one, else in the CPU mode."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import Gemma2Config, Gemma2ForCausalLM
+
+from tests.integrations.engine_runs import CODES, TINY_PROMPTS
+from tests.models import HAS_GPU, engine_environment
+
+pytestmark = pytest.mark.engine
+
+
+def run_session(folder, session, *arguments, **environment):
+    report = folder / "report.json"
+    process = subprocess.run(
+        [sys.executable, "-m", "tests.integrations.engine_runs", session, str(report), *arguments],
+        env=engine_environment(**environment),
+        cwd=Path(__file__).parents[2],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert report.exists(), process.stdout[-8000:]
+    return {**json.loads(report.read_text()), "log": process.stdout}
+
+
+# vLLM always spawns on the CPU.
+@pytest.fixture(scope="module", params=["spawn", pytest.param("fork", marks=pytest.mark.gpu)])
+def real_model(request, tmp_path_factory):
+    return run_session(tmp_path_factory.mktemp("engine"), "real_model", VLLM_WORKER_MULTIPROC_METHOD=request.param)
+
+
+def test_answers_depend_on_facts_in_chunked_prompts(real_model):
+    assert real_model["fresh"] == [f" {code}" for code in CODES]
+
+
+def test_a_prefix_hit_gives_the_same_answers(real_model):
+    assert min(real_model["cached"]) >= 64
+    assert real_model["again"] == real_model["fresh"]
+
+
+def test_vllm_allocates_fp4_pages(real_model):
+    assert real_model["cache"] == ["torch.uint8", 3, 64, 80]
+    assert real_model["ring_entries"] == [32] * 30
+
+
+@pytest.mark.skipif(HAS_GPU, reason="it counts the reference's reads")
+def test_the_ring_hits_on_every_recent_token(real_model):
+    assert len(real_model["ring_hits"]) > 1000
+    assert all(real_model["ring_hits"])
+
+
+def test_seeded_sampling_repeats(real_model):
+    first, second = real_model["sampled"]
+    assert first == second != ""
+
+
+def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_path):
+    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 512}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "query_pre_attn_scalar": 64}
+    features = {"sliding_window": 40, "attn_logit_softcapping": 2.0, "initializer_range": 0.1}
+    config = Gemma2Config(num_hidden_layers=2, attn_implementation="eager", **sizes, **heads, **features)
+    model = Gemma2ForCausalLM(config).eval()
+    model.save_pretrained(tmp_path / "model")
+
+    report = run_session(tmp_path, "tiny_model", str(tmp_path / "model"))
+    assert f"{'gluon' if HAS_GPU else 'triton'} decode, triton prefill" in report["log"]
+    assert (report["rings"], report["ring_entries"]) == (2, [32, 32])
+
+    @torch.no_grad()
+    def mean_error():
+        errors = []
+        for prompt, tokens, steps in zip(TINY_PROMPTS, report["tokens"], report["logprobs"], strict=True):
+            expected = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+            for step, row in zip(steps, expected, strict=True):
+                errors += [abs(logprob - row[int(token)].item()) for token, logprob in step.items()]
+        return sum(errors) / len(errors)
+
+    error = mean_error()
+    assert error < 0.05
+    for layer in model.model.layers:
+        layer.self_attn.attn_logit_softcapping = None
+    assert mean_error() > 3 * error
+
+
+@pytest.mark.gpu
+def test_the_longest_prompt_and_the_fullest_batch_fit_the_default_memory(tmp_path):
+    lengths = run_session(tmp_path, "full_memory")["lengths"]
+    assert len(lengths) > 256
+    assert set(lengths) == {4}

@@ -1,0 +1,150 @@
+"""The contract with vLLM: names, registration, and what is refused at start-up."""
+
+import inspect
+import pickle
+import subprocess
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fp4_backend.integrations.vllm import cpu_sampling, names, plugin, support
+from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
+from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
+from tests.models import HAS_GPU, engine_environment
+
+
+def resolve(path):
+    module, name = path.rsplit(".", 1)
+    return getattr(import_module(module), name)
+
+
+def engine_config(drafts=0, requests=256, ubatching=False, chunk=None, quantization=None, **cache):
+    cache = {"cache_dtype": "auto", "kv_cache_dtype_skip_layers": [], "kv_sharing_fast_prefill": False, **cache}
+    return SimpleNamespace(
+        cache_config=SimpleNamespace(**cache),
+        scheduler_config=SimpleNamespace(max_num_seqs=requests),
+        parallel_config=SimpleNamespace(use_ubatching=ubatching),
+        model_config=SimpleNamespace(attention_chunk_size=chunk),
+        quant_config=quantization,
+        num_speculative_tokens=drafts,
+        additional_config={},
+    )
+
+
+@pytest.mark.parametrize("name", names.MODULES)
+def test_every_borrowed_name_is_where_we_expect_it(name):
+    if name == "flash_attn_varlen_func" and not HAS_GPU:
+        pytest.skip("FlashAttention loads the CUDA driver")
+    assert getattr(names, name).__name__ == name
+
+
+def test_everything_that_the_backend_overrides_still_exists():
+    ours = {name for name in vars(Fp4StreamBackend) if not name.startswith("_")}
+    assert ours <= set(dir(names.AttentionBackend))
+    assert hasattr(names.AttentionMetadataBuilder, "_cudagraph_support")
+    theirs = list(inspect.signature(names.AttentionImpl.__init__).parameters)
+    assert list(inspect.signature(Fp4StreamImpl.__init__).parameters)[: len(theirs)] == theirs
+
+
+def test_the_cpu_stand_ins_take_the_arguments_of_what_they_replace():
+    ours, theirs = (
+        list(inspect.signature(f).parameters)[:7] for f in (cpu_sampling.gumbel_sample, resolve(names.GUMBEL_SAMPLE))
+    )
+    assert ours == theirs
+    assert len(inspect.signature(resolve(names.TOKEN_LOGPROBS)).parameters) == 2
+    assert isinstance(resolve(names.TOP_K_TOP_P_SWITCH), bool)
+
+
+def test_cpu_sampling_follows_the_tempered_distribution():
+    logits, draws = torch.tensor([0.0, 1, 2]), 3000
+    request = torch.zeros(draws, dtype=torch.long)
+    tokens = cpu_sampling.gumbel_sample(
+        logits.expand(draws, -1), request, torch.tensor([2.0]), torch.tensor([7]), torch.arange(draws), True, False
+    )
+    torch.testing.assert_close(tokens.bincount() / draws, (logits / 2).softmax(0), atol=0.03, rtol=0)
+
+
+def test_the_backend_unpickles_in_a_process_that_has_loaded_no_plugin():
+    plugin.register_backend()
+    plugin.register_backend()
+    script = "import pickle, sys; assert pickle.load(sys.stdin.buffer).name == 'FP4_STREAM'"
+    pickled = pickle.dumps(plugin.backend_member())
+    subprocess.run([sys.executable, "-c", script], input=pickled, env=engine_environment(), check=True)
+
+
+def test_the_cpu_platform_stays_out_of_the_way_unless_asked(monkeypatch):
+    monkeypatch.delenv("FP4_BACKEND_CPU", raising=False)
+    assert plugin.select_platform() is None
+
+
+@pytest.mark.parametrize("version", ["0.34.2", "0.36.0", "1.35.0"])
+def test_another_vllm_is_refused_by_name_only_when_the_backend_is_used(monkeypatch, caplog, version):
+    monkeypatch.setattr(names.metadata, "version", lambda _: version)
+    plugin.register_backend()
+    assert f"needs vLLM 0.35, but vLLM {version} is installed" in caplog.text
+    with pytest.raises(RuntimeError, match=r"pip install 'vllm==0\.35\.\*'"):
+        _ = names.AttentionBackend
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"use_mla": True, "head_size": 576}, "MLA"),
+        ({"head_size": 80}, "head size 80, only (64, 128, 256)"),
+        ({"dtype": torch.float32}, "--dtype bfloat16"),
+        ({"block_size": 16}, "a multiple of 64"),
+        ({"use_batch_invariant": True}, "unset VLLM_BATCH_INVARIANT"),
+        ({"attn_type": "encoder_only"}, "encoder_only"),
+        ({"use_mm_prefix": True}, "multimodal"),
+        ({"use_dcp": True}, "DCP"),
+    ],
+)
+def test_unsupported_layers_are_refused_by_name(change, message):
+    layer = dict.fromkeys(["use_mla", "use_sparse", "use_mm_prefix", "use_per_head_quant_scales"], False)
+    layer |= {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": 128}
+    layer |= {"has_sink": True, "has_sliding_window": True, "device_capability": None, "attn_type": "decoder"}
+    assert Fp4StreamBackend.validate_configuration(**layer) == []
+    (reason,) = Fp4StreamBackend.validate_configuration(**layer | change)
+    assert message in reason
+
+
+@pytest.mark.parametrize(
+    ("feature", "message"), [({"alibi_slopes": [0.5]}, "ALiBi"), ({"chunk_lookback": 1}, "chunk_lookback")]
+)
+def test_features_that_vllm_does_not_check_are_refused(feature, message):
+    with pytest.raises(ValueError, match=message):
+        Fp4StreamImpl(1, 64, 0.125, **feature)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"cache_dtype": "fp8"}, "--kv-cache-dtype fp8; leave it out"),
+        ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
+        ({"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
+        ({"ubatching": True}, "--enable-dbo"),
+        ({"chunk": 8192}, "chunked local attention"),
+        ({"requests": 20000}, "at most 16384"),
+        ({"drafts": 49}, "at most 48"),
+    ],
+)
+def test_unsupported_engine_settings_are_refused_with_the_remedy(setting, message):
+    with pytest.raises(ValueError, match=message):
+        support.check_engine(engine_config(**setting))
+
+
+def test_a_cache_type_that_the_checkpoint_chose_gives_way_to_fp4():
+    config = engine_config(cache_dtype="fp8", quantization=SimpleNamespace(kv_cache_scheme={"num_bits": 8}))
+    support.check_engine(config)
+    spec = names.AttentionSpec(
+        block_size=64, num_kv_heads=8, head_size=128, dtype=torch.uint8, kv_quant_mode=names.KVQuantMode.FP8_PER_TENSOR
+    )
+    assert Fp4StreamBackend.customize_spec(spec).page_size_bytes == 8 * 9856
+
+
+@pytest.mark.parametrize(("drafts", "ring_tokens"), [(0, 32), (16, 32), (17, 64)])
+def test_the_ring_deepens_for_many_drafts(drafts, ring_tokens):
+    assert support.engine_options(engine_config(drafts=drafts)).ring_tokens == ring_tokens

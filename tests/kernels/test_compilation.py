@@ -1,0 +1,41 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from fp4_backend.formats import HEAD_SIZES
+from tests.compile_kernels import SHARED_MEMORY
+
+TARGETS = [(capability, head_size) for capability in SHARED_MEMORY for head_size in HEAD_SIZES]
+
+
+def compile_in_a_process(capability, head_size):
+    """Triton decides at import whether it interprets or compiles."""
+    return subprocess.run(
+        [sys.executable, "-m", "tests.compile_kernels", str(capability), str(head_size)],
+        env={**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.fixture(scope="module")
+def compilations():
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8))
+    yield {target: pool.submit(compile_in_a_process, *target) for target in TARGETS}
+    pool.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize(("capability", "head_size"), TARGETS)
+def test_every_kernel_compiles_within_shared_memory(compilations, capability, head_size):
+    process = compilations[capability, head_size].result()
+    assert process.returncode == 0, process.stderr
+    kernels = json.loads(process.stdout)
+    expected = {"plan_ring_kernel", "append_kernel", "streaming_kernel", "combine_kernel"}
+    assert {kernel["name"] for kernel in kernels} == expected | ({"decode_kernel"} if head_size < 256 else set())
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]

@@ -1,0 +1,45 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fp4_backend import PagedBatch
+from fp4_backend.metadata.varlen import Span
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 1, 3, 100]), st.integers(0, 150)), max_size=6))
+def test_offsets_slots_and_spans_of_any_batch(requests):
+    query_lens, kv_lens = [queries for queries, _ in requests], [sum(request) for request in requests]
+    table = torch.randperm(4 * len(requests)).view(-1, 4)
+    batch = PagedBatch.from_lengths(query_lens, kv_lens, table)
+    assert batch.query_offsets.diff().tolist() == query_lens
+    assert batch.slots.tolist() == [
+        table[request, position // 64] * 64 + position % 64
+        for request, (queries, cached) in enumerate(requests)
+        for position in range(cached, cached + queries)
+    ]
+    assert [*batch.decodes.requests, *batch.prefills.requests] == list(range(len(requests)))
+    assert [*batch.decodes.tokens, *batch.prefills.tokens] == list(range(sum(query_lens)))
+    assert all(query_lens[request] == 1 for request in batch.decodes.requests)
+
+
+def test_an_engines_device_buffers_are_never_read():
+    unreadable = torch.empty(8, device="meta")
+    batch = PagedBatch.from_offsets(torch.tensor([0, 1, 2, 9, 10, 10]), *[unreadable] * 4, max_kv_len=99)
+    assert batch.decodes == Span(range(2), range(2), 1)
+    assert batch.prefills == Span(range(2, 5), range(2, 10), 7)
+
+
+@pytest.mark.parametrize(
+    ("query_lens", "kv_lens", "table", "message"),
+    [
+        ([5], [4], [[0]], "5 queries, so its kv_len cannot be 4"),
+        ([1], [65], [[0]], "has room for 64"),
+        ([1, 1], [1], [[0]], "one entry a request"),
+        ([1], [1], [0], "page_table must be integer"),
+        ([1], [70], [[0, -1]], "negative page"),
+    ],
+)
+def test_impossible_batches_are_refused(query_lens, kv_lens, table, message):
+    with pytest.raises(ValueError, match=message):
+        PagedBatch.from_lengths(query_lens, kv_lens, torch.tensor(table))

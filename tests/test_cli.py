@@ -1,0 +1,88 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoTokenizer, BloomConfig, BloomForCausalLM
+
+from fp4_backend.cli import main
+from fp4_backend.integrations.vllm import names
+from tests.models import HAS_GPU, MODEL, engine_environment
+
+
+def run_command(*arguments):
+    environment = engine_environment()
+    del environment["FP4_BACKEND_CPU"]
+    command = [sys.executable, "-m", "fp4_backend", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.engine
+def test_generate_prints_only_the_answer_and_says_where_it_runs():
+    process = run_command("generate", "What is the capital of France?", "--model", MODEL)
+    assert (process.returncode, process.stdout) == (0, "The capital of France is Paris.\n"), process.stderr
+    assert ("using the slow CPU mode" in process.stderr) != HAS_GPU
+
+
+@pytest.mark.engine
+def test_generate_refuses_an_alibi_model_at_start_up(tmp_path):
+    BloomForCausalLM(BloomConfig(vocab_size=64, hidden_size=64, n_layer=1, n_head=1)).save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path)
+    process = run_command("generate", "Hello", "--model", str(tmp_path))
+    assert process.returncode == 1
+    assert "fp4-backend: FP4_STREAM does not support ALiBi" in process.stderr
+    assert "Traceback" not in process.stderr
+
+
+def test_doctor_reports_versions_and_kernels(tmp_path, capsys):
+    assert main(["doctor", "--json", str(tmp_path / "doctor.json")]) == 0
+    report = json.loads((tmp_path / "doctor.json").read_text())
+    assert (report["version"], report["versions"]["vllm"][:5]) == (1, "0.35.")
+    assert report["kernels"]["128"]["decode"] == ("gluon" if HAS_GPU else "reference")
+    assert "Nothing to fix." in capsys.readouterr().out
+
+
+def test_doctor_says_what_to_fix(monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_PLUGINS", "another_plugin")
+    monkeypatch.setattr(names, "SUPPORTED_RELEASE", (9, 9))
+    assert main(["doctor"]) == 1
+    printed = capsys.readouterr().out
+    assert "Fix: FP4_STREAM needs vLLM 9.9" in printed
+    assert "Fix: VLLM_PLUGINS leaves the backend out. Add fp4_backend" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", " "], "the prompt is empty"),
+        (["bench", "decode", "--head-size", "96"], "head size 96 is not supported"),
+        (["bench", "decode", "--heads", "9"], "must be a multiple of --kv-heads 8"),
+        pytest.param(["bench", "decode"], "no GPU was found", marks=pytest.mark.skipif(HAS_GPU, reason="has a GPU")),
+    ],
+)
+def test_impossible_requests_get_one_line(arguments, message, capsys):
+    assert main(arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "decode", "--shapes", "0x4k"], "write it like 64x4096"),
+        (["generate", "Hello", "--max-tokens", "-1"], "not a positive whole number"),
+        (["doctor", "--json", "no/such/folder/report.json"], "a folder that exists"),
+    ],
+)
+def test_malformed_arguments_are_explained(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_bench_decode_computes_what_its_peer_does(tmp_path):
+    assert main(["bench", "decode", "--shapes", "2X1K", "3x1", "--json", str(tmp_path / "bench.json")]) == 0
+    long, single = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert (long["batch"], long["context"]) == (2, 1024)
+    assert single["relative_error"] < 0.02 < long["relative_error"] < 0.15

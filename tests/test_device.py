@@ -1,0 +1,24 @@
+import pytest
+
+from fp4_backend.device import CPU, DeviceInfo, KernelChoice, choose_kernels
+
+
+def gpu(*capability):
+    return DeviceInfo("a GPU", capability, 100, 99 << 10)
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)])
+def test_the_tuned_decode_is_chosen_from_ampere_up(capability):
+    decodes = [choose_kernels(gpu(*capability), size).decode for size in (64, 128, 256)]
+    assert decodes == ["gluon", "gluon", "triton"]
+    assert choose_kernels(gpu(*capability), 128, "triton") == KernelChoice("triton", "triton")
+
+
+def test_the_cpu_takes_the_reference_unless_asked():
+    assert choose_kernels(CPU, 128) == KernelChoice("reference", "reference")
+    assert choose_kernels(CPU, 128, "triton") == KernelChoice("triton", "triton")
+
+
+def test_an_older_gpu_is_refused():
+    with pytest.raises(ValueError, match=r"sm_75\) is too old; use a GPU of sm_80"):
+        choose_kernels(gpu(7, 5), 128)
