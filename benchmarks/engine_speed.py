@@ -66,7 +66,7 @@ def measure(model: str, requests: int, context: int, backend: str) -> dict[str, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=["fp4", "bf16", "flashinfer-fp8"])
     parser.add_argument("--requests", type=int, default=32)
     parser.add_argument("--context", type=int, default=8192)
     arguments = parser.parse_args()

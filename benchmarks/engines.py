@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 BACKENDS: dict[str, dict[str, Any]] = {
     "bf16": {"attention_backend": "FLASH_ATTN"},
     "fp8": {"attention_backend": "FLASH_ATTN", "kv_cache_dtype": "fp8"},
+    "flashinfer-fp8": {"attention_backend": "FLASHINFER", "kv_cache_dtype": "fp8"},
     "fp4": {"attention_backend": "FP4_STREAM"},
 }
 

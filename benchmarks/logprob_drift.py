@@ -64,7 +64,7 @@ def main() -> None:
         parser.error(f"{arguments.text} has {len(tokens)} tokens, and {wanted} are needed; pass fewer --samples")
     samples = torch.tensor(tokens).view(arguments.samples, -1).tolist()
 
-    scores = measure_each(partial(score, arguments.model, samples), list(BACKENDS), together=True)
+    scores = measure_each(partial(score, arguments.model, samples), ["bf16", "fp8", "fp4"], together=True)
     exact, exact_top = map(torch.tensor, scores.pop("bf16"))
     report = {
         backend: {

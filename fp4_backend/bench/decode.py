@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from fp4_backend import formats
-from fp4_backend.bench.timing import copies_to_overflow_l2, microseconds
+from fp4_backend.bench.timing import Contender, copies_to_overflow_l2, median_microseconds
 from fp4_backend.cache import PagedCache, RingIndex
 from fp4_backend.integrations.vllm import names
 from fp4_backend.metadata.varlen import PagedBatch
@@ -91,28 +91,39 @@ def _bench(requests: int, context: int, heads: Heads) -> DecodeResult:
         paged_append(key, value, cache, batch)
         return attend(cache)
 
-    attention_us = microseconds(attend, caches)
     exact = _flash_attention(query, batch, 0, plain).float()
+    relative_error = ((attend(cache) - exact).norm() / exact.norm()).item()
+    on_hopper = flash_attention_version() == 3
+    bf16 = _flash_contenders(query, plain, batch, torch.bfloat16)
+    fp8 = _flash_contenders(query, plain, batch, torch.float8_e4m3fn) if on_hopper else {}
+    ours: dict[str, Contender] = {
+        "attention": (attend, caches),
+        "with append": (append_and_attend, caches),
+        "plan": (partial(plan_ring, batch=batch), [cache.ring]),
+    }
+    times = median_microseconds(ours | bf16 | fp8)
     return DecodeResult(
         batch=requests,
         context=context,
-        attention_us=attention_us,
-        with_append_us=microseconds(append_and_attend, caches),
-        plan_us=microseconds(partial(plan_ring, batch=batch), [cache.ring]),
-        terabytes_per_second=requests * context * heads.kv * formats.token_bytes(heads.size) / attention_us / 1e6,
-        flash_bf16_us=_time_flash_attention(query, plain, batch, torch.bfloat16),
-        flash_fp8_us=(
-            _time_flash_attention(query, plain, batch, torch.float8_e4m3fn) if flash_attention_version() == 3 else None
-        ),
-        relative_error=((attend(cache) - exact).norm() / exact.norm()).item(),
+        attention_us=times["attention"],
+        with_append_us=times["with append"],
+        plan_us=times["plan"],
+        terabytes_per_second=requests * context * heads.kv * formats.token_bytes(heads.size) / times["attention"] / 1e6,
+        flash_bf16_us=min(times[name] for name in bf16),
+        flash_fp8_us=min((times[name] for name in fp8), default=None),
+        relative_error=relative_error,
     )
 
 
-def _time_flash_attention(query: torch.Tensor, plain: torch.Tensor, batch: PagedBatch, dtype: torch.dtype) -> float:
-    """At the better of its automatic split and the 32 that vLLM uses under CUDA graphs."""
+def _flash_contenders(
+    query: torch.Tensor, plain: torch.Tensor, batch: PagedBatch, dtype: torch.dtype
+) -> dict[str, Contender]:
+    """With its automatic split, and with the 32 that vLLM uses under CUDA graphs."""
     caches = [plain.to(dtype, copy=True) for _ in range(copies_to_overflow_l2(plain.numel() * dtype.itemsize))]
-    settings = (0, 32) if flash_attention_version() == 3 else (0,)
-    return min(microseconds(partial(_flash_attention, query.to(dtype), batch, splits), caches) for splits in settings)
+    return {
+        f"{dtype} in {splits} splits": (partial(_flash_attention, query.to(dtype), batch, splits), caches)
+        for splits in ((0, 32) if flash_attention_version() == 3 else (0,))
+    }
 
 
 def _flash_attention(query: torch.Tensor, batch: PagedBatch, splits: int, cache: torch.Tensor) -> torch.Tensor:

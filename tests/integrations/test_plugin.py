@@ -99,6 +99,7 @@ def test_another_vllm_is_refused_by_name_only_when_the_backend_is_used(monkeypat
         ({"use_batch_invariant": True}, "unset VLLM_BATCH_INVARIANT"),
         ({"attn_type": "encoder_only"}, "encoder_only"),
         ({"use_mm_prefix": True}, "multimodal"),
+        ({"use_kv_connector": True}, "leave out --kv-transfer-config"),
         ({"use_dcp": True}, "DCP"),
     ],
 )

@@ -30,6 +30,8 @@ def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
     if layer["block_size"] and layer["block_size"] % PAGE_TOKENS:
         remedy = f"leave it out, or pass a multiple of {PAGE_TOKENS}"
         reasons.append(refusal(f"--block-size {layer['block_size']}", remedy))
+    if layer.get("use_kv_connector"):  # one that copies single tokens would tear our pages
+        reasons.append(refusal("KV connectors", "leave out --kv-transfer-config and --kv-offloading-size"))
     if layer.get("use_batch_invariant"):
         reasons.append(refusal("batch-invariant mode", "unset VLLM_BATCH_INVARIANT"))
     return reasons

@@ -1,0 +1,39 @@
+"""One layer's prefill attention beside FlashAttention-3: fresh prompts, and a chunk behind a long prefix."""
+
+import json
+
+import torch
+from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, paged_attention, plan_ring
+from fp4_backend.bench.timing import median_microseconds
+
+HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
+SHAPES = (0, 2048), (0, 8192), (32768, 2048)  # cached tokens, new tokens
+
+
+def measure(prefix: int, chunk: int) -> dict[str, float]:
+    length = prefix + chunk
+    table = torch.arange(length // 64, dtype=torch.int32)[None]
+    keys, values = torch.randn(2, length, KV_HEADS, HEAD_SIZE, dtype=torch.bfloat16)
+    query = torch.randn(chunk, HEADS, HEAD_SIZE, dtype=torch.bfloat16)
+    cache = PagedCache.allocate(table.numel(), KV_HEADS, HEAD_SIZE, RingIndex.allocate(1, device="cuda"))
+    paged_append(keys, values, cache, PagedBatch.from_lengths([prefix], [prefix], table))
+    batch = PagedBatch.from_lengths([chunk], [length], table)
+    plan_ring(cache.ring, batch)
+    key, value = keys[prefix:], values[prefix:]
+    pages = keys.unflatten(0, (-1, 64)), values.unflatten(0, (-1, 64))
+    peer = {"seqused_k": batch.kv_lens, "block_table": table, "causal": True, "fa_version": 3}
+    calls = {
+        "append_us": lambda _: paged_append(key, value, cache, batch),
+        "attention_us": lambda _: paged_attention(query, cache, batch, key=key, value=value),
+        "flash_bf16_us": lambda _: flash_attn_varlen_func(query, *pages, chunk, batch.query_offsets, length, **peer),
+    }
+    return {"prefix": prefix, "chunk": chunk} | median_microseconds(
+        {name: (call, [None]) for name, call in calls.items()}
+    )
+
+
+if __name__ == "__main__":
+    with torch.device("cuda"):
+        print(json.dumps([measure(*shape) for shape in SHAPES], indent=2))
