@@ -33,6 +33,13 @@ def test_generate_refuses_an_alibi_model_at_start_up(tmp_path):
     assert process.stderr.splitlines()[-1].startswith("fp4-backend: FP4_STREAM does not support ALiBi")
 
 
+@pytest.mark.engine
+def test_generate_explains_a_prompt_that_is_too_long():
+    process = run_command("generate", "word " * 9000, "--model", MODEL)
+    assert process.returncode == 1
+    assert process.stderr.splitlines()[-1].startswith("fp4-backend: This model's maximum context length is 8192")
+
+
 def test_doctor_reports_versions_and_kernels(tmp_path, capsys):
     assert main(["doctor", "--json", str(tmp_path / "doctor.json")]) == 0
     report = json.loads((tmp_path / "doctor.json").read_text())
@@ -54,6 +61,7 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
     ("arguments", "message"),
     [
         (["generate", " "], "the prompt is empty"),
+        (["generate", "Hello", "--model", "./no/such/model"], "does not exist; give --model a folder"),
         (["bench", "decode", "--head-size", "96"], "head size 96 is not supported"),
         (["bench", "decode", "--heads", "9"], "must be a multiple of --kv-heads 8"),
         pytest.param(["bench", "decode"], "no GPU was found", marks=pytest.mark.skipif(HAS_GPU, reason="has a GPU")),

@@ -15,6 +15,8 @@ def generate(prompt: str, model: str, max_tokens: int) -> str:
     """The model's greedy answer; a prompt is a chat message where the model has a chat template."""
     if problem := names.version_problem():
         raise ValueError(problem)
+    if model.startswith(("/", ".")) and not os.path.exists(model):
+        raise ValueError(f"{model!r} does not exist; give --model a folder or a Hugging Face model id")
     # In this process, an error reaches the caller and not only the log.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
@@ -36,10 +38,13 @@ def generate(prompt: str, model: str, max_tokens: int) -> str:
             memory["max_model_len"] = -1  # as much of it as fits
         llm = LLM(model, attention_backend=BACKEND_NAME, max_num_seqs=1, enforce_eager=True, **memory)
         sampling = SamplingParams(temperature=0, max_tokens=max_tokens)
-        if llm.get_tokenizer().chat_template:
-            answers = llm.chat([{"role": "user", "content": prompt}], sampling, use_tqdm=False)
-        else:
-            answers = llm.generate(prompt, sampling, use_tqdm=False)
+        try:
+            if llm.get_tokenizer().chat_template:
+                answers = llm.chat([{"role": "user", "content": prompt}], sampling, use_tqdm=False)
+            else:
+                answers = llm.generate(prompt, sampling, use_tqdm=False)
+        except names.VLLMClientError as refused:
+            raise ValueError(str(refused)) from refused
     return answers[0].outputs[0].text
 
 

@@ -24,6 +24,7 @@ MODULES = {
     "CompilationMode": "vllm.config",
     "VllmConfig": "vllm.config",
     "get_current_vllm_config": "vllm.config",
+    "VLLMClientError": "vllm.exceptions",
     "init_logger": "vllm.logger",
     "CpuPlatform": "vllm.platforms.cpu",
     "register_kernels": "vllm.triton_utils.dispatcher",
