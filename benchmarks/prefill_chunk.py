@@ -3,10 +3,11 @@
 import json
 
 import torch
-from vllm.vllm_flash_attn import flash_attn_varlen_func
 
 from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, paged_attention, plan_ring
 from fp4_backend.bench.timing import median_microseconds
+from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.integrations.vllm.names import flash_attn_varlen_func
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 SHAPES = (0, 2048), (0, 8192), (32768, 2048)  # cached tokens, new tokens
@@ -14,7 +15,7 @@ SHAPES = (0, 2048), (0, 8192), (32768, 2048)  # cached tokens, new tokens
 
 def measure(prefix: int, chunk: int) -> dict[str, float]:
     length = prefix + chunk
-    table = torch.arange(length // 64, dtype=torch.int32)[None]
+    table = torch.arange(length // PAGE_TOKENS, dtype=torch.int32)[None]
     keys, values = torch.randn(2, length, KV_HEADS, HEAD_SIZE, dtype=torch.bfloat16)
     query = torch.randn(chunk, HEADS, HEAD_SIZE, dtype=torch.bfloat16)
     cache = PagedCache.allocate(table.numel(), KV_HEADS, HEAD_SIZE, RingIndex.allocate(1, device="cuda"))
@@ -22,7 +23,7 @@ def measure(prefix: int, chunk: int) -> dict[str, float]:
     batch = PagedBatch.from_lengths([chunk], [length], table)
     plan_ring(cache.ring, batch)
     key, value = keys[prefix:], values[prefix:]
-    pages = keys.unflatten(0, (-1, 64)), values.unflatten(0, (-1, 64))
+    pages = keys.unflatten(0, (-1, PAGE_TOKENS)), values.unflatten(0, (-1, PAGE_TOKENS))
     peer = {"seqused_k": batch.kv_lens, "block_table": table, "causal": True, "fa_version": 3}
     calls = {
         "append_us": lambda _: paged_append(key, value, cache, batch),

@@ -39,7 +39,7 @@ class Diagnosis:
 
 def diagnose() -> Diagnosis:
     has_gpu, cpu_mode = torch.cuda.is_available(), cpu_mode_requested()
-    versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
+    versions = {"python": platform.python_version(), **{name: names.installed_version(name) for name in _PACKAGES}}
     device = describe(torch.device("cuda")) if has_gpu and not cpu_mode else CPU
     found = Diagnosis({**versions, "cuda": torch.version.cuda}, device, problems=_installation_problems(device))
     try:
@@ -70,10 +70,3 @@ def _installation_problems(device: DeviceInfo) -> list[str]:
     if device.is_gpu and os.environ.get("TRITON_INTERPRET") == "1":
         problems.append("TRITON_INTERPRET=1 keeps kernels off the GPU. Unset it.")
     return problems
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

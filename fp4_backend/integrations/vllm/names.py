@@ -39,13 +39,17 @@ TOKEN_LOGPROBS = "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs"
 TOP_K_TOP_P_SWITCH = "vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON"
 
 
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def version_problem() -> str | None:
     """Why the installed vLLM cannot run the backend, with the remedy."""
     wanted = ".".join(map(str, SUPPORTED_RELEASE))
-    try:
-        installed = metadata.version("vllm")
-    except metadata.PackageNotFoundError:
-        installed = None
+    installed = installed_version("vllm")
     if installed and Version(installed).release[:2] == SUPPORTED_RELEASE:
         return None
     found = f"vLLM {installed} is installed" if installed else "vLLM is not installed"
