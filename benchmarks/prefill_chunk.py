@@ -4,7 +4,8 @@ import json
 
 import torch
 
-from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, paged_attention, plan_ring
+from fp4_backend import PagedBatch, paged_append, paged_attention, plan_ring
+from fp4_backend.bench.decode import Heads, served_cache
 from fp4_backend.bench.timing import median_microseconds
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.integrations.vllm.names import flash_attn_varlen_func
@@ -18,7 +19,7 @@ def measure(prefix: int, chunk: int) -> dict[str, float]:
     table = torch.arange(length // PAGE_TOKENS, dtype=torch.int32)[None]
     keys, values = torch.randn(2, length, KV_HEADS, HEAD_SIZE, dtype=torch.bfloat16)
     query = torch.randn(chunk, HEADS, HEAD_SIZE, dtype=torch.bfloat16)
-    cache = PagedCache.allocate(table.numel(), KV_HEADS, HEAD_SIZE, RingIndex.allocate(1, device="cuda"))
+    cache = served_cache(table.numel(), Heads(HEADS, KV_HEADS, HEAD_SIZE), requests=1)
     paged_append(keys, values, cache, PagedBatch.from_lengths([prefix], [prefix], table))
     batch = PagedBatch.from_lengths([chunk], [length], table)
     plan_ring(cache.ring, batch)

@@ -63,6 +63,9 @@ class PagedCache:
     residuals: torch.Tensor  # [ring rows, KV heads, ring row bytes] uint8
     ring: RingIndex
     head_size: int
+    # FP32 [KV heads, head size]: keys are divided by it, and queries multiplied. Fixed while pages hold tokens.
+    smoothing: torch.Tensor | None = None
+    refit_keys: bool = False  # more accurate keys in the same format; readers need not know
 
     def __post_init__(self) -> None:
         formats.check_head_size(self.head_size)
@@ -73,20 +76,38 @@ class PagedCache:
             raise ValueError(f"each page must be contiguous and 16-byte aligned; strides are {pages.stride()}")
         if pages.shape[0] > MAX_PAGES:
             raise ValueError(f"a cache holds at most {MAX_PAGES} pages, not {pages.shape[0]}")
-        shape = (self.ring.rows, self.kv_heads, formats.tiles_bytes(self.head_size, self.ring.depth))
+        shape: tuple[int, ...] = (self.ring.rows, self.kv_heads, formats.tiles_bytes(self.head_size, self.ring.depth))
         residuals = self.residuals
         if residuals.dtype != torch.uint8 or residuals.shape != shape or not residuals.is_contiguous():
             raise ValueError(f"residuals must be contiguous uint8 {shape}, not {residuals.dtype} {residuals.shape}")
         if not pages.device == residuals.device == self.ring.page_rows.device:
             raise ValueError("the pages, the residuals and the ring index must be on one device")
+        scales, shape = self.smoothing, (self.kv_heads, self.head_size)
+        if scales is not None and not (
+            (scales.dtype, scales.shape, scales.device) == (torch.float32, shape, pages.device)
+            and scales.is_contiguous()
+        ):
+            raise ValueError(f"smoothing must be contiguous float32 {list(shape)} on {pages.device}")
 
     @classmethod
-    def allocate(cls, num_pages: int, kv_heads: int, head_size: int, ring: RingIndex) -> Self:
+    def allocate(
+        cls,
+        num_pages: int,
+        kv_heads: int,
+        head_size: int,
+        ring: RingIndex,
+        *,
+        smoothing: torch.Tensor | None = None,
+        refit_keys: bool = False,
+    ) -> Self:
         """An empty cache on the device of `ring`."""
         formats.check_head_size(head_size)
+        if smoothing is not None:
+            formats.check_smoothing(smoothing)
         device = ring.page_rows.device
         pages = torch.zeros(num_pages, kv_heads, formats.page_bytes(head_size), dtype=torch.uint8, device=device)
-        return cls(pages, allocate_residuals(ring.rows, ring.depth, kv_heads, head_size, device), ring, head_size)
+        residuals = allocate_residuals(ring.rows, ring.depth, kv_heads, head_size, device)
+        return cls(pages, residuals, ring, head_size, smoothing, refit_keys)
 
     @property
     def kv_heads(self) -> int:

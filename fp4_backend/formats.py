@@ -18,6 +18,7 @@ MIN_ROW_FACTOR = 2.0**-60
 # E4M3 bit patterns of 2^-6 and 240. Between them, a shift turns a scale into a finite FP16.
 MIN_SCALE_BITS, MAX_SCALE_BITS = 8, 119
 FIRST_SCALE_STEP, LAST_SCALE_STEP = -2, 6
+MAX_SMOOTHING = 256.0  # beyond this either way, small channels would sink below FP16's precision
 
 # A tile's plane: where each section starts, and its size, in bytes per unit of head size.
 KEY_CODES, VALUE_CODES, KEY_SCALES, VALUE_SCALES, PLANE_SIZE = 0, 16, 32, 34, 36
@@ -28,6 +29,11 @@ KEY_TERMS, VALUE_FACTORS, TERMS_BYTES = 0, 128, 192
 def check_head_size(head_size: int) -> None:
     if head_size not in HEAD_SIZES:
         raise ValueError(f"head size {head_size} is not supported; the supported sizes are {HEAD_SIZES}")
+
+
+def check_smoothing(scales: torch.Tensor) -> None:
+    if not ((scales >= 1 / MAX_SMOOTHING) & (scales <= MAX_SMOOTHING)).all():
+        raise ValueError(f"smoothing scales must lie between 1/{MAX_SMOOTHING:.0f} and {MAX_SMOOTHING:.0f}")
 
 
 def tiles_bytes(head_size: int, tokens: int) -> int:

@@ -46,11 +46,12 @@ def compile_all(capability, head_size, plain):
         compiled[kernel.hash] = kernel
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
+    recipe = {"smoothing": torch.ones(8, head_size), "refit_keys": True}
     with (
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("fp4_backend.ops.checks.describe", return_value=device),
     ):
-        warm_up(32, 8, head_size, torch.bfloat16, RingIndex.allocate(256), **features)
+        warm_up(32, 8, head_size, torch.bfloat16, RingIndex.allocate(256), **recipe, **features)
     return list(compiled.values())
 
 

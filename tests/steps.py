@@ -56,12 +56,14 @@ def assert_rows_close(actual, expected, tolerance):
 class Sequences:
     """Requests on shuffled pages of a CPU cache that starts as 0xFF, and so reads as NaN."""
 
-    def __init__(self, max_lens, heads=4, kv_heads=2, head_size=64, dtype=torch.bfloat16, ring_tokens=32):
+    def __init__(self, max_lens, heads=4, kv_heads=2, head_size=64, dtype=torch.bfloat16, ring_tokens=32, plain=False):
         self.heads, self.dtype = heads, dtype
         width = -(-max(max_lens) // 64)
         self.table = torch.randperm(len(max_lens) * width).int().view(-1, width)
         ring = RingIndex.allocate(len(max_lens), ring_tokens=ring_tokens)
-        self.cache = PagedCache.allocate(self.table.numel(), kv_heads, head_size, ring)
+        # Unless `plain`, keys are smoothed and refitted, as in the engine.
+        recipe = {} if plain else {"smoothing": 2 ** (torch.rand(kv_heads, head_size) - 0.5), "refit_keys": True}
+        self.cache = PagedCache.allocate(self.table.numel(), kv_heads, head_size, ring, **recipe)
         self.cache.pages.fill_(0xFF)
         self.cache.residuals.fill_(0xFF)
         self.lens = [0] * len(max_lens)

@@ -67,6 +67,12 @@ def bench_decode(requests: int, context: int, heads: Heads) -> DecodeResult:
         raise ValueError(f"{requests} x {context} does not fit this GPU's free memory; pass smaller --shapes") from None
 
 
+def served_cache(num_pages: int, heads: Heads, requests: int) -> PagedCache:
+    """With the work that the default preset does. Gaussian keys have no outliers, so their scales are 1."""
+    ring, scales = RingIndex.allocate(requests, device="cuda"), torch.ones(heads.kv, heads.size, device="cuda")
+    return PagedCache.allocate(num_pages, heads.kv, heads.size, ring, smoothing=scales, refit_keys=True)
+
+
 def _bench(requests: int, context: int, heads: Heads) -> DecodeResult:
     torch.manual_seed(0)
     num_pages = requests * -(-context // formats.PAGE_TOKENS)
@@ -76,7 +82,7 @@ def _bench(requests: int, context: int, heads: Heads) -> DecodeResult:
     prefill = PagedBatch.from_lengths([context - 1] * requests, [context - 1] * requests, table)
     batch = PagedBatch.from_lengths([1] * requests, [context] * requests, table)
 
-    cache = PagedCache.allocate(num_pages, heads.kv, heads.size, RingIndex.allocate(requests, device="cuda"))
+    cache = served_cache(num_pages, heads, requests)
     for step in prefill, batch:
         key, value = plain.flatten(1, 2)[:, step.slots]
         plan_ring(cache.ring, step)

@@ -26,10 +26,12 @@ def warm_up(
     soft_cap: float | None = None,
     sinks: torch.Tensor | None = None,
     kernels: Kernels = "auto",
+    smoothing: torch.Tensor | None = None,
+    refit_keys: bool = False,
 ) -> None:
     """Run tiny steps on a scratch cache, with `ring` as a scratch index of the real one's size."""
     device = ring.page_rows.device
-    cache = PagedCache.allocate(1, kv_heads, head_size, ring)
+    cache = PagedCache.allocate(1, kv_heads, head_size, ring, smoothing=smoothing, refit_keys=refit_keys)
     query = torch.zeros(PAGE_TOKENS, heads, head_size, dtype=dtype, device=device)
     key = torch.zeros(PAGE_TOKENS, kv_heads, head_size, dtype=dtype, device=device)
     chunk = key if exact_chunks else None

@@ -7,7 +7,7 @@ from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.reference import pages
-from fp4_backend.reference.quantize import rotate
+from fp4_backend.reference.quantize import rotate_keys, rotate_queries
 
 _QUERIES_AT_ONCE = 256  # bounds the memory of the scores
 
@@ -33,14 +33,27 @@ def paged_attention(
         slots = batch.page_table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
         keys, values = pages.read(cache, slots, recent=position >= kv_len - cache.ring.depth)
         if exact:
-            keys = torch.cat([keys, rotate(exact[0][start:stop].float())])
+            keys = torch.cat([keys, rotate_keys(exact[0][start:stop], cache.smoothing)])
             values = torch.cat([values, exact[1][start:stop].float()])
-        for token in range(start, stop, _QUERIES_AT_ONCE):
-            tokens = slice(token, min(token + _QUERIES_AT_ONCE, stop))
-            seen = len(keys) - (stop - tokens.stop)
-            out[tokens], log_sums = attend(rotate(query[tokens].float()), keys[:seen], values[:seen], scoring)
-            if lse is not None:
-                lse[tokens] = log_sums
+        queries = rotate_queries(query[start:stop], cache.smoothing)
+        attend_in_blocks(queries, keys, values, scoring, out[start:stop], None if lse is None else lse[start:stop])
+
+
+def attend_in_blocks(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor | None = None,
+) -> None:
+    """`attend` in bounded memory."""
+    for start in range(0, len(query), _QUERIES_AT_ONCE):
+        tokens = slice(start, min(start + _QUERIES_AT_ONCE, len(query)))
+        seen = len(keys) - (len(query) - tokens.stop)
+        out[tokens], log_sums = attend(query[tokens], keys[:seen], values[:seen], scoring)
+        if lse is not None:
+            lse[tokens] = log_sums
 
 
 def attend(

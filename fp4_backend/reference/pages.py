@@ -5,7 +5,7 @@ import torch
 from fp4_backend import formats
 from fp4_backend.cache import PagedCache
 from fp4_backend.formats import PAGE_TOKENS, RowOffsets
-from fp4_backend.reference.quantize import Plane, make_anchor, quantize_rows, rotate, split_off_anchor
+from fp4_backend.reference.quantize import Plane, make_anchor, quantize_keys, quantize_rows, rotate_keys
 from fp4_backend.reference.ring import find_entries
 
 _TOKENS_AT_ONCE = 256  # bounds the memory of the scale search
@@ -14,11 +14,11 @@ _TOKENS_AT_ONCE = 256  # bounds the memory of the scale search
 def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
     written = (slots >= 0).nonzero().squeeze(1)
     for tokens in written.split(_TOKENS_AT_ONCE) if len(written) else ():
-        _append_tokens(key[tokens].float(), value[tokens].float(), cache, slots[tokens])
+        _append_tokens(key[tokens], value[tokens].float(), cache, slots[tokens])
 
 
 def read(cache: PagedCache, slots: torch.Tensor, recent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rotated keys and values as FP32 [token, KV head, dim]. Tokens marked `recent` use the ring."""
+    """Smoothed and rotated keys, and values, as FP32 [token, KV head, dim]. Tokens marked `recent` use the ring."""
     page, offset = slots // PAGE_TOKENS, slots % PAGE_TOKENS
     in_ring, ring_row = find_entries(cache.ring, slots)
     listed = (recent & in_ring).nonzero().squeeze(1)
@@ -39,17 +39,16 @@ def read(cache: PagedCache, slots: torch.Tensor, recent: torch.Tensor) -> tuple[
 
 def _append_tokens(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
     page, offset = slots // PAGE_TOKENS, slots % PAGE_TOKENS
-    key = rotate(key)
+    key = rotate_keys(key, cache.smoothing)
     anchors = _anchors(cache)
     anchors[page[offset == 0]] = make_anchor(key[offset == 0])
-    weights, key_rest = split_off_anchor(key, anchors[page])
+    quantized = quantize_keys(key, anchors[page], cache.refit_keys), quantize_rows(value)
 
     held, ring_row = find_entries(cache.ring, slots)
     entry = slots[held] % cache.ring.depth
     sides = zip(_offsets(cache, PAGE_TOKENS), _offsets(cache, cache.ring.depth), strict=True)
-    for rows, leading, (in_page, in_ring) in zip((key_rest, value), ([weights], []), sides, strict=True):
-        factors, base, residual = quantize_rows(rows)
-        terms = torch.cat([*leading, factors], -1).view(torch.uint8)
+    for (row_terms, base, residual), (in_page, in_ring) in zip(quantized, sides, strict=True):
+        terms = row_terms.view(torch.uint8)
         _write_rows(cache.pages, page, offset, in_page, base, terms)
         residual = Plane(residual.codes[held], residual.scales[held])
         _write_rows(cache.residuals, ring_row[held], entry, in_ring, residual, terms[held])

@@ -1,4 +1,4 @@
-"""The arithmetic of the cache format: rotate, anchor, quantise.
+"""The arithmetic of the cache format: smooth, rotate, anchor, quantise, refit.
 
 Every step is one correctly rounded FP32 operation and every sum has a fixed order, so the append
 kernel can produce the same bits.
@@ -43,6 +43,18 @@ def rotate(rows: torch.Tensor) -> torch.Tensor:
     return rows * size**-0.5
 
 
+def rotate_keys(keys: torch.Tensor, smoothing: torch.Tensor | None) -> torch.Tensor:
+    """[token, KV head, dim] keys in the cache's coordinates."""
+    return rotate(keys.float() if smoothing is None else keys.float() * smoothing.reciprocal())
+
+
+def rotate_queries(queries: torch.Tensor, smoothing: torch.Tensor | None) -> torch.Tensor:
+    """[token, head, dim] queries whose products with `rotate_keys` are the original scores."""
+    if smoothing is None:
+        return rotate(queries.float())
+    return rotate(queries.float() * smoothing.repeat_interleave(queries.shape[1] // len(smoothing), 0))
+
+
 def make_anchor(rotated_key: torch.Tensor) -> torch.Tensor:
     """The key in FP16, times the power of two that brings its largest value between 1 and 2."""
     largest = rotated_key.abs().amax(-1, keepdim=True).clamp(formats.MIN_ROW_FACTOR, 2.0**126)
@@ -82,7 +94,30 @@ def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, Plane, Plane]:
     factors = (largest * (1 / formats.ROW_TARGET)).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
     scaled = rows * factors.float().reciprocal()
     base = quantize_plane(scaled, _SEARCH_STEPS)
-    return factors, base, quantize_plane(scaled - base.values(), range(1))
+    return factors, base, _quantize_residual(rows, factors, base)
+
+
+def quantize_keys(rotated_keys: torch.Tensor, anchors: torch.Tensor, refit: bool) -> tuple[torch.Tensor, Plane, Plane]:
+    """Each key's BF16 anchor weight and row factor, side by side, and the two planes of its rest.
+
+    A refit keeps the codes and chooses the two row terms again, so that no error is left along the
+    key itself or along the anchor. The queries that attend to a key lie mostly in those directions.
+    """
+    weights, rest = split_off_anchor(rotated_keys, anchors)
+    factors, base, residual = quantize_rows(rest)
+    if not refit:
+        return torch.cat([weights, factors], -1), base, residual
+    scaled, kept = rest * factors.float().reciprocal(), base.values()
+    overlap = pairwise_sum(kept * scaled)
+    gains = torch.where(overlap > 0, pairwise_sum(scaled * scaled) / overlap, 1)
+    factors = (factors.float() * gains).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
+    weights, _ = split_off_anchor(rotated_keys - kept * factors.float(), anchors)
+    rest = rotated_keys - weights.float() * anchors.float()
+    return torch.cat([weights, factors], -1), base, _quantize_residual(rest, factors, base)
+
+
+def _quantize_residual(rows: torch.Tensor, factors: torch.Tensor, base: Plane) -> Plane:
+    return quantize_plane(rows * factors.float().reciprocal() - base.values(), range(1))
 
 
 def _round_to_e2m1(sizes: torch.Tensor) -> torch.Tensor:

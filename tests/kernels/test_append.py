@@ -28,6 +28,10 @@ def test_writes_the_bytes_of_the_reference(head_size, dtype, ring_tokens):
     assert_same_bytes(sequences, [[1, 63, 100], [1, 1, 1], [70, 1, 40]])
 
 
+def test_writes_the_same_bytes_without_smoothing_or_a_refit():
+    assert_same_bytes(Sequences([100], plain=True), [[70], [1]])
+
+
 def test_writes_the_same_bytes_for_zeros_ties_and_extreme_sizes():
     sequences = Sequences([192])
     for rows in sequences.keys, sequences.values:

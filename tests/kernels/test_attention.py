@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4_backend import PagedBatch, PagedCache, paged_append, paged_attention, plan_ring
+from fp4_backend import PagedBatch, paged_append, paged_attention, plan_ring
 from fp4_backend.device import CPU
 from fp4_backend.formats import page_bytes
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials
@@ -29,6 +29,10 @@ def split_on_the_cpu(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_batch(kernels, head_size, dtype):
     step_after_prefix([1, 1, 5, 1, 70], [200, 1, 135, 66, 170], head_size=head_size, dtype=dtype).check(kernels)
+
+
+def test_a_cache_without_smoothing(kernels):
+    step_after_prefix([1, 5], [200, 135], plain=True).check(kernels)
 
 
 @pytest.mark.parametrize("ring_tokens", [32, 64])
@@ -143,7 +147,7 @@ def test_pages_beyond_4_gib(kernels):
     storage = torch.empty(len(sequences.cache.pages), spacing, dtype=torch.uint8, device=DEVICE)
     near = moved(sequences.cache, DEVICE)
     pages = storage[:, : near.pages[0].numel()].view(near.pages.shape).copy_(near.pages)
-    cache = PagedCache(pages, near.residuals, near.ring, 64)
+    cache = replace(near, pages=pages)
     for query_lens in [99, 95], [1, 5]:
         step = sequences.step(query_lens)
         batch = moved(step.batch, DEVICE)

@@ -56,6 +56,11 @@ def test_bad_caches_are_named(step):
         replace(step.cache, head_size=128)
     with pytest.raises(ValueError, match="residuals must be"):
         replace(step.cache, ring=RingIndex.allocate(2))
+    with pytest.raises(ValueError, match=r"smoothing must be contiguous float32 \[2, 64\]"):
+        replace(step.cache, smoothing=torch.ones(64))
+    for scale in 0, -1, 1000, torch.nan:
+        with pytest.raises(ValueError, match="between 1/256 and 256"):
+            PagedCache.allocate(1, 1, 64, step.cache.ring, smoothing=torch.full((1, 64), float(scale)))
     with pytest.raises(ValueError, match="2 requests do not fit a ring of 1"):
         plan_ring(step.cache.ring, PagedBatch.from_lengths([1, 1], [1, 1], torch.tensor([[0], [1]])))
 

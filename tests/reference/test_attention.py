@@ -1,5 +1,7 @@
 """The reference against attention written out in float64 on the unquantised keys and values."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -32,11 +34,28 @@ def test_a_fresh_prompt_is_exact(scoring):
 
 @pytest.mark.parametrize(("prefix", "queries", "tolerance"), [(200, 1, 0.2), (200, 9, 0.2), (31, 1, 0.02)])
 def test_queries_behind_a_prefix_align_with_the_last_keys(prefix, queries, tolerance):
-    sequences = Sequences([prefix + queries])
+    sequences = Sequences([prefix + queries], plain=True)
     sequences.step([prefix])
     step = sequences.step([queries])
     keys, values = sequences.keys[0, : prefix + queries], sequences.values[0, : prefix + queries]
     assert_rows_close(step.attend()[0], plain_attention(step.query, keys, values)[0], tolerance)
+
+
+def test_smoothing_undoes_stretched_channels_exactly():
+    def attend(stretch, smoothing):
+        torch.manual_seed(0)
+        sequences = Sequences([200])
+        sequences.cache = replace(sequences.cache, smoothing=smoothing)
+        sequences.keys *= stretch
+        sequences.step([190])
+        step = sequences.step([10])
+        step.query /= stretch.repeat_interleave(2, 0)
+        return step.attend()[0]
+
+    stretch = 8.0 ** torch.randint(0, 2, (2, 64))
+    expected = attend(torch.ones(2, 64), None)
+    assert torch.equal(attend(stretch, stretch), expected)
+    assert (attend(stretch, None) - expected).norm() > 0.15 * expected.norm()
 
 
 @pytest.mark.parametrize("ring_tokens", [32, 64])

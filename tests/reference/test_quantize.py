@@ -3,7 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp4_backend.reference.quantize import make_anchor, quantize_plane, quantize_rows, rotate, split_off_anchor
+from fp4_backend.reference.quantize import (
+    make_anchor,
+    quantize_keys,
+    quantize_plane,
+    quantize_rows,
+    rotate,
+    split_off_anchor,
+)
 
 
 def relative_error(actual, expected):
@@ -52,3 +59,22 @@ def test_a_zero_anchor_leaves_keys_whole():
     weights, rest = split_off_anchor(keys, make_anchor(torch.zeros(1, 64)))
     assert not weights.any()
     assert torch.equal(rest, keys)
+
+
+@given(exponent=st.integers(-6, 5), seed=st.integers(0, 99))
+def test_a_refit_removes_the_error_along_the_key_and_the_anchor(exponent, seed):
+    torch.manual_seed(seed)
+    keys = (torch.randn(256, 64) + torch.randn(64)) * 10.0**exponent
+    anchor = make_anchor(keys[:1])
+
+    def errors(refit):
+        terms, base, residual = quantize_keys(keys, anchor, refit)
+        weights, factors = terms.float().split(1, -1)
+        error = weights * anchor + factors * base.values() - keys
+        assert relative_error(keys + error + factors * residual.values(), keys) < 0.01
+        return torch.stack([(error * keys).sum(1).norm(), (error * anchor).sum(1).norm(), error.norm()])
+
+    along_key, along_anchor, whole = errors(refit=True) / errors(refit=False)
+    assert along_key < 0.35
+    assert along_anchor < 0.35
+    assert whole < 1.01

@@ -11,7 +11,7 @@ from fp4_backend.kernels.gluon.operands import BY_HEAD, MMA
 from fp4_backend.kernels.triton import layout, softmax
 from fp4_backend.kernels.triton.combine import Partials
 from fp4_backend.kernels.triton.layout import TILE, CacheArgs
-from fp4_backend.kernels.triton.rotation import rotate
+from fp4_backend.kernels.triton.rotation import rotate_queries
 from fp4_backend.kernels.triton.rows import Rows
 from fp4_backend.kernels.triton.softmax import NO_SCORE_YET, WEIGHT_HEADROOM
 from fp4_backend.kernels.triton.unpack import PLANE_UNIT
@@ -35,7 +35,14 @@ class Running(NamedTuple):
 
 @gluon.jit
 def load_queries(
-    query: Rows, token: gl.tensor, first_head: gl.tensor, heads: gl.tensor, scale: gl.tensor, HEAD_SIZE: gl.constexpr
+    query: Rows,
+    token: gl.tensor,
+    first_head: gl.tensor,
+    heads: gl.tensor,
+    smoothing: gl.tensor | None,
+    kv_head: gl.tensor,
+    scale: gl.tensor,
+    HEAD_SIZE: gl.constexpr,
 ) -> Queries:
     ROWS: gl.constexpr = operands.quarter_rows(HEAD_SIZE)
     head, dim = gl.broadcast(
@@ -43,7 +50,7 @@ def load_queries(
     )
     rows = query.data + token * query.token_stride + (first_head + head).to(gl.int64) * query.head_stride
     queries = gl.load(rows + dim, head < heads, 0.0)
-    queries = gl.convert_layout(rotate(queries.to(gl.float32), dim), ROWS, assert_trivial=True)
+    queries = gl.convert_layout(rotate_queries(queries, dim, smoothing, kv_head), ROWS, assert_trivial=True)
     largest = gl.maximum(gl.max(gl.abs(queries), 1), 2.0**-60)
     operand = operands.query_operand(queries * (1 / largest)[:, None])
     return Queries(operand, gl.convert_layout(largest * scale, BY_HEAD))

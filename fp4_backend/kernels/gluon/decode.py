@@ -102,7 +102,7 @@ def decode_kernel(
         gdc_launch_dependents()
 
     kv_len = gl.load(kv_lens + request)
-    queries = attend.load_queries(query, request, first_head, heads, scale, HEAD_SIZE)
+    queries = attend.load_queries(query, request, first_head, heads, cache.smoothing, kv_head, scale, HEAD_SIZE)
     first_visible = gl.maximum(kv_len - window, 0)
     recent_tile = gl.maximum(kv_len - RING_DEPTH, first_visible) // TILE
     whole_tile = gl.minimum(gl.cdiv(first_visible, TILE), recent_tile)

@@ -1,5 +1,7 @@
 """Quantise a step's keys and values into pages and the ring, in one launch."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -8,13 +10,23 @@ from fp4_backend.cache import PagedCache
 from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.triton import layout, quantize
 from fp4_backend.kernels.triton.layout import GROUP_SIZE, PAGE, CacheArgs, cache_args
-from fp4_backend.kernels.triton.quantize import FIRST_SCALE_STEP, LAST_SCALE_STEP
-from fp4_backend.kernels.triton.rotation import rotate
+from fp4_backend.kernels.triton.quantize import Plane
+from fp4_backend.kernels.triton.rotation import rotate_keys
 from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
 
 _WARPS = 4
 _VALUES_PER_PROGRAM = _WARPS * 32 * 4
 _INTERPRETED_TOKENS = 64  # the interpreter's time goes by programs, not by elements
+
+
+class Place(NamedTuple):
+    """Where a run of one KV head's tokens goes."""
+
+    head: tl.tensor
+    slot: tl.tensor
+    written: tl.tensor  # false for padding
+    ring_row: tl.tensor
+    held: tl.tensor  # whether the ring has an entry for the token
 
 
 def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, device: DeviceInfo) -> None:
@@ -28,6 +40,7 @@ def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: tor
         HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
+        REFIT_KEYS=cache.refit_keys,
         num_warps=_WARPS,
         enable_fp_fusion=False,
     )
@@ -43,6 +56,7 @@ def append_kernel(
     HEAD_SIZE: tl.constexpr,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
+    REFIT_KEYS: tl.constexpr,
 ) -> None:
     """The grid is (run of tokens, KV head, keys or values)."""
     token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
@@ -52,50 +66,53 @@ def append_kernel(
     slot = tl.load(slots + token, in_batch, -1).to(tl.int32)
     written = slot >= 0
     slot = tl.maximum(slot, 0)
+    ring_row = layout.ring_row_of(cache, slot // PAGE)
+    place = Place(head, slot, written, ring_row, written & layout.ring_holds(cache, ring_row, slot, RING_DEPTH))
 
     if tl.program_id(2) == 0:
-        keys = row_pointers(key, token, head, HEAD_SIZE)
         dims = tl.broadcast_to(dim, TOKENS, HEAD_SIZE)
-        rows = rotate(tl.load(keys, in_batch, 0.0).to(tl.float32), dims)
+        keys = tl.load(row_pointers(key, token, head, HEAD_SIZE), in_batch, 0.0)
+        keys = rotate_keys(keys, dims, cache.smoothing, head)
 
         # Another program may be writing the page's anchor, so take it from the batch if it is there.
         offset = slot % PAGE
         opens_here = tl.load(slots + token - offset, written & (token >= offset), -1) == slot - offset
         first_keys = tl.load(row_pointers(key, token - offset, head, HEAD_SIZE), opens_here, 0.0)
         stored = layout.anchor_of(layout.page_block(cache, slot // PAGE, head), HEAD_SIZE) + dim
-        anchors = quantize.make_anchor(rotate(first_keys.to(tl.float32), dims))
+        anchors = quantize.make_anchor(rotate_keys(first_keys, dims, cache.smoothing, head))
         anchors = tl.where(opens_here, anchors, tl.load(stored, written & ~opens_here, 0.0))
         tl.store(stored, anchors, written & (offset == 0))
 
-        weights, rows = quantize.split_off_anchor(rows, anchors)
-        _append_rows(cache, head, slot, written, rows, weights, RING_DEPTH)
+        weights, rest = quantize.split_off_anchor(keys, anchors)
+        factors, base = quantize.quantize_rows(rest)
+        if REFIT_KEYS:
+            factors = quantize.refit_factors(factors, rest * quantize.reciprocal(factors), base.kept)
+            weights, _ = quantize.split_off_anchor(keys - base.kept * factors, anchors)
+            rest = keys - weights * anchors.to(tl.float32)
+        _append_rows(cache, place, rest, base, factors, weights, RING_DEPTH)
     else:
-        values = row_pointers(value, token, head, HEAD_SIZE)
-        _append_rows(cache, head, slot, written, tl.load(values, in_batch, 0.0).to(tl.float32), None, RING_DEPTH)
+        values = tl.load(row_pointers(value, token, head, HEAD_SIZE), in_batch, 0.0).to(tl.float32)
+        factors, base = quantize.quantize_rows(values)
+        _append_rows(cache, place, values, base, factors, None, RING_DEPTH)
 
 
 @triton.jit
 def _append_rows(
     cache: CacheArgs,
-    head: tl.tensor,
-    slot: tl.tensor,
-    written: tl.tensor,
+    place: Place,
     rows: tl.tensor,
+    base: Plane,
+    factors: tl.tensor,
     weights: tl.tensor | None,
     RING_DEPTH: tl.constexpr,
 ) -> None:
-    """Rows with anchor `weights` are keys, and rows without are values."""
-    ring_row = layout.ring_row_of(cache, slot // PAGE)
-    held = written & layout.ring_holds(cache, ring_row, slot, RING_DEPTH)
-    factors = quantize.row_factors(rows)
-    rows = rows * quantize.reciprocal(factors)
-    codes, scales, base = quantize.quantize_plane(rows, FIRST_SCALE_STEP, LAST_SCALE_STEP)
-    page = layout.page_block(cache, slot // PAGE, head)
-    _store_rows(page, slot % PAGE, written, codes, scales, factors, weights, PAGE)
-    if tl.max(held.to(tl.int32)) > 0:
-        codes, scales, _ = quantize.quantize_plane(rows - base, 0, 0)
-        ring = layout.ring_block(cache, ring_row, head)
-        _store_rows(ring, slot % RING_DEPTH, held, codes, scales, factors, weights, RING_DEPTH)
+    """Store the base plane, and what it loses of `rows`. Rows with anchor `weights` are keys."""
+    page = layout.page_block(cache, place.slot // PAGE, place.head)
+    _store_rows(page, place.slot % PAGE, place.written, base, factors, weights, PAGE)
+    if tl.max(place.held.to(tl.int32)) > 0:
+        residual = quantize.quantize_plane(rows * quantize.reciprocal(factors) - base.kept, 0, 0)
+        ring = layout.ring_block(cache, place.ring_row, place.head)
+        _store_rows(ring, place.slot % RING_DEPTH, place.held, residual, factors, weights, RING_DEPTH)
 
 
 @triton.jit
@@ -103,13 +120,13 @@ def _store_rows(
     block: tl.tensor,
     token: tl.tensor,
     mask: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    plane: Plane,
     factors: tl.tensor,
     weights: tl.tensor | None,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
     """Codes go out four to a half word, so that no store touches a neighbouring token's bytes."""
+    codes, scales = plane.codes, plane.scales
     HEAD_SIZE: tl.constexpr = codes.shape[1]
     dim = tl.arange(0, HEAD_SIZE)[None, :]
     in_byte = tl.where(dim % 2 == 0, (codes & 8) << 4 | (codes & 7) << 1, (codes & 7) << 4 | codes >> 3)

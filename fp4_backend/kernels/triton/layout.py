@@ -39,6 +39,7 @@ class CacheArgs(NamedTuple):
     row_head_stride: int
     page_rows: torch.Tensor
     entry_slots: torch.Tensor
+    smoothing: torch.Tensor | None
 
 
 def cache_args(cache: PagedCache) -> CacheArgs:
@@ -52,6 +53,7 @@ def cache_args(cache: PagedCache) -> CacheArgs:
         residuals.stride(1),
         ring.page_rows,
         ring.entry_slots,
+        cache.smoothing,
     )
 
 

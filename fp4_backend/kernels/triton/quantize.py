@@ -4,6 +4,8 @@ Callers must compile without FMA fusion. Narrow floats are rounded with integer 
 need no E4M3 type and behave alike on every GPU and in the interpreter.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -18,6 +20,12 @@ LAST_SCALE_STEP = tl.constexpr(formats.LAST_SCALE_STEP)
 EXPONENT_MASK = tl.constexpr(0x7F800000)
 E4M3_REBIAS = tl.constexpr((127 - 7) << 3)
 INFINITY = tl.constexpr(float("inf"))
+
+
+class Plane(NamedTuple):
+    codes: tl.tensor  # E2M1 [row, dim]
+    scales: tl.tensor  # E4M3 bits [row, group]
+    kept: tl.tensor  # what they stand for, before the row factors
 
 
 @triton.jit
@@ -65,10 +73,22 @@ def row_factors(rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quantize_plane(
-    rows: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """E2M1 codes [row, dim], E4M3 scale bits [row, group], and the values that they stand for."""
+def refit_factors(factors: tl.tensor, scaled: tl.tensor, kept: tl.tensor) -> tl.tensor:
+    """The factors under which `kept`, the base plane of `scaled`, has no error along its row."""
+    overlap = pairwise_sum(kept * scaled)
+    gains = tl.div_rn(pairwise_sum(scaled * scaled), tl.where(overlap > 0, overlap, 1.0))
+    return round_to_bfloat16(tl.maximum(factors * tl.where(overlap > 0, gains, 1.0), MIN_ROW_FACTOR))
+
+
+@triton.jit
+def quantize_rows(rows: tl.tensor) -> tuple[tl.tensor, Plane]:
+    """Row factors, and the base plane."""
+    factors = row_factors(rows)
+    return factors, quantize_plane(rows * reciprocal(factors), FIRST_SCALE_STEP, LAST_SCALE_STEP)
+
+
+@triton.jit
+def quantize_plane(rows: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.constexpr) -> Plane:
     groups = rows.reshape(rows.numel // GROUP_SIZE, GROUP_SIZE)
     sizes = tl.abs(groups)
     target = tl.minimum(tl.maximum(tl.max(sizes, 1, keep_dims=True) * (1 / 6), 2.0**-6), 240.0)
@@ -91,7 +111,7 @@ def quantize_plane(
     codes = (magnitudes & 7) + tl.where((groups < 0) & (magnitudes > 0), 8, 0)
     values = tl.where(groups < 0, -rounded, rounded) * scales
     scale_bits = best.reshape(rows.shape[0], rows.shape[1] // GROUP_SIZE)
-    return codes.reshape(rows.shape), scale_bits, values.reshape(rows.shape)
+    return Plane(codes.reshape(rows.shape), scale_bits, values.reshape(rows.shape))
 
 
 @triton.jit

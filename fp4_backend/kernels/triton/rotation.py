@@ -1,4 +1,4 @@
-"""The Hadamard rotation of keys and queries."""
+"""The smoothing and Hadamard rotation of keys and queries."""
 
 import triton
 import triton.language as tl
@@ -25,3 +25,20 @@ def rotate(rows: tl.tensor, dims: tl.tensor) -> tl.tensor:
         differences = tl.sum(tl.where(upper, -rows, rows), 1)[:, None, :]
         rows = tl.where(upper, differences, sums)
     return rows.reshape(ROWS, SIZE) * SIZE**-0.5
+
+
+@triton.jit
+def rotate_keys(keys: tl.tensor, dims: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
+    keys = keys.to(tl.float32)
+    if smoothing is not None:
+        scales = tl.load(smoothing + kv_head * keys.shape[1] + dims)
+        keys *= tl.div_rn(tl.full(keys.shape, 1.0, tl.float32), scales)
+    return rotate(keys, dims)
+
+
+@triton.jit
+def rotate_queries(queries: tl.tensor, dims: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
+    queries = queries.to(tl.float32)
+    if smoothing is not None:
+        queries *= tl.load(smoothing + kv_head * queries.shape[1] + dims)
+    return rotate(queries, dims)

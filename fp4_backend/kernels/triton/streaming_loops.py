@@ -7,7 +7,7 @@ import triton.language as tl
 
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.layout import PAGE, CacheArgs
-from fp4_backend.kernels.triton.rotation import rotate
+from fp4_backend.kernels.triton.rotation import rotate_queries
 from fp4_backend.kernels.triton.rows import Rows, row_pointers
 from fp4_backend.kernels.triton.softmax import INTERPRETED, MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
 from fp4_backend.kernels.triton.unpack import load_rows
@@ -41,7 +41,8 @@ def attend_to_pages(
     """The normalised output and log-sum-exp over positions `start:stop`."""
     ROWS: tl.constexpr = queries.shape[0]
     HEAD_SIZE: tl.constexpr = queries.shape[1]
-    queries = rotate(queries.to(tl.float32), tl.broadcast_to(tl.arange(0, HEAD_SIZE)[None, :], ROWS, HEAD_SIZE))
+    dims = tl.broadcast_to(tl.arange(0, HEAD_SIZE)[None, :], ROWS, HEAD_SIZE)
+    queries = rotate_queries(queries, dims, cache.smoothing, kv_head)
     query_factors = tl.maximum(tl.max(tl.abs(queries), 1), 2.0**-60)
     queries = (queries * (1 / query_factors)[:, None]).to(tl.float16)
     query_factors *= scale
