@@ -1,56 +1,114 @@
-"""The backend's options and environment, validated."""
+"""The backend's options and environment. presets/schema.json says which options exist, and what they take."""
 
+import json
 import os
+import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, Self
 
 BACKEND_NAME = "FP4_STREAM"
 OPTIONS_KEY = "fp4_backend"
 CPU_MODE_VARIABLE = "FP4_BACKEND_CPU"
+PRESETS_FOLDER = Path(__file__).parent / "presets"
+MAX_PRESET_BYTES = 1 << 20
 
 Kernels = Literal["auto", "triton"]
 RING_DEPTHS = (32, 64)
 
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "preset": ("default",),
-    "kernels": get_args(Kernels),
-    "ring_tokens": RING_DEPTHS,
-}
+
+@cache
+def schema() -> dict[str, Any]:
+    return json.loads((PRESETS_FOLDER / "schema.json").read_text(encoding="utf-8"))
+
+
+def valid_values(name: str) -> list[object]:
+    """The fixed values that an option takes."""
+    return [value for form in _forms(name) for value in form.get("enum", ())]
 
 
 def check_choice(name: str, value: object) -> None:
-    choices = _CHOICES[name]
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        valid = ", ".join(map(repr, choices))
-        raise ValueError(f"{OPTIONS_KEY} option {name}={value!r} is not supported; valid values: {valid}")
+    # Every attention call checks `kernels`, so fixed values skip the validator.
+    if any(type(value) is type(choice) and value == choice for choice in valid_values(name)):
+        return
+    from jsonschema import Draft202012Validator
+
+    # JSON Schema counts 32.0 as an integer, and kernels do not.
+    if isinstance(value, float) or not Draft202012Validator(schema()["properties"][name]).is_valid(value):
+        valid = [*map(repr, valid_values(name)), *(form["title"] for form in _forms(name) if "title" in form)]
+        raise ValueError(f"{OPTIONS_KEY} option {name}={value!r} is not supported; valid values: {', '.join(valid)}")
 
 
 @dataclass(frozen=True)
 class Options:
-    """What `additional_config={"fp4_backend": {...}}` may set. docs/serving.md explains each."""
+    """What `additional_config={"fp4_backend": {...}}` may set."""
 
     preset: str = "default"
     kernels: Kernels = "auto"
     ring_tokens: int = RING_DEPTHS[0]
+    smoothing: str = "weights"
+    refit_keys: bool = True
 
     def __post_init__(self) -> None:
-        for name in _CHOICES:
-            check_choice(name, getattr(self, name))
+        for option in fields(self):
+            check_choice(option.name, getattr(self, option.name))
 
     @classmethod
     def parse(cls, given: object) -> Self:
-        valid = ", ".join(_CHOICES)
-        if not isinstance(given, Mapping):
-            raise ValueError(f"{OPTIONS_KEY} must be a mapping of options, not {given!r}; valid options: {valid}")
-        if unknown := [name for name in given if name not in _CHOICES]:
-            raise ValueError(f"unknown {OPTIONS_KEY} option {unknown[0]!r}; valid options: {valid}")
-        values: dict[str, Any] = {name: _fold_case(value) for name, value in given.items()}
-        return cls(**values)
+        """The preset's options, overridden by the others that are given."""
+        values = _check_options(given, [option.name for option in fields(cls)])
+        return cls(**_read_preset(values.get("preset", cls.preset)) | values)
+
+    @property
+    def calibration_file(self) -> Path | None:
+        return None if self.smoothing in valid_values("smoothing") else Path(self.smoothing).expanduser()
 
 
-def _fold_case(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
+def _forms(name: str) -> list[dict[str, Any]]:
+    rule = schema()["properties"][name]
+    return rule.get("anyOf", [rule])
+
+
+def _check_options(given: object, names: list[str]) -> dict[str, Any]:
+    """Names and fixed values may come in any letter case. Paths keep theirs."""
+    valid = ", ".join(names)
+    if not isinstance(given, Mapping):
+        raise ValueError(f"{OPTIONS_KEY} must be a mapping of options, not {given!r}; valid options: {valid}")
+    values: dict[str, Any] = {}
+    for written, value in given.items():
+        name = str(written).lower()
+        if name not in names:
+            raise ValueError(f"unknown {OPTIONS_KEY} option {written!r}; valid options: {valid}")
+        if name in values:
+            raise ValueError(f"{OPTIONS_KEY} option {name} is given twice; keep one")
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        values[name] = value.lower() if isinstance(value, str) and value.lower() in valid_values(name) else value
+        check_choice(name, values[name])
+    return values
+
+
+def _read_preset(preset: str) -> dict[str, Any]:
+    built_in = preset in valid_values("preset")
+    path = PRESETS_FOLDER / f"{preset}.toml" if built_in else Path(preset).expanduser()
+    try:
+        if path.stat().st_size > MAX_PRESET_BYTES:
+            raise ValueError(f"it is larger than {MAX_PRESET_BYTES >> 20} MiB")
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = _check_options(table, list(schema()["properties"]))
+        base = values.pop("preset", Options.preset)
+        if base not in valid_values("preset"):
+            raise ValueError(f"a file can start from a built-in preset only, not from {base!r}")
+    except UnicodeError:
+        raise ValueError(f"cannot use the preset {str(path)!r}: it is not UTF-8; save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot use the preset {str(path)!r}: {getattr(error, 'strerror', error)}") from None
+    values.pop("version", None)
+    if values.get("smoothing", Options.smoothing) not in valid_values("smoothing"):
+        values["smoothing"] = str(path.parent / Path(values["smoothing"]).expanduser())
+    return values if built_in else _read_preset(base) | values
 
 
 def cpu_mode_requested() -> bool:

@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 
 import torch
 
@@ -17,6 +19,14 @@ def engine_environment(**extra):
     """For a child process, which must set up the interpreter by itself, as a user's would."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return {**environment, "FP4_BACKEND_CPU": "0" if HAS_GPU else "1", "VLLM_NO_USAGE_STATS": "1", **extra}
+
+
+def run_command(*arguments, **environment):
+    """`fp4-backend`, left to find out by itself whether there is a GPU."""
+    environment = engine_environment(**environment)
+    del environment["FP4_BACKEND_CPU"]
+    command = [sys.executable, "-m", "fp4_backend", *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
 def filler(sentences, seed=0):

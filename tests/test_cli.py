@@ -1,20 +1,11 @@
 import json
-import subprocess
-import sys
 
 import pytest
 from transformers import AutoTokenizer, BloomConfig, BloomForCausalLM
 
 from fp4_backend.cli import main
 from fp4_backend.integrations.vllm import names
-from tests.models import HAS_GPU, MODEL, engine_environment
-
-
-def run_command(*arguments):
-    environment = engine_environment()
-    del environment["FP4_BACKEND_CPU"]
-    command = [sys.executable, "-m", "fp4_backend", *arguments]
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+from tests.models import HAS_GPU, MODEL, run_command
 
 
 @pytest.mark.engine
@@ -62,6 +53,15 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
     [
         (["generate", " "], "the prompt is empty"),
         (["generate", "Hello", "--model", "./no/such/model"], "does not exist; give --model a folder"),
+        (["eval", "./no/such/model", "--tasks", "lookup"], "does not exist; give MODEL a folder"),
+        (["eval", "any", "--text", "no-such.txt"], "'no-such.txt' is not a file"),
+        (["eval", "any", "--preset", "fast"], "valid values: 'default', a .toml file"),
+        (["eval", "any", "--options", '{"smoothing": "no.safetensors"}'], "No such file or directory; write one with"),
+        (["eval", "any", "--peer", "fp4_stream"], "add a row for it with --options"),
+        (["eval", "any", "--tasks", "gsm8k", "--max-kl", "1"], "--max-kl has nothing to judge; add perplexity"),
+        (["eval", "any", "--tasks", "lookup", "--gsm8k", "a.jsonl"], "--gsm8k would go unused"),
+        (["eval", "any", "--tasks", "lookup", "--engine-args", '{"speculative_config": {}}'], "leave it out"),
+        (["calibrate", "any", "--length", "10"], "--length must be at least 80"),
         (["bench", "decode", "--head-size", "96"], "head size 96 is not supported"),
         (["bench", "decode", "--heads", "9"], "must be a multiple of --kv-heads 8"),
         pytest.param(["bench", "decode"], "no GPU was found", marks=pytest.mark.skipif(HAS_GPU, reason="has a GPU")),
@@ -78,6 +78,11 @@ def test_impossible_requests_get_one_line(arguments, message, capsys):
     [
         (["bench", "decode", "--shapes", "0x4k"], "write it like 64x4096"),
         (["generate", "Hello", "--max-tokens", "-1"], "not a positive whole number"),
+        (["eval", "any", "--min-top-token", "95"], "write a share like 2% or 0.02"),
+        (["eval", "any", "--max-kl", "nan"], "not a number of at least 0"),
+        (["eval", "any", "--plot", "plot.doc"], "must end in .png or .svg or .pdf"),
+        (["eval", "any", "--engine-args", "[1]"], "not a JSON object"),
+        (["calibrate", "any", "-o", "scales.pt"], "must end in .safetensors"),
         (["doctor", "--json", "no/such/folder/report.json"], "a folder that exists"),
     ],
 )
@@ -85,6 +90,13 @@ def test_malformed_arguments_are_explained(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_calibrate_never_overwrites_another_file(tmp_path, capsys):
+    (weights := tmp_path / "model.safetensors").write_bytes(b"weights")
+    assert main(["calibrate", "any", "--output", str(weights), "--force"]) == 1
+    assert "is no calibration file" in capsys.readouterr().err
+    assert weights.read_bytes() == b"weights"
 
 
 @pytest.mark.gpu

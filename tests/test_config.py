@@ -1,6 +1,18 @@
-import pytest
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
 
-from fp4_backend.config import Options, cpu_mode_requested
+import pytest
+from jsonschema import Draft202012Validator
+
+from fp4_backend.config import RING_DEPTHS, Options, cpu_mode_requested, schema, valid_values
+
+ROOT = Path(__file__).parents[1]
 
 
 def test_options_have_defaults_and_ignore_the_case_of_values():
@@ -15,6 +27,11 @@ def test_options_have_defaults_and_ignore_the_case_of_values():
         ({"preset": "sparse"}, "preset='sparse' is not supported; valid values: 'default'"),
         ({"kernels": ["auto"]}, "valid values: 'auto', 'triton'"),
         ({"ring_tokens": 32.0}, "valid values: 32, 64"),
+        ({"smoothing": "auto"}, "valid values: 'weights', 'off', a .safetensors file"),
+        ({"refit_keys": 1}, "valid values: True, False"),
+        ({"kernels": "auto", "Kernels": "triton"}, "kernels is given twice"),
+        ({"version": 1}, "unknown fp4_backend option 'version'"),
+        ({"preset": "missing.toml"}, "cannot use the preset 'missing.toml': No such file"),
         ("default", "must be a mapping of options, not 'default'; valid options: preset"),
     ],
 )
@@ -33,3 +50,73 @@ def test_an_unclear_cpu_mode_switch_is_refused(monkeypatch):
     monkeypatch.setenv("FP4_BACKEND_CPU", "maybe")
     with pytest.raises(ValueError, match="set it to 1 or 0"):
         cpu_mode_requested()
+
+
+def test_the_schema_the_default_preset_and_the_code_agree():
+    Draft202012Validator.check_schema(schema())
+    defaults = {name: rule["default"] for name, rule in schema()["properties"].items() if name != "version"}
+    assert defaults == asdict(Options()) == asdict(Options.parse({}))
+    assert valid_values("ring_tokens") == list(RING_DEPTHS)
+
+
+def test_every_preset_is_listed_valid_and_commented():
+    presets = sorted((ROOT / "configs").glob("*.toml"))
+    assert [path.stem for path in presets] == sorted(valid_values("preset"))
+    for path in presets:
+        Draft202012Validator(schema()).validate(tomllib.loads(path.read_text()))
+        settings = [part for part in path.read_text().split("\n\n") if not part.startswith("version")]
+        assert all(part.startswith("#") for part in settings)
+
+
+def test_the_manual_lists_the_schemas_options():
+    manual = (ROOT / "docs/serving.md").read_text()
+    for name, rule in schema()["properties"].items():
+        (row,) = [line for line in manual.splitlines() if line.startswith(f"| `{name}` |")]
+        assert rule["description"] in row
+        assert all(f"`{json.dumps(value).strip(chr(34))}`" in row for value in valid_values(name))
+
+
+def test_the_wheel_ships_the_presets(tmp_path):
+    for name in "fp4_backend", "configs":
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, tmp_path)
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert wheel.read("fp4_backend/presets/default.toml") == (ROOT / "configs/default.toml").read_bytes()
+        assert "fp4_backend/presets/schema.json" in wheel.namelist()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'ring_tokens = 64\nsmoothing = "Scales.safetensors"',
+        b'\xef\xbb\xbf\r\nVersion = 1\r\nPreset = "Default"\r\n\r\n'
+        b'RING_TOKENS = 64\r\nsmoothing = "Scales.safetensors"\r\n',
+    ],
+)
+def test_a_preset_file_names_files_beside_itself_and_yields_to_other_options(tmp_path, content):
+    (path := tmp_path / "Mine.TOML").write_bytes(content)
+    options = Options.parse({"preset": path, "kernels": "triton"})
+    assert (options.ring_tokens, options.kernels) == (64, "triton")
+    assert options.calibration_file == tmp_path / "Scales.safetensors"
+    assert Options.parse({"preset": str(path), "smoothing": "OFF"}).calibration_file is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"ring_tokens = 48", "valid values: 32, 64"),
+        (b"ring = 64", "unknown fp4_backend option 'ring'"),
+        (b"version = 2", "version=2 is not supported"),
+        (b"kernels = auto", "line 1"),
+        (b'preset = "mine.toml"', "a built-in preset only"),
+        ("kernels = 'auto'".encode("utf-16"), "save it as UTF-8"),
+        pytest.param(b"#" * (2 << 20), "larger than 1 MiB", id="huge"),
+    ],
+)
+def test_a_bad_preset_file_is_named_with_its_fault(tmp_path, content, message):
+    (path := tmp_path / "mine.toml").write_bytes(content)
+    with pytest.raises(ValueError, match=f"mine.toml': .*{message}"):
+        Options.parse({"preset": str(path)})

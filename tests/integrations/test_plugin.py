@@ -55,6 +55,7 @@ def test_the_cpu_stand_ins_take_the_arguments_of_what_they_replace():
     )
     assert ours == theirs
     assert len(inspect.signature(resolve(names.TOKEN_LOGPROBS)).parameters) == 2
+    assert len(resolve(names.TOKEN_RANKS).arg_names) == len(inspect.signature(cpu_sampling.token_ranks).parameters)
     assert isinstance(resolve(names.TOP_K_TOP_P_SWITCH), bool)
 
 

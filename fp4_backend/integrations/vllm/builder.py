@@ -42,17 +42,20 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PagedBatch:
-        step = common_attn_metadata
-        if step.causal is not True:
-            raise ValueError(support.refusal("non-causal attention"))
-        batch = PagedBatch.from_offsets(
-            step.query_start_loc_cpu[: step.num_reqs + 1],
-            step.query_start_loc,
-            step.seq_lens,
-            step.block_table_tensor,
-            step.slot_mapping,
-            step.max_seq_len,
-        )
+        batch = step_batch(common_attn_metadata)
         if self.ring is not None:
             plan_ring(self.ring, batch, kernels=self.options.kernels)
         return batch
+
+
+def step_batch(step: CommonAttentionMetadata) -> PagedBatch:
+    if step.causal is not True:
+        raise ValueError(support.refusal("non-causal attention"))
+    return PagedBatch.from_offsets(
+        step.query_start_loc_cpu[: step.num_reqs + 1],
+        step.query_start_loc,
+        step.seq_lens,
+        step.block_table_tensor,
+        step.slot_mapping,
+        step.max_seq_len,
+    )

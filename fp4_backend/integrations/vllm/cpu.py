@@ -8,8 +8,9 @@ import torch
 
 from fp4_backend import formats
 from fp4_backend.integrations.vllm import cpu_sampling, names, plugin
-from fp4_backend.integrations.vllm.names import CpuPlatform
+from fp4_backend.integrations.vllm.names import CPU_BACKEND, CpuPlatform
 
+_PLAIN_BACKEND_CLASS = f"{__package__}.cpu_attention.PlainBackend"
 _MIN_CACHE_BYTES = 1 << 30
 # vLLM's activation layers look these up when built, though they then run in PyTorch.
 _ACTIVATIONS = (
@@ -36,8 +37,10 @@ class Fp4CpuPlatform(CpuPlatform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         ours = plugin.backend_member()
+        if _is_plain(selected_backend):
+            return _PLAIN_BACKEND_CLASS
         if selected_backend not in (None, ours):
-            raise ValueError(f"FP4_BACKEND_CPU=1 runs only {ours.name}, not {selected_backend.name}")
+            raise ValueError(f"FP4_BACKEND_CPU=1 runs only {ours.name} and {CPU_BACKEND}, not {selected_backend.name}")
         if reasons := ours.get_class().validate_configuration(device_capability=None, **attn_selector_config._asdict()):
             raise ValueError(". ".join(reasons))
         return ours.get_path()
@@ -66,14 +69,23 @@ class Fp4CpuPlatform(CpuPlatform):
         module, switch = names.TOP_K_TOP_P_SWITCH.rsplit(".", 1)
         setattr(import_module(module), switch, False)
         names.register_kernels(
-            {names.GUMBEL_SAMPLE: cpu_sampling.gumbel_sample, names.TOKEN_LOGPROBS: cpu_sampling.token_logprobs}
+            {
+                names.GUMBEL_SAMPLE: cpu_sampling.gumbel_sample,
+                names.TOKEN_LOGPROBS: cpu_sampling.token_logprobs,
+                names.TOKEN_RANKS: cpu_sampling.token_ranks,
+            }
         )
+
+
+def _is_plain(backend: Any) -> bool:
+    return backend is not None and backend.name == CPU_BACKEND
 
 
 def _longest_request_bytes(vllm_config: Any) -> int:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     rows = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.max_model_len
-    return int(1.1 * rows * formats.token_bytes(model.get_head_size()))
+    plain, head_size = _is_plain(vllm_config.attention_config.backend), model.get_head_size()
+    return int(1.1 * rows * (4 * head_size if plain else formats.token_bytes(head_size)))
 
 
 @cache

@@ -33,3 +33,9 @@ def gumbel_sample(
 
 def token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
     return logits.float().log_softmax(-1).gather(-1, token_ids.long())
+
+
+def token_ranks(
+    ranks: torch.Tensor, logits: torch.Tensor, stride: int, token_ids: torch.Tensor, vocab_size: int, BLOCK_SIZE: int
+) -> None:
+    ranks.copy_((logits >= logits.gather(-1, token_ids.long()[:, None])).sum(-1))

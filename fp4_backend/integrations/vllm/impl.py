@@ -1,4 +1,4 @@
-"""One attention layer: it owns its ring residuals, appends, and attends."""
+"""One attention layer: it owns its smoothing and ring residuals, appends, and attends."""
 
 from typing import Any
 
@@ -9,7 +9,15 @@ from fp4_backend.cache import PagedCache, RingIndex, allocate_residuals
 from fp4_backend.config import BACKEND_NAME
 from fp4_backend.device import choose_kernels, describe
 from fp4_backend.integrations.vllm import support
-from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config, init_logger
+from fp4_backend.integrations.vllm.names import (
+    AttentionImpl,
+    get_current_vllm_config,
+    get_tensor_model_parallel_rank,
+    get_tensor_model_parallel_world_size,
+    init_logger,
+)
+from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
+from fp4_backend.integrations.vllm.weights import LayerShape
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.paged import append_to_slots, paged_attention
 from fp4_backend.ops.warm_up import warm_up
@@ -50,10 +58,14 @@ class Fp4StreamImpl(AttentionImpl):
         self.device = torch.device(config.device_config.device)
         self.choice = choose_kernels(describe(self.device), head_size, self.options.kernels)
 
+        self.layers = config.compilation_config.static_forward_context
         target = kv_sharing_target_layer_name
         self.shares_with: Fp4StreamImpl | None = None
         if target is not None:
-            self.shares_with = config.compilation_config.static_forward_context[target].impl
+            self.shares_with = self.layers[target].impl
+        self.smoothing: LayerSmoothing = (
+            self.shares_with.smoothing if self.shares_with else LayerSmoothing(config, self.options)
+        )
         self.residuals: torch.Tensor | None = None
         # Both are set by the builder, which knows the layers that share a page table.
         self.ring: RingIndex | None = None
@@ -63,6 +75,8 @@ class Fp4StreamImpl(AttentionImpl):
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Runs before vLLM profiles memory, so the ring is counted."""
         depth = self.options.ring_tokens
+        if self.shares_with is None:
+            self.smoothing.settle(self.layer_name(), self.shape(act_dtype))
         if self.device.type != "cpu":
             warm_up(
                 self.num_heads,
@@ -74,6 +88,8 @@ class Fp4StreamImpl(AttentionImpl):
                 soft_cap=self.soft_cap,
                 sinks=self.sinks,
                 kernels=self.options.kernels,
+                smoothing=self.smoothing.scales,
+                refit_keys=self.options.refit_keys,
             )
         if self.shares_with is None and self.residuals is None:
             self.residuals = allocate_residuals(
@@ -129,7 +145,15 @@ class Fp4StreamImpl(AttentionImpl):
         owner = self.shares_with or self
         if owner.residuals is None or owner.ring is None:
             raise RuntimeError(f"{BACKEND_NAME} was handed a cache before vLLM had set the layer up")
-        return PagedCache(kv_cache.view(*kv_cache.shape[:2], -1), owner.residuals, owner.ring, self.head_size)
+        pages, scales = kv_cache.view(*kv_cache.shape[:2], -1), self.smoothing.scales
+        return PagedCache(pages, owner.residuals, owner.ring, self.head_size, scales, self.options.refit_keys)
+
+    def layer_name(self) -> str:
+        return next(name for name, layer in self.layers.items() if getattr(layer, "impl", None) is self)
+
+    def shape(self, dtype: torch.dtype) -> LayerShape:
+        rank, ranks = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
+        return LayerShape(self.num_heads, self.num_kv_heads, self.head_size, dtype, self.device, rank, ranks)
 
     def _announce(self) -> None:
         token_bytes = formats.token_bytes(self.head_size)

@@ -21,10 +21,16 @@ MODULES = {
     "AttentionSpec": "vllm.v1.kv_cache_interface",
     "KVCacheLayout": "vllm.v1.kv_cache_interface",
     "KVQuantMode": "vllm.v1.kv_cache_interface",
+    "CacheDType": "vllm.config.cache",
     "CompilationMode": "vllm.config",
     "VllmConfig": "vllm.config",
     "get_current_vllm_config": "vllm.config",
     "VLLMClientError": "vllm.exceptions",
+    "get_tensor_model_parallel_rank": "vllm.distributed",
+    "get_tensor_model_parallel_world_size": "vllm.distributed",
+    "QKVParallelLinear": "vllm.model_executor.layers.linear",
+    "RequestOutputKind": "vllm.sampling_params",
+    "cached_tokenizer_from_config": "vllm.tokenizers.registry",
     "init_logger": "vllm.logger",
     "CpuPlatform": "vllm.platforms.cpu",
     "register_kernels": "vllm.triton_utils.dispatcher",
@@ -33,9 +39,12 @@ MODULES = {
 }
 # Resolved in any vLLM version, so that selecting the backend can report the mismatch.
 REGISTRY_MODULE = "vllm.v1.attention.backends.registry"
+LLM_MODULE = "vllm.entrypoints.llm"
 # What the CPU mode replaces with PyTorch.
+CPU_BACKEND = "CPU_ATTN"
 GUMBEL_SAMPLE = "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"
 TOKEN_LOGPROBS = "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs"
+TOKEN_RANKS = "vllm.v1.worker.gpu.sample.logprob._ranks_kernel"
 TOP_K_TOP_P_SWITCH = "vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON"
 
 

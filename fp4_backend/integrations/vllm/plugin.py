@@ -14,9 +14,12 @@ CPU_PLATFORM_CLASS = f"{__package__}.cpu.Fp4CpuPlatform"
 
 def register_backend() -> None:
     """Add FP4_STREAM to vLLM's backends. Another vLLM version keeps working without it."""
+    from fp4_backend.integrations.vllm import parents  # not above: the CPU mode is set up before torch loads
+
     problem = names.version_problem()
     if problem:
         logging.getLogger(__name__).warning(problem)
+    parents.watch_modules()
     try:
         backend_member()
     except (ImportError, AttributeError):

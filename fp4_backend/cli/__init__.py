@@ -1,15 +1,17 @@
 """The `fp4-backend` command. Each subcommand imports what it needs, so that --help is quick."""
 
 import argparse
-import json
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
+
+from fp4_backend.cli import calibrate, evaluate
+from fp4_backend.cli.arguments import REPORT_VERSION, add_report_flag, positive, write_report
+
+__all__ = ["DEFAULT_MODEL", "REPORT_VERSION", "main"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REPORT_VERSION = 1
 _DEFAULT_SHAPES = ("1x512", "1x8k", "1x128k", "16x8k", "64x4k", "64x16k", "256x1k")
 
 
@@ -28,13 +30,16 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fp4-backend", description="A 4-bit KV cache for vLLM.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     reporting = argparse.ArgumentParser(add_help=False)
-    reporting.add_argument("--json", type=_report_path, metavar="PATH", help="also write the report to this file")
+    add_report_flag(reporting)
 
     generate = commands.add_parser("generate", help="answer a prompt through FP4_STREAM")
     generate.add_argument("prompt")
     generate.add_argument("--model", default=DEFAULT_MODEL, help="a model id or folder (default: %(default)s)")
-    generate.add_argument("--max-tokens", type=_positive, default=64, help="default: %(default)s")
+    generate.add_argument("--max-tokens", type=positive, default=64, help="default: %(default)s")
     generate.set_defaults(run=_generate)
+
+    evaluate.add_command(commands)
+    calibrate.add_command(commands)
 
     doctor = commands.add_parser("doctor", parents=[reporting], help="show versions, kernels and what to fix")
     doctor.set_defaults(run=_doctor)
@@ -49,9 +54,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="BATCHxCONTEXT",
         help=f"default: {' '.join(_DEFAULT_SHAPES)}",
     )
-    decode.add_argument("--heads", type=_positive, default=32, help="query heads (default: %(default)s)")
-    decode.add_argument("--kv-heads", type=_positive, default=8, help="default: %(default)s")
-    decode.add_argument("--head-size", type=_positive, default=128, help="default: %(default)s")
+    decode.add_argument("--heads", type=positive, default=32, help="query heads (default: %(default)s)")
+    decode.add_argument("--kv-heads", type=positive, default=8, help="default: %(default)s")
+    decode.add_argument("--head-size", type=positive, default=128, help="default: %(default)s")
     decode.set_defaults(run=_bench_decode)
     return parser
 
@@ -70,7 +75,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
     diagnosis = diagnose()
     print(diagnosis.render())
-    _write_report(arguments.json, "doctor", asdict(diagnosis))
+    write_report(arguments.json, "doctor", asdict(diagnosis))
     return 1 if diagnosis.problems else 0
 
 
@@ -89,26 +94,8 @@ def _bench_decode(arguments: argparse.Namespace) -> int:
         result = decode.bench_decode(requests, context, heads)
         print(result.render(), flush=True)
         rows.append(asdict(result))
-        _write_report(arguments.json, "bench decode", {**report, "results": rows})
+        write_report(arguments.json, "bench decode", {**report, "results": rows})
     return 0
-
-
-def _write_report(path: Path | None, kind: str, content: dict[str, object]) -> None:
-    if path is not None:
-        path.write_text(json.dumps({"report": kind, "version": REPORT_VERSION, **content}, indent=2) + "\n")
-
-
-def _report_path(text: str) -> Path:
-    path = Path(text).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
-    return path
-
-
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
 
 
 def _shape(text: str) -> tuple[int, int]:

@@ -1,0 +1,99 @@
+"""Argument types and flags that several commands share, and the JSON report."""
+
+import argparse
+import json
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+REPORT_VERSION = 1
+
+
+def add_report_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=output_path(), metavar="PATH", help="also write the report to this file")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face model id or a folder")
+    parser.add_argument(
+        "--text",
+        metavar="FILE",
+        help="plain text, JSONL or Parquet; a path or hf://datasets/OWNER/NAME/FILE (default: Python's reference)",
+    )
+    parser.add_argument(
+        "--engine-args",
+        type=json_object,
+        default={},
+        metavar="JSON",
+        help="""arguments for vLLM's LLM(...), such as '{"tensor_parallel_size": 2}'""",
+    )
+
+
+def write_report(path: Path | None, kind: str, content: dict[str, object]) -> None:
+    if path is not None:
+        path.write_text(json.dumps({"report": kind, "version": REPORT_VERSION, **content}, indent=2) + "\n")
+
+
+def output_path(*suffixes: str) -> Callable[[str], Path]:
+    """Checked now, so that a long run does not end in a file that cannot be written."""
+
+    def parse(text: str) -> Path:
+        path = Path(text).expanduser()
+        if path.is_dir() or not path.parent.is_dir():
+            raise argparse.ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise argparse.ArgumentTypeError(f"{text!r} cannot be written; choose another place")
+        if suffixes and path.suffix.lower() not in suffixes:
+            raise argparse.ArgumentTypeError(f"{text!r} must end in {' or '.join(suffixes)}")
+        return path
+
+    return parse
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def token_count(text: str) -> int:
+    if not (match := re.fullmatch(r"\s*([1-9]\d*)(k?)\s*", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a length; write it like 4096 or 4k")
+    return int(match[1]) * (1024 if match[2] else 1)
+
+
+def amount(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
+    return number
+
+
+def share(text: str) -> float:
+    if text.strip().endswith("%"):
+        return amount(text.strip()[:-1]) / 100
+    if (number := amount(text)) >= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is ambiguous; write a share like 2% or 0.02")
+    return number
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object like '{{"name": "value"}}'""")
+    return value

@@ -1,0 +1,99 @@
+"""`fp4-backend eval`."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from fp4_backend.cli import arguments as kinds
+from fp4_backend.evals.gates import GATES, check_applicable, judge
+from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Sizes
+
+GATE_FAILED = 3  # 1 is an error, and 2 a malformed argument
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "eval",
+        help="measure a model's accuracy with FP4_STREAM, beside 16-bit and FP8 caches",
+        description="Runs one engine for each cache. Every scored token is decoded, so it reads that cache.",
+    )
+    kinds.add_model_flags(parser)
+    parser.add_argument("--tasks", type=str.lower, nargs="+", choices=TASKS, help="default: all")
+    parser.add_argument(
+        "--gsm8k", metavar="FILE", help="records of a question and an answer (default: the hub's GSM8K)"
+    )
+    kinds.add_report_flag(parser)
+    parser.add_argument("--plot", type=kinds.output_path(".png", ".svg", ".pdf"), metavar="PATH", help="also draw it")
+    parser.add_argument("--seed", type=kinds.whole, default=0, help="of the look-up's documents (default: %(default)s)")
+    parser.add_argument(
+        "--no-prefill", action="store_true", help="decode the look-up's contexts too; slower, and stricter"
+    )
+    parser.add_argument("--parallel", action="store_true", help="run the engines together, with 4 GiB of cache each")
+
+    rows = parser.add_argument_group("caches to compare (each flag may repeat, and adds a row)")
+    variants: dict[str, Any] = {"action": "append", "dest": "variants", "default": []}
+    rows.add_argument("--preset", type=lambda name: {"preset": name}, metavar="NAME", help="or a TOML file", **variants)
+    rows.add_argument("--options", type=kinds.json_object, metavar="JSON", help="FP4_STREAM's options", **variants)
+    rows.add_argument("--peer", action="append", default=[], metavar="BACKEND[:DTYPE]", help="such as FLASHINFER:fp8")
+
+    sizes = parser.add_argument_group("sizes (defaults on a GPU / in the CPU mode)")
+    for name, kind, meaning in (
+        ("samples", kinds.positive, "samples of prose"),
+        ("length", kinds.token_count, "tokens in each"),
+        ("lookup_samples", kinds.positive, "look-up documents of each length"),
+        ("problems", kinds.positive, "GSM8K problems"),
+        ("shots", kinds.whole, "worked examples before each"),
+        ("max_tokens", kinds.positive, "tokens in an answer"),
+        ("max_length", kinds.token_count, "the longest context of any task"),
+    ):
+        defaults = " / ".join(str(getattr(each, name) or "the model's") for each in (GPU_SIZES, CPU_SIZES))
+        sizes.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=f"{meaning} ({defaults})")
+    sizes.add_argument(
+        "--lookup-lengths",
+        type=kinds.token_count,
+        nargs="+",
+        metavar="N",
+        help="of the look-up's documents (the longest, halved up to three times / 256)",
+    )
+
+    limits = parser.add_argument_group(f"gates (exit status {GATE_FAILED} if FP4_STREAM fails one)")
+    for flag, gate in GATES.items():
+        if gate.is_share:
+            limits.add_argument(
+                flag, dest=flag, type=kinds.share, metavar="SHARE", help=f"{gate.meaning}, as 2%% or 0.02"
+            )
+        else:
+            limits.add_argument(flag, dest=flag, type=kinds.amount, metavar="X", help=gate.meaning)
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    limits = {flag: given[flag] for flag in GATES if flag in given}
+    check_applicable(limits, arguments.tasks or TASKS)
+    if arguments.gsm8k and "gsm8k" not in (arguments.tasks or TASKS):
+        raise ValueError("--gsm8k would go unused; add gsm8k to --tasks")
+    from fp4_backend.evals import plot, report
+    from fp4_backend.evals.evaluation import Settings, evaluate
+
+    evaluation = evaluate(
+        Settings(
+            model=arguments.model,
+            tasks=arguments.tasks,
+            text=arguments.text,
+            problems_file=arguments.gsm8k,
+            sizes={size.name: given[size.name] for size in fields(Sizes) if size.name in given},
+            seed=arguments.seed,
+            prefill=not arguments.no_prefill,
+            variants=arguments.variants,
+            peers=arguments.peer,
+            engine_arguments=arguments.engine_args,
+            parallel=arguments.parallel,
+        )
+    )
+    verdicts = judge(limits, evaluation)
+    print(report.render(evaluation, verdicts), flush=True)
+    kinds.write_report(arguments.json, "eval", report.as_data(evaluation, verdicts))
+    if arguments.plot:
+        plot.save_plot(evaluation, arguments.plot)
+    return 0 if all(verdict.passed for verdict in verdicts) else GATE_FAILED

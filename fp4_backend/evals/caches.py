@@ -1,0 +1,99 @@
+"""The caches that an evaluation compares, and running an engine for each."""
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
+from fp4_backend.evals.figures import FP8
+from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.local import uses_gpu
+from fp4_backend.integrations.vllm.replay import EngineRun, Request, run_engine
+
+
+@dataclass(frozen=True)
+class Cache:
+    backend: str | None  # None leaves the choice to vLLM
+    dtype: str = "auto"
+    options: Options | None = None  # FP4_STREAM's
+
+    def engine_arguments(self) -> dict[str, Any]:
+        extra = {OPTIONS_KEY: asdict(self.options)} if self.options else {}
+        return {"attention_backend": self.backend, "kv_cache_dtype": self.dtype, "additional_config": extra}
+
+
+def our_caches(variants: Sequence[Mapping[str, Any]]) -> dict[str, Cache]:
+    """One for each set of options, labelled by them."""
+    caches = {}
+    for given in variants or [{}]:
+        options = Options.parse(given)
+        label = " ".join(["fp4", *(f"{name}={value}" for name, value in given.items())])
+        caches[printable(label)] = Cache(BACKEND_NAME, options=options)
+    return caches
+
+
+def peer_caches(peers: Sequence[str]) -> dict[str, Cache]:
+    """From BACKEND or BACKEND:CACHE_DTYPE."""
+    caches = {}
+    for peer in peers:
+        backend, _, dtype = peer.strip().lower().partition(":")
+        if backend.upper() == BACKEND_NAME:
+            raise ValueError(f"{BACKEND_NAME} is no peer; add a row for it with --options or --preset")
+        caches[printable(peer.strip().lower())] = Cache(backend.upper(), dtype or "auto")
+    return caches
+
+
+def baseline_caches(model_dtype: str) -> dict[str, Cache]:
+    """The reference names its type, since a checkpoint can turn "auto" into FP8."""
+    backend = fp8_backend = None if uses_gpu() else names.CPU_BACKEND
+    if uses_gpu() and model_dtype == "float16":
+        fp8_backend = "TRITON_ATTN"  # from an FP8 cache, FlashAttention-3 writes only BF16
+    return {
+        "bf16" if model_dtype == "bfloat16" else "fp16": Cache(backend, model_dtype),
+        FP8: Cache(fp8_backend, "fp8"),
+    }
+
+
+def printable(text: str) -> str:
+    """Keeps a label on its line, and a terminal's escape codes out of it."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def run_engines(
+    arguments: Mapping[str, dict[str, Any]], requests: Sequence[Request], *, parallel: bool
+) -> dict[str, EngineRun]:
+    """Each in a process of its own, which returns the GPU's memory when it ends.
+
+    Ours go first, so that a model that FP4_STREAM refuses is refused before the others have run.
+    """
+    labels = sorted(arguments, key=lambda label: arguments[label]["attention_backend"] != BACKEND_NAME)
+    context, runs = multiprocessing.get_context("forkserver"), {}
+    context.set_forkserver_preload([names.LLM_MODULE])  # takes ten seconds, and leaves CUDA untouched
+    for group in [labels] if parallel else [[label] for label in labels]:
+        pools = {label: ProcessPoolExecutor(1, context, _silence_stdout) for label in group}
+        others = set(multiprocessing.active_children())
+        futures = {
+            label: pool.submit(run_engine, label, arguments[label], requests, line)
+            for line, (label, pool) in enumerate(pools.items())
+        }
+        try:
+            for label, future in futures.items():
+                runs[label] = future.result()
+        except BrokenProcessPool:
+            raise ValueError(f"the {label} engine's process died; if memory ran out, lower --max-length") from None
+        finally:
+            if not set(group) <= set(runs):
+                for process in set(multiprocessing.active_children()) - others:
+                    process.terminate()
+            for pool in pools.values():
+                pool.shutdown()
+    return {label: runs[label] for label in arguments}
+
+
+def _silence_stdout() -> None:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -1,0 +1,128 @@
+"""One evaluation, from its settings to its results. Inputs are checked before any engine starts."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fp4_backend.evals import gsm8k, haystack, inputs, lookup, samples
+from fp4_backend.evals.caches import Cache, baseline_caches, our_caches, peer_caches, run_engines
+from fp4_backend.evals.figures import Task, TaskResult
+from fp4_backend.evals.perplexity import Perplexity
+from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Sizes
+from fp4_backend.integrations.vllm import local, replay
+from fp4_backend.integrations.vllm.doctor import diagnose
+from fp4_backend.integrations.vllm.local import ModelFacts
+from fp4_backend.smoothing.calibration import Calibration
+
+_PARALLEL_MEMORY = {"kv_cache_memory_bytes": 4 << 30, "gpu_memory_utilization": 0.05}
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    tasks: Sequence[str] | None = None  # None: all, and GSM8K only if it can be had
+    text: str | None = None
+    problems_file: str | None = None
+    sizes: Mapping[str, Any] = field(default_factory=dict)  # fields of Sizes that replace the device's defaults
+    seed: int = 0
+    prefill: bool = True
+    variants: Sequence[Mapping[str, Any]] = ()  # of FP4_STREAM's options
+    peers: Sequence[str] = ()
+    engine_arguments: Mapping[str, Any] = field(default_factory=dict)
+    parallel: bool = False
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    setup: dict[str, Any]
+    caches: dict[str, dict[str, Any]]  # by label, the reference first
+    tasks: dict[str, TaskResult]
+    skipped: dict[str, str]  # why, by task
+
+    @property
+    def ours(self) -> list[str]:
+        return [label for label, cache in self.caches.items() if cache["options"]]
+
+
+def evaluate(settings: Settings) -> Evaluation:
+    ours, peers = our_caches(settings.variants), peer_caches(settings.peers)
+    for cache in ours.values():
+        if cache.options and cache.options.calibration_file:
+            Calibration.load(cache.options.calibration_file)
+    prose = inputs.read_prose(settings.text)
+    problems, skipped = _read_problems(settings)
+    users = dict(settings.engine_arguments)
+    _engine_arguments(settings, Cache(None), {})  # refuses those that are ours to set
+
+    memory = local.prepare(settings.model, "MODEL")
+    model = local.describe_model(settings.model, users)
+    for cache in peers.values():
+        local.check_backend(cache.backend, cache.dtype)
+    sizes = (GPU_SIZES if local.uses_gpu() else CPU_SIZES).fitted(settings.sizes, model.max_length)
+    wanted = [name for name in TASKS if name in (settings.tasks or TASKS) and name not in skipped]
+    tasks = {name: _make_task(name, settings, sizes, model, prose, problems) for name in wanted}
+    requests = [request for task in tasks.values() for request in task.requests]
+
+    defaults = {
+        **(_PARALLEL_MEMORY if settings.parallel and memory else memory),
+        "max_model_len": max(request.length for request in requests),
+        "max_num_seqs": min(len(requests), 128),
+        "hf_overrides": {"head_dtype": "float32"},  # 16-bit logits would add noise that is not the cache's
+    }
+    caches = baseline_caches(model.dtype) | peers | ours
+    arguments = {label: _engine_arguments(settings, cache, defaults) for label, cache in caches.items()}
+    runs = run_engines(arguments, requests, parallel=settings.parallel)
+
+    results, first = {}, 0
+    for name, task in tasks.items():
+        own = slice(first, first := first + len(task.requests))
+        results[name] = task.summarize({label: run.answers[own] for label, run in runs.items()})
+    machine = diagnose()
+    setup = {
+        "device": machine.device.name,
+        "versions": machine.versions,
+        "dtype": model.dtype,
+        "text": {"source": settings.text or "Python's reference", "sha256": hashlib.sha256(prose.encode()).hexdigest()},
+        "problems": settings.problems_file or gsm8k.HUB_SOURCE if "gsm8k" in tasks else None,
+        "seed": settings.seed,
+        "top_tokens": replay.TOP_TOKENS,
+        "engine_arguments": {name: "hidden" if name == "hf_token" else value for name, value in users.items()},
+    }
+    described = {
+        label: {**asdict(cache), "backend": "+".join(runs[label].backends), "smoothing": runs[label].smoothing}
+        for label, cache in caches.items()
+    }
+    return Evaluation(settings.model, setup, described, results, skipped)
+
+
+def _engine_arguments(settings: Settings, cache: Cache, defaults: dict[str, Any]) -> dict[str, Any]:
+    reserved = {"model": settings.model, **replay.ENGINE_ARGUMENTS, **cache.engine_arguments()}
+    return local.merge_arguments(defaults, dict(settings.engine_arguments), reserved)
+
+
+def _read_problems(settings: Settings) -> tuple[list[gsm8k.Problem], dict[str, str]]:
+    if "gsm8k" not in (settings.tasks or TASKS):
+        return [], {}
+    try:
+        return gsm8k.read_problems(settings.problems_file or gsm8k.HUB_SOURCE), {}
+    except inputs.HubUnreachableError as error:
+        if settings.tasks or settings.problems_file:
+            raise
+        return [], {"gsm8k": f"{error} with --gsm8k"}
+
+
+def _make_task(
+    name: str, settings: Settings, sizes: Sizes, model: ModelFacts, prose: str, problems: list[gsm8k.Problem]
+) -> Task:
+    if name == "gsm8k":
+        return gsm8k.Gsm8k(model, problems, sizes.problems, sizes.shots, sizes.max_tokens, sizes.max_length)
+    if name == "perplexity":
+        tokens = samples.tokenize(model, prose, sizes.samples * sizes.length)
+        return Perplexity(samples.cut_samples(model, tokens, sizes.samples, sizes.length))
+    lengths = sizes.lookup_lengths
+    if min(lengths) < haystack.MIN_LENGTH:
+        raise ValueError(f"a look-up needs at least {haystack.MIN_LENGTH} tokens; raise the length, or change --tasks")
+    tokens = samples.tokenize(model, prose, sizes.lookup_samples * max(lengths))
+    return lookup.Lookup(model, tokens, lengths, sizes.lookup_samples, settings.seed, prefill=settings.prefill)

@@ -1,0 +1,76 @@
+"""An evaluation as a picture: KL by position and length, and scores by length, depth and task."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fp4_backend.evals.caches import printable
+from fp4_backend.evals.evaluation import Evaluation
+from fp4_backend.evals.figures import Figures
+from fp4_backend.evals.report import COLUMNS
+from fp4_backend.evals.stats import CONFIDENCE
+
+_MARKERS = "osD^v<>"
+_PANELS_PER_ROW = 3
+
+
+@dataclass(frozen=True)
+class _Panel:
+    title: str
+    axis: str
+    metric: str
+    bins: dict[str, Figures]
+
+
+def save_plot(evaluation: Evaluation, path: Path) -> None:
+    panels = _panels(evaluation)
+    columns = min(len(panels) + 1, _PANELS_PER_ROW)
+    rows = len(panels) // columns + 1
+    with matplotlib.rc_context({"text.parse_math": False}):  # a label may hold dollar signs
+        figure = Figure(figsize=(4.4 * columns, 3.3 * rows), layout="constrained")
+        figure.suptitle(f"{printable(evaluation.model)}, with {CONFIDENCE:.0%} intervals")
+        handles: dict[str, Artist] = {}
+        for number, panel in enumerate(panels, 1):
+            axes = figure.add_subplot(rows, columns, number)
+            _draw(axes, panel, list(evaluation.caches))
+            handles |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+        legend = figure.add_subplot(rows, columns, len(panels) + 1)
+        labels = [label for label in evaluation.caches if label in handles]
+        legend.legend([handles[label] for label in labels], labels, loc="center", frameon=False)
+        legend.set_axis_off()
+        figure.savefig(path, dpi=110)
+
+
+def _panels(evaluation: Evaluation) -> list[_Panel]:
+    tasks, panels = evaluation.tasks, []
+    if "perplexity" in tasks:
+        panels.append(_Panel("Prose", "position, up to", "kl", tasks["perplexity"].breakdowns["position"]))
+    if "lookup" in tasks:
+        by_length, by_depth = (tasks["lookup"].breakdowns[axis] for axis in ("length", "depth"))
+        panels.append(_Panel("Look-up", "document length", "kl", by_length))
+        panels.append(_Panel("Look-up", "document length", "score", by_length))
+        panels.append(_Panel("Look-up", "depth of the fact", "score", by_depth))
+    if "gsm8k" in tasks:
+        panels.append(_Panel("GSM8K", "", "score", {"": tasks["gsm8k"].figures}))
+    return panels
+
+
+def _draw(axes: Axes, panel: _Panel, labels: list[str]) -> None:
+    column, places = COLUMNS[panel.metric], np.arange(len(panel.bins))
+    for index, label in enumerate(labels):
+        estimates = [figures.get(label, {}).get(panel.metric) for figures in panel.bins.values()]
+        if None in estimates:
+            continue
+        value, low, high = np.array([[*vars(estimate).values()] for estimate in estimates]).T * column.unit
+        margins = np.nan_to_num([value - low, high - value]).clip(0)
+        shift, marker = (index - (len(labels) - 1) / 2) * 0.3 / len(labels), _MARKERS[index % len(_MARKERS)]
+        axes.errorbar(places + shift, value, margins, color=f"C{index}", marker=marker, markersize=4, label=label)
+    axes.set(title=panel.title, xlabel=panel.axis, ylabel=column.heading, xlim=(-0.5, len(places) - 0.5))
+    axes.set_xticks(places, list(panel.bins), fontsize="small")
+    axes.set_ylim(bottom=0)
+    axes.grid(axis="y", alpha=0.3)

@@ -1,0 +1,58 @@
+"""Figures with 95% confidence intervals."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A bound is NaN where one sample gives no interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def map(self, rising: Callable[[np.ndarray], np.ndarray]) -> "Estimate":
+        with np.errstate(over="ignore"):
+            return Estimate(*rising(np.array([self.value, self.low, self.high])).tolist())
+
+    def clip(self, least: float, most: float = math.inf) -> "Estimate":
+        return self.map(lambda numbers: numbers.clip(least, most))
+
+
+def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
+    """The ratio of two sums over independent samples, with Student's interval for its linearisation."""
+    above, below = np.asarray(numerators, float), np.asarray(denominators, float)
+    if not (below.sum() > 0 and np.isfinite(above).all() and np.isfinite(below).all()):
+        return Estimate(math.nan, math.nan, math.nan)
+    value = float(above.sum() / below.sum())
+    if len(above) < 2:
+        return Estimate(value, math.nan, math.nan)
+    error = (above - value * below).std(ddof=1) / math.sqrt(len(above)) / below.mean()
+    margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(above) - 1) * error)
+    return Estimate(value, value - margin, value + margin)
+
+
+def mean(samples: Sequence[np.ndarray]) -> Estimate:
+    """Of all values. Those of one sample are alike, so the interval counts samples, not values."""
+    return ratio([sample.sum(dtype=float) for sample in samples], [len(sample) for sample in samples])
+
+
+def share_change(changes: Sequence[np.ndarray]) -> Estimate:
+    """The mean of -1, 0 and 1. Samples that agree show no spread, yet a rare change may have been missed."""
+    change, unseen = mean(changes), 1 - (1 - CONFIDENCE) ** (1 / sum(map(len, changes)))
+    if change.low == change.high:
+        change = Estimate(change.value, change.value - unseen, change.value + unseen)
+    return change.clip(-1, 1)
+
+
+def share(successes: np.ndarray) -> Estimate:
+    """With Wilson's interval, which holds near 0 and 1 too."""
+    interval = stats.binomtest(int(successes.sum()), len(successes)).proportion_ci(CONFIDENCE, "wilson")
+    return Estimate(float(successes.mean()), float(interval.low), float(interval.high))

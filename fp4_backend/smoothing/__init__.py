@@ -1,0 +1,1 @@
+"""The scales that divide keys and multiply queries, and the file that holds measured ones."""

@@ -1,0 +1,151 @@
+"""`calibrate` and `eval` through the real engine, against Transformers.
+
+The model is the real one's first layers, with keys stretched 64 times.
+"""
+
+import json
+import math
+import shlex
+
+import pytest
+import torch
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.outlier_models import stretch
+from fp4_backend.evals.inputs import read_prose
+from fp4_backend.evals.lookup import Lookup
+from fp4_backend.integrations.vllm.local import ModelFacts
+from fp4_backend.smoothing.calibration import Calibration
+from fp4_backend.smoothing.scales import Rope, balance, channel_powers
+from tests.models import HAS_GPU, MODEL, run_command
+
+pytestmark = pytest.mark.engine
+
+LAYERS, SAMPLES, LENGTH = 4, 3, 96
+ENGINE = {"enforce_eager": True, "gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 1 << 28}
+
+
+class Attention:
+    """Stands in for Transformers' attention, to see its inputs or round them."""
+
+    def __init__(self, fp8=False):
+        self.fp8, self.powers = fp8, []
+
+    def __call__(self, module, query, key, value, mask, scaling, **_):
+        self.powers.append(torch.stack([*map(channel_powers, query.transpose(1, 2), key.transpose(1, 2))]).mean(0))
+        if self.fp8:
+            key, value = (x.clamp(-448, 448).to(torch.float8_e4m3fn).float() for x in (key, value))
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(query, key, value, is_causal=True, scale=scaling, enable_gqa=True).transpose(1, 2), None
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("eval")
+    model = AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=LAYERS)
+    stretch(model)
+    stretch(model)
+    model.save_pretrained(folder / "my model")
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder / "my model")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def transformers(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder / "my model", dtype=torch.float32)
+
+    @torch.no_grad()
+    def log_probs(tokens, attention):
+        AttentionInterface.register("stand_in", attention)
+        model.set_attn_implementation("stand_in")
+        return model(torch.tensor(tokens)).logits[:, :-1].log_softmax(-1)
+
+    return log_probs
+
+
+@pytest.fixture(scope="module")
+def facts():
+    return ModelFacts(8192, "bfloat16", AutoTokenizer.from_pretrained(MODEL))
+
+
+@pytest.fixture(scope="module")
+def prose(facts):
+    return torch.tensor(facts.encode(read_prose(None)[:9000])[: SAMPLES * LENGTH]).view(SAMPLES, -1).tolist()
+
+
+@pytest.fixture(scope="module")
+def calibrated(folder):
+    file, sizes = folder / "my scales.safetensors", ("--samples", SAMPLES, "--length", LENGTH)
+    engine = {name: value for name, value in ENGINE.items() if name != "enforce_eager"}
+    process = run_command("calibrate", folder / "my model", "-o", file, *sizes, "--engine-args", json.dumps(engine))
+    assert file.exists(), process.stderr[-5000:]
+    return file, process.stdout
+
+
+@pytest.fixture(scope="module")
+def evaluated(folder):
+    (folder / "problems.jsonl").write_text('{"question": "What is 2 + 2?", "answer": 4}\n' * 2)
+    (folder / "off.toml").write_text('smoothing = "off"')
+    sizes = f"--samples {SAMPLES} --length {LENGTH} --lookup-lengths 256 --lookup-samples 2 --max-tokens 4"
+    process = run_command(
+        *("eval", folder / "my model", *sizes.split(), "--gsm8k", folder / "problems.jsonl", "--parallel"),
+        *("--options", "{}", "--preset", folder / "off.toml"),
+        *("--json", folder / "report.json", "--plot", folder / "plot.png", "--max-kl-ratio", "2"),
+        *("--engine-args", json.dumps(ENGINE)),
+    )
+    assert (folder / "report.json").exists(), process.stderr[-5000:]
+    return process, json.loads((folder / "report.json").read_text())
+
+
+def figure(evaluated, task, cache, metric):
+    return evaluated[1]["tasks"][task]["figures"][cache][metric]["value"]
+
+
+def test_calibration_measures_what_transformers_computes(calibrated, transformers, prose):
+    file, printed = calibrated
+    transformers(prose, attention := Attention())
+    scales = Calibration.load(file).scales
+    assert len(scales) == LAYERS
+    for layer, powers in enumerate(attention.powers):
+        expected = balance(*Rope.describe(64, 64).pool(powers))
+        torch.testing.assert_close(scales[f"model.layers.{layer}.self_attn.attn"], expected, atol=0, rtol=0.03)
+    assert json.loads(shlex.split(printed.splitlines()[-1])[-1]) == {"fp4_backend": {"smoothing": str(file)}}
+
+
+def test_perplexity_is_that_of_transformers(evaluated, transformers, prose):
+    expected = -transformers(prose, Attention()).gather(2, torch.tensor(prose)[:, 1:, None]).mean().item()
+    for cache in "bf16", "fp4":
+        assert math.log(figure(evaluated, "perplexity", cache, "perplexity")) == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="on a GPU, FP8 attention rounds the queries too")
+def test_fp8s_divergence_is_that_of_transformers(evaluated, transformers, prose, facts):
+    lookup = Lookup(facts, facts.encode(read_prose(None)[:9000])[:512], [256], 2, seed=0, prefill=True)
+    answers = [(row, position - 1) for row, request in enumerate(lookup.requests) for position in request.scored]
+    for task, factor, tokens, scored in (
+        ("perplexity", 1.5, prose, ...),
+        ("lookup", 3, [request.tokens for request in lookup.requests], tuple(zip(*answers, strict=True))),
+    ):
+        exact, rounded = (transformers(tokens, Attention(fp8))[scored] for fp8 in (False, True))
+        kl = (exact.exp() * (exact - rounded)).sum(-1).mean().item()
+        assert 1 / factor < figure(evaluated, task, "fp8", "kl") / kl < factor  # in BF16, other values round up
+
+
+def test_smoothing_repairs_stretched_keys(evaluated):
+    caches = evaluated[1]["caches"]
+    assert [cache["smoothing"] for cache in caches.values()] == [[], [], ["weights"], ["off"]]
+    _, fp8, weights, unsmoothed = caches
+    kl = {cache: figure(evaluated, "perplexity", cache, "kl") for cache in (fp8, weights, unsmoothed)}
+    assert 0 < kl[weights] < min(kl[fp8], kl[unsmoothed] / 5)
+
+
+def test_the_gate_sets_the_exit_status_and_everything_is_reported(evaluated, folder):
+    process, report = evaluated
+    unsmoothed = f"fp4 preset={folder / 'off.toml'}"
+    assert {gate["cache"] for gate in report["gates"] if not gate["passed"]} == {unsmoothed}
+    assert (process.returncode, report["passed"], report["report"], report["version"]) == (3, False, "eval", 1)
+    assert list(report["tasks"]) == ["perplexity", "lookup", "gsm8k"]
+    assert process.stdout.startswith(str(folder / "my model"))
+    assert f"FAILED --max-kl-ratio 2: {unsmoothed}" in process.stdout
+    assert "fp4: 100%" in process.stderr
+    assert (folder / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,164 @@
+"""The tasks, the report and the gates, on answers whose figures are known."""
+
+import json
+import math
+import random
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from fp4_backend.evals import gates, plot, report, samples
+from fp4_backend.evals.caches import our_caches
+from fp4_backend.evals.evaluation import Evaluation
+from fp4_backend.evals.gsm8k import Gsm8k, Problem
+from fp4_backend.evals.haystack import make_haystack
+from fp4_backend.evals.lookup import Lookup
+from fp4_backend.evals.perplexity import Perplexity
+from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES
+from fp4_backend.integrations.vllm.local import ModelFacts
+from tests.evals.predictions import predict
+from tests.models import MODEL, filler
+
+PROBLEMS = [Problem(f"What is {number} + 1?", f"#### {number + 1}", number + 1) for number in range(12)]
+OURS = "fp4 preset=$\\odd$.toml"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return ModelFacts(8192, "bfloat16", AutoTokenizer.from_pretrained(MODEL))
+
+
+@given(length=st.integers(256, 3000), seed=st.integers(0, 99))
+def test_a_haystack_asks_for_codes_that_it_gave_once_and_far_back(model, length, seed):
+    haystack = make_haystack(model.tokenizer, [1], model.encode(filler(20)), length, random.Random(seed))
+    assert (len(haystack.tokens), haystack.tokens[0]) == (length, 1)
+    decode, fact = model.tokenizer.decode, r"The code of the (\w+) (\w+) is (\d{5})\."
+    facts = re.findall(fact, decode(haystack.tokens[: haystack.context_length - 64]))
+    asked = re.findall(fact, decode(haystack.tokens[haystack.context_length :]))
+    assert len({fact[:2] for fact in facts}) == len(facts) == 2 * len(asked) >= 6
+    for question, (adjective, noun, code) in zip(haystack.questions, asked, strict=True):
+        assert decode([haystack.tokens[position] for position in question.positions]) == code
+        assert (adjective, noun, code) in facts
+        assert any(other[1] == noun and other not in asked for other in facts)
+        start = round(question.depth * (haystack.context_length - 64))
+        assert decode(haystack.tokens[start : start + 16]).startswith(f"\nThe code of the {adjective} {noun} is")
+
+
+def test_sizes_fit_the_model():
+    sizes = GPU_SIZES.fitted({}, 1024)
+    assert (sizes.length, sizes.lookup_lengths) == (1024, [512, 1024])
+    assert GPU_SIZES.fitted({}, 131072).lookup_lengths == [16384, 32768, 65536, 131072]
+    assert CPU_SIZES.fitted({}, 8192).lookup_lengths == [256]
+    assert CPU_SIZES.fitted({"max_length": 1024}, 8192).lookup_lengths == [512, 1024]
+    for sizes in {"length": 2048}, {"max_length": 2048}, {"lookup_lengths": [256, 2048]}:
+        with pytest.raises(ValueError, match="2048 is beyond the"):
+            GPU_SIZES.fitted(sizes, 1024)
+
+
+def test_a_short_text_gives_what_it_has_and_says_so(model, capsys):
+    assert samples.cut_samples(model, list(range(250)), 4, 100) == [list(range(100)), list(range(100, 200))]
+    assert "gives 2 x 100 tokens, not 4 x 100" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="give a longer --text"):
+        samples.tokenize(model, "Too short.", 1000)
+
+
+def test_examples_are_never_asked_and_give_way_to_the_length(model):
+    task = Gsm8k(model, PROBLEMS, count=99, shots=4, max_tokens=10, max_length=1000)
+    assert len(task.requests) == 8
+    assert model.tokenizer.decode(task.requests[0].prompt).endswith("#### 12\n\nQuestion: What is 0 + 1?\nAnswer:")
+    assert Gsm8k(model, PROBLEMS, 99, 4, 10, max_length=50).shots == 1
+    with pytest.raises(ValueError, match="lower --max-tokens"):
+        Gsm8k(model, PROBLEMS, 99, 4, 100, max_length=50)
+
+
+def confident(request, margin, wrong=()):
+    """A model that gives each right token `margin`, and prefers token 0 at the `wrong` positions."""
+    targets = torch.tensor([request.tokens[position] for position in request.scored])
+    logits = torch.linspace(0, -1e-3, 300).repeat(len(targets), 1).scatter(1, targets[:, None], margin)
+    logits[[position in wrong for position in request.scored], 0] = 2 * margin
+    return predict(logits, targets)
+
+
+@pytest.fixture(scope="module")
+def evaluation(model):
+    margins = {"bf16": 5.0, "fp8": 4.0, OURS: 4.5}
+    prose = Perplexity([list(range(start, start + 100)) for start in (1, 101)])
+    lookup = Lookup(model, model.encode(filler(20)), [1280, 2560], 2, seed=0, prefill=True)
+    shallow = [
+        {question.positions[-1] for question in haystack.questions if question.depth < 0.25}
+        for haystack in lookup.haystacks
+    ]
+    arithmetic = Gsm8k(model, PROBLEMS, 10, 0, 10, 1000)
+    found = {
+        label: [
+            confident(request, margin, wrong if label == OURS else ())
+            for request, wrong in zip(lookup.requests, shallow, strict=True)
+        ]
+        for label, margin in margins.items()
+    }
+    tasks = {
+        "perplexity": prose.summarize({k: [confident(r, m) for r in prose.requests] for k, m in margins.items()}),
+        "lookup": lookup.summarize(found),
+        "gsm8k": arithmetic.summarize({"bf16": ["1", "2", *"0" * 8], "fp8": ["1"] * 10, OURS: [""] * 10}),
+    }
+    caches = {label: {"backend": "B", "smoothing": [], "options": label == OURS} for label in margins}
+    return Evaluation("a\nmodel", {"dtype": "bfloat16", "device": "CPU"}, caches, tasks, {})
+
+
+def test_perplexity_figures(evaluation):
+    figures = evaluation.tasks["perplexity"].figures
+    p, q = (math.exp(margin) / (math.exp(margin) + 299) for margin in (5, 4.5))
+    assert figures["bf16"]["perplexity"].value == pytest.approx(1 / p, rel=1e-3)
+    assert figures[OURS]["perplexity_change"].value == pytest.approx(p / q - 1, rel=1e-3)
+    kl = p * math.log(p / q) + (1 - p) * math.log((1 - p) / (1 - q))
+    assert figures[OURS]["kl"].value == pytest.approx(kl, rel=1e-2)
+    assert figures[OURS]["kl_ratio"].value == pytest.approx(kl / figures["fp8"]["kl"].value, rel=1e-2)
+
+
+def test_one_wrong_token_loses_a_question_in_its_own_depth(evaluation):
+    lookup = evaluation.tasks["lookup"]
+    assert [figures[OURS]["score"].value for figures in lookup.breakdowns["depth"].values()] == [0, 1, 1, 1]
+    assert lookup.figures[OURS]["score_change"].value == lookup.figures[OURS]["score"].value - 1 < -0.15
+    assert (lookup.within_reference_interval("fp8"), lookup.within_reference_interval(OURS)) == (True, False)
+
+
+def test_gates_judge_our_rows_on_the_tasks_that_are_evidence(evaluation):
+    limits = {"--max-kl": 1, "--max-kl-ratio": 0.5, "--min-top-token": 0.99, "--max-score-drop": 0.1}
+    verdicts = [(verdict.gate, verdict.task, verdict.passed) for verdict in gates.judge(limits, evaluation)]
+    assert verdicts == [
+        ("--max-kl", "perplexity", True),
+        ("--max-kl-ratio", "perplexity", True),
+        ("--max-kl-ratio", "lookup", False),
+        ("--min-top-token", "perplexity", True),
+        ("--max-score-drop", "lookup", False),
+    ]
+    (verdict,) = gates.judge({"--max-score-drop": 0.9}, replace(evaluation, tasks={"gsm8k": evaluation.tasks["gsm8k"]}))
+    assert (verdict.task, verdict.passed) == (None, False)
+
+
+def test_nan_predictions_fail_the_gates_and_leave_valid_json(evaluation, tmp_path):
+    prose = Perplexity([list(range(1, 101))])
+    answers = {label: [confident(prose.requests[0], 5.0 - index)] for index, label in enumerate(evaluation.caches)}
+    answers[OURS][0].logprobs[50] = math.nan
+    broken = replace(evaluation, tasks={"perplexity": prose.summarize(answers)})
+    verdicts = gates.judge({"--max-kl": 1e9, "--max-kl-ratio": 1e9, "--max-perplexity-increase": 0.9}, broken)
+    assert [verdict.passed for verdict in verdicts] == [False] * 3
+    data = json.loads(json.dumps(report.as_data(broken, verdicts), allow_nan=False))
+    assert (data["passed"], data["tasks"]["perplexity"]["figures"][OURS]["kl"]["value"]) == (False, None)
+    plot.save_plot(broken, tmp_path / "plot.png")
+
+
+def test_the_table_and_the_plot_keep_labels_as_text(evaluation, tmp_path):
+    table = report.render(evaluation, gates.judge({"--max-score-drop": 0.1}, evaluation))
+    assert table.startswith("a\\nmodel in bfloat16")
+    assert f"Scores outside bf16's interval: {OURS}." in table
+    assert "These scores are no evidence: bf16 itself scores 20% or less." in table
+    assert f"FAILED --max-score-drop 10.00%: {OURS}" in table
+    plot.save_plot(evaluation, tmp_path / "plot.svg")
+    assert OURS in (tmp_path / "plot.svg").read_text()
+    assert list(our_caches([{}, {"ring_tokens": 64}])) == ["fp4", "fp4 ring_tokens=64"]
