@@ -61,6 +61,8 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         (["eval", "any", "--tasks", "gsm8k", "--max-kl", "1"], "--max-kl has nothing to judge; add perplexity"),
         (["eval", "any", "--tasks", "lookup", "--gsm8k", "a.jsonl"], "--gsm8k would go unused"),
         (["eval", "any", "--tasks", "lookup", "--engine-args", '{"speculative_config": {}}'], "leave it out"),
+        (["eval", "any", "--text", "./a.json", "--json", "a.json"], "--json would overwrite the input"),
+        (["calibrate", "."], "choose an --output elsewhere"),
         (["calibrate", "any", "--length", "10"], "--length must be at least 80"),
         (["bench", "decode", "--head-size", "96"], "head size 96 is not supported"),
         (["bench", "decode", "--heads", "9"], "must be a multiple of --kv-heads 8"),

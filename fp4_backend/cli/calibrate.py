@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 from fp4_backend.cli import arguments as kinds
@@ -44,6 +45,8 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{str(output)!r} exists and is no calibration file; choose another --output")
     if output.exists() and not arguments.force:
         raise ValueError(f"{str(output)!r} exists; pass --force to replace it, or choose another --output")
+    if output.parent.resolve() == Path(arguments.model).resolve():
+        raise ValueError("vLLM would load a file in the model's folder as weights; choose an --output elsewhere")
     prose = inputs.read_prose(arguments.text)
     memory = local.prepare(arguments.model, "MODEL")
     model = local.describe_model(arguments.model, arguments.engine_args)

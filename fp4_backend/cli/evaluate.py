@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from fp4_backend.cli import arguments as kinds
@@ -44,10 +45,10 @@ def add_command(commands: Any) -> None:
         ("problems", kinds.positive, "GSM8K problems"),
         ("shots", kinds.whole, "worked examples before each"),
         ("max_tokens", kinds.positive, "tokens in an answer"),
-        ("max_length", kinds.token_count, "the longest context of any task"),
     ):
-        defaults = " / ".join(str(getattr(each, name) or "the model's") for each in (GPU_SIZES, CPU_SIZES))
+        defaults = f"{getattr(GPU_SIZES, name)} / {getattr(CPU_SIZES, name)}"
         sizes.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=f"{meaning} ({defaults})")
+    sizes.add_argument("--max-length", type=kinds.token_count, metavar="N", help="of any context (the model's limit)")
     sizes.add_argument(
         "--lookup-lengths",
         type=kinds.token_count,
@@ -73,6 +74,9 @@ def _run(arguments: argparse.Namespace) -> int:
     check_applicable(limits, arguments.tasks or TASKS)
     if arguments.gsm8k and "gsm8k" not in (arguments.tasks or TASKS):
         raise ValueError("--gsm8k would go unused; add gsm8k to --tasks")
+    sources = {Path(source).expanduser().resolve() for source in (arguments.text, arguments.gsm8k) if source}
+    if arguments.json and arguments.json.resolve() in sources:
+        raise ValueError(f"--json would overwrite the input {str(arguments.json)!r}; choose another path")
     from fp4_backend.evals import plot, report
     from fp4_backend.evals.evaluation import Settings, evaluate
 

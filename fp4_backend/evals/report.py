@@ -34,7 +34,7 @@ COLUMNS = {
     "perplexity_change": Column("change, %", "+.2f", 100),
     "score": Column("score, %", ".1f", 100),
     "score_change": Column("change, points", "+.1f", 100),
-    "kl": Column("KL, nats", ".4f"),
+    "kl": Column("KL, nats", ".5f"),
     "kl_ratio": Column("KL / FP8's", ".2f"),
     "same_top_token": Column("same top token, %", ".1f", 100),
 }
