@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
@@ -25,5 +26,6 @@ def measure_each(measure: Callable[[str], Result], backends: list[str], *, toget
         futures = {backend: pool.submit(measure, backend) for backend, pool in pools.items()}
         for backend, future in futures.items():
             results[backend] = future.result()
+            print(f"{backend} is done: {results[backend]!s:.200}", file=sys.stderr)  # in case a later one fails
             pools[backend].shutdown()  # waits for the process, and so frees its GPU memory
     return results

@@ -3,11 +3,14 @@
 import multiprocessing
 import os
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from tqdm import tqdm
 
 from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
 from fp4_backend.evals.figures import FP8
@@ -75,7 +78,7 @@ def run_engines(
     context, runs = multiprocessing.get_context("forkserver"), {}
     context.set_forkserver_preload([names.LLM_MODULE])  # takes ten seconds, and leaves CUDA untouched
     for group in [labels] if parallel else [[label] for label in labels]:
-        pools = {label: ProcessPoolExecutor(1, context, _silence_stdout) for label in group}
+        pools = {label: ProcessPoolExecutor(1, context, _set_up_process) for label in group}
         others = set(multiprocessing.active_children())
         futures = {
             label: pool.submit(run_engine, label, arguments[label], requests, line)
@@ -95,5 +98,6 @@ def run_engines(
     return {label: runs[label] for label in arguments}
 
 
-def _silence_stdout() -> None:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+def _set_up_process() -> None:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # stdout is for the report
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a terminated process would leak

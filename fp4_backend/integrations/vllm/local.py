@@ -84,7 +84,8 @@ def explained(what_failed: str) -> Iterator[None]:
     except Exception as error:
         if os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG":
             raise
-        raise ValueError(f"{what_failed}: {' '.join(str(error).split()) or type(error).__name__}") from None
+        cause = " ".join(str(error).partition(" [type=")[0].split())  # pydantic goes on to list every argument
+        raise ValueError(f"{what_failed}: {cause or type(error).__name__}") from None
 
 
 def merge_arguments(ours: dict[str, Any], users: dict[str, Any], reserved: dict[str, Any]) -> dict[str, Any]:
