@@ -3,12 +3,11 @@
 python -m tests.integrations.smoothing_runs CASES REPORT
 """
 
-import gc
 import json
 import sys
 from pathlib import Path
 
-from vllm import LLM, SamplingParams
+from vllm import LLM, ModelRegistry, SamplingParams
 
 from fp4_backend.integrations.vllm.local import our_layers
 
@@ -19,6 +18,10 @@ def read_smoothing(worker):
 
 
 def load(arguments):
+    # Given the class itself, vLLM does not start a process to inspect it.
+    (architecture,) = json.loads(Path(arguments["model"], "config.json").read_text())["architectures"]
+    for name in {architecture, "TransformersForCausalLM"} & set(ModelRegistry.models):
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     small = {"max_model_len": 128, "max_num_seqs": 1, "kv_cache_memory_bytes": 1 << 24, "gpu_memory_utilization": 0.02}
     try:
         llm = LLM(attention_backend="FP4_STREAM", skip_tokenizer_init=True, enforce_eager=True, **small, **arguments)
@@ -36,4 +39,3 @@ if __name__ == "__main__":
     for name, arguments in json.loads(cases.read_text()).items():
         results[name] = load(arguments)
         report.write_text(json.dumps(results))
-        gc.collect()

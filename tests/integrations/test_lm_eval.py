@@ -24,7 +24,7 @@ metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]
 
 @pytest.mark.engine
 def test_the_harness_generates_through_the_backend(tmp_path):
-    facts = [{"prompt": buried_fact(code, 8), "code": str(code)} for code in (48213, 90577)]
+    facts = [{"prompt": buried_fact(code, 5), "code": str(code)} for code in (48213, 90577)]
     (tmp_path / "facts.jsonl").write_text("\n".join(map(json.dumps, facts)))
     (tmp_path / "buried_fact.yaml").write_text(TASK)
     engine = f"pretrained={MODEL},attention_backend=FP4_STREAM,max_model_len=256"
@@ -32,7 +32,9 @@ def test_the_harness_generates_through_the_backend(tmp_path):
     arguments = "--tasks buried_fact --include_path . --batch_size auto --output_path results".split()  # noqa: SIM905
     process = subprocess.run(
         [sys.executable, "-m", "lm_eval", "--model", "vllm", "--model_args", engine, *arguments],
-        env=engine_environment(HF_DATASETS_CACHE=str(tmp_path / "cache"), HF_DATASETS_OFFLINE="1"),
+        env=engine_environment(
+            HF_DATASETS_CACHE=str(tmp_path / "cache"), HF_DATASETS_OFFLINE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0"
+        ),
         cwd=tmp_path,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

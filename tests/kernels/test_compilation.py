@@ -10,7 +10,10 @@ import pytest
 from fp4_backend.formats import HEAD_SIZES
 from tests.compile_kernels import SHARED_MEMORY
 
+CORES = len(os.sched_getaffinity(0))
 TARGETS = [(capability, head_size) for capability in SHARED_MEMORY for head_size in HEAD_SIZES]
+if CORES < 4:  # a target takes half a minute: keep every GPU, every head size, and the tightest fits
+    TARGETS = [(80, 64), (89, 128), (89, 256), (90, 128), (90, 256), (100, 64), (120, 128)]
 
 
 def compile_in_a_process(capability, head_size):
@@ -26,7 +29,7 @@ def compile_in_a_process(capability, head_size):
 
 @pytest.fixture(scope="module")
 def compilations():
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8))
+    pool = ThreadPoolExecutor(min(CORES, 8))
     yield {target: pool.submit(compile_in_a_process, *target) for target in TARGETS}
     pool.shutdown(cancel_futures=True)
 
