@@ -88,7 +88,7 @@ def drift_figures(drifts: Mapping[str, list[Drift]]) -> Figures:
     for label, texts in drifts.items():
         figures[label] = {
             "kl": stats.mean([text.kl for text in texts]).clip(0),
-            "same_top_token": stats.mean([text.same_top for text in texts]).clip(0, 1),
+            "same_top_token": stats.rate([text.same_top for text in texts]).clip(0),
         }
         if label != FP8 and FP8 in drifts:
             ours, theirs = ([text.kl.sum() for text in drifts[side]] for side in (label, FP8))
@@ -102,7 +102,7 @@ def score_figures(correct: Mapping[str, list[np.ndarray]]) -> Figures:
     figures = {label: {"score": stats.share(np.concatenate(groups))} for label, groups in correct.items()}
     for label in others:
         changes = [ours.astype(int) - theirs for ours, theirs in zip(correct[label], correct[reference], strict=True)]
-        figures[label]["score_change"] = stats.share_change(changes)
+        figures[label]["score_change"] = stats.rate(changes)
     return figures
 
 

@@ -44,12 +44,12 @@ def mean(samples: Sequence[np.ndarray]) -> Estimate:
     return ratio([sample.sum(dtype=float) for sample in samples], [len(sample) for sample in samples])
 
 
-def share_change(changes: Sequence[np.ndarray]) -> Estimate:
-    """The mean of -1, 0 and 1. Samples that agree show no spread, yet a rare change may have been missed."""
-    change, unseen = mean(changes), 1 - (1 - CONFIDENCE) ** (1 / sum(map(len, changes)))
-    if change.low == change.high:
-        change = Estimate(change.value, change.value - unseen, change.value + unseen)
-    return change.clip(-1, 1)
+def rate(events: Sequence[np.ndarray]) -> Estimate:
+    """The mean of -1, 0 and 1. Samples that agree show no spread, yet a rare event may have been missed."""
+    found, unseen = mean(events), 1 - (1 - CONFIDENCE) ** (1 / sum(map(len, events)))
+    if found.low == found.high:
+        found = Estimate(found.value, found.value - unseen, found.value + unseen)
+    return found.clip(-1, 1)
 
 
 def share(successes: np.ndarray) -> Estimate:

@@ -30,7 +30,8 @@ def test_one_sample_has_no_interval_and_nothing_is_divided_by_zero():
 
 def test_shares_keep_an_interval_at_the_extremes():
     assert stats.share(np.ones(10, bool)).low == pytest.approx(0.7225, abs=1e-4)
-    assert stats.share_change(np.zeros((100, 1))).high == pytest.approx(0.0295, abs=1e-4)
+    assert stats.rate(np.zeros((100, 1))).high == pytest.approx(0.0295, abs=1e-4)
+    assert stats.rate(np.ones((2, 50), bool)).low == pytest.approx(0.9705, abs=1e-4)
 
 
 @given(seed=st.integers(0, 99), noise=st.sampled_from([0.01, 0.3, 5]))
