@@ -66,6 +66,11 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         (["calibrate", "any", "--length", "10"], "--length must be at least 80"),
         (["bench", "decode", "--head-size", "96"], "head size 96 is not supported"),
         (["bench", "decode", "--heads", "9"], "must be a multiple of --kv-heads 8"),
+        (["bench", "decode", "--queries", "9"], "--queries must be from 1 to 8"),
+        (["bench", "decode", "--queries", "4", "--shapes", "2x3-9"], "shorter than --queries 4"),
+        (["bench", "decode", "--soft-cap", "0"], "leave it out for no cap"),
+        (["bench", "decode", "--shapes", "999999999x1"], "more than 16384 requests"),
+        (["bench", "decode", "--json", "a.png", "--plot", "a.png"], "--plot would overwrite --json"),
         pytest.param(["bench", "decode"], "no GPU was found", marks=pytest.mark.skipif(HAS_GPU, reason="has a GPU")),
     ],
 )
@@ -79,6 +84,8 @@ def test_impossible_requests_get_one_line(arguments, message, capsys):
     ("arguments", "message"),
     [
         (["bench", "decode", "--shapes", "0x4k"], "write it like 64x4096"),
+        (["bench", "decode", "--shapes", "4x8k-1k"], "put the shorter length first"),
+        (["bench", "decode", "--peers", "fa4"], "invalid choice"),
         (["generate", "Hello", "--max-tokens", "-1"], "not a positive whole number"),
         (["eval", "any", "--min-top-token", "95"], "write a share like 2% or 0.02"),
         (["eval", "any", "--max-kl", "nan"], "not a number of at least 0"),
@@ -99,11 +106,3 @@ def test_calibrate_never_overwrites_another_file(tmp_path, capsys):
     assert main(["calibrate", "any", "--output", str(weights), "--force"]) == 1
     assert "is no calibration file" in capsys.readouterr().err
     assert weights.read_bytes() == b"weights"
-
-
-@pytest.mark.gpu
-def test_bench_decode_computes_what_its_peer_does(tmp_path):
-    assert main(["bench", "decode", "--shapes", "2X1K", "3x1", "--json", str(tmp_path / "bench.json")]) == 0
-    long, single = json.loads((tmp_path / "bench.json").read_text())["results"]
-    assert (long["batch"], long["context"]) == (2, 1024)
-    assert single["relative_error"] < 0.02 < long["relative_error"] < 0.15

@@ -1,148 +1,150 @@
-"""One layer's decode attention beside vLLM's FlashAttention, on the same keys, values and pages."""
+"""One layer's decode attention beside FlashAttention and FlashInfer, on the same keys, values and pages."""
 
-from dataclasses import dataclass, replace
+import math
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 
 import torch
 
-from fp4_backend import formats
-from fp4_backend.bench.timing import Contender, copies_to_overflow_l2, median_microseconds
-from fp4_backend.cache import PagedCache, RingIndex
-from fp4_backend.integrations.vllm import names
-from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.ops.paged import paged_append, paged_attention, plan_ring
+from fp4_backend.bench import flash_attention, flash_infer
+from fp4_backend.bench.contender import Entry
+from fp4_backend.bench.decode_report import HEADER, DecodeResult, Measurement
+from fp4_backend.bench.flash_attention import flash_attention_version
+from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, FP8, NVFP4, OURS, PEERS, XQA_FP8
+from fp4_backend.bench.ours import OurStep, served_cache
+from fp4_backend.bench.shapes import Shape, evened
+from fp4_backend.bench.timing import Recording, time_in_turns
+from fp4_backend.bench.workload import Attention, Heads, Workload
+from fp4_backend.integrations.vllm.messages import cause_of
 
-HEADER = (
-    f"{'batch x context':>16} {'FP4, us':>9} {'TB/s':>5} {'+ append':>9} {'plan':>5} "
-    f"{'FA BF16':>9} {'speed-up':>8} {'FA FP8':>9} {'speed-up':>8} {'error':>6}"
-)
+__all__ = [
+    "HEADER",
+    "Attention",
+    "DecodeResult",
+    "Heads",
+    "bench_decode",
+    "bench_shape",
+    "check_fits",
+    "flash_attention_version",
+    "served_cache",
+]
 
-
-@dataclass(frozen=True)
-class Heads:
-    query: int
-    kv: int
-    size: int
-
-    def __post_init__(self) -> None:
-        formats.check_head_size(self.size)
-        if self.query % self.kv:
-            raise ValueError(f"--heads {self.query} must be a multiple of --kv-heads {self.kv}")
-
-
-@dataclass(frozen=True)
-class DecodeResult:
-    batch: int
-    context: int
-    attention_us: float  # from the unrotated query to the output, every launch counted
-    with_append_us: float
-    plan_us: float  # once a step, for all layers
-    terabytes_per_second: float
-    flash_bf16_us: float
-    flash_fp8_us: float | None  # FlashAttention-3 only
-    relative_error: float  # from FlashAttention's BF16 output; Gaussian values give about 0.11
-
-    def render(self) -> str:
-        peers = " ".join(
-            f"{time:9.1f} {time / self.attention_us:7.2f}x" if time else f"{'-':>9} {'-':>8}"
-            for time in (self.flash_bf16_us, self.flash_fp8_us)
-        )
-        return (
-            f"{f'{self.batch} x {self.context}':>16} {self.attention_us:9.1f} {self.terabytes_per_second:5.2f} "
-            f"{self.with_append_us:9.1f} {self.plan_us:5.1f} {peers} {self.relative_error:6.3f}"
-        )
-
-
-def flash_attention_version() -> int:
-    if not torch.cuda.is_available():
-        raise ValueError("bench decode times GPU kernels, and no GPU was found; `fp4-backend doctor` says more")
-    return 3 if torch.cuda.get_device_capability()[0] == 9 else 2
+_ENTER: dict[str, Callable[[Workload], Entry]] = {
+    BF16: partial(flash_attention.enter, dtype=torch.bfloat16),
+    FP8: partial(flash_attention.enter, dtype=torch.float8_e4m3fn),
+    XQA_FP8: flash_infer.enter_xqa,
+    NVFP4: flash_infer.enter_nvfp4,
+}
+_REASON_CHARACTERS = 400  # a failed build quotes its whole log
+_ATTENTION, _WITH_APPEND, _PLANS, _UNIFORM = ((OURS, part) for part in ("default", "with append", "plans", "uniform"))
 
 
 def bench_decode(requests: int, context: int, heads: Heads) -> DecodeResult:
+    """Equal lengths, beside the peers that need no compiling."""
+    return bench_shape(Shape.uniform(requests, context), heads, Attention(), (BF16, FP8))
+
+
+def bench_shape(
+    shape: Shape, heads: Heads, attention: Attention, peers: Sequence[str] = PEERS, device: str = "cuda"
+) -> DecodeResult:
+    attention.check(shape)
     try:
-        with torch.device("cuda"):
-            return _bench(requests, context, heads)
+        return _bench(shape, Workload.draw(shape.lengths(), heads, attention, device), peers)
     except torch.OutOfMemoryError:
-        raise ValueError(f"{requests} x {context} does not fit this GPU's free memory; pass smaller --shapes") from None
+        raise _too_large(shape) from None
 
 
-def served_cache(num_pages: int, heads: Heads, requests: int) -> PagedCache:
-    """With the work that the default preset does. Gaussian keys have no outliers, so their scales are 1."""
-    ring, scales = RingIndex.allocate(requests, device="cuda"), torch.ones(heads.kv, heads.size, device="cuda")
-    return PagedCache.allocate(num_pages, heads.kv, heads.size, ring, smoothing=scales, refit_keys=True)
+def check_fits(shape: Shape, heads: Heads, attention: Attention) -> None:
+    """Filling our cache takes the BF16 one and a copy of it."""
+    bf16_bytes = sum(map(attention.tokens_seen, shape.lengths())) * heads.kv * 4 * heads.size
+    if 2 * bf16_bytes > torch.cuda.mem_get_info()[0]:
+        raise _too_large(shape)
 
 
-def _bench(requests: int, context: int, heads: Heads) -> DecodeResult:
-    torch.manual_seed(0)
-    num_pages = requests * -(-context // formats.PAGE_TOKENS)
-    table = torch.randperm(num_pages, dtype=torch.int32).view(requests, -1)
-    plain = torch.randn(2, num_pages, formats.PAGE_TOKENS, heads.kv, heads.size, dtype=torch.bfloat16)
-    query = torch.randn(requests, heads.query, heads.size, dtype=torch.bfloat16)
-    prefill = PagedBatch.from_lengths([context - 1] * requests, [context - 1] * requests, table)
-    batch = PagedBatch.from_lengths([1] * requests, [context] * requests, table)
+def _too_large(shape: Shape) -> ValueError:
+    return ValueError(f"{shape} does not fit this GPU's free memory; pass smaller --shapes")
 
-    cache = served_cache(num_pages, heads, requests)
-    for step in prefill, batch:
-        key, value = plain.flatten(1, 2)[:, step.slots]
-        plan_ring(cache.ring, step)
-        paged_append(key, value, cache, step)
-    copies = copies_to_overflow_l2(cache.pages.numel())
-    caches = [replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone()) for _ in range(copies)]
 
-    def attend(cache: PagedCache) -> torch.Tensor:
-        return paged_attention(query, cache, batch)
+class _Race:
+    """The recordings that are timed together, and what is known of each contender."""
 
-    def append_and_attend(cache: PagedCache) -> torch.Tensor:
-        paged_append(key, value, cache, batch)
-        return attend(cache)
+    def __init__(self, work: Workload) -> None:
+        self.recordings: dict[tuple[str, str], Recording] = {}
+        self.errors: dict[tuple[str, str], float | None] = {}
+        self.entries: dict[str, Entry] = {}
+        self.failures: dict[str, str] = {}
+        self.exact: torch.Tensor | None = None
+        with self.excusing(BF16):
+            self.exact = flash_attention.exact_output(work).float()
 
-    exact = _flash_attention(query, batch, 0, plain).float()
-    relative_error = ((attend(cache) - exact).norm() / exact.norm()).item()
-    on_hopper = flash_attention_version() == 3
-    bf16 = _flash_contenders(query, plain, batch, torch.bfloat16)
-    fp8 = _flash_contenders(query, plain, batch, torch.float8_e4m3fn) if on_hopper else {}
-    ours: dict[str, Contender] = {
-        "attention": (attend, caches),
-        "with append": (append_and_attend, caches),
-        "plan": (partial(plan_ring, batch=batch), [cache.ring]),
-    }
-    times = median_microseconds(ours | bf16 | fp8)
+    @contextmanager
+    def excusing(self, peer: str) -> Iterator[None]:
+        try:
+            with redirect_stdout(sys.stderr):
+                yield
+        except Exception as error:  # a peer's compiler and checks raise all kinds
+            self.failures.setdefault(peer, textwrap.shorten(cause_of(error), _REASON_CHARACTERS))
+
+    def record(self, name: str, entry: Entry, setting: str) -> None:
+        """The error is that of a replay, so it vouches for the launches that are timed."""
+        call = entry.settings[setting]
+        recording = Recording(call, entry.caches)
+        output = call(entry.caches[0]).zero_()
+        recording.microseconds()
+        error = None if self.exact is None else ((output - self.exact).norm() / self.exact.norm()).item()
+        if error is not None and not math.isfinite(error):
+            raise ValueError(f"the output of {name} is not finite")
+        self.recordings[name, setting] = recording
+        self.errors[name, setting], self.entries[name] = error, entry
+
+    def add_peer(self, name: str, enter: Callable[[], Entry]) -> None:
+        with self.excusing(name):
+            entry = enter()
+            for setting in entry.settings:
+                with self.excusing(name):
+                    self.record(name, entry, setting)
+
+    def fastest(self, name: str, times: dict[tuple[str, str], float]) -> Measurement:
+        entry = self.entries[name]
+        time, setting = min((times[name, setting], setting) for setting in entry.settings if (name, setting) in times)
+        return Measurement(time, entry.bytes_read / time / 1e6, self.errors[name, setting], setting)
+
+
+def _bench(shape: Shape, work: Workload, peers: Sequence[str]) -> DecodeResult:
+    race, ours, uniform = _Race(work), OurStep(work), None
+    race.record(OURS, Entry({_ATTENTION[1]: ours.attend}, ours.caches, ours.bytes_read), _ATTENTION[1])
+    race.recordings[_WITH_APPEND] = Recording(ours.append_and_attend, ours.caches)
+    race.recordings[_PLANS] = Recording(ours.make_plans, ours.caches[:1])
+    if len(set(work.lengths)) > 1:
+        uniform = OurStep(Workload.draw(evened(work.lengths), work.heads, work.attention, work.query.device))
+        race.recordings[_UNIFORM] = Recording(uniform.attend, uniform.caches)
+    for peer in peers:
+        race.add_peer(peer, partial(_ENTER[peer], work))
+    if BF16 in race.entries:
+        race.add_peer(BF16_WITH_WRITE, partial(flash_attention.with_write, work, race.entries[BF16]))
+
+    times = time_in_turns(race.recordings)
+    found = {name: race.fastest(name, times) for name in race.entries}
+    bandwidth = found[OURS].terabytes_per_second
     return DecodeResult(
-        batch=requests,
-        context=context,
-        attention_us=times["attention"],
-        with_append_us=times["with append"],
-        plan_us=times["plan"],
-        terabytes_per_second=requests * context * heads.kv * formats.token_bytes(heads.size) / times["attention"] / 1e6,
-        flash_bf16_us=min(times[name] for name in bf16),
-        flash_fp8_us=min((times[name] for name in fp8), default=None),
-        relative_error=relative_error,
-    )
-
-
-def _flash_contenders(
-    query: torch.Tensor, plain: torch.Tensor, batch: PagedBatch, dtype: torch.dtype
-) -> dict[str, Contender]:
-    """With its automatic split, and with the 32 that vLLM uses under CUDA graphs."""
-    caches = [plain.to(dtype, copy=True) for _ in range(copies_to_overflow_l2(plain.numel() * dtype.itemsize))]
-    return {
-        f"{dtype} in {splits} splits": (partial(_flash_attention, query.to(dtype), batch, splits), caches)
-        for splits in ((0, 32) if flash_attention_version() == 3 else (0,))
-    }
-
-
-def _flash_attention(query: torch.Tensor, batch: PagedBatch, splits: int, cache: torch.Tensor) -> torch.Tensor:
-    return names.flash_attn_varlen_func(
-        query,
-        cache[0],
-        cache[1],
-        max_seqlen_q=1,
-        cu_seqlens_q=batch.query_offsets,
-        max_seqlen_k=batch.max_kv_len,
-        seqused_k=batch.kv_lens,
-        causal=True,
-        block_table=batch.page_table,
-        fa_version=flash_attention_version(),
-        num_splits=splits,
+        batch=len(work.lengths),
+        context=round(sum(work.lengths) / len(work.lengths)),
+        attention_us=times[_ATTENTION],
+        with_append_us=times[_WITH_APPEND],
+        plan_us=times[_PLANS],
+        terabytes_per_second=bandwidth,
+        flash_bf16_us=found[BF16].microseconds if BF16 in found else None,
+        flash_fp8_us=found[FP8].microseconds if FP8 in found else None,
+        relative_error=found[OURS].relative_error,
+        shape=str(shape),
+        tokens=sum(work.lengths),
+        uniform_us=times.get(_UNIFORM),
+        share_of_uniform=bandwidth / (uniform.bytes_read / times[_UNIFORM] / 1e6) if uniform else None,
+        contenders=found,
+        skipped={
+            name: f"one setting failed: {reason}" if name in found else reason for name, reason in race.failures.items()
+        },
     )

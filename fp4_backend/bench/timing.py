@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +13,29 @@ _L2_OVERFLOW = 6
 
 # A call, and the inputs that it takes in turn.
 Contender = tuple[Callable[[Any], object], Sequence[Any]]
+Name = TypeVar("Name")
+
+
+class Recording:
+    """A CUDA graph of a call on each of its inputs."""
+
+    def __init__(self, call: Callable[[Any], object], inputs: Sequence[Any]) -> None:
+        self.call, self.turns = call, list(inputs) * max(1, _MIN_CALLS // len(inputs))  # the graph reads their memory
+        call(inputs[0])
+        self.graph = torch.cuda.CUDAGraph()
+        # A failed capture would leave its own stream current.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph):
+            for given in self.turns:
+                call(given)
+
+    def microseconds(self) -> float:
+        """Of one call."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        self.graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / len(self.turns)
 
 
 def copies_to_overflow_l2(bytes_read: int) -> int:
@@ -20,25 +43,11 @@ def copies_to_overflow_l2(bytes_read: int) -> int:
 
 
 def median_microseconds(contenders: Mapping[str, Contender]) -> dict[str, float]:
-    """The time of one call of each. Their CUDA graphs take turns, since clocks fall as the GPU warms."""
-    graphs = {name: _capture(*contender) for name, contender in contenders.items()}
-    times: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(_ROUNDS):
-        for name, (graph, calls) in graphs.items():
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            times[name].append(start.elapsed_time(end) * 1e3 / calls)
-    return {name: median(rounds) for name, rounds in times.items()}
+    """The time of one call of each."""
+    return time_in_turns({name: Recording(*contender) for name, contender in contenders.items()})
 
 
-def _capture(call: Callable[[Any], object], inputs: Sequence[Any]) -> tuple[torch.cuda.CUDAGraph, int]:
-    turns = list(inputs) * max(1, _MIN_CALLS // len(inputs))
-    call(inputs[0])
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for given in turns:
-            call(given)
-    return graph, len(turns)
+def time_in_turns(recordings: Mapping[Name, Recording]) -> dict[Name, float]:
+    """Median microseconds. They take turns, since clocks fall as the GPU warms."""
+    rounds = [{name: recording.microseconds() for name, recording in recordings.items()} for _ in range(_ROUNDS)]
+    return {name: median(times[name] for times in rounds) for name in recordings}

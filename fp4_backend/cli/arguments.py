@@ -7,13 +7,19 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 REPORT_VERSION = 1
+
+Parsed = TypeVar("Parsed")
 
 
 def add_report_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=output_path(), metavar="PATH", help="also write the report to this file")
+
+
+def add_plot_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plot", type=output_path(".png", ".svg", ".pdf"), metavar="PATH", help="also draw it")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +29,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="plain text, JSONL or Parquet; a path or hf://datasets/OWNER/NAME/FILE (default: Python's reference)",
     )
+    add_engine_flag(parser)
+
+
+def add_engine_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine-args",
         type=json_object,
@@ -51,6 +61,18 @@ def output_path(*suffixes: str) -> Callable[[str], Path]:
         return path
 
     return parse
+
+
+def parsed_by(parse: Callable[[str], Parsed]) -> Callable[[str], Parsed]:
+    """Shows the parser's own message, which argparse would drop."""
+
+    def argument(text: str) -> Parsed:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return argument
 
 
 def positive(text: str) -> int:

@@ -24,7 +24,7 @@ def add_command(commands: Any) -> None:
         "--gsm8k", metavar="FILE", help="records of a question and an answer (default: the hub's GSM8K)"
     )
     kinds.add_report_flag(parser)
-    parser.add_argument("--plot", type=kinds.output_path(".png", ".svg", ".pdf"), metavar="PATH", help="also draw it")
+    kinds.add_plot_flag(parser)
     parser.add_argument("--seed", type=kinds.whole, default=0, help="of the look-up's documents (default: %(default)s)")
     parser.add_argument(
         "--no-prefill", action="store_true", help="decode the look-up's contexts too; slower, and stricter"

@@ -12,6 +12,7 @@ import torch
 
 from fp4_backend.config import CPU_MODE_VARIABLE, cpu_mode_requested
 from fp4_backend.integrations.vllm import names, plugin
+from fp4_backend.integrations.vllm.messages import cause_of
 
 _TOKENIZER_LOGGER = "transformers.tokenization_utils_base"
 
@@ -84,8 +85,7 @@ def explained(what_failed: str) -> Iterator[None]:
     except Exception as error:
         if os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG":
             raise
-        cause = " ".join(str(error).partition(" [type=")[0].split())  # pydantic goes on to list every argument
-        raise ValueError(f"{what_failed}: {cause or type(error).__name__}") from None
+        raise ValueError(f"{what_failed}: {cause_of(error)}") from None
 
 
 def merge_arguments(ours: dict[str, Any], users: dict[str, Any], reserved: dict[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,14 @@ MODULES = {
     "CpuPlatform": "vllm.platforms.cpu",
     "register_kernels": "vllm.triton_utils.dispatcher",
     "resolve_kv_cache_dtype_string": "vllm.utils.torch_utils",
+    "nvfp4_kv_cache_full_dim": "vllm.utils.torch_utils",
+    "nvfp4_split_data_scale": "vllm.utils.torch_utils",
+}
+# Importing these loads the CUDA driver.
+GPU_MODULES = {
     "flash_attn_varlen_func": "vllm.vllm_flash_attn",
+    "get_scheduler_metadata": "vllm.vllm_flash_attn",
+    "reshape_and_cache_flash": "vllm._custom_ops",
 }
 # Resolved in any vLLM version, so that selecting the backend can report the mismatch.
 REGISTRY_MODULE = "vllm.v1.attention.backends.registry"
@@ -66,8 +73,8 @@ def version_problem() -> str | None:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in MODULES:
+    if not (module := MODULES.get(name) or GPU_MODULES.get(name)):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if problem := version_problem():
         raise RuntimeError(problem)
-    return getattr(import_module(MODULES[name]), name)
+    return getattr(import_module(module), name)

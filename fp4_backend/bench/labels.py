@@ -1,0 +1,13 @@
+"""The contenders' names in flags and reports, and their headings. Light, since --help reads them."""
+
+OURS = "fp4"
+BF16, BF16_WITH_WRITE, FP8, XQA_FP8, NVFP4 = "fa-bf16", "fa-bf16-write", "fa-fp8", "xqa-fp8", "nvfp4"
+PEERS = (BF16, FP8, XQA_FP8, NVFP4)
+HEADINGS = {
+    OURS: "FP4",
+    BF16: "FA BF16",
+    BF16_WITH_WRITE: "FA BF16+write",
+    FP8: "FA FP8",
+    XQA_FP8: "XQA FP8",
+    NVFP4: "FI NVFP4",
+}

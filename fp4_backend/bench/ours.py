@@ -1,0 +1,61 @@
+"""FP4_STREAM as a contender, called as the engine calls it."""
+
+from dataclasses import replace
+
+import torch
+
+from fp4_backend import formats
+from fp4_backend.bench.timing import copies_to_overflow_l2
+from fp4_backend.bench.workload import Heads, Workload
+from fp4_backend.cache import PagedCache, RingIndex
+from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
+
+
+def served_cache(num_pages: int, heads: Heads, requests: int, device: torch.device | str = "cuda") -> PagedCache:
+    """With the work that the default preset does. Gaussian keys have no outliers, so their scales are 1."""
+    ring, scales = RingIndex.allocate(requests, device=device), torch.ones(heads.kv, heads.size, device=device)
+    return PagedCache.allocate(num_pages, heads.kv, heads.size, ring, smoothing=scales, refit_keys=True)
+
+
+class OurStep:
+    """A filled cache, in copies that overflow L2, and the calls of one step on it."""
+
+    def __init__(self, work: Workload) -> None:
+        self.batch, self.heads, self.attention = work.batch, work.heads, work.attention
+        self.query, self.sinks, self.out = work.query, work.sinks, torch.empty_like(work.query)
+        self.key, self.value = work.rows_at(work.batch.slots)
+        cache = served_cache(len(work.pages), work.heads, len(work.lengths), work.query.device)
+        plan_ring(cache.ring, work.earlier)
+        paged_append(*work.rows_at(work.earlier.slots), cache, work.earlier)
+        plan_ring(cache.ring, self.batch)
+        paged_append(self.key, self.value, cache, self.batch)
+        self.plan = plan_decode(
+            self.batch, self.heads.query, self.heads.kv, self.heads.size, window=self.attention.window
+        )
+        self.bytes_read = work.rows_read * formats.token_bytes(work.heads.size)
+        self.caches = [
+            replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone())
+            for _ in range(copies_to_overflow_l2(self.bytes_read))
+        ]
+
+    def make_plans(self, cache: PagedCache) -> None:
+        plan_ring(cache.ring, self.batch)
+        plan_decode(self.batch, self.heads.query, self.heads.kv, self.heads.size, window=self.attention.window)
+
+    def attend(self, cache: PagedCache) -> torch.Tensor:
+        return paged_attention(
+            self.query,
+            cache,
+            self.batch,
+            key=self.key,
+            value=self.value,
+            window=self.attention.window,
+            soft_cap=self.attention.soft_cap,
+            sinks=self.sinks,
+            out=self.out,
+            plan=self.plan,
+        )
+
+    def append_and_attend(self, cache: PagedCache) -> torch.Tensor:
+        paged_append(self.key, self.value, cache, self.batch)
+        return self.attend(cache)

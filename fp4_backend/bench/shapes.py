@@ -1,0 +1,91 @@
+"""The batches that benchmarks run, as they are written on the command line."""
+
+import math
+import random
+import re
+from dataclasses import dataclass
+from typing import Self
+
+MAX_QUERIES = 8
+_LENGTH = r"\s*([1-9]\d{0,8}k?)\s*"
+_GROUP = re.compile(rf"\s*([1-9]\d{{0,8}})\s*x{_LENGTH}(?:-{_LENGTH})?")
+_ENGINE_SHAPE = re.compile(rf"\s*([1-9]\d{{0,8}}|full)\s*x{_LENGTH}")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Requests whose lengths are spread log-uniformly over a range."""
+
+    requests: int
+    shortest: int
+    longest: int
+
+    def __str__(self) -> str:
+        upper = f"-{_write_length(self.longest)}" if self.longest > self.shortest else ""
+        return f"{self.requests}x{_write_length(self.shortest)}{upper}"
+
+
+@dataclass(frozen=True)
+class Shape:
+    groups: tuple[Group, ...]
+
+    @classmethod
+    def uniform(cls, requests: int, context: int) -> Self:
+        return cls((Group(requests, context, context),))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        groups = []
+        for part in text.lower().split("+"):
+            if not (match := _GROUP.fullmatch(part)):
+                raise ValueError(f"{text!r} is not a shape; write it like 64x4096, 64x4k, 64x128-128k or 1x128k+63x1k")
+            shortest, longest = _read_length(match[2]), _read_length(match[3] or match[2])
+            if shortest > longest:
+                raise ValueError(f"{text!r} has a range that runs backwards; put the shorter length first")
+            groups.append(Group(int(match[1]), shortest, longest))
+        return cls(tuple(groups))
+
+    def __str__(self) -> str:
+        return "+".join(map(str, self.groups))
+
+    @property
+    def requests(self) -> int:
+        return sum(group.requests for group in self.groups)
+
+    def lengths(self) -> list[int]:
+        """The same in every run."""
+        rng = random.Random(0)
+        return [
+            round(group.shortest * math.pow(group.longest / group.shortest, rng.random()))
+            for group in self.groups
+            for _ in range(group.requests)
+        ]
+
+
+@dataclass(frozen=True)
+class EngineShape:
+    requests: int | None  # None: as many as the engine's cache holds
+    context: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (match := _ENGINE_SHAPE.fullmatch(text.lower())):
+            raise ValueError(f"{text!r} is not a shape; write it like 32x8192, 32x8k or fullx16k")
+        return cls(None if match[1] == "full" else int(match[1]), _read_length(match[2]))
+
+    def __str__(self) -> str:
+        return f"{self.requests or 'full'}x{_write_length(self.context)}"
+
+
+def evened(lengths: list[int]) -> list[int]:
+    """As many requests and tokens, with lengths that differ by at most 1."""
+    each, left_over = divmod(sum(lengths), len(lengths))
+    return [each + (request < left_over) for request in range(len(lengths))]
+
+
+def _read_length(text: str) -> int:
+    return int(text[:-1]) * 1024 if text.endswith("k") else int(text)
+
+
+def _write_length(tokens: int) -> str:
+    return str(tokens) if tokens % 1024 else f"{tokens // 1024}k"

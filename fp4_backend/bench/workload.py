@@ -1,0 +1,116 @@
+"""One layer's decode step: the queries, keys, values and shuffled pages that every contender is given."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from fp4_backend import formats
+from fp4_backend.bench.shapes import MAX_QUERIES, Shape
+from fp4_backend.cache import MAX_RING_ROWS
+from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.metadata.scoring import NO_WINDOW
+from fp4_backend.metadata.varlen import PagedBatch
+
+
+@dataclass(frozen=True)
+class Heads:
+    query: int
+    kv: int
+    size: int
+
+    def __post_init__(self) -> None:
+        formats.check_head_size(self.size)
+        if self.query % self.kv:
+            raise ValueError(f"--heads {self.query} must be a multiple of --kv-heads {self.kv}")
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What the layer computes."""
+
+    queries: int = 1  # of each request
+    window: int | None = None
+    sinks: bool = False
+    soft_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.queries <= MAX_QUERIES:
+            raise ValueError(f"--queries must be from 1 to {MAX_QUERIES}, not {self.queries}")
+        if self.window is not None and not 1 <= self.window <= NO_WINDOW:
+            raise ValueError(f"--window must be from 1 to {NO_WINDOW}, not {self.window}")
+        if self.soft_cap is not None and not 0 < self.soft_cap < math.inf:
+            raise ValueError(f"--soft-cap must be above 0, not {self.soft_cap}; leave it out for no cap")
+
+    def check(self, shape: Shape) -> None:
+        if shape.requests > MAX_RING_ROWS:
+            raise ValueError(f"{shape} has more than {MAX_RING_ROWS} requests; pass smaller --shapes")
+        if any(group.shortest < self.queries for group in shape.groups):
+            raise ValueError(f"{shape} has contexts shorter than --queries {self.queries}; pass longer --shapes")
+
+    def tokens_seen(self, length: int) -> int:
+        """By any of a request's queries."""
+        return min(length, self.window + self.queries - 1) if self.window else length
+
+    @property
+    def window_left(self) -> int:
+        """The window as peers count it: without the query's own token, and -1 for none."""
+        return self.window - 1 if self.window else -1
+
+
+@dataclass(frozen=True)
+class Workload:
+    heads: Heads
+    attention: Attention
+    lengths: list[int]
+    earlier: PagedBatch  # the step that wrote the context
+    batch: PagedBatch
+    pages: torch.Tensor  # BF16 [page, token, KV head, key then value]: vLLM's default layout
+    query: torch.Tensor
+    sinks: torch.Tensor | None
+
+    @classmethod
+    def draw(cls, lengths: list[int], heads: Heads, attention: Attention, device: torch.device | str) -> Self:
+        """Gaussian data. As in vLLM, pages that the window has left are given up, and point at page 0."""
+        torch.manual_seed(0)
+        queries, seen = attention.queries, [attention.tokens_seen(length) for length in lengths]
+        ends = torch.tensor(lengths)
+        first_pages = (ends - torch.tensor(seen)) // PAGE_TOKENS
+        columns = torch.arange(-(-max(lengths) // PAGE_TOKENS))
+        held = (columns >= first_pages[:, None]) & (columns * PAGE_TOKENS < ends[:, None])
+        count = int(held.sum())
+        table = torch.zeros(held.shape, dtype=torch.int32)
+        table[held] = 1 + torch.randperm(count, dtype=torch.int32)
+        table = table.to(device)
+
+        def gaussian(*size: int) -> torch.Tensor:
+            return torch.randn(size, dtype=torch.bfloat16, device=device)
+
+        pages = gaussian(1 + count, PAGE_TOKENS, heads.kv, 2 * heads.size)
+        cached = ends - queries
+        return cls(
+            heads,
+            attention,
+            lengths,
+            earlier=PagedBatch.from_lengths((cached - first_pages * PAGE_TOKENS).tolist(), cached.tolist(), table),
+            batch=PagedBatch.from_lengths([queries] * len(lengths), lengths, table),
+            pages=pages,
+            query=gaussian(len(lengths) * queries, heads.query, heads.size),
+            # They weigh about as much as the context, so that a contender that drops them shows.
+            sinks=gaussian(heads.query) + math.log(min(seen)) if attention.sinks else None,
+        )
+
+    @property
+    def rows_read(self) -> int:
+        """The pairs of a token and a KV head that attention must read."""
+        return sum(map(self.attention.tokens_seen, self.lengths)) * self.heads.kv
+
+    def rows_at(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = keys_and_values(self.pages.flatten(0, 1))
+        return keys[slots].contiguous(), values[slots].contiguous()
+
+
+def keys_and_values(pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    keys, values = pages.chunk(2, dim=-1)
+    return keys, values

@@ -1,0 +1,133 @@
+"""`bench decode`. Without a GPU, PyTorch stands in for FlashAttention and a counter for the clock."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fp4_backend.bench import decode, flash_infer
+from fp4_backend.bench.shapes import Shape
+from fp4_backend.bench.workload import Attention, Heads, Workload
+from fp4_backend.cli import main
+from fp4_backend.formats import token_bytes
+from fp4_backend.integrations.vllm import doctor, names
+
+HEADS = Heads(4, 2, 64)
+RELEASED_KEYS = {"batch", "context", "attention_us", "with_append_us", "plan_us", "terabytes_per_second"}
+RELEASED_KEYS |= {"flash_bf16_us", "flash_fp8_us", "relative_error"}
+
+
+def plain_attention(query, keys, values, *, seqused_k, block_table, window_size, softcap, s_aux, out, **_):
+    rows = query.float().unflatten(0, (len(seqused_k), -1))
+    for request, length in enumerate(seqused_k.tolist()):
+        key, value = (
+            pages.float()[block_table[request]].flatten(0, 1)[:length].repeat_interleave(2, 1)
+            for pages in (keys, values)
+        )
+        scores = torch.einsum("qhd,khd->hqk", rows[request], key) * key.shape[-1] ** -0.5
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        age = torch.arange(length - rows.shape[1], length)[:, None] - torch.arange(length)
+        weights = scores.exp() * ((age >= 0) & (age <= (window_size[0] if window_size[0] >= 0 else length)))
+        total = weights.sum(-1, keepdim=True) + (0 if s_aux is None else s_aux.float().exp()[:, None, None])
+        out.view_as(rows)[request] = torch.einsum("hqk,khd->qhd", weights / total, value)
+    return out
+
+
+@pytest.fixture
+def on_the_cpu(monkeypatch):
+    """The nth recording takes n microseconds."""
+
+    def record(call, inputs):
+        return SimpleNamespace(microseconds=partial(call, inputs[0]))
+
+    def clock(named):
+        return {name: float(place) for place, name in enumerate(named, 1)}
+
+    machine = doctor.diagnose()
+    monkeypatch.setattr(doctor, "diagnose", lambda: machine)
+    monkeypatch.setattr(decode, "Recording", record)
+    monkeypatch.setattr(decode, "time_in_turns", clock)
+    monkeypatch.setattr(decode, "bench_shape", partial(decode.bench_shape, device="cpu"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(L2_cache_size=0))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 30, 1 << 30))
+    stand_ins = [plain_attention, lambda **_: None, lambda *_: None]
+    for name, stand_in in zip(names.GPU_MODULES, stand_ins, strict=True):
+        monkeypatch.setitem(vars(names), name, stand_in)
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize("attention", [Attention(), Attention(queries=3, window=70, sinks=True, soft_cap=2.0)])
+def test_ours_and_its_peer_get_the_same_work(attention):
+    result = decode.bench_shape(Shape.parse("1x300+2x40"), HEADS, attention, ["fa-bf16", "fa-fp8"])
+    errors = {name: found.relative_error for name, found in result.contenders.items()}
+    assert errors["fa-bf16"] == errors["fa-bf16-write"] == 0 < errors["fa-fp8"] < 0.1
+    assert 0 < errors["fp4"] < 0.15
+    seen, evenly = (72 + 80, 3 * 72) if attention.window else (380, 380)
+    assert result.terabytes_per_second * result.attention_us * 1e6 == pytest.approx(seen * 2 * token_bytes(64))
+    assert result.share_of_uniform == pytest.approx(seen / evenly * result.uniform_us / result.attention_us)
+    assert (result.batch, result.context, result.tokens, result.skipped) == (3, 127, 380, {})
+
+
+def test_pages_are_shuffled_and_those_behind_the_window_are_given_up():
+    table = Workload.draw([6400, 10], HEADS, Attention(window=1000), "cpu").batch.page_table
+    held = table[table > 0].tolist()
+    assert sorted(held) == list(range(1, 18)) != held
+    assert table[0, 84:].all()
+
+
+def test_the_mask_of_several_queries_is_causal():
+    assert flash_infer.causal_bits(2, 3, torch.device("cpu")).tolist() == [[[1, 0], [3, 0], [7, 0]]] * 2
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_the_command_reports_draws_and_outlives_its_peers(tmp_path, capsys, monkeypatch):
+    def fail(work):
+        raise RuntimeError("nvcc failed:\n" + "a long log\n" * 1000)
+
+    monkeypatch.setitem(decode._ENTER, "xqa-fp8", fail)
+    files = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.svg")]
+    layer = ["--heads", "4", "--kv-heads", "2", "--head-size", "64"]
+    assert main(["bench", "decode", "--shapes", "2x64", "3x8-100", *layer, *files]) == 0
+    out, err = capsys.readouterr()
+    assert err.count("XQA FP8: nvcc failed: a long log") == err.count("FI NVFP4: vLLM refuses") == 1
+    header, uniform, ragged = out.splitlines()[2:5]
+    assert len(header) == len(uniform) == len(ragged) <= 120
+    assert " ".join(uniform.split()[-8:]) == "4.0 4.00x 12.0 6.00x 8.0 8.00x - -"
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert {"device", "versions", "heads", "peer"} <= set(report)
+    assert all(set(row) >= RELEASED_KEYS and set(row["skipped"]) == {"xqa-fp8", "nvfp4"} for row in report["results"])
+    assert [row["share_of_uniform"] is None for row in report["results"]] == [True, False]
+    picture = (tmp_path / "a.svg").read_text()
+    assert all(text in picture for text in ("3x8-100", "Speed-up over FA BF16", "FA FP8"))
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_ours_runs_alone_and_a_shape_too_large_is_refused_first(tmp_path, capsys):
+    layer = ["--heads", "4", "--kv-heads", "2", "--head-size", "64", "--peers"]
+    assert main(["bench", "decode", "--shapes", "1x8", *layer, "--plot", str(tmp_path / "a.svg")]) == 0
+    assert "Speed-up" not in (tmp_path / "a.svg").read_text()
+    assert capsys.readouterr().out.splitlines()[3].split()[-5:] == ["-"] * 5
+    assert main(["bench", "decode", "--shapes", "1x8", "64x128k", *layer]) == 1
+    assert capsys.readouterr() == (
+        "",
+        "fp4-backend: 64x128k does not fit this GPU's free memory; pass smaller --shapes\n",
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", names.GPU_MODULES)
+def test_every_borrowed_kernel_is_where_we_expect_it(name):
+    assert getattr(names, name).__name__ == name
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_ours_computes_what_flash_attention_does():
+    long, single = (decode.bench_decode(*shape, replace(HEADS, size=128)) for shape in ((2, 1024), (3, 1)))
+    assert (long.batch, long.context) == (2, 1024)
+    assert single.relative_error < 0.02 < long.relative_error < 0.15
+    assert all(long.contenders[name].relative_error < 0.01 for name in ("fa-bf16", "fa-bf16-write"))
