@@ -26,12 +26,12 @@ def schema() -> dict[str, Any]:
 
 def valid_values(name: str) -> list[object]:
     """The fixed values that an option takes."""
-    return [value for form in _forms(name) for value in form.get("enum", ())]
+    return list(_fixed_values(name))
 
 
 def check_choice(name: str, value: object) -> None:
     # Every attention call checks `kernels`, so fixed values skip the validator.
-    if any(type(value) is type(choice) and value == choice for choice in valid_values(name)):
+    if any(type(value) is type(choice) and value == choice for choice in _fixed_values(name)):
         return
     from jsonschema import Draft202012Validator
 
@@ -64,6 +64,11 @@ class Options:
     @property
     def calibration_file(self) -> Path | None:
         return None if self.smoothing in valid_values("smoothing") else Path(self.smoothing).expanduser()
+
+
+@cache
+def _fixed_values(name: str) -> tuple[object, ...]:
+    return tuple(value for form in _forms(name) for value in form.get("enum", ()))
 
 
 def _forms(name: str) -> list[dict[str, Any]]:

@@ -68,11 +68,11 @@ class Lookup:
         """For each document with such questions, the rows of their answers among its predictions."""
         selected: dict[int, list[np.ndarray]] = {}
         for index, haystack in enumerate(self.haystacks):
+            if length not in (None, len(haystack.tokens)):
+                continue
             for question in haystack.questions:
-                if length in (None, len(haystack.tokens)) and depth in (
-                    None,
-                    _DEPTHS[int(question.depth * len(_DEPTHS))],
-                ):
+                its_depth = _DEPTHS[int(question.depth * len(_DEPTHS))]
+                if depth in (None, its_depth):
                     rows = np.searchsorted(self.requests[index].scored, question.positions)
                     selected.setdefault(index, []).append(rows)
         return selected

@@ -89,11 +89,7 @@ def quantize_plane(rows: torch.Tensor, steps: range) -> Plane:
 
 def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, Plane, Plane]:
     """BF16 row factors, the base plane, and the plane of what the base loses."""
-    # A NaN makes the factor infinite, so that it reaches the output instead of being rounded away.
-    largest = rows.abs().nan_to_num(torch.inf, torch.inf).amax(-1, keepdim=True)
-    factors = (largest * (1 / formats.ROW_TARGET)).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
-    scaled = rows * factors.float().reciprocal()
-    base = quantize_plane(scaled, _SEARCH_STEPS)
+    factors, base = _quantize_base(rows)
     return factors, base, _quantize_residual(rows, factors, base)
 
 
@@ -104,16 +100,22 @@ def quantize_keys(rotated_keys: torch.Tensor, anchors: torch.Tensor, refit: bool
     key itself or along the anchor. The queries that attend to a key lie mostly in those directions.
     """
     weights, rest = split_off_anchor(rotated_keys, anchors)
-    factors, base, residual = quantize_rows(rest)
-    if not refit:
-        return torch.cat([weights, factors], -1), base, residual
-    scaled, kept = rest * factors.float().reciprocal(), base.values()
-    overlap = pairwise_sum(kept * scaled)
-    gains = torch.where(overlap > 0, pairwise_sum(scaled * scaled) / overlap, 1)
-    factors = (factors.float() * gains).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
-    weights, _ = split_off_anchor(rotated_keys - kept * factors.float(), anchors)
-    rest = rotated_keys - weights.float() * anchors.float()
+    factors, base = _quantize_base(rest)
+    if refit:
+        scaled, kept = rest * factors.float().reciprocal(), base.values()
+        overlap = pairwise_sum(kept * scaled)
+        gains = torch.where(overlap > 0, pairwise_sum(scaled * scaled) / overlap, 1)
+        factors = (factors.float() * gains).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
+        weights, _ = split_off_anchor(rotated_keys - kept * factors.float(), anchors)
+        rest = rotated_keys - weights.float() * anchors.float()
     return torch.cat([weights, factors], -1), base, _quantize_residual(rest, factors, base)
+
+
+def _quantize_base(rows: torch.Tensor) -> tuple[torch.Tensor, Plane]:
+    # A NaN makes the factor infinite, so that it reaches the output instead of being rounded away.
+    largest = rows.abs().nan_to_num(torch.inf, torch.inf).amax(-1, keepdim=True)
+    factors = (largest * (1 / formats.ROW_TARGET)).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
+    return factors, quantize_plane(rows * factors.float().reciprocal(), _SEARCH_STEPS)
 
 
 def _quantize_residual(rows: torch.Tensor, factors: torch.Tensor, base: Plane) -> Plane:

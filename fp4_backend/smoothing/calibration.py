@@ -55,7 +55,8 @@ class Calibration:
             if header.get("format") != FORMAT_NAME or not {"version", "model", "checkpoint"} <= set(header):
                 raise ValueError("it holds something else")
             if header["version"] != str(FORMAT_VERSION):
-                raise ValueError(f"its format is version {header['version']!r}, and this release reads version 1")
+                found = header["version"]
+                raise ValueError(f"its format is version {found!r}, and this release reads version {FORMAT_VERSION}")
             scales = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
         if not scales or any(layer.dtype != torch.float32 or layer.dim() != 2 for layer in scales.values()):
             raise ValueError("it must hold a float32 matrix for each layer")

@@ -10,6 +10,7 @@ from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.integrations.vllm.parents import parent_of
+from fp4_backend.integrations.vllm.per_engine import once_per_engine
 from fp4_backend.integrations.vllm.weights import LayerShape, UnreadableWeightsError, find_rope, scales_from_weights
 from fp4_backend.smoothing.calibration import REMEDY, Calibration, checkpoint_digest
 
@@ -26,7 +27,7 @@ class LayerSmoothing:
         self.scales: torch.Tensor | None = None
         self.source = "off"  # or "pending", "weights", "unreadable", "calibration"
         # A damaged file is refused before the weights load.
-        self.calibration = Calibration.load(options.calibration_file) if options.calibration_file else None
+        self.calibration = _load_calibration(config, options.calibration_file) if options.calibration_file else None
 
     def settle(self, layer_name: str, shape: LayerShape) -> None:
         if self.options.smoothing == "off" or self.source not in ("off", "pending"):
@@ -80,6 +81,11 @@ class LayerSmoothing:
         else:
             self.source = "weights"
             logger.info_once("%s smooths keys with scales from the model's weights.", BACKEND_NAME)
+
+
+@once_per_engine
+def _load_calibration(config: VllmConfig, path: Path) -> Calibration:
+    return Calibration.load(path)
 
 
 @cache

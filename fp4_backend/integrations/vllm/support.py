@@ -8,6 +8,7 @@ from fp4_backend.cache import MAX_RING_ROWS
 from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, RING_DEPTHS, Options
 from fp4_backend.formats import HEAD_SIZES, PAGE_TOKENS
 from fp4_backend.integrations.vllm.names import VllmConfig, resolve_kv_cache_dtype_string
+from fp4_backend.integrations.vllm.per_engine import once_per_engine
 
 USE_ANOTHER_BACKEND = "serve this model with another --attention-backend"
 _RECENT_TOKENS = 16  # the ring keeps at least these, however many drafts are rejected
@@ -72,8 +73,13 @@ def checkpoint_sets_cache_dtype(config: VllmConfig) -> bool:
 
 def engine_options(config: VllmConfig) -> Options:
     """The user's options, with the ring deepened where draft tokens need it."""
-    extra = config.additional_config
-    options = Options.parse(extra.get(OPTIONS_KEY, {}) if isinstance(extra, Mapping) else {})
+    options = _given_options(config)
     if options.ring_tokens < _RECENT_TOKENS + config.num_speculative_tokens:
         return replace(options, ring_tokens=RING_DEPTHS[-1])
     return options
+
+
+@once_per_engine
+def _given_options(config: VllmConfig) -> Options:
+    extra = config.additional_config
+    return Options.parse(extra.get(OPTIONS_KEY, {}) if isinstance(extra, Mapping) else {})
