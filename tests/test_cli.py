@@ -7,6 +7,8 @@ from fp4_backend.cli import main
 from fp4_backend.integrations.vllm import names
 from tests.models import HAS_GPU, MODEL, run_command
 
+WITHOUT_GPU = pytest.mark.skipif(HAS_GPU, reason="has a GPU")
+
 
 @pytest.mark.engine
 def test_generate_prints_only_the_answer_and_says_where_it_runs():
@@ -71,7 +73,13 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         (["bench", "decode", "--soft-cap", "0"], "leave it out for no cap"),
         (["bench", "decode", "--shapes", "999999999x1"], "more than 16384 requests"),
         (["bench", "decode", "--json", "a.png", "--plot", "a.png"], "--plot would overwrite --json"),
-        pytest.param(["bench", "decode"], "no GPU was found", marks=pytest.mark.skipif(HAS_GPU, reason="has a GPU")),
+        (["bench", "serve", "./no/such/model"], "does not exist; give MODEL a folder"),
+        (["bench", "serve", "--engine-args", '{"enable_prefix_caching": true}'], "leave it out of --engine-args"),
+        (["bench", "serve", "--cache-memory", "1", "--engine-args", '{"kv_cache_memory_bytes": 1}'], "leave it out"),
+        (["bench", "serve", "--engine-args", '{"additional_config": {"fp4_backend": {"a": 1}}}'], "valid options"),
+        pytest.param(["bench", "serve"], "name a small MODEL", marks=WITHOUT_GPU),
+        pytest.param(["bench", "serve", "any", "--backends", "flashinfer-fp8"], "needs a GPU", marks=WITHOUT_GPU),
+        pytest.param(["bench", "decode"], "no GPU was found", marks=WITHOUT_GPU),
     ],
 )
 def test_impossible_requests_get_one_line(arguments, message, capsys):
@@ -86,6 +94,8 @@ def test_impossible_requests_get_one_line(arguments, message, capsys):
         (["bench", "decode", "--shapes", "0x4k"], "write it like 64x4096"),
         (["bench", "decode", "--shapes", "4x8k-1k"], "put the shorter length first"),
         (["bench", "decode", "--peers", "fa4"], "invalid choice"),
+        (["bench", "serve", "--shapes", "4x1k-2k"], "write it like 32x8192"),
+        (["bench", "serve", "--cache-memory", "0"], "give GiB"),
         (["generate", "Hello", "--max-tokens", "-1"], "not a positive whole number"),
         (["eval", "any", "--min-top-token", "95"], "write a share like 2% or 0.02"),
         (["eval", "any", "--max-kl", "nan"], "not a number of at least 0"),

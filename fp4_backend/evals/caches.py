@@ -1,21 +1,16 @@
 """The caches that an evaluation compares, and running an engine for each."""
 
-import multiprocessing
-import os
-import sys
-import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
-
-from tqdm import tqdm
 
 from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
 from fp4_backend.evals.figures import FP8
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.local import uses_gpu
+from fp4_backend.integrations.vllm.messages import printable
+from fp4_backend.integrations.vllm.processes import run_in_processes
 from fp4_backend.integrations.vllm.replay import EngineRun, Request, run_engine
 
 
@@ -62,42 +57,14 @@ def baseline_caches(model_dtype: str) -> dict[str, Cache]:
     }
 
 
-def printable(text: str) -> str:
-    """Keeps a label on its line, and a terminal's escape codes out of it."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
 def run_engines(
     arguments: Mapping[str, dict[str, Any]], requests: Sequence[Request], *, parallel: bool
 ) -> dict[str, EngineRun]:
-    """Each in a process of its own, which returns the GPU's memory when it ends.
-
-    Ours go first, so that a model that FP4_STREAM refuses is refused before the others have run.
-    """
+    """Ours go first, so that a model that FP4_STREAM refuses is refused before the others have run."""
     labels = sorted(arguments, key=lambda label: arguments[label]["attention_backend"] != BACKEND_NAME)
-    context, runs = multiprocessing.get_context("forkserver"), {}
-    context.set_forkserver_preload([names.LLM_MODULE])  # takes ten seconds, and leaves CUDA untouched
-    for group in [labels] if parallel else [[label] for label in labels]:
-        pools = {label: ProcessPoolExecutor(1, context, _set_up_process) for label in group}
-        others = set(multiprocessing.active_children())
-        futures = {
-            label: pool.submit(run_engine, label, arguments[label], requests, line)
-            for line, (label, pool) in enumerate(pools.items())
-        }
-        try:
-            for label, future in futures.items():
-                runs[label] = future.result()
-        except BrokenProcessPool:
-            raise ValueError(f"the {label} engine's process died; if memory ran out, lower --max-length") from None
-        finally:
-            if not set(group) <= set(runs):
-                for process in set(multiprocessing.active_children()) - others:
-                    process.terminate()
-            for pool in pools.values():
-                pool.shutdown()
+    jobs = {
+        label: partial(run_engine, label, arguments[label], requests, line if parallel else 0)
+        for line, label in enumerate(labels)
+    }
+    runs = run_in_processes(jobs, together=parallel, remedy="lower --max-length")
     return {label: runs[label] for label in arguments}
-
-
-def _set_up_process() -> None:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # stdout is for the report
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a terminated process would leak

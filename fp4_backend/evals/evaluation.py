@@ -88,7 +88,7 @@ def evaluate(settings: Settings) -> Evaluation:
         "problems": settings.problems_file or gsm8k.HUB_SOURCE if "gsm8k" in tasks else None,
         "seed": settings.seed,
         "top_tokens": replay.TOP_TOKENS,
-        "engine_arguments": {name: "hidden" if name == "hf_token" else value for name, value in users.items()},
+        "engine_arguments": local.without_secrets(users),
     }
     described = {
         label: {**asdict(cache), "backend": "+".join(runs[label].backends), "smoothing": runs[label].smoothing}

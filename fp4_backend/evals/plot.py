@@ -9,11 +9,11 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fp4_backend.evals.caches import printable
 from fp4_backend.evals.evaluation import Evaluation
 from fp4_backend.evals.figures import Figures
 from fp4_backend.evals.report import COLUMNS
 from fp4_backend.evals.stats import CONFIDENCE
+from fp4_backend.integrations.vllm.messages import printable
 
 _MARKERS = "osD^v<>"
 _PANELS_PER_ROW = 3

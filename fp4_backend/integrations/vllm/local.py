@@ -56,12 +56,17 @@ def uses_gpu() -> bool:
     return not cpu_mode_requested() and torch.cuda.is_available()
 
 
-def describe_model(model: str, engine_arguments: dict[str, Any]) -> ModelFacts:
+def model_config(model: str, engine_arguments: dict[str, Any]) -> Any:
     """What an engine would make of the model, without loading its weights."""
     with explained(f"vLLM cannot load {model!r}"):
         from vllm import EngineArgs
 
-        config = EngineArgs(model=model, **engine_arguments).create_model_config()
+        return EngineArgs(model=model, **engine_arguments).create_model_config()
+
+
+def describe_model(model: str, engine_arguments: dict[str, Any]) -> ModelFacts:
+    config = model_config(model, engine_arguments)
+    with explained(f"vLLM cannot load {model!r}"):
         tokenizer = names.cached_tokenizer_from_config(config)
         if tokenizer is None or not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("it has no tokenizer")
@@ -98,6 +103,11 @@ def merge_arguments(ours: dict[str, Any], users: dict[str, Any], reserved: dict[
         if isinstance(value, dict) and isinstance(ours.get(name), dict)
     }
     return ours | users | joined | reserved
+
+
+def without_secrets(engine_arguments: dict[str, Any]) -> dict[str, Any]:
+    """For a report."""
+    return {name: "hidden" if name == "hf_token" else value for name, value in engine_arguments.items()}
 
 
 def our_layers(worker: Any) -> dict[str, Any]:

@@ -1,0 +1,125 @@
+"""Whole engines, one after another: cache capacity, prefill and decode through vLLM."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fp4_backend.bench.backends import BACKENDS, BF16, CPU_BACKENDS, DEFAULT_BACKENDS, OURS
+from fp4_backend.bench.capacity import SPARE_STEPS
+from fp4_backend.bench.engine_timing import SETTLING_STEPS, time_engine
+from fp4_backend.bench.models import DEFAULT_MODEL, MODELS
+from fp4_backend.bench.serve_report import EngineResult
+from fp4_backend.bench.shapes import TIMED_STEPS, EngineShape
+from fp4_backend.config import OPTIONS_KEY, Options
+from fp4_backend.integrations.vllm import local, names
+from fp4_backend.integrations.vllm.processes import run_in_processes
+
+_ROOM_TO_GENERATE = 4096  # while other requests prefill
+_LENGTH_STEP = 256  # whole blocks, so that vLLM reports all of its cache
+_SMALL_GPU_REQUESTS, _LARGE_GPU_REQUESTS = 256, 1024  # vLLM's defaults for max_num_seqs
+_GRAPH_SIZE_STEP, _LARGEST_GRAPH = 16, 512
+# What the measurement needs of an engine: every prompt computed, and one token a request in each step.
+_RESERVED = {"enable_prefix_caching": False, "speculative_config": None, "kv_cache_dtype": "auto"}
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    shapes: Sequence[EngineShape]
+    model: str | None = None  # a built-in shape, a model id or a folder
+    backends: Sequence[str] | None = None
+    cache_bytes: int | None = None
+    steps: int = TIMED_STEPS
+    engine_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+def bench_serve(settings: ServeSettings) -> Iterator[tuple[str, EngineResult]]:
+    """Each engine's result as it ends. Ours goes first, and only its failure ends the run."""
+    backends = _check(settings)
+    model, shapes = settings.model or DEFAULT_MODEL, list(dict.fromkeys(settings.shapes))
+    memory = local.prepare(model, "MODEL")
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # greedy decoding would compile it and never call it
+    if any(BACKENDS[label]["attention_backend"] == "FLASHINFER" for label in backends):
+        print("FlashInfer compiles its kernels on first use, for minutes.", file=sys.stderr)
+    with _loadable(model) as (location, loading):
+        config = local.model_config(location, loading | dict(settings.engine_arguments))
+        defaults = loading | engine_defaults(shapes, settings.steps, config.max_model_len)
+        defaults["skip_tokenizer_init"] = not config.is_multimodal_model
+        if settings.cache_bytes:
+            defaults |= memory | {"kv_cache_memory_bytes": settings.cache_bytes}
+        for label in backends:
+            arguments = _arguments(settings, defaults, location, label)
+            if label == BF16:  # a checkpoint can turn "auto" into FP8
+                arguments["kv_cache_dtype"] = str(config.dtype).removeprefix("torch.")
+            job = partial(time_engine, label, arguments, shapes, settings.steps)
+            try:
+                result = run_in_processes({label: job}, together=False, remedy="lower --cache-memory")[label]
+            except ValueError as error:
+                if label == OURS:
+                    raise
+                result = EngineResult(failure=str(error))
+            yield label, result
+
+
+def engine_defaults(shapes: Sequence[EngineShape], steps: int, model_length: int) -> dict[str, Any]:
+    """vLLM's own settings, but for lengths and CUDA graphs that no shape needs."""
+    longest = max(shapes, key=lambda shape: shape.context)
+    generated = SETTLING_STEPS + steps + SPARE_STEPS
+    if longest.context + generated > model_length:
+        raise ValueError(
+            f"{longest} and {generated} generated tokens are beyond the model's {model_length}; pass shorter --shapes"
+        )
+    length = _round_up(longest.context + generated + _ROOM_TO_GENERATE, _LENGTH_STEP)
+    defaults = {"max_model_len": min(length, model_length)}
+    most = max(shape.requests or 0 for shape in shapes)
+    if most > _SMALL_GPU_REQUESTS:
+        defaults["max_num_seqs"] = max(most, _LARGE_GPU_REQUESTS)
+    if all(shape.requests for shape in shapes) and most < _LARGEST_GRAPH:
+        defaults["max_cudagraph_capture_size"] = _round_up(most, _GRAPH_SIZE_STEP)
+    return defaults
+
+
+def _check(settings: ServeSettings) -> list[str]:
+    """Refuses what it can before vLLM is imported. Returns the backends in their order."""
+    users = settings.engine_arguments
+    _arguments(settings, {}, "", OURS)
+    if settings.cache_bytes and "kv_cache_memory_bytes" in users:
+        raise ValueError("--cache-memory sets kv_cache_memory_bytes; leave it out of --engine-args")
+    if isinstance(extra := users.get("additional_config"), Mapping):
+        Options.parse(extra.get(OPTIONS_KEY, {}))
+    if local.uses_gpu():
+        return [label for label in BACKENDS if label in (settings.backends or DEFAULT_BACKENDS)]
+    if settings.model is None:
+        example = "smollm2-135m --shapes 4x256"
+        raise ValueError(f"{DEFAULT_MODEL} is too large without a GPU; name a small MODEL and shapes, like {example}")
+    if needing_gpu := [label for label in settings.backends or () if label not in CPU_BACKENDS]:
+        raise ValueError(f"{needing_gpu[0]} needs a GPU; choose --backends from {', '.join(CPU_BACKENDS)}")
+    return [label for label in CPU_BACKENDS if label in (settings.backends or CPU_BACKENDS)]
+
+
+def _arguments(settings: ServeSettings, defaults: dict[str, Any], location: str, label: str) -> dict[str, Any]:
+    reserved = {"model": location, **_RESERVED, **BACKENDS[label]}
+    if label != OURS and not local.uses_gpu():
+        reserved["attention_backend"] = names.CPU_BACKEND
+    return local.merge_arguments(defaults, dict(settings.engine_arguments), reserved)
+
+
+@contextmanager
+def _loadable(model: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Where vLLM finds the model, and how it loads it."""
+    if model.lower() not in MODELS:
+        yield model, {}
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODELS[model.lower()]))
+        yield folder, {"load_format": "dummy"}
+
+
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step

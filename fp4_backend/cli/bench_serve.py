@@ -1,0 +1,86 @@
+"""`fp4-backend bench serve`."""
+
+import argparse
+from typing import Any
+
+from fp4_backend.bench.backends import BACKENDS, DEFAULT_BACKENDS, OURS
+from fp4_backend.bench.models import DEFAULT_MODEL, MODELS
+from fp4_backend.bench.shapes import TIMED_STEPS, EngineShape
+from fp4_backend.cli import arguments as kinds
+
+_DEFAULT_SHAPES = "32x8k fullx16k"
+_MAX_CACHE_GIB = 1 << 20
+
+
+def add_command(benchmarks: Any) -> None:
+    parser = benchmarks.add_parser(
+        "serve",
+        help="capacity, prefill and decode through vLLM, beside other backends",
+        description="Starts one engine for each backend, one after another, and times every shape in it.",
+    )
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help=f"a model id, a folder, or a shape with random weights: {', '.join(MODELS)} (default: {DEFAULT_MODEL})",
+    )
+    parser.add_argument(
+        "--shapes",
+        type=kinds.parsed_by(EngineShape.parse),
+        nargs="+",
+        default=[EngineShape.parse(shape) for shape in _DEFAULT_SHAPES.split()],
+        metavar="REQUESTSxCONTEXT",
+        help=f"full is as many requests as each engine's cache holds (default: {_DEFAULT_SHAPES})",
+    )
+    parser.add_argument(
+        "--backends", type=str.lower, nargs="+", choices=BACKENDS, help=f"default: {' '.join(DEFAULT_BACKENDS)}"
+    )
+    parser.add_argument(
+        "--cache-memory", type=_gibibytes, metavar="GIB", help="of each engine's cache (default: vLLM's own sizing)"
+    )
+    parser.add_argument(
+        "--steps", type=kinds.positive, default=TIMED_STEPS, metavar="N", help="decode steps to time (%(default)s)"
+    )
+    kinds.add_engine_flag(parser)
+    kinds.add_report_flag(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from fp4_backend.bench import serve_report
+    from fp4_backend.bench.serve import ServeSettings, bench_serve
+    from fp4_backend.integrations.vllm import doctor, local, names
+    from fp4_backend.integrations.vllm.messages import printable
+
+    settings = ServeSettings(
+        shapes=arguments.shapes,
+        model=arguments.model,
+        backends=arguments.backends,
+        cache_bytes=arguments.cache_memory,
+        steps=arguments.steps,
+        engine_arguments=arguments.engine_args,
+    )
+    model, results = arguments.model or DEFAULT_MODEL, {}
+    for label, result in bench_serve(settings):
+        results[label], machine = result, doctor.diagnose()
+        print(result.render(label), flush=True)
+        report = {
+            "device": machine.device.name,
+            "versions": machine.versions | {"flashinfer": names.installed_version("flashinfer-python")},
+            "model": model,
+            "cache_bytes": settings.cache_bytes,
+            "steps": settings.steps,
+            "engine_arguments": local.without_secrets(arguments.engine_args),
+            "engines": serve_report.as_data(results),
+        }
+        kinds.write_report(arguments.json, "bench serve", report)
+    print(f"\n{printable(model)} on {machine.device.name}\n")
+    print(serve_report.render(results, list(dict.fromkeys(map(str, settings.shapes)))))
+    ours_is_whole = OURS not in results or not results[OURS].skipped
+    return 0 if ours_is_whole and any(result.shapes for result in results.values()) else 1
+
+
+def _gibibytes(text: str) -> int:
+    if not 2**-30 <= (size := kinds.amount(text)) <= _MAX_CACHE_GIB:
+        raise argparse.ArgumentTypeError(f"{text!r} is no size for a cache; give GiB, like 40 or 0.5")
+    return int(size * 2**30)
