@@ -5,17 +5,31 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fp4_backend.cache import PagedCache, RingIndex
+    from fp4_backend.metadata.task_list import DecodePlan, TaskList
     from fp4_backend.metadata.varlen import PagedBatch
-    from fp4_backend.ops.paged import paged_append, paged_attention, plan_ring
+    from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
 
-__all__ = ["PagedBatch", "PagedCache", "RingIndex", "paged_append", "paged_attention", "plan_ring"]
+__all__ = [
+    "DecodePlan",
+    "PagedBatch",
+    "PagedCache",
+    "RingIndex",
+    "TaskList",
+    "paged_append",
+    "paged_attention",
+    "plan_decode",
+    "plan_ring",
+]
 
 _MODULES = {
+    "DecodePlan": "metadata.task_list",
     "PagedBatch": "metadata.varlen",
     "PagedCache": "cache",
     "RingIndex": "cache",
+    "TaskList": "metadata.task_list",
     "paged_append": "ops.paged",
     "paged_attention": "ops.paged",
+    "plan_decode": "ops.paged",
     "plan_ring": "ops.paged",
 }
 

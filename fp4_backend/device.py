@@ -7,9 +7,10 @@ from typing import Literal
 import torch
 
 from fp4_backend.config import Kernels, check_choice
+from fp4_backend.formats import HEAD_SIZES
 
 MIN_CAPABILITY = (8, 0)
-GLUON_HEAD_SIZES = (64, 128)
+GLUON_HEAD_SIZES = HEAD_SIZES
 
 Implementation = Literal["gluon", "triton", "reference"]
 
@@ -35,8 +36,8 @@ CPU = DeviceInfo("CPU", capability=None, multiprocessors=1, shared_memory_bytes=
 
 @dataclass(frozen=True)
 class KernelChoice:
-    decode: Implementation  # requests with one query
-    general: Implementation  # prefill, the append and the ring's plan
+    decode: Implementation  # requests with up to 8 queries
+    general: Implementation  # prefill, the append and the plans
 
 
 @cache

@@ -10,7 +10,7 @@ def gpu(*capability):
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)])
 def test_the_tuned_decode_is_chosen_from_ampere_up(capability):
     decodes = [choose_kernels(gpu(*capability), size).decode for size in (64, 128, 256)]
-    assert decodes == ["gluon", "gluon", "triton"]
+    assert decodes == ["gluon"] * 3
     assert choose_kernels(gpu(*capability), 128, "triton") == KernelChoice("triton", "triton")
 
 

@@ -1,5 +1,6 @@
 """How a layer turns the products of queries and keys into attention weights."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,3 +14,12 @@ class Scoring:
     window: int = NO_WINDOW  # a query sees this many tokens, itself included
     soft_cap: float | None = None
     sinks: torch.Tensor | None = None  # [query heads] logits that join the softmax with no value
+
+    @property
+    def base_2_scale(self) -> float:
+        """Kernels keep scores in base 2, for the GPU's exponential."""
+        return self.scale * math.log2(math.e)
+
+    @property
+    def base_2_soft_cap(self) -> float | None:
+        return self.soft_cap * math.log2(math.e) if self.soft_cap else None

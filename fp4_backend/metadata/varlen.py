@@ -5,9 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
 
+import numpy as np
 import torch
 
 from fp4_backend.formats import PAGE_TOKENS
+
+MAX_SHORT_QUERIES = 8  # a token and its drafts
+_DECODES_PER_DRAFT = 16  # beyond this, a few short prompts would slow every decode by widening the kernel
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class PagedBatch:
     prefills: Span  # all others
     max_kv_len: int  # an upper bound, which only guides how work is split
     last_page: int | None = None  # the highest page in use, where the host knows it
+    drafts: Span | None = None  # the leading prefills that are short enough for the decode kernel
 
     @classmethod
     def from_offsets(
@@ -50,17 +55,24 @@ class PagedBatch:
         """Wrap an engine's device buffers, given a CPU copy of the query offsets. Never syncs."""
         offsets = host_query_offsets.numpy()
         query_lens = offsets[1:] - offsets[:-1]
-        others = (query_lens != 1).nonzero()[0]
-        split = int(others[0]) if len(others) else len(query_lens)
-        decodes = Span(range(split), range(split), 1)
-        prefills = Span(
-            range(split, len(query_lens)), range(split, int(offsets[-1])), int(query_lens[split:].max(initial=0))
-        )
-        return cls(query_offsets, kv_lens, page_table, slots, decodes, prefills, max_kv_len)
+
+        def leading(chosen: np.ndarray) -> int:
+            return len(chosen) if chosen.all() else int(chosen.argmin())
+
+        def span(start: int, stop: int) -> Span:
+            tokens = range(int(offsets[start]), int(offsets[stop]))
+            return Span(range(start, stop), tokens, int(query_lens[start:stop].max(initial=0)))
+
+        split = leading(query_lens == 1)
+        decodes, prefills = Span(range(split), range(split), 1), span(split, len(query_lens))
+        drafts = span(split, leading(query_lens <= MAX_SHORT_QUERIES))
+        if drafts.max_query_len > 1 and len(drafts.requests) * _DECODES_PER_DRAFT < split:
+            drafts = span(split, split)
+        return cls(query_offsets, kv_lens, page_table, slots, decodes, prefills, max_kv_len, drafts=drafts)
 
     @classmethod
     def from_lengths(cls, query_lens: Sequence[int], kv_lens: Sequence[int], page_table: torch.Tensor) -> Self:
-        """A batch on the device of `page_table`. List single-query requests first, for the fastest kernel."""
+        """A batch on the device of `page_table`. List requests of up to 8 queries first, for the fastest kernel."""
         _check_lengths(query_lens, kv_lens, page_table)
         device, table = page_table.device, page_table.cpu().int().contiguous()
         offsets = torch.tensor([0, *accumulate(query_lens)], dtype=torch.int32, device="cpu")
@@ -75,6 +87,19 @@ class PagedBatch:
             offsets, offsets.to(device), lens.to(device), table.to(device), slots.to(device), max(kv_lens, default=0)
         )
         return replace(batch, last_page=int(in_use.max()) if len(in_use) else None)
+
+    @property
+    def short(self) -> Span:
+        """What the decode kernel takes: the decodes and the drafts, and so a captured step's padding too."""
+        if self.drafts is None:
+            return self.decodes
+        return Span(range(self.drafts.requests.stop), range(self.drafts.tokens.stop), max(self.drafts.max_query_len, 1))
+
+    @property
+    def long(self) -> Span:
+        short = self.short
+        requests, tokens = range(short.requests.stop, self.num_requests), range(short.tokens.stop, self.num_tokens)
+        return Span(requests, tokens, self.prefills.max_query_len)
 
     @property
     def num_requests(self) -> int:

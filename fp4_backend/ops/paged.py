@@ -1,4 +1,4 @@
-"""One step on a paged cache: plan the ring once, then append and attend in each layer.
+"""One step on a paged cache: plan once, then append and attend in each layer.
 
 Kernel modules are imported on first use, so that CPU tensors need no Triton.
 """
@@ -7,15 +7,18 @@ import math
 
 import torch
 
+from fp4_backend import formats
 from fp4_backend.cache import PagedCache, RingIndex
 from fp4_backend.config import Kernels
-from fp4_backend.device import choose_general, choose_kernels
+from fp4_backend.device import DeviceInfo, choose_general, choose_kernels
 from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
-from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.metadata.task_list import DecodePlan, DecodeShape, TaskList
+from fp4_backend.metadata.varlen import PagedBatch, Span
 from fp4_backend.ops.checks import check_batch, check_pages, check_rows, check_vector, device_for
 from fp4_backend.reference import attention as reference_attention
 from fp4_backend.reference import pages as reference_pages
 from fp4_backend.reference import ring as reference_ring
+from fp4_backend.tuning import decode_settings
 
 
 def plan_ring(ring: RingIndex, batch: PagedBatch, *, kernels: Kernels = "auto") -> None:
@@ -30,6 +33,40 @@ def plan_ring(ring: RingIndex, batch: PagedBatch, *, kernels: Kernels = "auto") 
         from fp4_backend.kernels.triton import ring as triton_ring
 
         triton_ring.plan_ring(ring, batch)
+
+
+def plan_decode(
+    batch: PagedBatch,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    *,
+    window: int | None = None,
+    tasks: TaskList | None = None,
+    kernels: Kernels = "auto",
+) -> DecodePlan | None:
+    """Balance a step's decodes over the GPU, once for all layers of this shape. None where no kernel needs it.
+
+    Call it when the batch's tensors are final. Give `tasks` to plan outside a CUDA graph that attends.
+    """
+    place = batch.kv_lens.device
+    device = device_for(place, kernels)
+    check_batch(batch, place)
+    formats.check_head_size(head_size)
+    if heads < 1 or kv_heads < 1 or heads % kv_heads:
+        raise ValueError(f"heads must be a positive multiple of kv_heads, not {heads} and {kv_heads}")
+    reach, requests = _reach(window), len(batch.short.requests)
+    if tasks is not None and (tasks.max_requests < requests or tasks.parts.device != place):
+        raise ValueError(f"tasks must be allocated for at least {requests} requests on {place}")
+    if not requests or choose_kernels(device, head_size, kernels).decode != "gluon":
+        return None
+    from fp4_backend.kernels.triton import decode_plan
+
+    plan = DecodePlan(
+        _decode_shape(batch, heads, kv_heads, head_size, device), tasks or TaskList.allocate(requests, place)
+    )
+    decode_plan.plan_decode(plan, batch, reach)
+    return plan
 
 
 def paged_append(
@@ -74,13 +111,15 @@ def paged_attention(
     sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
+    plan: DecodePlan | None = None,
     kernels: Kernels = "auto",
 ) -> torch.Tensor:
     """Causal attention of [token, head, dim] queries over a cache that already holds this step's tokens.
 
     Given this step's `key` and `value`, a request with several queries reads its own chunk from
     them, exactly. `window` counts the query's own token. `sinks` is one logit a head. An FP32
-    [token, head] `lse` receives the natural log-sum-exp of the scores, sinks included.
+    [token, head] `lse` receives the natural log-sum-exp of the scores, sinks included. Without
+    this step's `plan`, from `plan_decode`, the call makes its own, which costs a launch.
     """
     device = device_for(cache.device, kernels)
     choice = choose_kernels(device, cache.head_size, kernels)
@@ -96,15 +135,26 @@ def paged_attention(
 
     from fp4_backend.kernels.triton.streaming import streaming_attention
 
-    if batch.decodes.tokens and choice.decode == "gluon":
+    spans: tuple[Span, ...] = batch.decodes, batch.prefills
+    if choice.decode == "gluon" and batch.short.tokens:
         from fp4_backend.kernels.gluon.decode import decode_attention
 
-        decode_attention(query, cache, batch, scoring, out, lse, device)
-    elif batch.decodes.tokens:
-        streaming_attention(query, chunk, cache, batch, batch.decodes, scoring, out, lse, device)
-    if batch.prefills.tokens:
-        streaming_attention(query, chunk, cache, batch, batch.prefills, scoring, out, lse, device)
+        layer = query.shape[1], cache.kv_heads, cache.head_size
+        plan = plan or plan_decode(batch, *layer, window=window)
+        if plan is None or plan.shape != _decode_shape(batch, *layer, device) or plan.tasks.parts.device != out.device:
+            raise ValueError("plan was made for another batch or other heads; call plan_decode for this step")
+        decode_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
+        spans = (batch.long,)
+    for span in spans:
+        if span.tokens:
+            streaming_attention(query, chunk, cache, batch, span, scoring, out, lse, device)
     return out
+
+
+def _decode_shape(batch: PagedBatch, heads: int, kv_heads: int, head_size: int, device: DeviceInfo) -> DecodeShape:
+    short, group = batch.short, heads // kv_heads
+    settings = decode_settings(device, head_size, short.max_query_len * group)
+    return DecodeShape(len(short.requests), short.max_query_len, kv_heads, group, settings)
 
 
 def _check_tensors(
@@ -143,13 +193,22 @@ def _make_scoring(
     query: torch.Tensor, scale: float | None, window: int | None, soft_cap: float | None, sinks: torch.Tensor | None
 ) -> Scoring:
     _, heads, head_size = query.shape
-    for name, number in ("scale", scale), ("window", window), ("soft_cap", soft_cap):
-        if number is not None and not 0 < number < math.inf:
-            raise ValueError(f"{name} must be positive and finite, or None, not {number}")
-    if window is not None and window != int(window):
-        raise ValueError(f"window must be a whole number of tokens, not {window}")
+    _check_positive("scale", scale)
+    _check_positive("soft_cap", soft_cap)
     if sinks is not None and not (
         sinks.shape == (heads,) and sinks.is_floating_point() and sinks.is_contiguous() and sinks.device == query.device
     ):
         raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {query.device}")
-    return Scoring(scale or head_size**-0.5, min(int(window or NO_WINDOW), NO_WINDOW), soft_cap, sinks)
+    return Scoring(scale or head_size**-0.5, _reach(window), soft_cap, sinks)
+
+
+def _reach(window: int | None) -> int:
+    _check_positive("window", window)
+    if window is not None and window != int(window):
+        raise ValueError(f"window must be a whole number of tokens, not {window}")
+    return min(int(window or NO_WINDOW), NO_WINDOW)
+
+
+def _check_positive(name: str, number: float | None) -> None:
+    if number is not None and not 0 < number < math.inf:
+        raise ValueError(f"{name} must be positive and finite, or None, not {number}")

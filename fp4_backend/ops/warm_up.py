@@ -7,11 +7,11 @@ import torch
 from fp4_backend.cache import PagedCache, RingIndex
 from fp4_backend.config import Kernels
 from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.metadata.varlen import MAX_SHORT_QUERIES, PagedBatch
 from fp4_backend.ops.paged import paged_append, paged_attention, plan_ring
 
 # Query lengths, and bounds on the KV length, that between them reach each tiling and each combine.
-_QUERY_LENS = (1, 2, PAGE_TOKENS)
+_QUERY_LENS = (1, 2, MAX_SHORT_QUERIES, PAGE_TOKENS)
 _KV_BOUNDS = (PAGE_TOKENS, 16 * PAGE_TOKENS, 1 << 20)
 
 
@@ -40,8 +40,6 @@ def warm_up(
         batch = PagedBatch.from_lengths([query_len], [query_len], table)
         plan_ring(ring, batch, kernels=kernels)
         paged_append(key, key, cache, batch, kernels=kernels)
-        for bound in _KV_BOUNDS:
-            bounded = replace(batch, max_kv_len=bound)
-            paged_attention(
-                query, cache, bounded, key=chunk, value=chunk, soft_cap=soft_cap, sinks=sinks, kernels=kernels
-            )
+        variants = [replace(batch, max_kv_len=bound, drafts=None) for bound in _KV_BOUNDS]
+        for step in batch, *variants:
+            paged_attention(query, cache, step, key=chunk, value=chunk, soft_cap=soft_cap, sinks=sinks, kernels=kernels)

@@ -13,7 +13,7 @@ import torch
 from fp4_backend.integrations.vllm import cpu_sampling, names, plugin, support
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
-from tests.models import HAS_GPU, engine_environment
+from tests.models import engine_environment
 
 
 def resolve(path):
@@ -36,8 +36,6 @@ def engine_config(drafts=0, requests=256, ubatching=False, chunk=None, quantizat
 
 @pytest.mark.parametrize("name", names.MODULES)
 def test_every_borrowed_name_is_where_we_expect_it(name):
-    if name == "flash_attn_varlen_func" and not HAS_GPU:
-        pytest.skip("FlashAttention loads the CUDA driver")
     assert getattr(names, name).__name__ == ("Literal" if name == "CacheDType" else name)
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4_backend import PagedBatch, paged_append, paged_attention, plan_ring
+from fp4_backend import PagedBatch, TaskList, paged_append, paged_attention, plan_decode, plan_ring
 from fp4_backend.device import CPU
 from fp4_backend.formats import page_bytes
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials
@@ -19,10 +19,11 @@ def split_on_the_cpu(monkeypatch):
     """Lets the interpreter split the keys as a large GPU would, over workspaces that hold NaN."""
     if DEVICE == "cpu":
         monkeypatch.setattr("fp4_backend.ops.checks.describe", lambda _: replace(CPU, multiprocessors=132))
-    monkeypatch.setattr(
-        "fp4_backend.kernels.triton.streaming.allocate_partials",
-        lambda *shape: Partials(*(part.fill_(torch.nan) for part in allocate_partials(*shape))),
-    )
+    for launcher in "triton.streaming", "gluon.decode":
+        monkeypatch.setattr(
+            f"fp4_backend.kernels.{launcher}.allocate_partials",
+            lambda *shape: Partials(*(part.fill_(torch.nan) for part in allocate_partials(*shape))),
+        )
 
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
@@ -172,7 +173,7 @@ def test_any_ragged_batch(kernels, requests, window, exact):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("requests", [1, 300])
 def test_long_decode_in_many_splits_and_in_one(kernels, head_size, requests):
     sequences = Sequences([5000], heads=32, kv_heads=8, head_size=head_size)
@@ -187,16 +188,19 @@ def test_long_decode_in_many_splits_and_in_one(kernels, head_size, requests):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("queries", [1, 4])
-def test_a_captured_step_replays_with_other_lengths_tables_and_padding(kernels, queries):
+@pytest.mark.parametrize("planned", ["in the graph", "before each replay", "once"])
+def test_a_captured_step_replays_with_other_lengths_tables_and_padding(kernels, queries, planned):
     sequences = Sequences([900] * 3, head_size=128)
     first = sequences.prepare([queries] * 3)
     cache, batch = moved(sequences.cache, "cuda"), replace(moved(first.batch, "cuda"), max_kv_len=900)
     query, key, value = first.query.cuda(), first.key.cuda(), first.value.cuda()
+    tasks = TaskList.allocate(3, "cuda")
+    plan = None if planned == "in the graph" else plan_decode(batch, 4, 2, 128, tasks=tasks, kernels=kernels)
 
     def run():
         plan_ring(cache.ring, batch, kernels=kernels)
         paged_append(key, value, cache, batch, kernels=kernels)
-        return paged_attention(query, cache, batch, key=key, value=value, kernels=kernels)
+        return paged_attention(query, cache, batch, key=key, value=value, plan=plan, kernels=kernels)
 
     run()
     graph = torch.cuda.CUDAGraph()
@@ -216,5 +220,9 @@ def test_a_captured_step_replays_with_other_lengths_tables_and_padding(kernels, 
             getattr(batch, name)[: len(getattr(step.batch, name))] = getattr(step.batch, name)
         for static, rows in (query, step.query), (key, step.key), (value, step.value):
             static[: len(rows)] = rows
+        if planned == "before each replay":
+            plan_decode(moved(step.batch, "cuda"), 4, 2, 128, tasks=tasks, kernels=kernels)
+        out.fill_(torch.nan)
         graph.replay()
+        assert kernels == "triton" or not out[2 * queries :].any()
         assert_rows_close(out[: 2 * queries], step.attend()[0], 2e-2)

@@ -40,5 +40,6 @@ def test_every_kernel_compiles_within_shared_memory(compilations, capability, he
     assert process.returncode == 0, process.stderr
     kernels = json.loads(process.stdout)
     expected = {"plan_ring_kernel", "append_kernel", "streaming_kernel", "combine_kernel"}
-    assert {kernel["name"] for kernel in kernels} == expected | ({"decode_kernel"} if head_size < 256 else set())
+    expected |= {"plan_decode_kernel", "decode_kernel", "decode_combine_kernel"}
+    assert {kernel["name"] for kernel in kernels} == expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]

@@ -21,6 +21,25 @@ def test_offsets_slots_and_spans_of_any_batch(requests):
     assert [*batch.decodes.requests, *batch.prefills.requests] == list(range(len(requests)))
     assert [*batch.decodes.tokens, *batch.prefills.tokens] == list(range(sum(query_lens)))
     assert all(query_lens[request] == 1 for request in batch.decodes.requests)
+    assert [*batch.short.requests, *batch.long.requests] == list(range(len(requests)))
+    assert [*batch.short.tokens, *batch.long.tokens] == list(range(sum(query_lens)))
+    assert len(batch.short.requests) == [*query_lens, 100].index(100)
+    for span in batch.short, batch.long:
+        assert all(query_lens[request] <= span.max_query_len for request in span.requests)
+
+
+@pytest.mark.parametrize(
+    ("query_lens", "short"),
+    [
+        ([1] * 40 + [0], Span(range(41), range(40), 1)),
+        ([4, 4, 0], Span(range(3), range(8), 4)),
+        ([1] * 40 + [5], Span(range(40), range(40), 1)),
+        ([8, 1, 9, 1], Span(range(2), range(9), 8)),
+    ],
+    ids=["padding", "padded drafts", "a lone short prompt", "a prefill ends it"],
+)
+def test_what_the_decode_kernel_takes(query_lens, short):
+    assert PagedBatch.from_lengths(query_lens, query_lens, torch.zeros(len(query_lens), 1).int()).short == short
 
 
 def test_an_engines_device_buffers_are_never_read():

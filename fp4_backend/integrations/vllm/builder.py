@@ -1,4 +1,8 @@
-"""Once a step, for all layers that share a page table: the batch, and the ring's plan."""
+"""Once a step, for all layers that share a page table: the batch, the ring's plan and the task lists."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -11,8 +15,23 @@ from fp4_backend.integrations.vllm.names import (
     CommonAttentionMetadata,
     VllmConfig,
 )
+from fp4_backend.metadata.task_list import DecodePlan, TaskList
 from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.ops.paged import plan_ring
+from fp4_backend.ops.paged import plan_decode, plan_ring
+
+
+class LayerKind(NamedTuple):
+    """Layers that agree on these share a task list."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None
+
+
+@dataclass(frozen=True)
+class PlannedBatch(PagedBatch):
+    plans: Mapping[LayerKind, DecodePlan | None] = field(default_factory=dict)
 
 
 class Fp4StreamBuilder(AttentionMetadataBuilder):
@@ -25,6 +44,11 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.options = support.engine_options(vllm_config)
         layers = vllm_config.compilation_config.static_forward_context
+        rows = vllm_config.scheduler_config.max_num_seqs
+        # They outlive a step, since captured graphs read them.
+        self.task_lists = {
+            kind: TaskList.allocate(rows, device) for kind in {layers[name].impl.kind for name in layer_names}
+        }
         # Layers that only read another's cache use that layer's ring, which its builder plans.
         writers = [layers[name].impl for name in layer_names if not layers[name].kv_sharing_target_layer_name]
         self.ring: RingIndex | None = None
@@ -33,7 +57,6 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         # vLLM may make several builders for the same layers, and they must plan the same ring.
         group = frozenset(layer_names)
         if writers[0].ring_group != group:
-            rows = vllm_config.scheduler_config.max_num_seqs
             ring = RingIndex.allocate(rows, ring_tokens=self.options.ring_tokens, device=device)
             for impl in writers:
                 impl.ring, impl.ring_group = ring, group
@@ -41,11 +64,23 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> PagedBatch:
+    ) -> PlannedBatch:
         batch = step_batch(common_attn_metadata)
         if self.ring is not None:
             plan_ring(self.ring, batch, kernels=self.options.kernels)
-        return batch
+        plans = {
+            kind: plan_decode(
+                batch,
+                kind.heads,
+                kind.kv_heads,
+                kind.head_size,
+                window=kind.window,
+                tasks=tasks,
+                kernels=self.options.kernels,
+            )
+            for kind, tasks in self.task_lists.items()
+        }
+        return PlannedBatch(**vars(batch), plans=plans)
 
 
 def step_batch(step: CommonAttentionMetadata) -> PagedBatch:

@@ -9,6 +9,7 @@ from fp4_backend.cache import PagedCache, RingIndex, allocate_residuals
 from fp4_backend.config import BACKEND_NAME
 from fp4_backend.device import choose_kernels, describe
 from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.builder import LayerKind, PlannedBatch
 from fp4_backend.integrations.vllm.names import (
     AttentionImpl,
     get_current_vllm_config,
@@ -18,7 +19,6 @@ from fp4_backend.integrations.vllm.names import (
 )
 from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
 from fp4_backend.integrations.vllm.weights import LayerShape
-from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.paged import append_to_slots, paged_attention
 from fp4_backend.ops.warm_up import warm_up
 
@@ -52,6 +52,7 @@ class Fp4StreamImpl(AttentionImpl):
 
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.window, self.soft_cap = float(scale), sliding_window, logits_soft_cap or None
+        self.kind = LayerKind(num_heads, self.num_kv_heads, head_size, sliding_window)
         self.sinks, self.kv_cache_dtype = sinks, kv_cache_dtype
         self.options = support.engine_options(config)
         self.max_requests = config.scheduler_config.max_num_seqs
@@ -115,7 +116,7 @@ class Fp4StreamImpl(AttentionImpl):
         key: torch.Tensor | None,
         value: torch.Tensor | None,
         kv_cache: torch.Tensor,
-        attn_metadata: PagedBatch | None,
+        attn_metadata: PlannedBatch | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
@@ -137,6 +138,7 @@ class Fp4StreamImpl(AttentionImpl):
             soft_cap=self.soft_cap,
             sinks=self.sinks,
             out=output,
+            plan=attn_metadata.plans[self.kind],
             kernels=self.options.kernels,
         )
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fp4_backend.cache import PagedCache
 from fp4_backend.device import DeviceInfo
@@ -41,7 +42,9 @@ def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: tor
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
         REFIT_KEYS=cache.refit_keys,
+        DEPENDENT_LAUNCH=device.has_dependent_launch,
         num_warps=_WARPS,
+        launch_pdl=device.has_dependent_launch,
         enable_fp_fusion=False,
     )
 
@@ -57,8 +60,12 @@ def append_kernel(
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
     REFIT_KEYS: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """The grid is (run of tokens, KV head, keys or values)."""
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()  # the decode kernel finds its tasks and prefetches meanwhile
     token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     head = tl.program_id(1)
     dim = tl.arange(0, HEAD_SIZE)[None, :]

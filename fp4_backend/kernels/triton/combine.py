@@ -9,7 +9,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.triton import softmax
-from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
+from fp4_backend.kernels.triton.rows import Rows, as_rows, row_starts
 from fp4_backend.kernels.triton.softmax import LOG2_E, MINUS_INFINITY, NO_SCORE_YET
 
 _FEW_SPLITS = 8
@@ -17,15 +17,19 @@ _MANY_SPLITS = 64
 
 
 class Partials(NamedTuple):
-    outputs: torch.Tensor  # FP32 [token, head, split, dim], each normalised
-    log_sums: torch.Tensor  # FP32 [token, head, split], base 2; minus infinity marks an unwritten output
+    outputs: torch.Tensor  # FP32 [..., dim], each normalised
+    log_sums: torch.Tensor  # FP32 [...], base 2; minus infinity marks an unwritten output
 
 
-def allocate_partials(tokens: int, splits: int, query: torch.Tensor) -> Partials:
-    _, heads, head_size = query.shape
+class Merge(NamedTuple):
+    output: tl.tensor  # [head, 1, dim]
+    total: tl.tensor  # [head, 1, 1]
+    top: tl.tensor
+
+
+def allocate_partials(shape: tuple[int, ...], query: torch.Tensor) -> Partials:
     return Partials(
-        query.new_empty((tokens, heads, splits, head_size), dtype=torch.float32),
-        query.new_empty((tokens, heads, splits), dtype=torch.float32),
+        query.new_empty((*shape, query.shape[2]), dtype=torch.float32), query.new_empty(shape, dtype=torch.float32)
     )
 
 
@@ -37,6 +41,7 @@ def combine(
     lse: torch.Tensor | None,
     device: DeviceInfo,
 ) -> None:
+    """Of partials laid out as [token, head, split]."""
     tokens, heads, splits, head_size = partials.outputs.shape
     few = splits <= _FEW_SPLITS
     combine_kernel[tokens, heads](
@@ -68,28 +73,51 @@ def combine_kernel(
 ) -> None:
     token, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     first_partial = (token * heads + head) * num_splits
-    dim = tl.arange(0, HEAD_SIZE)
-    top = tl.full((), NO_SCORE_YET, tl.float32)
-    total = tl.full((), 0, tl.float32)
-    merged = tl.zeros((HEAD_SIZE,), tl.float32)
+    one_head, dim = head + tl.zeros((1, 1, 1), tl.int32), tl.arange(0, HEAD_SIZE)[None, None, :]
+    merge = start_merge(one_head, dim)
     if DEPENDENT_LAUNCH:
         gdc_wait()
 
     for first_split in range(0, num_splits, SPLITS_AT_ONCE):
-        split = (first_split + tl.arange(0, SPLITS_AT_ONCE))[:, None]
+        split = (first_split + tl.arange(0, SPLITS_AT_ONCE))[None, :, None]
         log_sums = tl.load(partials.log_sums + first_partial + split, split < num_splits, MINUS_INFINITY)
         outputs = tl.load(partials.outputs + (first_partial + split) * HEAD_SIZE + dim, split < num_splits, 0.0)
-        new_top = tl.maximum(top, tl.max(log_sums))
-        decay, weights = tl.exp2(top - new_top), tl.exp2(log_sums - new_top)
-        merged = merged * decay + tl.sum(tl.where(log_sums == MINUS_INFINITY, 0.0, outputs) * weights, 0)
-        total = total * decay + tl.sum(weights)
-        top = new_top
+        merge = add_parts(merge, log_sums, outputs)
+    sink = None if sinks is None else tl.load(sinks + one_head)
+    store_merge(merge, sink, out, lse, first_token + token, one_head, dim, heads)
 
-    share, log_sum = softmax.normalize(total, top)
+
+@triton.jit
+def start_merge(head: tl.tensor, dim: tl.tensor) -> Merge:
+    """Zeros are made from the indices, whose layout they then have when Gluon calls this."""
+    zeros = (head * 0).to(tl.float32)
+    return Merge(zeros + (dim * 0).to(tl.float32), zeros, zeros + NO_SCORE_YET)
+
+
+@triton.jit
+def add_parts(merge: Merge, log_sums: tl.tensor, outputs: tl.tensor) -> Merge:
+    """Of [head, part, 1] and [head, part, dim]."""
+    top = tl.maximum(merge.top, tl.max(log_sums, 1, keep_dims=True))
+    decay, weights = tl.exp2(merge.top - top), tl.exp2(log_sums - top)
+    output = tl.sum(tl.where(log_sums == MINUS_INFINITY, 0.0, outputs) * weights, 1, keep_dims=True)
+    return Merge(merge.output * decay + output, merge.total * decay + tl.sum(weights, 1, keep_dims=True), top)
+
+
+@triton.jit
+def store_merge(
+    merge: Merge,
+    sinks: tl.tensor | None,
+    out: Rows,
+    lse: tl.tensor | None,
+    token: tl.tensor,
+    head: tl.tensor,
+    dim: tl.tensor,
+    heads: tl.tensor,
+) -> None:
+    share, log_sums = softmax.normalize(merge.total, merge.top)
     if sinks is not None:
-        kept, log_sum = softmax.add_sinks(log_sum, tl.load(sinks + head))
+        kept, log_sums = softmax.add_sinks(log_sums, sinks)
         share *= kept
-    token += first_token
-    tl.store(row_pointers(out, token, head, HEAD_SIZE), merged[None, :] * share)
+    tl.store(row_starts(out, token, head) + dim, merge.output * share)
     if lse is not None:
-        tl.store(lse + token * heads + head, log_sum / LOG2_E)
+        tl.store(lse + token.to(tl.int64) * heads + head, log_sums / LOG2_E)

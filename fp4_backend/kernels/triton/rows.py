@@ -20,6 +20,10 @@ def as_rows(tensor: torch.Tensor) -> Rows:
 
 
 @triton.jit
+def row_starts(rows: Rows, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return rows.data + token.to(tl.int64) * rows.token_stride + head.to(tl.int64) * rows.head_stride
+
+
+@triton.jit
 def row_pointers(rows: Rows, token: tl.tensor, head: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
-    starts = rows.data + token.to(tl.int64) * rows.token_stride + head.to(tl.int64) * rows.head_stride
-    return starts + tl.arange(0, HEAD_SIZE)[None, :]
+    return row_starts(rows, token, head) + tl.arange(0, HEAD_SIZE)[None, :]

@@ -21,8 +21,8 @@ def cap_scores(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fold_value_factors(factors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Of row factors, which are never subnormal: one instruction each, where tl.log2 is a polynomial.
+def log_and_inverse(factors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Of numbers that are never subnormal: one instruction each, where tl.log2 is a polynomial.
 
     A value's row factor is added to its score as a logarithm, so the running maximum keeps their
     product within FP16 whatever V's size. The inverse takes it out of the softmax's denominator.
@@ -40,7 +40,8 @@ def normalize(totals: tl.tensor, top: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """What normalises an accumulator, and the log-sum-exp: minus infinity where nothing was seen."""
     empty = totals == 0
     totals = tl.where(empty, 1.0, totals)
-    return 1 / totals, tl.where(empty, MINUS_INFINITY, top + tl.log2(totals))
+    logs, inverses = log_and_inverse(totals)
+    return inverses, tl.where(empty, MINUS_INFINITY, top + logs)
 
 
 @triton.jit

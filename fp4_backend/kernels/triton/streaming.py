@@ -65,7 +65,7 @@ def streaming_attention(
         _MAX_SPLITS,
     )
     splits = max(splits, 1)
-    partials = allocate_partials(len(span.tokens) if splits > 1 else 0, splits, query)
+    partials = allocate_partials((len(span.tokens) if splits > 1 else 0, query.shape[1], splits), query)
     streaming_kernel[programs, splits](
         as_rows(query),
         as_rows(chunk[0]) if chunk else None,
@@ -77,9 +77,9 @@ def streaming_attention(
         batch.page_table.stride(0),
         span.requests.start,
         span.requests.stop,
-        scoring.scale * LOG2_E.value,
+        scoring.base_2_scale,
         scoring.window,
-        scoring.soft_cap * LOG2_E.value if scoring.soft_cap else None,
+        scoring.base_2_soft_cap,
         scoring.sinks,
         as_rows(out),
         lse,

@@ -66,7 +66,7 @@ def attend_to_pages(
             position = first + tl.arange(0, TOKENS)
             if at_edge:
                 value_factors = tl.where(position < stop, value_factors, 1.0)
-            factor_logs, factor_inverses = softmax.fold_value_factors(value_factors)
+            factor_logs, factor_inverses = softmax.log_and_inverse(value_factors)
             scores += factor_logs[None, :]
             if at_edge:
                 scores = _mask(scores, query_positions, tl.where(position < stop, position, kv_len), window)

@@ -1,0 +1,43 @@
+"""The decode kernel's settings for a GPU, read from tuning.toml. Nothing is tuned while serving."""
+
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from fp4_backend import formats
+from fp4_backend.device import DeviceInfo
+
+_NARROW_ROWS, _WIDE_ROWS = 8, 16
+_LANE_REGISTERS = 512  # of one of a multiprocessor's four schedulers
+_MAX_REGISTERS = 255
+_SHARED_BYTES_BESIDE_TILES = 2560  # the anchors' scores, padding, and what CUDA reserves for a block
+
+
+@dataclass(frozen=True)
+class DecodeSettings:
+    rows: int  # query rows that one warp holds
+    registers: int
+    stages: int
+    workers: int  # warps on the whole GPU, all resident at once
+    short_tiles: int
+    min_tiles: int
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads((resources.files(__package__) / "tuning.toml").read_text())
+
+
+@cache
+def decode_settings(device: DeviceInfo, head_size: int, query_rows: int) -> DecodeSettings:
+    """For requests with up to `query_rows` queries times heads on each KV head."""
+    table = _table()
+    gpu = next((entry for name, entry in table["gpus"].items() if name in device.name.split()), table["other"])
+    rows = _WIDE_ROWS if query_rows > _NARROW_ROWS and f"{head_size}x{_WIDE_ROWS}" in gpu["kernels"] else _NARROW_ROWS
+    kernel = gpu["kernels"][f"{head_size}x{rows}"]
+    shared_bytes = kernel["stages"] * formats.tiles_bytes(head_size, formats.TILE_TOKENS) + _SHARED_BYTES_BESIDE_TILES
+    warps = max(1, min(kernel["warps"], device.shared_memory_bytes // shared_bytes))
+    registers = min(_LANE_REGISTERS // -(-warps // 4) // 8 * 8, _MAX_REGISTERS)
+    return DecodeSettings(rows, registers, kernel["stages"], warps * device.multiprocessors, **gpu["parts"])
