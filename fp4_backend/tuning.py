@@ -34,7 +34,7 @@ def _table() -> dict[str, Any]:
 def decode_settings(device: DeviceInfo, head_size: int, query_rows: int) -> DecodeSettings:
     """For requests with up to `query_rows` queries times heads on each KV head."""
     table = _table()
-    gpu = next((entry for name, entry in table["gpus"].items() if name in device.name.split()), table["other"])
+    gpu = table["gpus"][next((name for name in table["gpus"] if name in device.name.split()), table["other_gpus"])]
     rows = _WIDE_ROWS if query_rows > _NARROW_ROWS and f"{head_size}x{_WIDE_ROWS}" in gpu["kernels"] else _NARROW_ROWS
     kernel = gpu["kernels"][f"{head_size}x{rows}"]
     shared_bytes = kernel["stages"] * formats.tiles_bytes(head_size, formats.TILE_TOKENS) + _SHARED_BYTES_BESIDE_TILES

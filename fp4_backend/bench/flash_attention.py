@@ -25,11 +25,13 @@ def exact_output(work: Workload) -> torch.Tensor:
 
 
 def enter(work: Workload, dtype: torch.dtype) -> Entry:
-    """With its own choice of splits and with vLLM's, each with and without a schedule made beforehand."""
+    """With its own choice of splits, with none and with vLLM's, each with and without a schedule made beforehand."""
     settings = {"automatic splits": _attention(work, dtype, splits=0, scheduled=False)}
     if flash_attention_version() == 3:
         settings |= {
             "automatic splits, scheduled": _attention(work, dtype, splits=0, scheduled=True),
+            "unsplit": _attention(work, dtype, splits=1, scheduled=False),
+            "unsplit, scheduled": _attention(work, dtype, splits=1, scheduled=True),
             f"{_GRAPH_SPLITS} splits": _attention(work, dtype, _GRAPH_SPLITS, scheduled=False),
             f"{_GRAPH_SPLITS} splits, scheduled": _attention(work, dtype, _GRAPH_SPLITS, scheduled=True),
         }

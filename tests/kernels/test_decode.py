@@ -100,3 +100,19 @@ def test_a_plan_for_another_batch_is_refused():
     for plan in plan_decode(other, 4, 2, 64), plan_decode(batch, 8, 2, 64):
         with pytest.raises(ValueError, match="plan was made for another batch or other heads"):
             paged_attention(step.query.cuda(), cache, batch, plan=plan)
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+def test_the_output_may_replace_the_query(queries):
+    step = step_after_prefix([queries], [3000], heads=32)
+    query, key, value, cache, batch = (moved(part, "cuda") for part in vars(step).values())
+    paged_attention(query, cache, batch, key=key, value=value, out=query)
+    assert_rows_close(query, step.attend()[0], 2e-2)
+
+
+def test_padding_that_has_a_query_but_no_tokens_gives_zeros():
+    step = step_after_prefix([1, 1], [70, 70])
+    step.batch.kv_lens[1] = 0
+    out, lse = step.attend("auto", "cuda")
+    assert not out[1].any()
+    assert lse[1].isneginf().all()

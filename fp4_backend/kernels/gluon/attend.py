@@ -96,10 +96,9 @@ def add_values(state: Running, values: Side, weights: gl.tensor) -> Running:
 
 @gluon.jit
 def finish_softmax(state: Running) -> tuple[gl.tensor, gl.tensor]:
-    """The normalised output as [row, dim], and the log-sum-exp."""
-    totals = gl.convert_layout(gl.sum(state.totals, 0), BY_ROW)
-    logs, inverses = softmax.log_and_inverse(totals)  # a row that saw nothing gets minus infinity, and no output
-    return operands.output_rows(state.output * (inverses * PLANE_UNIT)[None, :]), state.top + logs
+    """The normalised output as [row, stored place], and the log-sum-exp."""
+    inverses, log_sums = softmax.normalize(gl.convert_layout(gl.sum(state.totals, 0), BY_ROW), state.top)
+    return operands.output_rows(state.output * (inverses * PLANE_UNIT)[None, :]), log_sums
 
 
 @gluon.jit

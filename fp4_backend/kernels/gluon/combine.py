@@ -13,6 +13,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.gluon.operands import dim_at
+from fp4_backend.kernels.gluon.tasks import divide
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.combine import Merge, Partials, add_parts, start_merge, store_merge
 from fp4_backend.kernels.triton.decode_plan import MANY_PARTS
@@ -21,11 +22,13 @@ from fp4_backend.kernels.triton.softmax import MINUS_INFINITY
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.task_list import DecodePlan, TaskList
 
-TUNE = dict(narrow=8, deep=8, per_sm=4, regs=80)
-_DEEP_DIMS = gl.constexpr(32)
-_DEEP_GROUPS = gl.constexpr(16)
 _WARPS = gl.constexpr(4)
+_REGISTERS = 80  # enough to keep every load of a pass in flight
+_PARTS_AT_ONCE = gl.constexpr(8)  # by each thread
 _KEYS_AT_ONCE = gl.constexpr(4)
+_DEEP_DIMS = gl.constexpr(32)  # one line of L2
+_DEEP_GROUPS = gl.constexpr(16)
+_DEEP_PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 class Step(NamedTuple):
@@ -65,10 +68,11 @@ def combine_decodes(
     lse: torch.Tensor | None,
     device: DeviceInfo,
 ) -> None:
-    """Outputs are laid out as [query of the request, part, head], and log-sums as [query, head, part]."""
+    """Of partials as `results.store_partial` lays them out."""
     shape, (_, heads, head_size) = plan.shape, query.shape
     places = shape.requests * shape.queries
-    deep_programs = min(device.multiprocessors * TUNE["per_sm"], places * heads * head_size // _DEEP_DIMS.value)
+    slices = places * heads * head_size // _DEEP_DIMS.value
+    deep_programs = min(device.multiprocessors * _DEEP_PROGRAMS_PER_MULTIPROCESSOR, slices)
     decode_combine_kernel[(deep_programs + places * triton.cdiv(heads, _WARPS.value),)](
         partials,
         shape.max_parts,
@@ -91,11 +95,9 @@ def combine_decodes(
         HEADS=heads,
         GROUP=shape.group,
         HEAD_SIZE=head_size,
-        WIDE_PARTS=TUNE["narrow"],
-        DEEP_PARTS=TUNE["deep"],
         DEPENDENT_LAUNCH=device.has_dependent_launch,
         num_warps=_WARPS.value,
-        maxnreg=TUNE["regs"],
+        maxnreg=_REGISTERS,
         launch_pdl=device.has_dependent_launch,
     )
 
@@ -126,8 +128,6 @@ def decode_combine_kernel(
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
-    WIDE_PARTS: gl.constexpr,
-    DEEP_PARTS: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """Deep programs share out the requests with many parts, a few dims each. A wide one takes a head a warp."""
@@ -143,16 +143,7 @@ def decode_combine_kernel(
             request = _read_request(step, gl.load(tasks.many_parts + listed))
             if in_chunk < request.queries:
                 _finish_deep(
-                    step,
-                    request,
-                    in_chunk,
-                    item // SLICES % HEADS,
-                    item % SLICES,
-                    HEADS,
-                    GROUP,
-                    HEAD_SIZE,
-                    DEEP_PARTS,
-                    DEPENDENT_LAUNCH,
+                    step, request, in_chunk, item % (HEADS * SLICES), HEADS, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH
                 )
     else:
         WIDE: gl.constexpr = gl.BlockedLayout([1, 1, min(HEAD_SIZE // 32, 4)], [1, 1, 32], [_WARPS, 1, 1], [2, 1, 0])
@@ -165,18 +156,7 @@ def decode_combine_kernel(
         place = _along(2, HEAD_SIZE, WIDE)
         finished = (request.parts == 1) & (max_queries == 1)  # by the decode kernel
         if (request.parts <= few_parts) & (in_chunk < request.queries) & ~finished:
-            dim = dim_at(place, HEAD_SIZE)
-            sink = None if sinks is None else gl.load(sinks + head)
-            merge = _begin(step, request, in_chunk, head, dim, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
-            if request.parts <= 4:
-                merge = _add_partials(
-                    merge, step, request, in_chunk, head, 0, _along(1, 4, WIDE), place, HEADS, HEAD_SIZE
-                )
-            else:
-                for first in range(0, request.parts, WIDE_PARTS):
-                    part = _along(1, WIDE_PARTS, WIDE)
-                    merge = _add_partials(merge, step, request, in_chunk, head, first, part, place, HEADS, HEAD_SIZE)
-            store_merge(merge, sink, out, lse, request.first_token + in_chunk, head, dim, HEADS)
+            _finish_wide(step, request, in_chunk, head, place, HEADS, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
         padding = (token >= real_tokens) & (token < tokens)  # of a captured step; later layers compute on it
         if DEPENDENT_LAUNCH:  # noqa: SIM102 - this test is made at compile time
             # One program always waits, so that this kernel never ends before the decode.
@@ -187,43 +167,59 @@ def decode_combine_kernel(
 
 
 @gluon.jit
+def _finish_wide(
+    step: Step,
+    request: Request,
+    in_chunk: gl.tensor,
+    head: gl.tensor,
+    place: gl.tensor,
+    HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEAD_SIZE: gl.constexpr,
+    DEPENDENT_LAUNCH: gl.constexpr,
+) -> None:
+    dim = dim_at(place, HEAD_SIZE)
+    sink = None if step.sinks is None else gl.load(step.sinks + head)
+    merge = _begin(step, request, in_chunk, head, dim, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
+    if request.parts <= _PARTS_AT_ONCE // 2:  # masked parts cost instructions too, which large batches feel
+        half = _along(1, _PARTS_AT_ONCE // 2, place.type.layout)
+        merge = _add_partials(merge, step, request, in_chunk, head, 0, half, place, HEADS, HEAD_SIZE)
+    else:
+        part = _along(1, _PARTS_AT_ONCE, place.type.layout)
+        for first in range(0, request.parts, _PARTS_AT_ONCE):
+            merge = _add_partials(merge, step, request, in_chunk, head, first, part, place, HEADS, HEAD_SIZE)
+    store_merge(merge, sink, step.out, step.lse, request.first_token + in_chunk, head, dim, HEADS)
+
+
+@gluon.jit
 def _finish_deep(
     step: Step,
     request: Request,
     in_chunk: gl.tensor,
-    head_number: gl.tensor,
-    dim_slice: gl.tensor,
+    slice_number: gl.tensor,
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
-    PARTS: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """Groups of eight lanes stand in for heads and take parts of their own. Their results are the last parts."""
     GROUPS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [4, 1, 8], [_WARPS, 1, 1], [2, 0, 1])
     LAST: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 4, 8], [1, _WARPS, 1], [2, 1, 0])
+    SLICES: gl.constexpr = HEAD_SIZE // _DEEP_DIMS
+    head_number, first_place = slice_number // SLICES, slice_number % SLICES * _DEEP_DIMS
     head = head_number + _along(0, 1, LAST)
-    dim = dim_at(dim_slice * _DEEP_DIMS + _along(2, _DEEP_DIMS, LAST), HEAD_SIZE)
+    dim = dim_at(first_place + _along(2, _DEEP_DIMS, LAST), HEAD_SIZE)
     sink = None if step.sinks is None else gl.load(step.sinks + head)
     merge = _begin(step, request, in_chunk, head, dim, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
 
-    group, place = _along(0, _DEEP_GROUPS, GROUPS), dim_slice * _DEEP_DIMS + _along(2, _DEEP_DIMS, GROUPS)
-    groups, part = start_merge(group, place), group + _along(1, PARTS, GROUPS) * _DEEP_GROUPS
-    for first in range(0, request.parts, _DEEP_GROUPS * PARTS):
+    group, place = _along(0, _DEEP_GROUPS, GROUPS), first_place + _along(2, _DEEP_DIMS, GROUPS)
+    groups, part = start_merge(group, place), group + _along(1, _PARTS_AT_ONCE, GROUPS) * _DEEP_GROUPS
+    for first in range(0, request.parts, _DEEP_GROUPS * _PARTS_AT_ONCE):
         groups = _add_partials(groups, step, request, in_chunk, head_number, first, part, place, HEADS, HEAD_SIZE)
     inverse, log_sums = softmax.normalize(groups.total, groups.top)
     outputs = gl.convert_layout((groups.output * inverse).permute(1, 0, 2), LAST, assert_trivial=True)
     merge = add_parts(merge, gl.convert_layout(log_sums.permute(1, 0, 2), LAST, assert_trivial=True), outputs)
     store_merge(merge, sink, step.out, step.lse, request.first_token + in_chunk, head, dim, HEADS)
-
-
-@gluon.jit
-def divide(number: gl.tensor, divisor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Quotient and remainder. The divisor is mostly 1, and a division takes tens of dependent instructions."""
-    quotient = number
-    if divisor > 1:
-        quotient = number // divisor
-    return quotient, number - quotient * divisor
 
 
 @gluon.jit

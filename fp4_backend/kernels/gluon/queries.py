@@ -8,7 +8,9 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from fp4_backend.kernels.gluon import operands
 from fp4_backend.kernels.gluon.operands import BY_ROW, LEFT, MMA, RIGHT
+from fp4_backend.kernels.gluon.tasks import Task, name_rows
 from fp4_backend.kernels.triton.rotation import log2
+from fp4_backend.kernels.triton.rows import Rows, row_starts
 
 _BLOCK = gl.constexpr(16)  # the dims that one MMA contracts
 
@@ -16,6 +18,16 @@ _BLOCK = gl.constexpr(16)  # the dims that one MMA contracts
 class Queries(NamedTuple):
     operand: gl.tensor  # rotated FP16 [dim in operand order, row], each row scaled into range
     factors: gl.tensor  # [row]: what undoes that, times the softmax scale
+
+
+@gluon.jit
+def load_queries(
+    query: Rows, first_token: gl.tensor, task: Task, GROUP: gl.constexpr, HEAD_SIZE: gl.constexpr, ROWS: gl.constexpr
+) -> gl.tensor:
+    QUARTERS: gl.constexpr = operands.quarter_rows(HEAD_SIZE)
+    in_chunk, head, real = name_rows(task, gl.arange(0, ROWS, gl.SliceLayout(1, QUARTERS))[:, None], GROUP)
+    dim = gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, QUARTERS))
+    return gl.load(row_starts(query, first_token + in_chunk, head) + dim[None, :], real, 0.0)
 
 
 @gluon.jit

@@ -1,7 +1,5 @@
 """One task's pass over its tiles. While one is computed, the next are on their way to shared memory."""
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -10,23 +8,13 @@ from fp4_backend import formats
 from fp4_backend.kernels.gluon import attend, operands, tiles
 from fp4_backend.kernels.gluon.attend import RUN_PAGES, Running
 from fp4_backend.kernels.gluon.queries import Queries
+from fp4_backend.kernels.gluon.tasks import Task
 from fp4_backend.kernels.gluon.tiles import Buffers, Terms
 from fp4_backend.kernels.triton import layout
 from fp4_backend.kernels.triton.layout import PAGE, TILE, CacheArgs
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY
 
 PAGE_TILES = gl.constexpr(formats.PAGE_TOKENS // formats.TILE_TOKENS)
-
-
-class Task(NamedTuple):
-    pages: gl.tensor  # the request's row of the page table
-    kv_head: gl.tensor
-    first_row: gl.tensor  # rows run over the request's queries and, within one, over the heads of the group
-    start: gl.tensor  # tiles
-    stop: gl.tensor
-    kv_len: gl.tensor
-    first_query: gl.tensor  # its position
-    cached_stop: gl.tensor  # positions from here on are not read from the cache
 
 
 @gluon.jit
@@ -65,6 +53,16 @@ def start_tile(
         page = page_of(page_in_lane, tile // PAGE_TILES - first_page)
         tiles.start_copy(buffers, stage, layout.page_block(cache, page, task.kv_head), tile)
     async_copy.commit_group()
+
+
+@gluon.jit
+def prefetch_ring(
+    cache: CacheArgs, task: Task, ring_row: gl.tensor, HEAD_SIZE: gl.constexpr, RING_DEPTH: gl.constexpr
+) -> None:
+    """No copy fetches the ring's row ahead."""
+    ROW_BYTES: gl.constexpr = RING_DEPTH // TILE * (layout.PLANE_SIZE * HEAD_SIZE + layout.TERMS_BYTES)
+    tiles.prefetch(layout.ring_block(cache, ring_row, task.kv_head), ROW_BYTES)
+    tiles.prefetch(cache.entry_slots + ring_row * RING_DEPTH, 4 * RING_DEPTH)
 
 
 @gluon.jit

@@ -106,18 +106,11 @@ def load_terms(block: gl.tensor, tile: gl.tensor, HEAD_SIZE: gl.constexpr, BLOCK
 
 @gluon.jit
 def prefetch(start: gl.tensor, BYTES: gl.constexpr) -> None:
-    """Into L2, which a later write reaches too: so it is safe while the append still runs."""
+    """Into L2."""
     lane = gl.arange(0, 32, lane_runs(1))
     for first in gl.static_range(0, BYTES, 32 * _PREFETCH_BYTES):
         lines = start.to(gl.pointer_type(gl.uint8)) + gl.minimum(first + lane * _PREFETCH_BYTES, BYTES - 1)
         gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], gl.int32, False, 1)
-
-
-@gluon.jit
-def prefetch_tile(page: gl.tensor, tile: gl.tensor, HEAD_SIZE: gl.constexpr) -> None:
-    """Its plane, and the end of its page: the terms and the anchor."""
-    prefetch(_locate(page, tile, HEAD_SIZE, PAGE)[0], layout.PLANE_SIZE * HEAD_SIZE)
-    prefetch(_locate(page, 0, HEAD_SIZE, PAGE)[1], PAGE // TILE * layout.TERMS_BYTES + 2 * HEAD_SIZE)
 
 
 @gluon.jit
