@@ -30,7 +30,8 @@ def resources(kernel):
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {"name": kernel.name, "shared": kernel.metadata.shared, "registers": int(registers), "stack": int(stack)}
+    needs = {"shared": kernel.metadata.shared, "registers": int(registers), "stack": int(stack)}
+    return {"name": kernel.name, **needs, "register_cap": kernel.metadata.maxnreg}
 
 
 def compile_all(capability, head_size, plain):

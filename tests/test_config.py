@@ -76,7 +76,7 @@ def test_the_manual_lists_the_schemas_options():
         assert all(f"`{json.dumps(value).strip(chr(34))}`" in row for value in valid_values(name))
 
 
-def test_the_wheel_ships_the_presets(tmp_path):
+def test_the_wheel_ships_the_presets_and_the_tuning(tmp_path):
     for name in "fp4_backend", "configs":
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in "pyproject.toml", "README.md":
@@ -85,6 +85,7 @@ def test_the_wheel_ships_the_presets(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         assert wheel.read("fp4_backend/presets/default.toml") == (ROOT / "configs/default.toml").read_bytes()
+        assert wheel.read("fp4_backend/tuning.toml") == (ROOT / "fp4_backend/tuning.toml").read_bytes()
         assert "fp4_backend/presets/schema.json" in wheel.namelist()
 
 

@@ -25,7 +25,10 @@ class TaskList(NamedTuple):
     many_parts: torch.Tensor  # int32 [requests]: those whose partials take several programs to combine
 
     @classmethod
-    def allocate(cls, max_requests: int, device: torch.device | str) -> "TaskList":
+    def allocate(cls, max_requests: int, *, device: torch.device | str = "cpu") -> "TaskList":
+        """Room for one plan at a time."""
+        if max_requests < 1:
+            raise ValueError(f"max_requests must be at least 1, not {max_requests}")
         shapes = (3,), (MAX_CUTS + max_requests, PART_FIELDS), (max_requests + 1,), (max_requests,)
         return cls(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
 

@@ -91,7 +91,7 @@ class PagedBatch:
     @property
     def short(self) -> Span:
         """What the decode kernel takes: the decodes and the drafts, and so a captured step's padding too."""
-        if self.drafts is None:
+        if self.drafts is None or self.drafts.requests.start != self.prefills.requests.start:
             return self.decodes
         return Span(range(self.drafts.requests.stop), range(self.drafts.tokens.stop), max(self.drafts.max_query_len, 1))
 

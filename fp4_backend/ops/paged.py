@@ -62,9 +62,8 @@ def plan_decode(
         return None
     from fp4_backend.kernels.triton import decode_plan
 
-    plan = DecodePlan(
-        _decode_shape(batch, heads, kv_heads, head_size, device), tasks or TaskList.allocate(requests, place)
-    )
+    tasks = tasks or TaskList.allocate(requests, device=place)
+    plan = DecodePlan(_decode_shape(batch, heads, kv_heads, head_size, device), tasks)
     decode_plan.plan_decode(plan, batch, reach)
     return plan
 

@@ -194,7 +194,7 @@ def test_a_captured_step_replays_with_other_lengths_tables_and_padding(kernels, 
     first = sequences.prepare([queries] * 3)
     cache, batch = moved(sequences.cache, "cuda"), replace(moved(first.batch, "cuda"), max_kv_len=900)
     query, key, value = first.query.cuda(), first.key.cuda(), first.value.cuda()
-    tasks = TaskList.allocate(3, "cuda")
+    tasks = TaskList.allocate(3, device="cuda")
     plan = None if planned == "in the graph" else plan_decode(batch, 4, 2, 128, tasks=tasks, kernels=kernels)
 
     def run():

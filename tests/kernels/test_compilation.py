@@ -43,3 +43,15 @@ def test_every_kernel_compiles_within_shared_memory(compilations, capability, he
     expected |= {"plan_decode_kernel", "decode_kernel", "decode_combine_kernel"}
     assert {kernel["name"] for kernel in kernels} == expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+
+
+@pytest.mark.parametrize("head_size", [size for capability, size in TARGETS if capability == 90])
+def test_hopper_fits_exactly_the_decode_workers_that_are_launched(compilations, head_size):
+    """With room for more, workers crowd onto the multiprocessors that the append frees first."""
+    kernels = json.loads(compilations[90, head_size].result().stdout)
+    decodes = [kernel for kernel in kernels if kernel["name"] == "decode_kernel"]
+    assert len(decodes) == (1 if head_size == 256 else 2)
+    for kernel in decodes:
+        warps = 4 * (512 // kernel["register_cap"])
+        assert 4 * (512 // (-(-kernel["registers"] // 8) * 8)) == warps
+        assert warps * (kernel["shared"] + 1024) <= SHARED_MEMORY[90]

@@ -25,7 +25,7 @@ def planned(query_lens, kv_lens, window=NO_WINDOW, multiprocessors=132, kv_heads
     batch = moved(PagedBatch.from_offsets(offsets, offsets, lens, table, torch.zeros(0).long(), 0), DEVICE)
     queries, gpu = batch.short.max_query_len, DeviceInfo("NVIDIA H200", (9, 0), multiprocessors, 227 << 10)
     shape = DecodeShape(len(kv_lens), queries, kv_heads, group, decode_settings(gpu, 128, queries * group))
-    plan = DecodePlan(shape, TaskList(*(part.fill_(-7) for part in TaskList.allocate(len(kv_lens), DEVICE))))
+    plan = DecodePlan(shape, TaskList(*(part.fill_(-7) for part in TaskList.allocate(len(kv_lens), device=DEVICE))))
     plan_decode(plan, batch, window)
     return plan, batch
 

@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, paged_attention, plan_ring
+from fp4_backend import (
+    PagedBatch,
+    PagedCache,
+    RingIndex,
+    TaskList,
+    paged_append,
+    paged_attention,
+    plan_decode,
+    plan_ring,
+)
 from tests.steps import DEVICE, Sequences, moved
 
 
@@ -47,6 +56,23 @@ def test_bad_appends_are_named(step):
         paged_append(step.key, step.value, step.cache, replace(step.batch, slots=step.batch.slots.int()))
     with pytest.raises(ValueError, match="page 7, but the cache has 1"):
         paged_append(step.key, step.value, step.cache, PagedBatch.from_lengths([1], [1], torch.tensor([[7]])))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"heads": 3}, "positive multiple of kv_heads, not 3 and 2"),
+        ({"kv_heads": 0}, "positive multiple of kv_heads"),
+        ({"head_size": 96}, "head size 96 is not supported"),
+        ({"window": 1.5}, "window must be a whole number"),
+        ({"tasks": TaskList.allocate(1)}, "at least 2 requests on cpu"),
+        ({"tasks": TaskList.allocate(2, device="meta")}, "at least 2 requests on cpu"),
+    ],
+)
+def test_bad_plans_are_named(change, message):
+    batch = PagedBatch.from_lengths([1, 1], [1, 1], torch.tensor([[0], [1]]))
+    with pytest.raises(ValueError, match=message):
+        plan_decode(batch, **{"heads": 4, "kv_heads": 2, "head_size": 64, **change})
 
 
 def test_bad_caches_are_named(step):

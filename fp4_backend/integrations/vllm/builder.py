@@ -47,7 +47,7 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         rows = vllm_config.scheduler_config.max_num_seqs
         # They outlive a step, since captured graphs read them.
         self.task_lists = {
-            kind: TaskList.allocate(rows, device) for kind in {layers[name].impl.kind for name in layer_names}
+            kind: TaskList.allocate(rows, device=device) for kind in {layers[name].impl.kind for name in layer_names}
         }
         # Layers that only read another's cache use that layer's ring, which its builder plans.
         writers = [layers[name].impl for name in layer_names if not layers[name].kv_sharing_target_layer_name]

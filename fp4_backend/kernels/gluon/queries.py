@@ -46,9 +46,8 @@ def prepare_queries(rows: gl.tensor, smoothing: gl.tensor | None, scale: gl.tens
     blocks = operands.reorder_dims(rows * (1 / largest)[:, None]).reshape(ROWS, HEAD_SIZE // _BLOCK, _BLOCK)
     blocks = blocks.permute(1, 0, 2)
     for level in gl.static_range(log2(HEAD_SIZE // _BLOCK)):
-        low, high = gl.split(
-            blocks.reshape(HEAD_SIZE // _BLOCK >> (level + 1), 2, ROWS * _BLOCK << level).permute(0, 2, 1)
-        )
+        pairs = blocks.reshape(HEAD_SIZE // _BLOCK >> (level + 1), 2, ROWS * _BLOCK << level)
+        low, high = gl.split(pairs.permute(0, 2, 1))
         blocks = gl.join(low + high, low - high).permute(0, 2, 1)
 
     blocks = gl.convert_layout(blocks.reshape(ROWS * HEAD_SIZE // _BLOCK, _BLOCK), LEFT, assert_trivial=True)
@@ -61,9 +60,6 @@ def prepare_queries(rows: gl.tensor, smoothing: gl.tensor | None, scale: gl.tens
 
 @gluon.jit
 def _hadamard_block() -> gl.tensor:
-    shared = (
-        gl.arange(0, _BLOCK, gl.SliceLayout(1, RIGHT))[:, None]
-        & gl.arange(0, _BLOCK, gl.SliceLayout(0, RIGHT))[None, :]
-    )
-    odd = (0x6996 >> shared) & 1  # bit n of the constant is the parity of n
+    row, column = gl.arange(0, _BLOCK, gl.SliceLayout(1, RIGHT)), gl.arange(0, _BLOCK, gl.SliceLayout(0, RIGHT))
+    odd = (0x6996 >> (row[:, None] & column[None, :])) & 1  # bit n of the constant is the parity of n
     return gl.where(odd == 1, -1.0, 1.0).to(gl.float16)
