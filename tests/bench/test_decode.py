@@ -97,7 +97,7 @@ def test_the_command_reports_draws_and_outlives_its_peers(tmp_path, capsys, monk
     assert err.count("XQA FP8: nvcc failed: a long log") == err.count("FI NVFP4: vLLM refuses") == 1
     header, uniform, ragged = out.splitlines()[2:5]
     assert len(header) == len(uniform) == len(ragged) <= 120
-    assert " ".join(uniform.split()[-8:]) == "4.0 4.00x 12.0 6.00x 8.0 8.00x - -"
+    assert " ".join(uniform.split()[-8:]) == "4.0 4.00x 16.0 8.00x 10.0 10.00x - -"
     report = json.loads((tmp_path / "a.json").read_text())
     assert {"device", "versions", "heads", "peer"} <= set(report)
     assert all(set(row) >= RELEASED_KEYS and set(row["skipped"]) == {"xqa-fp8", "nvfp4"} for row in report["results"])

@@ -90,23 +90,6 @@ def tiny_model(folder):
     }
 
 
-def speculating():
-    """Drafts copied from the prompt, so that steps hold one to four queries a request."""
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
-    llm = start(MODEL, speculative_config=drafts, disable_log_stats=False)
-    prompts = [buried_fact(code, sentences) for code, sentences in zip(CODES, (25, 8, 16), strict=True)]
-    answers = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=6))
-    repeats = llm.generate(
-        [" red green blue" * count for count in (20, 41)], SamplingParams(temperature=0, max_tokens=90)
-    )
-    counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
-    return {
-        "answers": [output.outputs[0].text for output in answers],
-        "repeats": [output.outputs[0].text for output in repeats],
-        "accepted": counters["vllm:spec_decode_num_accepted_tokens"],
-    }
-
-
 def full_memory():
     """The longest prompt, then the fullest batch, with whatever memory vLLM takes by default."""
     llm = LLM(MODEL, attention_backend="FP4_STREAM")

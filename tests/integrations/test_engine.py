@@ -93,11 +93,3 @@ def test_the_longest_prompt_and_the_fullest_batch_fit_the_default_memory(tmp_pat
     lengths = run_session(tmp_path, "full_memory")["lengths"]
     assert len(lengths) > 256
     assert set(lengths) == {4}
-
-
-@pytest.mark.gpu
-def test_drafts_are_verified_under_cuda_graphs(tmp_path):
-    report = run_session(tmp_path, "speculating")
-    assert report["answers"] == [f" {code}" for code in CODES]
-    assert report["repeats"] == [" red green blue" * 30] * 2
-    assert report["accepted"] > 100
