@@ -17,6 +17,7 @@ MAX_PRESET_BYTES = 1 << 20
 
 Kernels = Literal["auto", "triton"]
 RING_DEPTHS = (32, 64)
+MAX_SHORT_QUERIES = 8  # a token and its drafts: what the decode kernel takes of one request
 
 
 @cache

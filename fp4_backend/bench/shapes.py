@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-MAX_QUERIES = 8
 TIMED_STEPS = 128  # of an engine, at each shape
 _LENGTH = r"\s*([1-9]\d{0,8}k?)\s*"
 _GROUP = re.compile(rf"\s*([1-9]\d{{0,8}})\s*x{_LENGTH}(?:-{_LENGTH})?")

@@ -7,8 +7,9 @@ from typing import Self
 import torch
 
 from fp4_backend import formats
-from fp4_backend.bench.shapes import MAX_QUERIES, Shape
+from fp4_backend.bench.shapes import Shape
 from fp4_backend.cache import MAX_RING_ROWS
+from fp4_backend.config import MAX_SHORT_QUERIES
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.metadata.scoring import NO_WINDOW
 from fp4_backend.metadata.varlen import PagedBatch
@@ -36,8 +37,8 @@ class Attention:
     soft_cap: float | None = None
 
     def __post_init__(self) -> None:
-        if not 1 <= self.queries <= MAX_QUERIES:
-            raise ValueError(f"--queries must be from 1 to {MAX_QUERIES}, not {self.queries}")
+        if not 1 <= self.queries <= MAX_SHORT_QUERIES:
+            raise ValueError(f"--queries must be from 1 to {MAX_SHORT_QUERIES}, not {self.queries}")
         if self.window is not None and not 1 <= self.window <= NO_WINDOW:
             raise ValueError(f"--window must be from 1 to {NO_WINDOW}, not {self.window}")
         if self.soft_cap is not None and not 0 < self.soft_cap < math.inf:

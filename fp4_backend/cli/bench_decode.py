@@ -6,8 +6,9 @@ from dataclasses import asdict
 from typing import Any
 
 from fp4_backend.bench import labels
-from fp4_backend.bench.shapes import MAX_QUERIES, Shape
+from fp4_backend.bench.shapes import Shape
 from fp4_backend.cli import arguments as kinds
+from fp4_backend.config import MAX_SHORT_QUERIES
 
 _DEFAULT_SHAPES = "1x512 8x512 64x512 1x8k 1x128k 16x8k 64x4k 64x16k 256x1k 512x1k 64x128-128k 1x128k+63x1k"
 
@@ -32,7 +33,11 @@ def add_command(benchmarks: Any) -> None:
     layer.add_argument("--kv-heads", type=kinds.positive, default=8, help="default: %(default)s")
     layer.add_argument("--head-size", type=kinds.positive, default=128, help="default: %(default)s")
     layer.add_argument(
-        "--queries", type=kinds.positive, default=1, metavar="N", help=f"a request, up to {MAX_QUERIES} (default: 1)"
+        "--queries",
+        type=kinds.positive,
+        default=1,
+        metavar="N",
+        help=f"a request, up to {MAX_SHORT_QUERIES} (default: 1)",
     )
     layer.add_argument("--window", type=kinds.token_count, metavar="N", help="tokens that a query sees (default: all)")
     layer.add_argument("--sinks", action="store_true", help="give each head an attention sink")
@@ -54,7 +59,7 @@ def _run(arguments: argparse.Namespace) -> int:
     peer = f"FlashAttention-{flash_attention_version()}"
 
     from fp4_backend.bench import decode
-    from fp4_backend.integrations.vllm import doctor, names
+    from fp4_backend.bench.machine import describe_machine
 
     for shape in arguments.shapes:
         decode.check_fits(shape, heads, attention)
@@ -62,12 +67,11 @@ def _run(arguments: argparse.Namespace) -> int:
     if {labels.XQA_FP8, labels.NVFP4} & set(peers):
         quick = f"--peers {labels.BF16} {labels.FP8}"
         print(f"FlashInfer compiles its kernels on first use, for minutes; {quick} leaves it out.", file=sys.stderr)
-    machine = doctor.diagnose()
-    title = f"{machine.device.name}; {decode_report.describe_layer(heads, attention)}; FA is {peer}"
+    machine = describe_machine()
+    title = f"{machine['device']}; {decode_report.describe_layer(heads, attention)}; FA is {peer}"
     print(title, decode_report.LEGEND, decode_report.HEADER, sep="\n", flush=True)
     report = {
-        "device": machine.device.name,
-        "versions": machine.versions | {"flashinfer": names.installed_version("flashinfer-python")},
+        **machine,
         "heads": asdict(heads),
         "attention": asdict(attention),
         "peer": peer,

@@ -48,8 +48,9 @@ def add_command(benchmarks: Any) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     from fp4_backend.bench import serve_report
+    from fp4_backend.bench.machine import describe_machine
     from fp4_backend.bench.serve import ServeSettings, bench_serve
-    from fp4_backend.integrations.vllm import doctor, local, names
+    from fp4_backend.integrations.vllm import local
     from fp4_backend.integrations.vllm.messages import printable
 
     settings = ServeSettings(
@@ -61,12 +62,13 @@ def _run(arguments: argparse.Namespace) -> int:
         engine_arguments=arguments.engine_args,
     )
     model, results = arguments.model or DEFAULT_MODEL, {}
+    machine: dict[str, Any] = {}
     for label, result in bench_serve(settings):
-        results[label], machine = result, doctor.diagnose()
+        results[label] = result
+        machine = machine or describe_machine()  # only now has the GPU or the CPU mode been chosen
         print(result.render(label), flush=True)
         report = {
-            "device": machine.device.name,
-            "versions": machine.versions | {"flashinfer": names.installed_version("flashinfer-python")},
+            **machine,
             "model": model,
             "cache_bytes": settings.cache_bytes,
             "steps": settings.steps,
@@ -74,7 +76,7 @@ def _run(arguments: argparse.Namespace) -> int:
             "engines": serve_report.as_data(results),
         }
         kinds.write_report(arguments.json, "bench serve", report)
-    print(f"\n{printable(model)} on {machine.device.name}\n")
+    print(f"\n{printable(model)} on {machine['device']}\n")
     print(serve_report.render(results, list(dict.fromkeys(map(str, settings.shapes)))))
     ours_is_whole = OURS not in results or not results[OURS].skipped
     return 0 if ours_is_whole and any(result.shapes for result in results.values()) else 1

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 import torch
 
+from fp4_backend.config import MAX_SHORT_QUERIES
 from fp4_backend.formats import PAGE_TOKENS
 
-MAX_SHORT_QUERIES = 8  # a token and its drafts
 _DECODES_PER_DRAFT = 16  # beyond this, a few short prompts would slow every decode by widening the kernel
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 from fp4_backend.cache import PagedCache, RingIndex
-from fp4_backend.config import Kernels
+from fp4_backend.config import MAX_SHORT_QUERIES, Kernels
 from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.metadata.varlen import MAX_SHORT_QUERIES, PagedBatch
+from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.paged import paged_append, paged_attention, plan_ring
 
 # Query lengths, and bounds on the KV length, that between them reach each tiling and each combine.

@@ -65,7 +65,7 @@ def append_kernel(
     """The grid is (run of tokens, KV head, keys or values)."""
     if DEPENDENT_LAUNCH:
         gdc_wait()
-        gdc_launch_dependents()  # the decode kernel finds its tasks and prefetches meanwhile
+        gdc_launch_dependents()  # the decode kernel looks up its tasks and pages meanwhile
     token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     head = tl.program_id(1)
     dim = tl.arange(0, HEAD_SIZE)[None, :]
