@@ -1,4 +1,4 @@
-"""What a kernel brings to `bench decode`."""
+"""What a kernel brings to `bench decode` or `bench prefill`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-Call = Callable[[Any], torch.Tensor]  # attention over one copy of the cache, always into the same output
+Call = Callable[[Any], torch.Tensor]  # attention over one copy of the cache, into the workload's output
 
 
 @dataclass(frozen=True)

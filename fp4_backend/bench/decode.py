@@ -1,10 +1,6 @@
 """One layer's decode attention beside FlashAttention and FlashInfer, on the same keys, values and pages."""
 
-import math
-import sys
-import textwrap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,10 +11,10 @@ from fp4_backend.bench.decode_report import HEADER, DecodeResult, Measurement
 from fp4_backend.bench.flash_attention import flash_attention_version
 from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, FP8, NVFP4, OURS, PEERS, XQA_FP8
 from fp4_backend.bench.ours import OurStep, served_cache
+from fp4_backend.bench.race import Race, Runner, too_large
 from fp4_backend.bench.shapes import Shape, evened
 from fp4_backend.bench.timing import Recording, time_in_turns
 from fp4_backend.bench.workload import Attention, Heads, Workload
-from fp4_backend.integrations.vllm.messages import cause_of
 
 __all__ = [
     "HEADER",
@@ -38,7 +34,6 @@ _ENTER: dict[str, Callable[[Workload], Entry]] = {
     XQA_FP8: flash_infer.enter_xqa,
     NVFP4: flash_infer.enter_nvfp4,
 }
-_REASON_CHARACTERS = 400  # a failed build quotes its whole log
 _ATTENTION, _WITH_APPEND, _PLANS, _UNIFORM = ((OURS, part) for part in ("default", "with append", "plans", "uniform"))
 
 
@@ -54,68 +49,24 @@ def bench_shape(
     try:
         return _bench(shape, Workload.draw(shape.lengths(), heads, attention, device), peers)
     except torch.OutOfMemoryError:
-        raise _too_large(shape) from None
+        raise too_large(shape) from None
 
 
 def check_fits(shape: Shape, heads: Heads, attention: Attention) -> None:
     """Filling our cache takes the BF16 one and a copy of it."""
     bf16_bytes = sum(map(attention.tokens_seen, shape.lengths())) * heads.kv * 4 * heads.size
     if 2 * bf16_bytes > torch.cuda.mem_get_info()[0]:
-        raise _too_large(shape)
+        raise too_large(shape)
 
 
-def _too_large(shape: Shape) -> ValueError:
-    return ValueError(f"{shape} does not fit this GPU's free memory; pass smaller --shapes")
-
-
-class _Race:
-    """The recordings that are timed together, and what is known of each contender."""
-
-    def __init__(self, work: Workload) -> None:
-        self.recordings: dict[tuple[str, str], Recording] = {}
-        self.errors: dict[tuple[str, str], float | None] = {}
-        self.entries: dict[str, Entry] = {}
-        self.failures: dict[str, str] = {}
-        self.exact: torch.Tensor | None = None
-        with self.excusing(BF16):
-            self.exact = flash_attention.exact_output(work).float()
-
-    @contextmanager
-    def excusing(self, peer: str) -> Iterator[None]:
-        try:
-            with redirect_stdout(sys.stderr):
-                yield
-        except Exception as error:  # a peer's compiler and checks raise all kinds
-            self.failures.setdefault(peer, textwrap.shorten(cause_of(error), _REASON_CHARACTERS))
-
-    def record(self, name: str, entry: Entry, setting: str) -> None:
-        """The error is that of a replay, so it vouches for the launches that are timed."""
-        call = entry.settings[setting]
-        recording = Recording(call, entry.caches)
-        output = call(entry.caches[0]).zero_()
-        recording.microseconds()
-        error = None if self.exact is None else ((output - self.exact).norm() / self.exact.norm()).item()
-        if error is not None and not math.isfinite(error):
-            raise ValueError(f"the output of {name} is not finite")
-        self.recordings[name, setting] = recording
-        self.errors[name, setting], self.entries[name] = error, entry
-
-    def add_peer(self, name: str, enter: Callable[[], Entry]) -> None:
-        with self.excusing(name):
-            entry = enter()
-            for setting in entry.settings:
-                with self.excusing(name):
-                    self.record(name, entry, setting)
-
-    def fastest(self, name: str, times: dict[tuple[str, str], float]) -> Measurement:
-        entry = self.entries[name]
-        time, setting = min((times[name, setting], setting) for setting in entry.settings if (name, setting) in times)
-        return Measurement(time, entry.bytes_read / time / 1e6, self.errors[name, setting], setting)
+def _measurement(race: Race, name: str, times: dict[Runner, float]) -> Measurement:
+    time, setting = race.fastest(name, times)
+    return Measurement(time, race.entries[name].bytes_read / time / 1e6, race.errors[name, setting], setting)
 
 
 def _bench(shape: Shape, work: Workload, peers: Sequence[str]) -> DecodeResult:
-    race, ours, uniform = _Race(work), OurStep(work), None
-    race.record(OURS, Entry({_ATTENTION[1]: ours.attend}, ours.caches, ours.bytes_read), _ATTENTION[1])
+    race, ours, uniform = Race(work, Recording), OurStep(work), None
+    race.add(OURS, Entry({_ATTENTION[1]: ours.attend}, ours.caches, ours.bytes_read))
     race.recordings[_WITH_APPEND] = Recording(ours.append_and_attend, ours.caches)
     race.recordings[_PLANS] = Recording(ours.make_plans, ours.caches[:1])
     if len(set(work.lengths)) > 1:
@@ -127,7 +78,7 @@ def _bench(shape: Shape, work: Workload, peers: Sequence[str]) -> DecodeResult:
         race.add_peer(BF16_WITH_WRITE, partial(flash_attention.with_write, work, race.entries[BF16]))
 
     times = time_in_turns(race.recordings)
-    found = {name: race.fastest(name, times) for name in race.entries}
+    found = {name: _measurement(race, name, times) for name in race.entries}
     bandwidth = found[OURS].terabytes_per_second
     return DecodeResult(
         batch=len(work.lengths),
@@ -144,7 +95,5 @@ def _bench(shape: Shape, work: Workload, peers: Sequence[str]) -> DecodeResult:
         uniform_us=times.get(_UNIFORM),
         share_of_uniform=bandwidth / (uniform.bytes_read / times[_UNIFORM] / 1e6) if uniform else None,
         contenders=found,
-        skipped={
-            name: f"one setting failed: {reason}" if name in found else reason for name, reason in race.failures.items()
-        },
+        skipped=race.skipped(),
     )

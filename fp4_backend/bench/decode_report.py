@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tabulate import tabulate
-
 from fp4_backend.bench.labels import BF16_WITH_WRITE, HEADINGS, OURS
-from fp4_backend.bench.workload import Attention, Heads
+from fp4_backend.bench.layer_report import describe_layer, line, optional, table
+
+__all__ = [
+    "HEADER",
+    "LEGEND",
+    "DecodeResult",
+    "Measurement",
+    "attention_contenders",
+    "describe_layer",
+    "render_bandwidths",
+]
 
 _PEER_COLUMNS = [name for name in HEADINGS if name != OURS]
-# Rows are printed as they are measured, so the widths are fixed.
 _COLUMNS = {"shape": 12, "FP4, us": 7, "TB/s": 4, "even": 4, "+append": 7, "plan": 5, "error": 5} | {
     HEADINGS[name]: 13 for name in _PEER_COLUMNS
 }
@@ -17,13 +24,7 @@ LEGEND = (
     "Peers: microseconds, and FP4's speed-up; +write is set against +append. "
     "even: share of a uniform batch's bandwidth."
 )
-
-
-def _line(cells: Sequence[str]) -> str:
-    return " ".join(cell.rjust(width) for cell, width in zip(cells, _COLUMNS.values(), strict=True))
-
-
-HEADER = _line(list(_COLUMNS))
+HEADER = line(_COLUMNS, _COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -64,29 +65,19 @@ class DecodeResult:
             else "-"
             for name in _PEER_COLUMNS
         ]
-        return _line(
+        return line(
             [
                 self.shape or f"{self.batch}x{self.context}",
                 f"{self.attention_us:.1f}",
                 f"{self.terabytes_per_second:.2f}",
-                _optional(self.share_of_uniform, ".0%"),
+                optional(self.share_of_uniform, ".0%"),
                 f"{self.with_append_us:.1f}",
                 f"{self.plan_us:.1f}",
-                _optional(self.relative_error, ".3f"),
+                optional(self.relative_error, ".3f"),
                 *peers,
-            ]
+            ],
+            _COLUMNS,
         )
-
-
-def describe_layer(heads: Heads, attention: Attention) -> str:
-    parts = [
-        f"{heads.query} query and {heads.kv} KV heads of size {heads.size}",
-        attention.queries > 1 and f"{attention.queries} queries a request",
-        attention.window and f"window {attention.window}",
-        attention.sinks and "sinks",
-        attention.soft_cap and f"soft cap {attention.soft_cap:g}",
-    ]
-    return ", ".join(str(part) for part in parts if part)
 
 
 def attention_contenders(results: Sequence[DecodeResult]) -> list[str]:
@@ -97,13 +88,9 @@ def attention_contenders(results: Sequence[DecodeResult]) -> list[str]:
 
 def render_bandwidths(results: Sequence[DecodeResult]) -> str:
     def cell(found: Measurement | None) -> str:
-        return f"{found.terabytes_per_second:.2f} ({_optional(found.relative_error, '.3f')})" if found else "-"
+        return f"{found.terabytes_per_second:.2f} ({optional(found.relative_error, '.3f')})" if found else "-"
 
     shown = attention_contenders(results)
     rows = [[result.shape, *(cell(result.contenders.get(name)) for name in shown)] for result in results]
-    table = tabulate(rows, ["shape", *map(HEADINGS.get, shown)], "plain", disable_numparse=True, stralign="right")
-    return f"TB/s (and the relative error from FA BF16's output):\n{table}"
-
-
-def _optional(number: float | None, form: str) -> str:
-    return "-" if number is None else format(number, form)
+    headings = ["shape", *(HEADINGS[name] for name in shown)]
+    return f"TB/s (and the relative error from FA BF16's output):\n{table(headings, rows)}"

@@ -1,7 +1,8 @@
-"""vLLM's FlashAttention as a peer, with a BF16 or an FP8 cache."""
+"""vLLM's FlashAttention as a peer, with a BF16 or an FP8 cache, or on keys and values that are not paged."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,34 +11,50 @@ from fp4_backend.bench.timing import copies_to_overflow_l2
 from fp4_backend.bench.workload import Workload, keys_and_values
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
+from fp4_backend.metadata.varlen import PagedBatch
 
 _GRAPH_SPLITS = 32  # vLLM's limit under CUDA graphs
 
 
+class Setting(NamedTuple):
+    splits: int  # 0 leaves the choice to FlashAttention
+    scheduled: bool  # beforehand, outside the timed call
+
+
+def _with_and_without_schedule(name: str, splits: int) -> dict[str, Setting]:
+    return {name: Setting(splits, scheduled=False), f"{name}, scheduled": Setting(splits, scheduled=True)}
+
+
+_PLAIN = Setting(splits=0, scheduled=False)  # all that FlashAttention-2 gets
+PREFILL_SETTINGS = _with_and_without_schedule("automatic splits", 0) | _with_and_without_schedule("unsplit", 1)
+_DECODE_SETTINGS = PREFILL_SETTINGS | _with_and_without_schedule(f"{_GRAPH_SPLITS} splits", _GRAPH_SPLITS)
+
+
 def flash_attention_version() -> int:
     if not torch.cuda.is_available():
-        raise ValueError("bench decode times GPU kernels, and no GPU was found; `fp4-backend doctor` says more")
+        raise ValueError("this benchmark times GPU kernels, and no GPU was found; `fp4-backend doctor` says more")
     return 3 if torch.cuda.get_device_capability()[0] == 9 else 2
 
 
 def exact_output(work: Workload) -> torch.Tensor:
-    return _attention(work, torch.bfloat16, splits=0, scheduled=False)(work.pages)
+    return _attention(work, work.query, _PLAIN)(work.pages).clone()
 
 
 def enter(work: Workload, dtype: torch.dtype) -> Entry:
     """With its own choice of splits, with none and with vLLM's, each with and without a schedule made beforehand."""
-    settings = {"automatic splits": _attention(work, dtype, splits=0, scheduled=False)}
-    if flash_attention_version() == 3:
-        settings |= {
-            "automatic splits, scheduled": _attention(work, dtype, splits=0, scheduled=True),
-            "unsplit": _attention(work, dtype, splits=1, scheduled=False),
-            "unsplit, scheduled": _attention(work, dtype, splits=1, scheduled=True),
-            f"{_GRAPH_SPLITS} splits": _attention(work, dtype, _GRAPH_SPLITS, scheduled=False),
-            f"{_GRAPH_SPLITS} splits, scheduled": _attention(work, dtype, _GRAPH_SPLITS, scheduled=True),
-        }
-    bytes_read = work.rows_read * 2 * work.heads.size * dtype.itemsize
-    caches = [work.pages.to(dtype, copy=copy > 0) for copy in range(copies_to_overflow_l2(bytes_read))]
-    return Entry(settings, caches, bytes_read)
+    return _enter_paged(work, dtype, _DECODE_SETTINGS, copies_to_overflow_l2)
+
+
+def enter_prefill(work: Workload, dtype: torch.dtype, settings: Mapping[str, Setting]) -> Entry:
+    return _enter_paged(work, dtype, settings, work.prefill_copies)
+
+
+def enter_unpaged(work: Workload, settings: Mapping[str, Setting]) -> Entry:
+    """On the keys and values that the queries see, gathered beforehand."""
+    seen = PagedBatch.from_lengths(work.tokens_seen, work.lengths, work.batch.page_table)
+    calls = {name: _attention(work, work.query, setting, seen.query_offsets) for name, setting in _usable(settings)}
+    bytes_read = _bytes_read(work, torch.bfloat16)
+    return Entry(calls, [work.rows_at(seen.slots) for _ in range(work.prefill_copies(bytes_read))], bytes_read)
 
 
 def with_write(work: Workload, bf16: Entry) -> Entry:
@@ -53,45 +70,65 @@ def with_write(work: Workload, bf16: Entry) -> Entry:
     return Entry(settings, bf16.caches, bf16.bytes_read)
 
 
-def _attention(work: Workload, dtype: torch.dtype, splits: int, scheduled: bool) -> Call:
+def _enter_paged(
+    work: Workload, dtype: torch.dtype, settings: Mapping[str, Setting], copies: Callable[[int], int]
+) -> Entry:
+    query = work.query.to(dtype)  # an engine can fuse this cast into RoPE
+    calls = {name: _attention(work, query, setting) for name, setting in _usable(settings)}
+    bytes_read = _bytes_read(work, dtype)
+    return Entry(calls, [work.pages.to(dtype, copy=copy > 0) for copy in range(copies(bytes_read))], bytes_read)
+
+
+def _usable(settings: Mapping[str, Setting]) -> list[tuple[str, Setting]]:
+    return [
+        (name, setting) for name, setting in settings.items() if setting == _PLAIN or flash_attention_version() == 3
+    ]
+
+
+def _bytes_read(work: Workload, dtype: torch.dtype) -> int:
+    return work.rows_read * 2 * work.heads.size * dtype.itemsize
+
+
+def _attention(work: Workload, query: torch.Tensor, setting: Setting, key_offsets: torch.Tensor | None = None) -> Call:
+    """The call takes pages, or with `key_offsets` a pair of contiguous keys and values."""
     batch, heads, attention, version = work.batch, work.heads, work.attention, flash_attention_version()
-    if version < 3 and (dtype != torch.bfloat16 or attention.sinks):
+    if version < 3 and (query.dtype != torch.bfloat16 or attention.sinks):
         raise UnsupportedError("FP8 and sinks need FlashAttention-3, which runs on Hopper only")
+    paged = key_offsets is None
     shared: dict[str, Any] = {
-        "max_seqlen_q": attention.queries,
-        "max_seqlen_k": batch.max_kv_len,
+        "max_seqlen_q": max(work.query_lens),
+        "max_seqlen_k": batch.max_kv_len if paged else max(work.tokens_seen),
         "cu_seqlens_q": batch.query_offsets,
         "causal": True,
         "window_size": (attention.window_left, 0) if attention.window else (-1, -1),
-        "num_splits": splits,
+        "num_splits": setting.splits,
     }
-    extra: dict[str, Any] = {}
-    if scheduled:
+    extra: dict[str, Any] = (
+        {"seqused_k": batch.kv_lens, "block_table": batch.page_table} if paged else {"cu_seqlens_k": key_offsets}
+    )
+    if setting.scheduled:
         extra["scheduler_metadata"] = names.get_scheduler_metadata(
             batch_size=batch.num_requests,
             num_heads_q=heads.query,
             num_heads_kv=heads.kv,
             headdim=heads.size,
-            cache_seqlens=batch.kv_lens,
-            qkv_dtype=dtype,
-            page_size=PAGE_TOKENS,
+            cache_seqlens=batch.kv_lens if key_offsets is None else key_offsets.diff(),
+            qkv_dtype=query.dtype,
+            page_size=PAGE_TOKENS if paged else None,
             has_softcap=attention.soft_cap is not None,
             **shared,
         )
-    if dtype != torch.bfloat16:
-        unit = torch.ones(batch.num_requests, heads.kv, device=work.query.device)
+    if query.dtype != torch.bfloat16:
+        unit = torch.ones(batch.num_requests, heads.kv, device=query.device)
         extra |= {"q_descale": unit, "k_descale": unit, "v_descale": unit}
-    query, out = work.query.to(dtype), torch.empty_like(work.query)  # an engine can fuse this cast into RoPE
 
-    def attend(cache: torch.Tensor) -> torch.Tensor:
+    def attend(cache: Any) -> torch.Tensor:
         return names.flash_attn_varlen_func(
             query,
-            *keys_and_values(cache),
-            seqused_k=batch.kv_lens,
-            block_table=batch.page_table,
+            *(keys_and_values(cache) if paged else cache),
             softcap=attention.soft_cap or 0.0,
             s_aux=work.sinks,
-            out=out,
+            out=work.out,
             fa_version=version,
             **shared,
             **extra,

@@ -1,4 +1,4 @@
-"""FlashInfer as a peer: XQA with an FP8 cache, and its tensor-core decode with an NVFP4 cache."""
+"""FlashInfer as a peer: XQA with an FP8 cache, its tensor-core decode with an NVFP4 cache, and its BF16 prefill."""
 
 from itertools import accumulate
 
@@ -24,7 +24,7 @@ def enter_xqa(work: Workload) -> Entry:
         raise UnsupportedError("XQA has no soft cap")
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-    workspace, out = _workspace(device), torch.empty_like(work.query)
+    workspace, out = _workspace(device), work.out
     sinks = None if work.sinks is None else work.sinks.float()
     mask = causal_bits(batch.num_requests, attention.queries, device) if attention.queries > 1 else None
 
@@ -83,10 +83,7 @@ def _plan_nvfp4(work: Workload, workspace: torch.Tensor, *, for_graphs: bool) ->
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper
 
     heads, attention, device = work.heads, work.attention, work.query.device
-    counts = [-(-length // PAGE_TOKENS) for length in work.lengths]
-    starts = torch.tensor([0, *accumulate(counts)], dtype=torch.int32)
-    pages = torch.cat([row[:count] for row, count in zip(work.batch.page_table, counts, strict=True)])
-    last_page_tokens = torch.tensor([(length - 1) % PAGE_TOKENS + 1 for length in work.lengths], dtype=torch.int32)
+    starts, pages, last_page_tokens = _page_lists(work)
     wrapper = BatchDecodeWithPagedKVCacheWrapper(
         workspace,
         _LAYOUT,
@@ -113,8 +110,47 @@ def _plan_nvfp4(work: Workload, workspace: torch.Tensor, *, for_graphs: bool) ->
         non_blocking=False,
         q_len_per_req=attention.queries,
     )
-    out = torch.empty_like(work.query)
-    return lambda cache: wrapper.run(work.query, cache[0], out=out, kv_cache_sf=cache[1])
+    return lambda cache: wrapper.run(work.query, cache[0], out=work.out, kv_cache_sf=cache[1])
+
+
+def enter_prefill(work: Workload) -> Entry:
+    heads, attention = work.heads, work.attention
+    if attention.sinks:
+        raise UnsupportedError("FlashInfer's paged prefill has no sinks")
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+    backend = "fa3" if torch.cuda.get_device_capability()[0] == 9 else "fa2"
+    wrapper = BatchPrefillWithPagedKVCacheWrapper(_workspace(work.query.device), _LAYOUT, backend=backend)
+    wrapper.plan(
+        work.batch.query_offsets,
+        *_page_lists(work),
+        num_qo_heads=heads.query,
+        num_kv_heads=heads.kv,
+        head_dim_qk=heads.size,
+        page_size=PAGE_TOKENS,
+        causal=True,
+        window_left=attention.window_left,
+        logits_soft_cap=attention.soft_cap,
+        q_data_type=work.query.dtype,
+        sm_scale=heads.size**-0.5,
+        non_blocking=False,
+    )
+
+    def attend(cache: torch.Tensor) -> torch.Tensor:
+        return wrapper.run(work.query, keys_and_values(cache), out=work.out)
+
+    bytes_read = work.rows_read * 2 * heads.size * work.pages.itemsize
+    caches = [work.pages.clone() if copy else work.pages for copy in range(work.prefill_copies(bytes_read))]
+    return Entry({backend: attend}, caches, bytes_read)
+
+
+def _page_lists(work: Workload) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Where each request's pages start in one list, that list, and the tokens in each request's last page."""
+    counts = [-(-length // PAGE_TOKENS) for length in work.lengths]
+    starts = torch.tensor([0, *accumulate(counts)], dtype=torch.int32)
+    pages = torch.cat([row[:count] for row, count in zip(work.batch.page_table, counts, strict=True)])
+    last_page_tokens = torch.tensor([(length - 1) % PAGE_TOKENS + 1 for length in work.lengths], dtype=torch.int32)
+    return starts, pages, last_page_tokens
 
 
 def _codes_and_scales(pages: torch.Tensor) -> tuple[_Pair, _Pair]:

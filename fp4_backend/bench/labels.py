@@ -11,3 +11,19 @@ HEADINGS = {
     XQA_FP8: "XQA FP8",
     NVFP4: "FI NVFP4",
 }
+
+PLAIN_GRID, STREAMED, WITH_APPEND = "fp4-grid", "fp4-streamed", "fp4-append"
+UNPAGED, FLASHINFER = "fa-unpaged", "flashinfer"
+PREFILL_PEERS = (BF16, UNPAGED, FP8, FLASHINFER)
+BF16_PREFILL_PEERS = (BF16, UNPAGED, FLASHINFER)
+PREFILL_HEADINGS = {
+    OURS: HEADINGS[OURS],
+    PLAIN_GRID: "grid",
+    STREAMED: "streamed",
+    BF16: HEADINGS[BF16],
+    UNPAGED: "FA unpaged",
+    FLASHINFER: "FI BF16",
+    FP8: HEADINGS[FP8],
+    WITH_APPEND: "+append",
+    BF16_WITH_WRITE: "FA+write",
+}

@@ -17,26 +17,32 @@ def served_cache(num_pages: int, heads: Heads, requests: int, device: torch.devi
     return PagedCache.allocate(num_pages, heads.kv, heads.size, ring, smoothing=scales, refit_keys=True)
 
 
+def filled_cache(work: Workload) -> PagedCache:
+    """It holds the context and this step's tokens."""
+    cache = served_cache(len(work.pages), work.heads, len(work.lengths), work.query.device)
+    for step in work.earlier, work.batch:
+        plan_ring(cache.ring, step)
+        paged_append(*work.rows_at(step.slots), cache, step)
+    return cache
+
+
+def copy_of(cache: PagedCache) -> PagedCache:
+    return replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone())
+
+
 class OurStep:
     """A filled cache, in copies that overflow L2, and the calls of one step on it."""
 
     def __init__(self, work: Workload) -> None:
         self.batch, self.heads, self.attention = work.batch, work.heads, work.attention
-        self.query, self.sinks, self.out = work.query, work.sinks, torch.empty_like(work.query)
+        self.query, self.sinks, self.out = work.query, work.sinks, work.out
         self.key, self.value = work.rows_at(work.batch.slots)
-        cache = served_cache(len(work.pages), work.heads, len(work.lengths), work.query.device)
-        plan_ring(cache.ring, work.earlier)
-        paged_append(*work.rows_at(work.earlier.slots), cache, work.earlier)
-        plan_ring(cache.ring, self.batch)
-        paged_append(self.key, self.value, cache, self.batch)
+        cache = filled_cache(work)
         self.plan = plan_decode(
             self.batch, self.heads.query, self.heads.kv, self.heads.size, window=self.attention.window
         )
         self.bytes_read = work.rows_read * formats.token_bytes(work.heads.size)
-        self.caches = [
-            replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone())
-            for _ in range(copies_to_overflow_l2(self.bytes_read))
-        ]
+        self.caches = [copy_of(cache) for _ in range(copies_to_overflow_l2(self.bytes_read))]
 
     def make_plans(self, cache: PagedCache) -> None:
         plan_ring(cache.ring, self.batch)

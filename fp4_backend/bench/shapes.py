@@ -9,6 +9,7 @@ from typing import Self
 TIMED_STEPS = 128  # of an engine, at each shape
 _LENGTH = r"\s*([1-9]\d{0,8}k?)\s*"
 _GROUP = re.compile(rf"\s*([1-9]\d{{0,8}})\s*x{_LENGTH}(?:-{_LENGTH})?")
+_PREFIX = re.compile(_LENGTH)
 _ENGINE_SHAPE = re.compile(rf"\s*([1-9]\d{{0,8}}|full)\s*x{_LENGTH}")
 
 
@@ -35,15 +36,8 @@ class Shape:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        groups = []
-        for part in text.lower().split("+"):
-            if not (match := _GROUP.fullmatch(part)):
-                raise ValueError(f"{text!r} is not a shape; write it like 64x4096, 64x4k, 64x128-128k or 1x128k+63x1k")
-            shortest, longest = _read_length(match[2]), _read_length(match[3] or match[2])
-            if shortest > longest:
-                raise ValueError(f"{text!r} has a range that runs backwards; put the shorter length first")
-            groups.append(Group(int(match[1]), shortest, longest))
-        return cls(tuple(groups))
+        examples = "64x4096, 64x4k, 64x128-128k or 1x128k+63x1k"
+        return cls(tuple(_read_group(part, text, examples) for part in text.lower().split("+")))
 
     def __str__(self) -> str:
         return "+".join(map(str, self.groups))
@@ -63,6 +57,37 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class PrefillShape:
+    new: Shape  # of this step's tokens
+    prefixes: tuple[int, ...]  # for each group, the tokens that each of its requests has in the cache
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        examples = "1x2k, 1x2k@32k, 16x64-8k or 1x8k+4x512@16k"
+        groups, prefixes = [], []
+        for part in text.lower().split("+"):
+            group, at, prefix = part.partition("@")
+            if at and not _PREFIX.fullmatch(prefix):
+                raise _not_a_shape(text, examples)
+            groups.append(_read_group(group, text, examples))
+            prefixes.append(_read_length(prefix.strip()) if at else 0)
+        return cls(Shape(tuple(groups)), tuple(prefixes))
+
+    def __str__(self) -> str:
+        parts = zip(self.new.groups, self.prefixes, strict=True)
+        return "+".join(f"{group}@{_write_length(prefix)}" if prefix else str(group) for group, prefix in parts)
+
+    def query_lens(self) -> list[int]:
+        return self.new.lengths()
+
+    def lengths(self) -> list[int]:
+        """Cached and new tokens together."""
+        parts = zip(self.new.groups, self.prefixes, strict=True)
+        cached = [prefix for group, prefix in parts for _ in range(group.requests)]
+        return [prefix + new for prefix, new in zip(cached, self.query_lens(), strict=True)]
+
+
+@dataclass(frozen=True)
 class EngineShape:
     requests: int | None  # None: as many as the engine's cache holds
     context: int
@@ -70,7 +95,7 @@ class EngineShape:
     @classmethod
     def parse(cls, text: str) -> Self:
         if not (match := _ENGINE_SHAPE.fullmatch(text.lower())):
-            raise ValueError(f"{text!r} is not a shape; write it like 32x8192, 32x8k or fullx16k")
+            raise _not_a_shape(text, "32x8192, 32x8k or fullx16k")
         return cls(None if match[1] == "full" else int(match[1]), _read_length(match[2]))
 
     def __str__(self) -> str:
@@ -81,6 +106,19 @@ def evened(lengths: list[int]) -> list[int]:
     """As many requests and tokens, with lengths that differ by at most 1."""
     each, left_over = divmod(sum(lengths), len(lengths))
     return [each + (request < left_over) for request in range(len(lengths))]
+
+
+def _read_group(part: str, text: str, examples: str) -> Group:
+    if not (match := _GROUP.fullmatch(part)):
+        raise _not_a_shape(text, examples)
+    shortest, longest = _read_length(match[2]), _read_length(match[3] or match[2])
+    if shortest > longest:
+        raise ValueError(f"{text!r} has a range that runs backwards; put the shorter length first")
+    return Group(int(match[1]), shortest, longest)
+
+
+def _not_a_shape(text: str, examples: str) -> ValueError:
+    return ValueError(f"{text!r} is not a shape; write it like {examples}")
 
 
 def _read_length(text: str) -> int:

@@ -1,13 +1,15 @@
-"""One layer's decode step: the queries, keys, values and shuffled pages that every contender is given."""
+"""One layer's step: the queries, keys, values and shuffled pages that every contender is given."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
 
 from fp4_backend import formats
 from fp4_backend.bench.shapes import Shape
+from fp4_backend.bench.timing import copies_to_overflow_l2
 from fp4_backend.cache import MAX_RING_ROWS
 from fp4_backend.config import MAX_SHORT_QUERIES
 from fp4_backend.formats import PAGE_TOKENS
@@ -31,7 +33,7 @@ class Heads:
 class Attention:
     """What the layer computes."""
 
-    queries: int = 1  # of each request
+    queries: int = 1  # of each decoding request
     window: int | None = None
     sinks: bool = False
     soft_cap: float | None = None
@@ -50,9 +52,18 @@ class Attention:
         if any(group.shortest < self.queries for group in shape.groups):
             raise ValueError(f"{shape} has contexts shorter than --queries {self.queries}; pass longer --shapes")
 
-    def tokens_seen(self, length: int) -> int:
+    def tokens_seen(self, length: int, queries: int | None = None) -> int:
         """By any of a request's queries."""
-        return min(length, self.window + self.queries - 1) if self.window else length
+        return min(length, self.window + (queries or self.queries) - 1) if self.window else length
+
+    def pairs_seen(self, length: int, queries: int) -> int:
+        """The pairs of a request's query and a key that it sees."""
+
+        def of_first(tokens: int) -> int:
+            growing = min(tokens, self.window or tokens)
+            return growing * (growing + 1) // 2 + (tokens - growing) * growing
+
+        return of_first(length) - of_first(length - queries)
 
     @property
     def window_left(self) -> int:
@@ -72,11 +83,18 @@ class Workload:
     sinks: torch.Tensor | None
 
     @classmethod
-    def draw(cls, lengths: list[int], heads: Heads, attention: Attention, device: torch.device | str) -> Self:
+    def draw(
+        cls,
+        lengths: list[int],
+        heads: Heads,
+        attention: Attention,
+        device: torch.device | str,
+        query_lens: list[int] | None = None,
+    ) -> Self:
         """Gaussian data. As in vLLM, pages that the window has left are given up, and point at page 0."""
         torch.manual_seed(0)
-        queries, seen = attention.queries, [attention.tokens_seen(length) for length in lengths]
-        ends = torch.tensor(lengths)
+        query_lens = query_lens or [attention.queries] * len(lengths)
+        seen, ends = list(map(attention.tokens_seen, lengths, query_lens)), torch.tensor(lengths)
         first_pages = (ends - torch.tensor(seen)) // PAGE_TOKENS
         columns = torch.arange(-(-max(lengths) // PAGE_TOKENS))
         held = (columns >= first_pages[:, None]) & (columns * PAGE_TOKENS < ends[:, None])
@@ -89,23 +107,50 @@ class Workload:
             return torch.randn(size, dtype=torch.bfloat16, device=device)
 
         pages = gaussian(1 + count, PAGE_TOKENS, heads.kv, 2 * heads.size)
-        cached = ends - queries
+        cached = ends - torch.tensor(query_lens)
         return cls(
             heads,
             attention,
             lengths,
             earlier=PagedBatch.from_lengths((cached - first_pages * PAGE_TOKENS).tolist(), cached.tolist(), table),
-            batch=PagedBatch.from_lengths([queries] * len(lengths), lengths, table),
+            batch=PagedBatch.from_lengths(query_lens, lengths, table),
             pages=pages,
-            query=gaussian(len(lengths) * queries, heads.query, heads.size),
+            query=gaussian(sum(query_lens), heads.query, heads.size),
             # They weigh about as much as the context, so that a contender that drops them shows.
             sinks=gaussian(heads.query) + math.log(min(seen)) if attention.sinks else None,
         )
 
+    @cached_property
+    def out(self) -> torch.Tensor:
+        """Every contender writes here: a prefill's output can take gigabytes."""
+        return torch.empty_like(self.query)
+
+    @cached_property
+    def query_lens(self) -> list[int]:
+        return self.batch.query_offsets.diff().tolist()
+
+    @property
+    def tokens_seen(self) -> list[int]:
+        return list(map(self.attention.tokens_seen, self.lengths, self.query_lens))
+
     @property
     def rows_read(self) -> int:
         """The pairs of a token and a KV head that attention must read."""
-        return sum(map(self.attention.tokens_seen, self.lengths)) * self.heads.kv
+        return sum(self.tokens_seen) * self.heads.kv
+
+    @property
+    def flops(self) -> int:
+        """Of both matrix products, without what the causal mask and the window hide."""
+        pairs = sum(map(self.attention.pairs_seen, self.lengths, self.query_lens))
+        return 4 * pairs * self.heads.query * self.heads.size
+
+    @property
+    def has_prefix(self) -> bool:
+        return self.lengths != self.query_lens
+
+    def prefill_copies(self, bytes_read: int) -> int:
+        """An engine finds a prefix in memory, but fresh prompts where it has just written them, which may be L2."""
+        return copies_to_overflow_l2(bytes_read) if self.has_prefix else 1
 
     def rows_at(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         keys, values = keys_and_values(self.pages.flatten(0, 1))

@@ -13,31 +13,15 @@ from fp4_backend.bench.shapes import Shape
 from fp4_backend.bench.workload import Attention, Heads, Workload
 from fp4_backend.cli import main
 from fp4_backend.formats import token_bytes
-from fp4_backend.integrations.vllm import doctor, names
+from fp4_backend.integrations.vllm import names
 
 HEADS = Heads(4, 2, 64)
 RELEASED_KEYS = {"batch", "context", "attention_us", "with_append_us", "plan_us", "terabytes_per_second"}
 RELEASED_KEYS |= {"flash_bf16_us", "flash_fp8_us", "relative_error"}
 
 
-def plain_attention(query, keys, values, *, seqused_k, block_table, window_size, softcap, s_aux, out, **_):
-    rows = query.float().unflatten(0, (len(seqused_k), -1))
-    for request, length in enumerate(seqused_k.tolist()):
-        key, value = (
-            pages.float()[block_table[request]].flatten(0, 1)[:length].repeat_interleave(2, 1)
-            for pages in (keys, values)
-        )
-        scores = torch.einsum("qhd,khd->hqk", rows[request], key) * key.shape[-1] ** -0.5
-        scores = softcap * (scores / softcap).tanh() if softcap else scores
-        age = torch.arange(length - rows.shape[1], length)[:, None] - torch.arange(length)
-        weights = scores.exp() * ((age >= 0) & (age <= (window_size[0] if window_size[0] >= 0 else length)))
-        total = weights.sum(-1, keepdim=True) + (0 if s_aux is None else s_aux.float().exp()[:, None, None])
-        out.view_as(rows)[request] = torch.einsum("hqk,khd->qhd", weights / total, value)
-    return out
-
-
 @pytest.fixture
-def on_the_cpu(monkeypatch):
+def on_the_cpu(monkeypatch, pretend_hopper):
     """The nth recording takes n microseconds."""
 
     def record(call, inputs):
@@ -46,18 +30,9 @@ def on_the_cpu(monkeypatch):
     def clock(named):
         return {name: float(place) for place, name in enumerate(named, 1)}
 
-    machine = doctor.diagnose()
-    monkeypatch.setattr(doctor, "diagnose", lambda: machine)
     monkeypatch.setattr(decode, "Recording", record)
     monkeypatch.setattr(decode, "time_in_turns", clock)
     monkeypatch.setattr(decode, "bench_shape", partial(decode.bench_shape, device="cpu"))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(L2_cache_size=0))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 30, 1 << 30))
-    stand_ins = [plain_attention, lambda **_: None, lambda *_: None]
-    for name, stand_in in zip(names.GPU_MODULES, stand_ins, strict=True):
-        monkeypatch.setitem(vars(names), name, stand_in)
 
 
 @pytest.mark.usefixtures("on_the_cpu")

@@ -1,0 +1,62 @@
+from contextlib import nullcontext
+from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fp4_backend.bench import race, timing
+from fp4_backend.bench.timing import Pace
+
+
+@pytest.mark.parametrize(
+    ("microseconds", "pace"), [(5, Pace(128, 15)), (70, Pace(57, 15)), (14e3, Pace(1, 7)), (230e3, Pace(1, 3))]
+)
+def test_longer_calls_are_made_less_often(microseconds, pace):
+    assert Pace.for_calls_of(microseconds) == pace
+
+
+@pytest.mark.parametrize(("calls", "captured"), [(None, "abc" * 5), (1, "a"), (4, "abca")])
+def test_a_recording_warms_up_once_and_takes_its_inputs_in_turn(monkeypatch, calls, captured):
+    for name in "CUDAGraph", "current_stream", "stream", "graph":
+        monkeypatch.setattr(torch.cuda, name, nullcontext)
+    monkeypatch.setattr(timing, "_between_events", lambda _: 60.0)
+    given = []
+    recording = timing.Recording(given.append, "abc", calls)
+    recording.graph = SimpleNamespace(replay=None)
+    assert ("".join(given), recording.microseconds()) == ("a" + captured, 60 / len(captured))
+
+
+def test_shuffled_turns_vary_who_runs_before_and_keep_each_median():
+    ran = []
+
+    def run(name):
+        ran.append(name)
+        return name * 100 + ran.count(name)
+
+    recordings = {name: SimpleNamespace(microseconds=partial(run, name)) for name in range(6)}
+    assert timing.time_in_shuffled_turns(recordings, 7) == {name: name * 100 + 4 for name in range(6)}
+    assert all(sorted(ran[start : start + 6]) == list(range(6)) for start in range(0, 42, 6))
+    assert all(len({before for before, after in pairwise(ran) if after == name}) > 1 for name in recordings)
+
+
+def test_the_host_is_timed_between_waits_and_the_gpu_behind_a_spin(monkeypatch):
+    log = []
+    events = [SimpleNamespace(record=partial(log.append, "event"), synchronize=list, elapsed_time=lambda _: 0.004)]
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: events[0])
+    monkeypatch.setattr(torch.cuda, "synchronize", partial(log.append, "wait"))
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda _: log.append("spin"))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(log)))
+    call, prepare = partial(log.append, "call"), partial(log.append, "prepare")
+    assert timing.host_microseconds(call, prepare) == 1e6
+    assert log[:4] == ["prepare", "wait", "call", "prepare"]
+    assert timing.device_microseconds(call, prepare, 100) == 4
+    assert log[-5:] == ["prepare", "spin", "event", "call", "event"]
+
+
+def test_the_error_in_parts_is_that_of_the_whole_and_changes_neither_side(monkeypatch):
+    monkeypatch.setattr(race, "_COMPARED_AT_ONCE", 100)
+    output, exact = torch.randn(2, 7, 3, 64).bfloat16()
+    whole = float((output.float() - exact).norm() / exact.float().norm())
+    assert race.relative_error(output, exact) == race.relative_error(output, exact) == pytest.approx(whole, rel=1e-5)
