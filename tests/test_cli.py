@@ -73,6 +73,10 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         (["bench", "decode", "--soft-cap", "0"], "leave it out for no cap"),
         (["bench", "decode", "--shapes", "999999999x1"], "more than 16384 requests"),
         (["bench", "decode", "--json", "a.png", "--plot", "a.png"], "--plot would overwrite --json"),
+        (["bench", "prefill", "--shapes", "1x2k+4x8-64@1k"], "time them with `fp4-backend bench decode --queries N`"),
+        (["bench", "prefill", "--shapes", "999999999x9"], "more than 16384 requests"),
+        (["bench", "prefill", "--shapes", "1x9@999999999k", "--window", "9"], "a request of more than"),
+        (["bench", "prefill", "--heads", "9"], "must be a multiple of --kv-heads 8"),
         (["bench", "serve", "./no/such/model"], "does not exist; give MODEL a folder"),
         (["bench", "serve", "--engine-args", '{"enable_prefix_caching": true}'], "leave it out of --engine-args"),
         (["bench", "serve", "--cache-memory", "1", "--engine-args", '{"kv_cache_memory_bytes": 1}'], "leave it out"),
@@ -80,6 +84,7 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         pytest.param(["bench", "serve"], "name a small MODEL", marks=WITHOUT_GPU),
         pytest.param(["bench", "serve", "any", "--backends", "flashinfer-fp8"], "needs a GPU", marks=WITHOUT_GPU),
         pytest.param(["bench", "decode"], "no GPU was found", marks=WITHOUT_GPU),
+        pytest.param(["bench", "prefill"], "no GPU was found", marks=WITHOUT_GPU),
     ],
 )
 def test_impossible_requests_get_one_line(arguments, message, capsys):
@@ -94,6 +99,9 @@ def test_impossible_requests_get_one_line(arguments, message, capsys):
         (["bench", "decode", "--shapes", "0x4k"], "write it like 64x4096"),
         (["bench", "decode", "--shapes", "4x8k-1k"], "put the shorter length first"),
         (["bench", "decode", "--peers", "fa4"], "invalid choice"),
+        (["bench", "decode", "--shapes", "1x2k@32k"], "write it like 64x4096"),
+        (["bench", "prefill", "--shapes", "2k"], "write it like 1x2k, 1x2k@32k"),
+        (["bench", "prefill", "--peers", "xqa-fp8"], "invalid choice"),
         (["bench", "serve", "--shapes", "4x1k-2k"], "write it like 32x8192"),
         (["bench", "serve", "--cache-memory", "0"], "give GiB"),
         (["generate", "Hello", "--max-tokens", "-1"], "not a positive whole number"),

@@ -1,0 +1,50 @@
+"""`fp4-backend bench prefill`."""
+
+import argparse
+from typing import Any
+
+from fp4_backend.bench import labels
+from fp4_backend.bench.shapes import PrefillShape
+from fp4_backend.cli import arguments as kinds
+from fp4_backend.cli import bench_layer
+
+_DEFAULT_SHAPES = "1x512 1x2k 1x8k 1x32k 1x128k 8x2k 1x2k@32k 1x8k@120k 1x64@32k 16x64-8k 256x64-8k"
+
+
+def add_command(benchmarks: Any) -> None:
+    parser = benchmarks.add_parser(
+        "prefill", help="one layer's prefill attention, beside FlashAttention and FlashInfer"
+    )
+    parser.add_argument(
+        "--shapes",
+        type=kinds.parsed_by(PrefillShape.parse),
+        nargs="+",
+        default=[PrefillShape.parse(shape) for shape in _DEFAULT_SHAPES.split()],
+        metavar="REQUESTSxNEW[@CACHED]",
+        help=f"in tokens; a range draws new tokens log-uniformly, and + joins groups (default: {_DEFAULT_SHAPES})",
+    )
+    bench_layer.add_peers_flag(parser, labels.PREFILL_PEERS)
+    kinds.add_report_flag(parser)
+    bench_layer.add_layer_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from fp4_backend.bench import prefill, prefill_report
+    from fp4_backend.bench.flash_attention import flash_attention_version
+
+    heads, attention = bench_layer.read_layer(arguments)
+    for shape in arguments.shapes:
+        prefill.check_shape(shape)
+    flash_attention_version()  # refuses a machine without a GPU
+    for shape in arguments.shapes:
+        prefill.check_fits(shape, heads, attention)
+    peers = [name for name in labels.PREFILL_PEERS if name in arguments.peers]
+    bench_layer.warn_of_compiling((labels.BF16, labels.UNPAGED, labels.FP8), peers)
+    title, report = bench_layer.describe_run(heads, attention, peers)
+    report["attention"] = {name: getattr(attention, name) for name in ("window", "sinks", "soft_cap")}
+    print(title, prefill_report.LEGEND, prefill_report.HEADER, sep="\n", flush=True)
+    coming = (prefill.bench_shape(shape, heads, attention, peers) for shape in arguments.shapes)
+    results = bench_layer.report_each(coming, labels.PREFILL_HEADINGS, arguments.json, "bench prefill", report)
+    print("", prefill_report.render_errors(results), "", prefill_report.render_plans(results), sep="\n", flush=True)
+    return 0
