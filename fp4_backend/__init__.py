@@ -5,19 +5,25 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fp4_backend.cache import PagedCache, RingIndex
+    from fp4_backend.metadata.prefill_plan import PrefillPlan
+    from fp4_backend.metadata.schedule import lpt_schedule
     from fp4_backend.metadata.task_list import DecodePlan, TaskList
     from fp4_backend.metadata.varlen import PagedBatch
     from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
+    from fp4_backend.ops.prefill import plan_prefill
 
 __all__ = [
     "DecodePlan",
     "PagedBatch",
     "PagedCache",
+    "PrefillPlan",
     "RingIndex",
     "TaskList",
+    "lpt_schedule",
     "paged_append",
     "paged_attention",
     "plan_decode",
+    "plan_prefill",
     "plan_ring",
 ]
 
@@ -25,11 +31,14 @@ _MODULES = {
     "DecodePlan": "metadata.task_list",
     "PagedBatch": "metadata.varlen",
     "PagedCache": "cache",
+    "PrefillPlan": "metadata.prefill_plan",
     "RingIndex": "cache",
     "TaskList": "metadata.task_list",
+    "lpt_schedule": "metadata.schedule",
     "paged_append": "ops.paged",
     "paged_attention": "ops.paged",
     "plan_decode": "ops.paged",
+    "plan_prefill": "ops.prefill",
     "plan_ring": "ops.paged",
 }
 

@@ -10,6 +10,7 @@ from fp4_backend.config import Kernels, check_choice
 from fp4_backend.formats import HEAD_SIZES
 
 MIN_CAPABILITY = (8, 0)
+HOPPER = (9, 0)  # the only GPUs with wgmma
 GLUON_HEAD_SIZES = HEAD_SIZES
 
 Implementation = Literal["gluon", "triton", "reference"]
@@ -37,7 +38,12 @@ CPU = DeviceInfo("CPU", capability=None, multiprocessors=1, shared_memory_bytes=
 @dataclass(frozen=True)
 class KernelChoice:
     decode: Implementation  # requests with up to 8 queries
-    general: Implementation  # prefill, the append and the plans
+    general: Implementation  # the append and the plans, and prefill where it is not tuned
+    tuned_prefill: bool = False
+
+    @property
+    def prefill(self) -> Implementation:
+        return "gluon" if self.tuned_prefill else self.general
 
 
 @cache
@@ -64,4 +70,4 @@ def choose_general(device: DeviceInfo, kernels: Kernels = "auto") -> Implementat
 def choose_kernels(device: DeviceInfo, head_size: int, kernels: Kernels = "auto") -> KernelChoice:
     general = choose_general(device, kernels)
     tuned = device.is_gpu and kernels == "auto" and head_size in GLUON_HEAD_SIZES
-    return KernelChoice(decode="gluon" if tuned else general, general=general)
+    return KernelChoice("gluon" if tuned else general, general, tuned_prefill=tuned and device.capability == HOPPER)

@@ -1,4 +1,4 @@
-"""The decode kernel's settings for a GPU, read from tuning.toml. Nothing is tuned while serving."""
+"""The attention kernels' settings for a GPU, read from tuning.toml. Nothing is tuned while serving."""
 
 import tomllib
 from dataclasses import dataclass
@@ -25,6 +25,18 @@ class DecodeSettings:
     min_tiles: int
 
 
+@dataclass(frozen=True)
+class PrefillSettings:
+    tuned: bool  # for the Hopper kernel, or else the portable one
+    rows: int  # of a task
+    tile_tokens: int
+    stages: int
+    warps: int  # that share a task's rows
+    workers: int  # programs on the whole GPU
+    round_bytes: int
+    head_group_bytes: int
+
+
 @cache
 def _table() -> dict[str, Any]:
     return tomllib.loads((resources.files(__package__) / "tuning.toml").read_text())
@@ -41,3 +53,12 @@ def decode_settings(device: DeviceInfo, head_size: int, query_rows: int) -> Deco
     warps = max(1, min(kernel["warps"], device.shared_memory_bytes // shared_bytes))
     registers = min(_LANE_REGISTERS // -(-warps // 4) // 8 * 8, _MAX_REGISTERS)
     return DecodeSettings(rows, registers, kernel["stages"], warps * device.multiprocessors, **gpu["parts"])
+
+
+@cache
+def prefill_settings(device: DeviceInfo, head_size: int, tuned: bool) -> PrefillSettings:
+    table = _table()["prefill"]
+    kernel = dict(table["hopper" if tuned else "portable"][str(head_size)])
+    workers = kernel.pop("programs") * device.multiprocessors
+    sizes = {"round_bytes": table["round_mib"] << 20, "head_group_bytes": table["head_group_mib"] << 20}
+    return PrefillSettings(tuned, workers=workers, **kernel, **sizes)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,13 @@ class Span:
     requests: range
     tokens: range
     max_query_len: int
+
+
+class HostLengths(NamedTuple):
+    """What the host knows of each request."""
+
+    query_lens: np.ndarray
+    kv_lens: np.ndarray  # upper bounds
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class PagedBatch:
     max_kv_len: int  # an upper bound, which only guides how work is split
     last_page: int | None = None  # the highest page in use, where the host knows it
     drafts: Span | None = None  # the leading prefills that are short enough for the decode kernel
+    host_lengths: HostLengths | None = None  # prefills are planned from these
 
     @classmethod
     def from_offsets(
@@ -51,8 +59,13 @@ class PagedBatch:
         page_table: torch.Tensor,
         slots: torch.Tensor,
         max_kv_len: int,
+        *,
+        host_kv_lens: torch.Tensor | None = None,
     ) -> Self:
-        """Wrap an engine's device buffers, given a CPU copy of the query offsets. Never syncs."""
+        """Wrap an engine's device buffers, given a CPU copy of the query offsets. Never syncs.
+
+        The fast prefill needs `host_kv_lens` too: a CPU copy of `kv_lens`, or upper bounds on them.
+        """
         offsets = host_query_offsets.numpy()
         query_lens = offsets[1:] - offsets[:-1]
 
@@ -68,7 +81,10 @@ class PagedBatch:
         drafts = span(split, leading(query_lens <= MAX_SHORT_QUERIES))
         if drafts.max_query_len > 1 and len(drafts.requests) * _DECODES_PER_DRAFT < split:
             drafts = span(split, split)
-        return cls(query_offsets, kv_lens, page_table, slots, decodes, prefills, max_kv_len, drafts=drafts)
+        known = None if host_kv_lens is None else _host_lengths(query_lens, host_kv_lens)
+        return cls(
+            query_offsets, kv_lens, page_table, slots, decodes, prefills, max_kv_len, drafts=drafts, host_lengths=known
+        )
 
     @classmethod
     def from_lengths(cls, query_lens: Sequence[int], kv_lens: Sequence[int], page_table: torch.Tensor) -> Self:
@@ -83,9 +99,8 @@ class PagedBatch:
         request = torch.repeat_interleave(offsets.diff())
         position = torch.arange(len(request), device="cpu") + (lens - offsets[1:])[request]
         slots = table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
-        batch = cls.from_offsets(
-            offsets, offsets.to(device), lens.to(device), table.to(device), slots.to(device), max(kv_lens, default=0)
-        )
+        on_device = offsets.to(device), lens.to(device), table.to(device), slots.to(device)
+        batch = cls.from_offsets(offsets, *on_device, max(kv_lens, default=0), host_kv_lens=lens)
         return replace(batch, last_page=int(in_use.max()) if len(in_use) else None)
 
     @property
@@ -108,6 +123,14 @@ class PagedBatch:
     @property
     def num_tokens(self) -> int:
         return self.prefills.tokens.stop
+
+
+def _host_lengths(query_lens: np.ndarray, kv_lens: torch.Tensor) -> HostLengths:
+    """Copies, since an engine rewrites its buffers."""
+    requests = len(query_lens)
+    if not kv_lens.is_cpu or kv_lens.dim() != 1 or len(kv_lens) < requests or kv_lens.is_floating_point():
+        raise ValueError(f"host_kv_lens must be integer [{requests}] on the CPU")
+    return HostLengths(query_lens.astype(np.int64), np.maximum(kv_lens.numpy()[:requests], query_lens, dtype=np.int64))
 
 
 def _check_lengths(query_lens: Sequence[int], kv_lens: Sequence[int], page_table: torch.Tensor) -> None:

@@ -1,10 +1,14 @@
 """Argument checks that read shapes and strides only, and so never wait for the GPU."""
 
+import math
+
 import torch
 
+from fp4_backend import formats
 from fp4_backend.cache import PagedCache
 from fp4_backend.config import Kernels
 from fp4_backend.device import DeviceInfo, describe
+from fp4_backend.metadata.scoring import NO_WINDOW
 from fp4_backend.metadata.varlen import PagedBatch
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -53,3 +57,21 @@ def check_batch(batch: PagedBatch, device: torch.device) -> None:
 def check_pages(batch: PagedBatch, cache: PagedCache) -> None:
     if batch.last_page is not None and batch.last_page >= cache.pages.shape[0]:
         raise ValueError(f"page_table names page {batch.last_page}, but the cache has {cache.pages.shape[0]}")
+
+
+def check_heads(heads: int, kv_heads: int, head_size: int) -> None:
+    formats.check_head_size(head_size)
+    if heads < 1 or kv_heads < 1 or heads % kv_heads:
+        raise ValueError(f"heads must be a positive multiple of kv_heads, not {heads} and {kv_heads}")
+
+
+def window_reach(window: int | None) -> int:
+    check_positive("window", window)
+    if window is not None and window != int(window):
+        raise ValueError(f"window must be a whole number of tokens, not {window}")
+    return min(int(window or NO_WINDOW), NO_WINDOW)
+
+
+def check_positive(name: str, number: float | None) -> None:
+    if number is not None and not 0 < number < math.inf:
+        raise ValueError(f"{name} must be positive and finite, or None, not {number}")

@@ -3,18 +3,17 @@
 Kernel modules are imported on first use, so that CPU tensors need no Triton.
 """
 
-import math
-
 import torch
 
-from fp4_backend import formats
 from fp4_backend.cache import PagedCache, RingIndex
 from fp4_backend.config import Kernels
 from fp4_backend.device import DeviceInfo, choose_general, choose_kernels
-from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
+from fp4_backend.metadata.prefill_plan import PrefillPlan
+from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.task_list import DecodePlan, DecodeShape, TaskList
-from fp4_backend.metadata.varlen import PagedBatch, Span
-from fp4_backend.ops.checks import check_batch, check_pages, check_rows, check_vector, device_for
+from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.ops.checks import check_batch, check_heads, check_pages, check_positive, check_rows, check_vector, device_for, window_reach
+from fp4_backend.ops.prefill import attend_to_prefills, split_batch
 from fp4_backend.reference import attention as reference_attention
 from fp4_backend.reference import pages as reference_pages
 from fp4_backend.reference import ring as reference_ring
@@ -52,10 +51,8 @@ def plan_decode(
     place = batch.kv_lens.device
     device = device_for(place, kernels)
     check_batch(batch, place)
-    formats.check_head_size(head_size)
-    if heads < 1 or kv_heads < 1 or heads % kv_heads:
-        raise ValueError(f"heads must be a positive multiple of kv_heads, not {heads} and {kv_heads}")
-    reach, requests = _reach(window), len(batch.short.requests)
+    check_heads(heads, kv_heads, head_size)
+    reach, requests = window_reach(window), len(batch.short.requests)
     if tasks is not None and (tasks.max_requests < requests or tasks.parts.device != place):
         raise ValueError(f"tasks must be allocated for at least {requests} requests on {place}")
     if not requests or choose_kernels(device, head_size, kernels).decode != "gluon":
@@ -111,6 +108,7 @@ def paged_attention(
     out: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
     plan: DecodePlan | None = None,
+    prefill_plan: PrefillPlan | None = None,
     kernels: Kernels = "auto",
 ) -> torch.Tensor:
     """Causal attention of [token, head, dim] queries over a cache that already holds this step's tokens.
@@ -118,7 +116,8 @@ def paged_attention(
     Given this step's `key` and `value`, a request with several queries reads its own chunk from
     them, exactly. `window` counts the query's own token. `sinks` is one logit a head. An FP32
     [token, head] `lse` receives the natural log-sum-exp of the scores, sinks included. Without
-    this step's `plan`, from `plan_decode`, the call makes its own, which costs a launch.
+    this step's `plan` from `plan_decode`, and `prefill_plan` from `plan_prefill`, the call makes
+    its own, which costs launches.
     """
     device = device_for(cache.device, kernels)
     choice = choose_kernels(device, cache.head_size, kernels)
@@ -134,8 +133,8 @@ def paged_attention(
 
     from fp4_backend.kernels.triton.streaming import streaming_attention
 
-    spans: tuple[Span, ...] = batch.decodes, batch.prefills
-    if choice.decode == "gluon" and batch.short.tokens:
+    decodes, prefills = split_batch(batch, choice)
+    if decodes.tokens and choice.decode == "gluon":
         from fp4_backend.kernels.gluon.decode import decode_attention
 
         layer = query.shape[1], cache.kv_heads, cache.head_size
@@ -143,10 +142,10 @@ def paged_attention(
         if plan is None or plan.shape != _decode_shape(batch, *layer, device) or plan.tasks.parts.device != out.device:
             raise ValueError("plan was made for another batch or other heads; call plan_decode for this step")
         decode_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
-        spans = (batch.long,)
-    for span in spans:
-        if span.tokens:
-            streaming_attention(query, chunk, cache, batch, span, scoring, out, lse, device)
+    elif decodes.tokens:
+        streaming_attention(query, chunk, cache, batch, decodes, scoring, out, lse, device)
+    if prefills.tokens:
+        attend_to_prefills(query, chunk, cache, batch, prefill_plan, scoring, out, lse, device, choice)
     return out
 
 
@@ -192,22 +191,10 @@ def _make_scoring(
     query: torch.Tensor, scale: float | None, window: int | None, soft_cap: float | None, sinks: torch.Tensor | None
 ) -> Scoring:
     _, heads, head_size = query.shape
-    _check_positive("scale", scale)
-    _check_positive("soft_cap", soft_cap)
+    check_positive("scale", scale)
+    check_positive("soft_cap", soft_cap)
     if sinks is not None and not (
         sinks.shape == (heads,) and sinks.is_floating_point() and sinks.is_contiguous() and sinks.device == query.device
     ):
         raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {query.device}")
-    return Scoring(scale or head_size**-0.5, _reach(window), soft_cap, sinks)
-
-
-def _reach(window: int | None) -> int:
-    _check_positive("window", window)
-    if window is not None and window != int(window):
-        raise ValueError(f"window must be a whole number of tokens, not {window}")
-    return min(int(window or NO_WINDOW), NO_WINDOW)
-
-
-def _check_positive(name: str, number: float | None) -> None:
-    if number is not None and not 0 < number < math.inf:
-        raise ValueError(f"{name} must be positive and finite, or None, not {number}")
+    return Scoring(scale or head_size**-0.5, window_reach(window), soft_cap, sinks)

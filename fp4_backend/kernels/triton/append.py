@@ -16,7 +16,7 @@ from fp4_backend.kernels.triton.rotation import rotate_keys
 from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
 
 _WARPS = 4
-_VALUES_PER_PROGRAM = _WARPS * 32 * 4
+MANY_VALUES = 1 << 18  # from here on, fewer instructions count for more than a shorter chain of them
 _INTERPRETED_TOKENS = 64  # the interpreter's time goes by programs, not by elements
 
 
@@ -31,7 +31,8 @@ class Place(NamedTuple):
 
 
 def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, device: DeviceInfo) -> None:
-    tokens = _VALUES_PER_PROGRAM // cache.head_size if device.is_gpu else _INTERPRETED_TOKENS
+    in_lane = 8 if len(slots) * cache.kv_heads * cache.head_size >= MANY_VALUES else 4
+    tokens = _WARPS * 32 * in_lane // cache.head_size if device.is_gpu else _INTERPRETED_TOKENS
     append_kernel[triton.cdiv(len(slots), tokens), cache.kv_heads, 2](
         as_rows(key),
         as_rows(value),

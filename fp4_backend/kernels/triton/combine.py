@@ -104,6 +104,14 @@ def add_parts(merge: Merge, log_sums: tl.tensor, outputs: tl.tensor) -> Merge:
 
 
 @triton.jit
+def add_part(merge: Merge, log_sums: tl.tensor, output: tl.tensor) -> Merge:
+    """Of [row, 1] and [row, dim]."""
+    top = tl.maximum(merge.top, log_sums)
+    decay, weights = tl.exp2(merge.top - top), tl.exp2(log_sums - top)
+    return Merge(merge.output * decay + output * weights, merge.total * decay + weights, top)
+
+
+@triton.jit
 def store_merge(
     merge: Merge,
     sinks: tl.tensor | None,
@@ -113,11 +121,12 @@ def store_merge(
     head: tl.tensor,
     dim: tl.tensor,
     heads: tl.tensor,
+    real: tl.tensor | None = None,
 ) -> None:
     share, log_sums = softmax.normalize(merge.total, merge.top)
     if sinks is not None:
         kept, log_sums = softmax.add_sinks(log_sums, sinks)
         share *= kept
-    tl.store(row_starts(out, token, head) + dim, merge.output * share)
+    tl.store(row_starts(out, token, head) + dim, merge.output * share, real)
     if lse is not None:
-        tl.store(lse + token.to(tl.int64) * heads + head, log_sums / LOG2_E)
+        tl.store(lse + token.to(tl.int64) * heads + head, log_sums / LOG2_E, real)

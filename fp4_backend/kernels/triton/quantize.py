@@ -12,6 +12,7 @@ import triton.language as tl
 from fp4_backend import formats
 from fp4_backend.kernels.triton.layout import GROUP_SIZE, MAX_SCALE_BITS, MIN_SCALE_BITS
 from fp4_backend.kernels.triton.rotation import log2
+from fp4_backend.kernels.triton.softmax import INTERPRETED
 
 ROW_TARGET = tl.constexpr(formats.ROW_TARGET)
 MIN_ROW_FACTOR = tl.constexpr(formats.MIN_ROW_FACTOR)
@@ -97,15 +98,15 @@ def quantize_plane(rows: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.cons
 
     best = _clamp_scale(nearest + FIRST_STEP)
     if FIRST_STEP < LAST_STEP:
-        least = _squared_error(sizes, best)
+        least = _squared_error(sizes, best, FIRST_STEP)
         for step in tl.static_range(FIRST_STEP + 1, LAST_STEP + 1):
             candidate = _clamp_scale(nearest + step)
-            error = _squared_error(sizes, candidate)
+            error = _squared_error(sizes, candidate, step)
             best = tl.where(error < least, candidate, best)
             least = tl.minimum(error, least)
 
     scales = _scale_value(best)
-    rounded = _round_to_e2m1(sizes * _scale_inverse(best))
+    rounded = _round_to_e2m1(tl.minimum(sizes * _scale_inverse(scales), 6.0))
     # From 1 up, a code is the float's exponent and first mantissa bit.
     magnitudes = tl.where(rounded < 1, (rounded * 2).to(tl.int32), (rounded.to(tl.int32, bitcast=True) >> 22) - 252)
     codes = (magnitudes & 7) + tl.where((groups < 0) & (magnitudes > 0), 8, 0)
@@ -125,24 +126,26 @@ def _scale_value(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_inverse(bits: tl.tensor) -> tl.tensor:
-    """The correctly rounded reciprocal. A division would branch, and keep candidates from overlapping."""
-    inverse = tl.full(bits.shape, 1.0, tl.float32)
-    for mantissa in tl.static_range(1, 8):
-        inverse = tl.where(bits & 7 == mantissa, 8 / (8 + mantissa), inverse)
-    return (inverse.to(tl.int32, bitcast=True) - (((bits >> 3) - 7) << 23)).to(tl.float32, bitcast=True)
+def _scale_inverse(scales: tl.tensor) -> tl.tensor:
+    """Correctly rounded, by one Newton step. A division would branch, and keep candidates from overlapping."""
+    if INTERPRETED:
+        return reciprocal(scales)
+    rough = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [scales], tl.float32, True, 1)
+    return tl.fma(rough, tl.fma(-scales, rough, 1.0), rough)
 
 
 @triton.jit
-def _squared_error(sizes: tl.tensor, scale_bits: tl.tensor) -> tl.tensor:
-    misses = _round_to_e2m1(sizes * _scale_inverse(scale_bits)) * _scale_value(scale_bits) - sizes
+def _squared_error(sizes: tl.tensor, scale_bits: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    scales = _scale_value(scale_bits)
+    scaled = sizes * _scale_inverse(scales)
+    if STEP < 0:  # from the nearest scale up, nothing reaches 7, which would round to 8
+        scaled = tl.minimum(scaled, 6.0)
+    misses = tl.fma(_round_to_e2m1(scaled), scales, -sizes)  # the product is exact, so fusing changes nothing
     return pairwise_sum(misses * misses)
 
 
 @triton.jit
 def _round_to_e2m1(sizes: tl.tensor) -> tl.tensor:
     """Adding a number whose last bit is worth the spacing of E2M1 rounds to it, ties to even."""
-    sizes = tl.minimum(sizes, 6.0)
-    power = tl.maximum(sizes, 1.0).to(tl.int32, bitcast=True) & EXPONENT_MASK
-    rounder = (power + (22 << 23)).to(tl.float32, bitcast=True)
-    return (sizes + rounder) - rounder
+    power = (tl.maximum(sizes, 1.0).to(tl.int32, bitcast=True) & EXPONENT_MASK).to(tl.float32, bitcast=True)
+    return tl.fma(power, -(2.0**22), tl.fma(power, 2.0**22, sizes))

@@ -42,3 +42,27 @@ def rotate_queries(queries: tl.tensor, dims: tl.tensor, smoothing: tl.tensor | N
     if smoothing is not None:
         queries *= tl.load(smoothing + kv_head * queries.shape[1] + dims)
     return rotate(queries, dims)
+
+
+@triton.jit
+def hadamard_signs(SIZE: tl.constexpr) -> tl.tensor:
+    parity = tl.arange(0, SIZE)[:, None] & tl.arange(0, SIZE)[None, :]
+    for level in tl.static_range(3):
+        parity ^= parity >> (1 << level)
+    return tl.where(parity % 2 == 1, -1.0, 1.0).to(tl.float16)
+
+
+@triton.jit
+def unrotate_keys(keys: tl.tensor, signs: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
+    """FP16 [row, dim] back to FP32 keys like the model's, times the root of the head size."""
+    ROWS: tl.constexpr = keys.shape[0]
+    SIZE: tl.constexpr = keys.shape[1]
+    if signs.shape[0] == SIZE:
+        rows = tl.dot(keys, signs)
+    else:  # half the size, where the whole matrix would not fit shared memory
+        low, high = tl.split(keys.reshape(ROWS, 2, SIZE // 2).permute(0, 2, 1))
+        low, high = tl.dot(low, signs), tl.dot(high, signs)
+        rows = tl.join(low + high, low - high).permute(0, 2, 1).reshape(ROWS, SIZE)
+    if smoothing is not None:
+        rows *= tl.load(smoothing + kv_head * SIZE + tl.arange(0, SIZE))[None, :]
+    return rows

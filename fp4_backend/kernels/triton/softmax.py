@@ -52,3 +52,11 @@ def add_sinks(log_sums: tl.tensor, sinks: tl.tensor) -> tuple[tl.tensor, tl.tens
     tokens = tl.exp2(log_sums - top)
     inverse, log_sums = normalize(tokens + tl.exp2(sinks - top), top)
     return tokens * inverse, log_sums
+
+
+@triton.jit
+def product(left: tl.tensor, right: tl.tensor, addend: tl.tensor | None) -> tl.tensor:
+    """A matrix product in the type of `right`, except in the interpreter, which cannot multiply BF16."""
+    if INTERPRETED:
+        right = right.to(tl.float32)
+    return tl.dot(left.to(right.dtype), right, addend)

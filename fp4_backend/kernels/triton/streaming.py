@@ -19,6 +19,7 @@ from fp4_backend.kernels.triton.layout import CacheArgs, cache_args
 from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
 from fp4_backend.kernels.triton.softmax import LOG2_E, MINUS_INFINITY
 from fp4_backend.kernels.triton.streaming_loops import attend_to_chunk, attend_to_pages
+from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.varlen import PagedBatch, Span
 
@@ -54,7 +55,9 @@ def streaming_attention(
     out: torch.Tensor,
     lse: torch.Tensor | None,
     device: DeviceInfo,
+    planned: PrefillPlan | None = None,
 ) -> None:
+    """Given the plan that a prefill kernel just ran, only the requests that have outgrown it are computed."""
     group = query.shape[1] // cache.kv_heads
     tiling = choose_tiling(device, cache.head_size, span.max_query_len * group)
     # One spare tile a request covers the ragged ends, however the tokens are shared out.
@@ -64,7 +67,7 @@ def streaming_attention(
         min(batch.max_kv_len - span.max_query_len, scoring.window) // _MIN_SPLIT_TOKENS,
         _MAX_SPLITS,
     )
-    splits = max(splits, 1)
+    splits = 1 if planned else max(splits, 1)
     partials = allocate_partials((len(span.tokens) if splits > 1 else 0, query.shape[1], splits), query)
     streaming_kernel[programs, splits](
         as_rows(query),
@@ -77,6 +80,8 @@ def streaming_attention(
         batch.page_table.stride(0),
         span.requests.start,
         span.requests.stop,
+        planned.lengths if planned else batch.kv_lens.new_empty(0, dtype=torch.int64),
+        int(planned is not None),
         scoring.base_2_scale,
         scoring.window,
         scoring.base_2_soft_cap,
@@ -99,8 +104,8 @@ def streaming_attention(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "first_request", "request_stop", "window"],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "sinks", "lse"],
+    do_not_specialize=["table_stride", "first_request", "request_stop", "only_outgrown", "window"],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "planned_lengths", "sinks", "lse"],
 )
 def streaming_kernel(
     query: Rows,
@@ -113,6 +118,8 @@ def streaming_kernel(
     table_stride: tl.tensor,
     first_request: tl.tensor,
     request_stop: tl.tensor,
+    planned_lengths: tl.tensor,
+    only_outgrown: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     soft_cap: tl.tensor | None,
@@ -135,7 +142,10 @@ def streaming_kernel(
     request, first_row = _locate_tile(query_offsets, first_request, request_stop, tile, GROUP, ROWS)
     first_token = tl.load(query_offsets + request)
     query_len = tl.load(query_offsets + request + 1) - first_token
-    if first_row >= query_len * GROUP:
+    kv_len = tl.load(kv_lens + request)
+    planned = planned_lengths + 2 * (request - first_request)
+    was_planned = query_len == tl.load(planned, only_outgrown != 0, -1)
+    if (first_row >= query_len * GROUP) | (was_planned & (kv_len <= tl.load(planned + 1, only_outgrown != 0, -1))):
         return
 
     # Rows past the request's end repeat its last token, and are not stored.
@@ -146,7 +156,6 @@ def streaming_kernel(
     first_query, last_query = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, query_len - 1)
     queries = row_pointers(query, token[:, None], head[:, None], HEAD_SIZE)
 
-    kv_len = tl.load(kv_lens + request)
     prefix_len = kv_len - query_len
     cached_stop = prefix_len + last_query + 1
     if key is not None:

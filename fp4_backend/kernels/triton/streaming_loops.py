@@ -9,7 +9,7 @@ from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.layout import PAGE, CacheArgs
 from fp4_backend.kernels.triton.rotation import rotate_queries
 from fp4_backend.kernels.triton.rows import Rows, row_pointers
-from fp4_backend.kernels.triton.softmax import INTERPRETED, MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
+from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
 from fp4_backend.kernels.triton.unpack import load_rows
 
 
@@ -109,7 +109,7 @@ def attend_to_chunk(
         for step in range(tiles.edges if at_edge else tiles.plain):
             position = _nth_tile(tiles, step, at_edge) * TOKENS + tl.arange(0, TOKENS)
             token = first_token + (tl.minimum(position, last_query) if at_edge else position)
-            scores = _product(queries, tl.load(row_pointers(key, token[:, None], kv_head, HEAD_SIZE)).T, None)
+            scores = softmax.product(queries, tl.load(row_pointers(key, token[:, None], kv_head, HEAD_SIZE)).T, None)
             if soft_cap is not None:
                 scores = softmax.cap_scores(scores * scale, soft_cap)
             if at_edge:
@@ -118,7 +118,7 @@ def attend_to_chunk(
             decay, weights = tl.exp2((top - new_top) * unit), tl.exp2((scores - new_top[:, None]) * unit)
             totals = totals * decay + tl.sum(weights, 1)
             values = tl.load(row_pointers(value, token[:, None], kv_head, HEAD_SIZE))
-            output = _product(weights, values, output * decay[:, None])
+            output = softmax.product(weights, values, output * decay[:, None])
             top = new_top
     inverse, log_sums = softmax.normalize(totals, top * unit)
     return output * inverse[:, None], log_sums
@@ -146,11 +146,3 @@ def _nth_tile(tiles: KeyTiles, step: tl.tensor, AT_EDGE: tl.constexpr) -> tl.ten
 def _mask(scores: tl.tensor, query_positions: tl.tensor, key_positions: tl.tensor, window: tl.tensor) -> tl.tensor:
     age = query_positions[:, None] - key_positions[None, :]
     return tl.where((age >= 0) & (age < window), scores, MINUS_INFINITY)
-
-
-@triton.jit
-def _product(left: tl.tensor, right: tl.tensor, addend: tl.tensor | None) -> tl.tensor:
-    """A matrix product in the type of `right`, except in the interpreter, which cannot multiply BF16."""
-    if INTERPRETED:
-        right = right.to(tl.float32)
-    return tl.dot(left.to(right.dtype), right, addend)

@@ -1,0 +1,40 @@
+"""Running a prefill plan: in each round, unpack the prefixes, attend, and merge the tasks that were cut."""
+
+import torch
+
+from fp4_backend.cache import PagedCache
+from fp4_backend.device import DeviceInfo
+from fp4_backend.kernels.triton import portable_prefill
+from fp4_backend.kernels.triton.combine import allocate_partials
+from fp4_backend.kernels.triton.prefill_results import Results, merge_cut_tasks
+from fp4_backend.kernels.triton.rows import as_rows
+from fp4_backend.kernels.triton.workspace import allocate_workspace, unpack_prefixes
+from fp4_backend.metadata.prefill_plan import PrefillPlan
+from fp4_backend.metadata.scoring import Scoring
+from fp4_backend.metadata.varlen import PagedBatch
+
+
+def prefill_attention(
+    query: torch.Tensor,
+    chunk: tuple[torch.Tensor, torch.Tensor] | None,
+    cache: PagedCache,
+    batch: PagedBatch,
+    plan: PrefillPlan,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    device: DeviceInfo,
+) -> None:
+    shape, attend = plan.shape, portable_prefill.attend
+    if shape.settings.tuned:
+        from fp4_backend.kernels.gluon.prefill import attend
+
+    workspace = allocate_workspace(max(this.pages for this in plan.rounds), query)
+    partials = allocate_partials((0 if plan.cut_tasks is None else 2 * plan.workers, shape.settings.rows), query)
+    results = Results(as_rows(out), lse, scoring.sinks, partials)
+    for number, this in enumerate(plan.rounds):
+        if this.pages:
+            unpack_prefixes(workspace, cache, batch, plan, this, device)
+        attend(query, chunk, workspace, batch, plan, plan.offsets[number], scoring, results)
+        if plan.cut_tasks is not None:
+            merge_cut_tasks(results, plan.cut_tasks[number, : this.tasks], batch.query_offsets, shape, device)

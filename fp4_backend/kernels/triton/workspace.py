@@ -1,0 +1,129 @@
+"""Unpacking cached prefixes, once for all of a chunk's queries, into keys and values like the model's own."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from fp4_backend.cache import PagedCache
+from fp4_backend.device import DeviceInfo
+from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.kernels.triton.layout import PAGE, TILE, CacheArgs, cache_args, page_block, terms_start
+from fp4_backend.kernels.triton.prefill_tasks import UNIT, UNIT_FIELDS, Sight, cached_range, find_unit
+from fp4_backend.kernels.triton.quantize import round_to_bfloat16
+from fp4_backend.kernels.triton.rotation import hadamard_signs, unrotate_keys
+from fp4_backend.kernels.triton.softmax import INTERPRETED
+from fp4_backend.kernels.triton.unpack import load_rows
+from fp4_backend.metadata.prefill_plan import PrefillPlan, Round
+from fp4_backend.metadata.varlen import PagedBatch
+
+_LARGEST_FP16 = tl.constexpr(torch.finfo(torch.float16).max)
+_LINE_BYTES = tl.constexpr(128)
+TUNE = dict(unpack_tokens=64, unpack_warps=4, unpack_programs=3)
+
+
+def allocate_workspace(pages: int, query: torch.Tensor) -> torch.Tensor:
+    """[row, key or value, dim]. A descriptor cannot be empty, so neither is this."""
+    return query.new_empty(max(pages, 1) * PAGE_TOKENS, 2, query.shape[2])
+
+
+def unpack_prefixes(
+    workspace: torch.Tensor, cache: PagedCache, batch: PagedBatch, plan: PrefillPlan, this: Round, device: DeviceInfo
+) -> None:
+    tokens = min(TUNE["unpack_tokens"], 8192 // cache.head_size)
+    unpack_kernel[(min(this.pages, TUNE["unpack_programs"] * device.multiprocessors),)](
+        workspace,
+        this.pages,
+        cache_args(cache),
+        plan.units,
+        this.units.start,
+        this.units.stop,
+        batch.query_offsets,
+        batch.kv_lens,
+        batch.page_table,
+        batch.page_table.stride(0),
+        plan.shape.window,
+        int(plan.shape.exact_chunks),
+        HEAD_SIZE=cache.head_size,
+        RING_DEPTH=cache.ring.depth,
+        TOKENS=tokens,
+        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        num_warps=TUNE["unpack_warps"],
+        maxnreg=min(512 // TUNE['unpack_programs'] // 8 * 8, 255),
+        launch_pdl=device.has_dependent_launch,
+    )
+
+
+@triton.jit(
+    do_not_specialize=["num_pages", "first_unit", "stop_unit", "table_stride", "window", "exact_chunks"],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
+)
+def unpack_kernel(
+    workspace: tl.tensor,
+    num_pages: tl.tensor,
+    cache: CacheArgs,
+    units: tl.tensor,
+    first_unit: tl.tensor,
+    stop_unit: tl.tensor,
+    query_offsets: tl.tensor,
+    kv_lens: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    window: tl.tensor,
+    exact_chunks: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    RING_DEPTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """A program takes neighbouring pages, so that it builds the rotation and looks up a request seldom."""
+    signs = hadamard_signs(min(HEAD_SIZE, 128))
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()
+    round_start = tl.load(units + first_unit * UNIT_FIELDS + UNIT.first_page)
+    share = tl.cdiv(num_pages, tl.num_programs(0))
+    place, last_place = tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, num_pages)
+    while place < last_place:
+        unit = find_unit(units, UNIT.first_page, round_start + place, first_unit, stop_unit)
+        room = (tl.load(unit + UNIT.first_page) - round_start).to(tl.int32)
+        next_place = tl.minimum(tl.load(unit + UNIT_FIELDS + UNIT.first_page) - round_start, last_place).to(tl.int32)
+        request, kv_head = tl.load(unit + UNIT.request), tl.load(unit + UNIT.kv_head).to(tl.int32)
+        kv_len, pages = tl.load(kv_lens + request), page_table + request * table_stride
+        query_len = tl.load(query_offsets + request + 1) - tl.load(query_offsets + request)
+        start, stop = cached_range(query_len, kv_len, Sight(window, exact_chunks))
+        shift = (room - start // PAGE) * PAGE  # from a position to its row of the workspace
+        stop = tl.minimum(stop, next_place * PAGE - shift)
+
+        for first in tl.range(place * PAGE - shift, stop, TOKENS, num_stages=1):
+            page = tl.load(pages + first // PAGE)
+            next_page = tl.load(pages + tl.minimum(first + PAGE, stop - 1) // PAGE)
+            _prefetch(page_block(cache, next_page, kv_head), HEAD_SIZE)
+            if first + TOKENS > kv_len - RING_DEPTH:
+                rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, RING_DEPTH)
+            else:
+                rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, 0)
+            keys, key_factors, values, value_factors = rows
+            targets = workspace + (first + shift).to(tl.int64) * (2 * HEAD_SIZE)
+            _store(targets + HEAD_SIZE, values.to(tl.float32) * value_factors[:, None])
+            keys = unrotate_keys(keys, signs, cache.smoothing, kv_head)
+            _store(targets, keys * (key_factors * HEAD_SIZE**-0.5)[:, None])
+        place = next_place
+
+
+@triton.jit
+def _prefetch(page: tl.tensor, HEAD_SIZE: tl.constexpr) -> None:
+    if not INTERPRETED:
+        offsets = tl.arange(0, HEAD_SIZE) * _LINE_BYTES
+        lines = page + tl.minimum(offsets, terms_start(PAGE // TILE, HEAD_SIZE, PAGE) + 2 * HEAD_SIZE - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
+def _store(first_row: tl.tensor, rows: tl.tensor) -> None:
+    pointers = first_row + tl.arange(0, rows.shape[0])[:, None] * (2 * rows.shape[1]) + tl.arange(0, rows.shape[1])
+    if pointers.dtype.element_ty == tl.float16:  # quantising can take a value just past the range
+        rows = tl.clamp(rows, -_LARGEST_FP16, _LARGEST_FP16, tl.PropagateNan.ALL)
+    elif INTERPRETED:  # which would truncate
+        rows = round_to_bfloat16(rows)
+    tl.store(pointers, rows)
