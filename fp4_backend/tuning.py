@@ -35,6 +35,7 @@ class PrefillSettings:
     workers: int  # programs on the whole GPU
     round_bytes: int
     head_group_bytes: int
+    query_stages: int = 1
 
 
 @cache

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 import pytest
 import torch
 
-from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, paged_attention, plan_ring
+from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, paged_attention, plan_prefill, plan_ring
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # On a GPU, "auto" decodes with the Gluon kernel. On the CPU it is the reference itself.
@@ -29,13 +29,17 @@ class Step:
     cache: PagedCache
     batch: PagedBatch
 
-    def attend(self, kernels="auto", device="cpu", exact=True, **scoring):
+    def attend(self, kernels="auto", device="cpu", exact=True, planned=False, **scoring):
         """The output and the log-sum-exp. The defaults give the reference's."""
         arguments = {"key": self.key, "value": self.value, **scoring} if exact else scoring
         query = moved(self.query, device)
         out, lse = torch.full_like(query, torch.nan), torch.full(query.shape[:2], torch.nan, device=device)
         arguments = {name: moved(value, device) for name, value in arguments.items()}
         cache, batch = moved(self.cache, device), moved(self.batch, device)
+        if planned:
+            layer = query.shape[1], cache.kv_heads, cache.head_size
+            options = {"window": scoring.get("window"), "exact_chunks": exact, "kernels": kernels}
+            arguments["prefill_plan"] = plan_prefill(batch, *layer, **options, balance=planned != "plain grid")
         paged_attention(query, cache, batch, out=out, lse=lse, kernels=kernels, **arguments)
         return out.cpu().float(), lse.cpu()
 

@@ -14,6 +14,11 @@ def test_the_tuned_decode_is_chosen_from_ampere_up(capability):
     assert choose_kernels(gpu(*capability), 128, "triton") == KernelChoice("triton", "triton")
 
 
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)])
+def test_the_tuned_prefill_is_chosen_on_hopper_alone(capability):
+    assert choose_kernels(gpu(*capability), 128).prefill == ("gluon" if capability == (9, 0) else "triton")
+
+
 def test_the_cpu_takes_the_reference_unless_asked():
     assert choose_kernels(CPU, 128) == KernelChoice("reference", "reference")
     assert choose_kernels(CPU, 128, "triton") == KernelChoice("triton", "triton")

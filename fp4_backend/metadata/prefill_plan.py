@@ -19,16 +19,14 @@ TILE_COST, TASK_COST = 4, 3  # of a tile of keys; of loading a task's queries an
 MIN_PART_TILES = 4  # a shorter part would not pay for its partial result
 
 
-class Unit(NamedTuple):
-    """The columns of a plan's table of units. A last row closes the running sums."""
+class Table(NamedTuple):
+    """The rows of a plan's table, which has a column a request. The sums are of one KV head, and start with 0."""
 
-    request: int
-    kv_head: int
-    query_len: int
-    kv_len: int
-    first_task: int
-    first_page: int  # of its room, counted through all rounds
-    head_group: int
+    query_lens: int
+    kv_lens: int
+    tasks_before: int
+    pages_before: int  # of rooms, through all rounds
+    keys_before: int
 
 
 class Part(NamedTuple):
@@ -42,6 +40,7 @@ class Part(NamedTuple):
     first_tile: int  # counted back from the diagonal
     stop_tile: int
     partial: int  # where its result goes; negative for a whole task, which stores the output itself
+    cost: int
 
 
 class CutTask(NamedTuple):
@@ -68,16 +67,12 @@ class PrefillShape:
 
 
 class Layout(NamedTuple):
-    units: np.ndarray  # int64 [unit + 1, Unit]
-    round_starts: np.ndarray  # [round + 1], in units
-    lengths: HostLengths
-    may_cut: bool
-
-
-class Round(NamedTuple):
-    units: range
+    table: np.ndarray  # int64 [Table, request + 1]
     tasks: int
-    pages: int
+    rounds: int
+    round_pages: int  # a unit joins the round in which its room ends, so a round takes up to a room more
+    workspace_pages: int
+    may_cut: bool
 
 
 @dataclass(frozen=True)
@@ -85,14 +80,11 @@ class PrefillPlan:
     """Nothing writes to a plan, so any number of layers, steps and graphs may share one."""
 
     shape: PrefillShape
-    rounds: tuple[Round, ...]
-    lengths: torch.Tensor  # int64 [request, (query_len, kv_len)], as planned
-    units: torch.Tensor  # int64 [unit + 1, Unit], then the unit that starts each round
-    parts: torch.Tensor  # int32 [part, Part]
+    layout: Layout
+    table: torch.Tensor
+    parts: torch.Tensor  # int32 [part, Part], a worker's side by side
     offsets: torch.Tensor  # int32 [round, worker + 1], into `parts`
     cut_tasks: torch.Tensor | None  # int32 [round, worker, CutTask]; None where no task is ever cut
-    task_costs: torch.Tensor  # int32, by task
-    part_costs: torch.Tensor  # int32, beside `parts`
 
     @property
     def workers(self) -> int:
@@ -100,65 +92,50 @@ class PrefillPlan:
 
     def imbalance(self) -> float:
         """The heaviest worker's cost over a bound that no schedule beats, summed over rounds. Waits for the GPU."""
-        ends = torch.nn.functional.pad(self.part_costs.cpu().cumsum(0), (1, 0))[self.offsets.cpu().long()]
-        bound = 0.0
-        for costs in self.task_costs.cpu().split([this.tasks for this in self.rounds]):
-            indivisible = costs.max().item() if self.cut_tasks is None else 0
-            bound += max(costs.sum().item() / self.workers, indivisible)
-        return ends.diff().amax(1).sum().item() / bound
+        column = dict(zip(Part._fields, self.parts.cpu().long().numpy().T, strict=True))
+        heaviest, bound = 0, 0.0
+        for offsets in self.offsets.cpu().numpy():
+            this = slice(offsets[0], offsets[-1])
+            costs = column["cost"][this]
+            heaviest += np.diff(np.append(0, costs.cumsum())[offsets - offsets[0]]).max()
+            uncut_total = costs.sum() - TASK_COST * np.count_nonzero(column["first_tile"][this])
+            bound += max(uncut_total / self.workers, costs.max(initial=0) if self.cut_tasks is None else 0)
+        return float(heaviest / bound)
 
 
-def workspace_pages(settings: PrefillSettings, head_size: int, longest: int) -> int:
-    """The most that a round takes, where a request sees at most `longest` cached tokens."""
-    return _pages_in(settings.round_bytes, head_size) + longest // PAGE_TOKENS + 2
+def workspace_bound(settings: PrefillSettings, head_size: int, most_cached: int) -> int:
+    """In bytes: a round and one more room, and the FP32 partial results of as many cuts as there are workers."""
+    pages = pages_in(settings.round_bytes, head_size) + most_cached // PAGE_TOKENS + 2
+    return 4 * (pages * PAGE_TOKENS * head_size + 2 * settings.workers * settings.rows * (head_size + 1))
 
 
 def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
-    """Orders the units longest first, and shares them among rounds and head groups."""
-    settings, kv_heads = shape.settings, shape.kv_heads
-    query_lens, kv_lens = lengths
-    order = np.argsort(-kv_lens, kind="stable")
-    order = order[query_lens[order] > 0]
-    query_lens, kv_lens = query_lens[order], kv_lens[order]
-    prefix_lens = kv_lens - query_lens
-    first_keys = np.maximum(prefix_lens - shape.window + 1, 0)
-    cached_stops = np.where(query_lens > 1, prefix_lens, kv_lens) if shape.exact_chunks else kv_lens
-    # A window takes a page more when it does not start with one, which depends on the true length.
-    rooms = -(-np.minimum(cached_stops, cached_stops - first_keys + PAGE_TOKENS - 1) // PAGE_TOKENS)
-    tasks = -(-query_lens * shape.group // settings.rows)
+    """Few NumPy calls, since each takes microseconds whatever its size."""
+    settings, (query_lens, kv_lens) = shape.settings, lengths
+    cached = kv_lens - query_lens * (query_lens > 1) if shape.exact_chunks else kv_lens
+    seen, longest = kv_lens, int(kv_lens.max())
+    if longest > shape.window:
+        hidden = np.maximum(kv_lens - query_lens - (shape.window - 1), 0)
+        # What a window leaves may start anywhere in a page, depending on the true length.
+        seen, cached = kv_lens - hidden, np.minimum(cached, cached - hidden + (PAGE_TOKENS - 1))
+    tasks = (query_lens * shape.group + (settings.rows - 1)) // settings.rows
+    rooms = (cached + (PAGE_TOKENS - 1)) // PAGE_TOKENS
 
-    units = np.zeros((len(order) * kv_heads + 1, len(Unit._fields)), np.int64)
-    column = Unit(*units.T)
-    for name, by_request in ("request", order + shape.span.requests.start), ("query_len", query_lens), ("kv_len", kv_lens):
-        getattr(column, name)[:-1] = by_request.repeat(kv_heads)
-    column.kv_head[:-1].reshape(-1, kv_heads)[:] = np.arange(kv_heads)
-    tasks.repeat(kv_heads).cumsum(out=column.first_task[1:])
-    rooms.repeat(kv_heads).cumsum(out=column.first_page[1:])
-    round_starts = _round_starts(column.first_page, _pages_in(settings.round_bytes, shape.head_size))
-
-    # Counted from the end, so that the last group is a full one, with short tasks enough to level the workers.
-    keys_so_far = (kv_lens - first_keys).repeat(kv_heads).cumsum()
-    group_tokens = _pages_in(settings.head_group_bytes, shape.head_size) * PAGE_TOKENS
-    column.head_group[:-1] = keys_so_far[-1] // group_tokens - (keys_so_far[-1] - keys_so_far) // group_tokens
-    if len(round_starts) > 2:
-        column.head_group[:-1] += np.arange(len(round_starts) - 1).repeat(np.diff(round_starts))
+    table = np.zeros((len(Table._fields), len(kv_lens) + 1), np.int64)
+    table[:2, :-1], table[2:, 1:] = lengths, np.array([tasks, rooms, seen]).cumsum(1)
+    totals = Table(*table[:, -1].tolist())
+    pages, largest_room = totals.pages_before * shape.kv_heads, int(rooms.max())
+    rounds = max(-(-pages // pages_in(settings.round_bytes, shape.head_size)), 1)
+    round_pages = -(-pages // rounds)
 
     # A fresh prompt has tasks of every length, which balance uncut unless there are too few.
-    share = tasks @ np.minimum(prefix_lens + query_lens // 2, shape.window) * kv_heads / settings.workers
-    indivisible = max(min(prefix_lens.max(), shape.window), min(kv_lens[0], shape.window) - share)
-    return Layout(units, round_starts, lengths, bool(indivisible >= 2 * MIN_PART_TILES * settings.tile_tokens))
+    share = int(tasks.dot(seen)) * shape.kv_heads // (2 * settings.workers)
+    indivisible = min(max(largest_room * PAGE_TOKENS, longest - share), shape.window)
+    may_cut = indivisible >= 2 * MIN_PART_TILES * settings.tile_tokens
+    workspace_pages = min(round_pages + largest_room, pages)
+    return Layout(table, totals.tasks_before * shape.kv_heads, rounds, round_pages, workspace_pages, may_cut)
 
 
-def _round_starts(first_pages: np.ndarray, budget: int) -> np.ndarray:
-    """Rounds of even size. A unit joins the round in which its room ends, so a round is at most one room over."""
-    total, units = int(first_pages[-1]), len(first_pages) - 1
-    if total <= budget:
-        return np.array([0, units])
-    size = -(-total // -(-total // budget))
-    later = first_pages[1:].searchsorted(np.arange(size, total, size), side="right")
-    return np.unique(np.concatenate([[0], later, [units]]))
-
-
-def _pages_in(num_bytes: int, head_size: int) -> int:
+def pages_in(num_bytes: int, head_size: int) -> int:
     """Of 16-bit keys and values."""
     return max(num_bytes // (PAGE_TOKENS * head_size * 4), 1)

@@ -12,7 +12,16 @@ from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.task_list import DecodePlan, DecodeShape, TaskList
 from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.ops.checks import check_batch, check_heads, check_pages, check_positive, check_rows, check_vector, device_for, window_reach
+from fp4_backend.ops.checks import (
+    check_batch,
+    check_heads,
+    check_pages,
+    check_positive,
+    check_rows,
+    check_vector,
+    device_for,
+    window_reach,
+)
 from fp4_backend.ops.prefill import attend_to_prefills, split_batch
 from fp4_backend.reference import attention as reference_attention
 from fp4_backend.reference import pages as reference_pages

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from fp4_backend.cache import PagedCache
-from fp4_backend.config import Kernels
+from fp4_backend.config import MAX_SHORT_QUERIES, Kernels
 from fp4_backend.device import DeviceInfo, KernelChoice, choose_kernels
-from fp4_backend.metadata.prefill_plan import PrefillPlan, PrefillShape, lay_out
+from fp4_backend.metadata.prefill_plan import PrefillPlan, PrefillShape, lay_out, workspace_bound
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.varlen import HostLengths, PagedBatch, Span
 from fp4_backend.ops.checks import check_batch, check_heads, device_for, window_reach
@@ -40,7 +40,7 @@ def plan_prefill(
     check_heads(heads, kv_heads, head_size)
     reach, choice = window_reach(window), choose_kernels(device, head_size, kernels)
     span = split_batch(batch, choice)[1]
-    if not span.tokens or choice.prefill == "reference":
+    if not span.tokens or span.max_query_len <= MAX_SHORT_QUERIES or choice.prefill == "reference":
         return None
     if batch.host_lengths is None:
         raise ValueError("plan_prefill needs the lengths on the host; pass host_kv_lens to PagedBatch.from_offsets")
@@ -54,6 +54,15 @@ def plan_prefill(
 def forget_prefill_plans() -> None:
     """Free the recent plans, which are kept for batches that repeat."""
     _remembered_plan.cache_clear()
+
+
+def prefill_workspace_bytes(head_size: int, most_cached: int, place: torch.device, *, kernels: Kernels = "auto") -> int:
+    """The most that a layer's prefill allocates, where no request sees more than `most_cached` cached tokens."""
+    device = device_for(place, kernels)
+    choice = choose_kernels(device, head_size, kernels)
+    if choice.prefill == "reference":
+        return 0
+    return workspace_bound(prefill_settings(device, head_size, choice.tuned_prefill), head_size, most_cached)
 
 
 def split_batch(batch: PagedBatch, choice: KernelChoice) -> tuple[Span, Span]:
@@ -79,20 +88,18 @@ def attend_to_prefills(
     device: DeviceInfo,
     choice: KernelChoice,
 ) -> None:
-    """The workspace is sized by the host. Where that cannot know the lengths, pages are streamed without one."""
+    """Pages are streamed, with no workspace, for a few queries and where the host cannot know the lengths."""
     from fp4_backend.kernels.triton.prefill import prefill_attention
     from fp4_backend.kernels.triton.streaming import streaming_attention
 
     span, group = split_batch(batch, choice)[1], query.shape[1] // cache.kv_heads
     settings = prefill_settings(device, cache.head_size, choice.tuned_prefill)
-    shape = PrefillShape(
-        span, cache.kv_heads, group, cache.head_size, scoring.window, chunk is not None, settings
-    )
+    shape = PrefillShape(span, cache.kv_heads, group, cache.head_size, scoring.window, chunk is not None, settings)
     if plan is not None:
         if plan.shape != shape or plan.parts.device != cache.device:
             raise ValueError("prefill_plan was made for another batch, heads, window or exact_chunks; plan this step")
         prefill_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
-    elif batch.host_lengths is None or is_capturing(cache.device):
+    elif span.max_query_len <= MAX_SHORT_QUERIES or batch.host_lengths is None or is_capturing(cache.device):
         streaming_attention(query, chunk, cache, batch, span, scoring, out, lse, device)
     else:
         # The batch's tensors may have changed in place since the host saw them.

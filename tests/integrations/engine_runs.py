@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+import torch
 from vllm import LLM, SamplingParams
 
 from tests.models import HAS_GPU, MODEL, buried_fact
@@ -49,6 +50,38 @@ class CacheProbe:
 
         pages.read = counting_read
 
+    def count_prefills(self):
+        """From now on: the plans that prefills run, and those that were streamed with none."""
+        from fp4_backend.kernels.triton import prefill, streaming
+
+        planned, streamed = prefill.prefill_attention, streaming.streaming_attention
+        self.plans, self.unplanned = [], 0
+
+        def count_planned(query, chunk, cache, batch, plan, *rest):
+            self.plans.append(plan)
+            planned(query, chunk, cache, batch, plan, *rest)
+
+        def count_streamed(query, chunk, cache, batch, span, *rest, **options):
+            self.unplanned += span.max_query_len > 8
+            streamed(query, chunk, cache, batch, span, *rest, **options)
+
+        prefill.prefill_attention, streaming.streaming_attention = count_planned, count_streamed
+
+    def report_prefills(self):
+        unpacked = sum(plan.layout.workspace_pages > 0 for plan in self.plans)
+        return {"planned": len(self.plans), "unpacked": unpacked, "unplanned": self.unplanned}
+
+    def profile_attention(self):
+        """What a layer allocates while vLLM profiles memory, and the most that its prefill can."""
+        from torch.profiler import profile
+
+        impl = next(iter(self.vllm_config.compilation_config.static_forward_context.values())).impl
+        query = torch.zeros(1, impl.num_heads, impl.head_size, device=impl.device)
+        with profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+            impl.forward(None, query, None, None, torch.empty(0), None, query)
+        sizes = [max(event.cpu_memory_usage, event.device_memory_usage) for event in run.events()]
+        return {"profiled_bytes": max(sizes), "workspace_bytes": impl.workspace_bytes()}
+
     def report_ring_hits(self):
         return self.ring_hits
 
@@ -79,8 +112,11 @@ def tiny_model(folder):
     settings = {"block_size": 128, "max_num_batched_tokens": 100, "additional_config": options, **PROBE}
     llm = start(folder, skip_tokenizer_init=True, **settings)
     prompts = [{"prompt_token_ids": prompt} for prompt in TINY_PROMPTS]
+    llm.collective_rpc("count_prefills")
     outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=4, logprobs=20, ignore_eos=True))
     return {
+        **llm.collective_rpc("report_prefills")[0],
+        **llm.collective_rpc("profile_attention")[0],
         "tokens": [output.outputs[0].token_ids for output in outputs],
         "logprobs": [
             [{token: choice.logprob for token, choice in step.items()} for step in output.outputs[0].logprobs]

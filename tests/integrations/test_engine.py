@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import Gemma2Config, Gemma2ForCausalLM
 
+from fp4_backend.device import KernelChoice, choose_kernels, describe
 from tests.integrations.engine_runs import CODES, TINY_PROMPTS
 from tests.models import HAS_GPU, engine_environment
 
@@ -69,8 +70,11 @@ def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_
     model.save_pretrained(tmp_path / "model")
 
     report = run_session(tmp_path, "tiny_model", str(tmp_path / "model"))
-    assert f"{'gluon' if HAS_GPU else 'triton'} decode, triton prefill" in report["log"]
+    choice = choose_kernels(describe(torch.device("cuda")), 64) if HAS_GPU else KernelChoice("triton", "triton")
+    assert f"{choice.decode} decode, {choice.prefill} prefill" in report["log"]
     assert (report["rings"], report["ring_entries"]) == (2, [32, 32])
+    assert report["planned"] > report["unpacked"] > report["unplanned"] == 0
+    assert report["profiled_bytes"] >= report["workspace_bytes"] > 128 << 20
 
     @torch.no_grad()
     def mean_error():

@@ -28,6 +28,12 @@ def test_writes_the_bytes_of_the_reference(head_size, dtype, ring_tokens):
     assert_same_bytes(sequences, [[1, 63, 100], [1, 1, 1], [70, 1, 40]])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_a_long_chunk_writes_the_same_bytes(head_size):
+    assert_same_bytes(Sequences([2200, 200], head_size=head_size), [[30, 1], [2100, 150]])
+
+
 def test_writes_the_same_bytes_without_smoothing_or_a_refit():
     assert_same_bytes(Sequences([100], plain=True), [[70], [1]])
 

@@ -19,7 +19,7 @@ def split_on_the_cpu(monkeypatch):
     """Lets the interpreter split the keys as a large GPU would, over workspaces that hold NaN."""
     if DEVICE == "cpu":
         monkeypatch.setattr("fp4_backend.ops.checks.describe", lambda _: replace(CPU, multiprocessors=132))
-    for launcher in "triton.streaming", "gluon.decode":
+    for launcher in "triton.streaming", "triton.prefill", "gluon.decode":
         monkeypatch.setattr(
             f"fp4_backend.kernels.{launcher}.allocate_partials",
             lambda *shape: Partials(*(part.fill_(torch.nan) for part in allocate_partials(*shape))),
@@ -73,6 +73,7 @@ def test_sinks_soft_cap_and_scale(kernels, head_size):
 def test_split_keys_are_combined(kernels, query_lens, kv_lens):
     step = step_after_prefix(query_lens, kv_lens, heads=2, kv_heads=1)
     step.check(kernels, sinks=torch.tensor([5.0, 0]))
+    replace(step, batch=replace(step.batch, host_lengths=None)).check(kernels, sinks=torch.tensor([5.0, 0]))
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_long_decode_in_many_splits_and_in_one(kernels, head_size, requests):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("queries", [1, 4])
+@pytest.mark.parametrize("queries", [1, 4, 12])
 @pytest.mark.parametrize("planned", ["in the graph", "before each replay", "once"])
 def test_a_captured_step_replays_with_other_lengths_tables_and_padding(kernels, queries, planned):
     sequences = Sequences([900] * 3, head_size=128)
@@ -224,5 +225,5 @@ def test_a_captured_step_replays_with_other_lengths_tables_and_padding(kernels, 
             plan_decode(moved(step.batch, "cuda"), 4, 2, 128, tasks=tasks, kernels=kernels)
         out.fill_(torch.nan)
         graph.replay()
-        assert kernels == "triton" or not out[2 * queries :].any()
+        assert kernels == "triton" or queries > 8 or not out[2 * queries :].any()
         assert_rows_close(out[: 2 * queries], step.attend()[0], 2e-2)

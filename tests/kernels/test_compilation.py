@@ -40,7 +40,12 @@ def test_every_kernel_compiles_within_shared_memory(compilations, capability, he
     assert process.returncode == 0, process.stderr
     kernels = json.loads(process.stdout)
     expected = {"plan_ring_kernel", "append_kernel", "streaming_kernel", "combine_kernel"}
-    expected |= {"plan_decode_kernel", "decode_kernel", "decode_combine_kernel"}
+    expected |= {"plan_decode_kernel", "decode_kernel", "decode_combine_kernel", "plan_prefill_kernel"}
+    expected |= {
+        "unpack_kernel",
+        "prefill_combine_kernel",
+        "prefill_kernel" if capability == 90 else "portable_prefill_kernel",
+    }
     assert {kernel["name"] for kernel in kernels} == expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
 

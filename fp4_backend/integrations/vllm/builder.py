@@ -15,23 +15,27 @@ from fp4_backend.integrations.vllm.names import (
     CommonAttentionMetadata,
     VllmConfig,
 )
+from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.task_list import DecodePlan, TaskList
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.paged import plan_decode, plan_ring
+from fp4_backend.ops.prefill import is_capturing, plan_prefill
 
 
 class LayerKind(NamedTuple):
-    """Layers that agree on these share a task list."""
+    """Layers that agree on these share their task lists."""
 
     heads: int
     kv_heads: int
     head_size: int
     window: int | None
+    exact_chunks: bool = True
 
 
 @dataclass(frozen=True)
 class PlannedBatch(PagedBatch):
     plans: Mapping[LayerKind, DecodePlan | None] = field(default_factory=dict)
+    prefill_plans: Mapping[LayerKind, PrefillPlan | None] = field(default_factory=dict)
 
 
 class Fp4StreamBuilder(AttentionMetadataBuilder):
@@ -80,7 +84,13 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
             )
             for kind, tasks in self.task_lists.items()
         }
-        return PlannedBatch(**vars(batch), plans=plans)
+        prefill_plans = {kind: self._plan_prefill(batch, kind) for kind in self.task_lists}
+        return PlannedBatch(**vars(batch), plans=plans, prefill_plans=prefill_plans)
+
+    def _plan_prefill(self, batch: PagedBatch, kind: LayerKind) -> PrefillPlan | None:
+        if batch.host_lengths is None or not batch.prefills.tokens or is_capturing(batch.kv_lens.device):
+            return None
+        return plan_prefill(batch, **kind._asdict(), kernels=self.options.kernels)
 
 
 def step_batch(step: CommonAttentionMetadata) -> PagedBatch:
@@ -93,4 +103,5 @@ def step_batch(step: CommonAttentionMetadata) -> PagedBatch:
         step.block_table_tensor,
         step.slot_mapping,
         step.max_seq_len,
+        host_kv_lens=step.seq_lens_cpu_upper_bound,
     )

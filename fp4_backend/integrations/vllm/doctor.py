@@ -31,7 +31,9 @@ class Diagnosis:
             device += " (sm_{}{}, {} multiprocessors)".format(*self.device.capability, self.device.multiprocessors)
         lines.append(f"{'device':12} {device}")
         for head_size, choice in self.kernels.items():
-            lines.append(f"{f'head {head_size}':12} {choice.decode} decode, {choice.general} prefill and append")
+            kernels = f"{choice.decode} decode, {choice.prefill} prefill"
+            append = " and append" if choice.prefill == choice.general else f", {choice.general} append"
+            lines.append(f"{f'head {head_size}':12} {kernels}{append}")
         lines += [f"Note: {note}" for note in self.advice]
         lines += [f"Fix: {problem}" for problem in self.problems] or ["Nothing to fix."]
         return "\n".join(lines)

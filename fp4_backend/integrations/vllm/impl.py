@@ -20,6 +20,7 @@ from fp4_backend.integrations.vllm.names import (
 from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
 from fp4_backend.integrations.vllm.weights import LayerShape
 from fp4_backend.ops.paged import append_to_slots, paged_attention
+from fp4_backend.ops.prefill import is_capturing, prefill_workspace_bytes
 from fp4_backend.ops.warm_up import warm_up
 
 logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
@@ -52,12 +53,17 @@ class Fp4StreamImpl(AttentionImpl):
 
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.window, self.soft_cap = float(scale), sliding_window, logits_soft_cap or None
-        self.kind = LayerKind(num_heads, self.num_kv_heads, head_size, sliding_window)
+        self.kind = LayerKind(
+            num_heads, self.num_kv_heads, head_size, sliding_window, kv_sharing_target_layer_name is None
+        )
         self.sinks, self.kv_cache_dtype = sinks, kv_cache_dtype
         self.options = support.engine_options(config)
         self.max_requests = config.scheduler_config.max_num_seqs
         self.device = torch.device(config.device_config.device)
         self.choice = choose_kernels(describe(self.device), head_size, self.options.kernels)
+
+        step_tokens, longest = config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len
+        self.most_cached = min(longest, (sliding_window or longest) + step_tokens)
 
         self.layers = config.compilation_config.static_forward_context
         target = kv_sharing_target_layer_name
@@ -123,7 +129,10 @@ class Fp4StreamImpl(AttentionImpl):
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise ValueError(support.refusal("fused output quantisation", "turn off the fuse_attn_quant pass"))
+        capturing = is_capturing(query.device)
         if attn_metadata is None:
+            if not capturing:  # vLLM may be profiling memory, and sees only what is allocated meanwhile
+                query.new_empty(self.workspace_bytes(), dtype=torch.uint8)
             return output.zero_()
         if self.shares_with is not None:
             key = value = None  # this layer's own are not the ones in the cache
@@ -139,8 +148,14 @@ class Fp4StreamImpl(AttentionImpl):
             sinks=self.sinks,
             out=output,
             plan=attn_metadata.plans[self.kind],
+            prefill_plan=None
+            if capturing
+            else attn_metadata.prefill_plans.get(self.kind),  # replays have other lengths
             kernels=self.options.kernels,
         )
+
+    def workspace_bytes(self) -> int:
+        return prefill_workspace_bytes(self.head_size, self.most_cached, self.device, kernels=self.options.kernels)
 
     def paged_cache(self, kv_cache: torch.Tensor) -> PagedCache:
         """vLLM's [blocks, heads, tokens, bytes a token], seen as pages."""
@@ -168,7 +183,7 @@ class Fp4StreamImpl(AttentionImpl):
             4 * self.head_size / token_bytes,
             self.options.ring_tokens,
             self.choice.decode,
-            self.choice.general,
+            self.choice.prefill,
         )
         if self.kv_cache_dtype != "auto":
             logger.info_once("%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, self.kv_cache_dtype)

@@ -17,6 +17,7 @@ from fp4_backend.kernels.gluon.tasks import divide
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.combine import Merge, Partials, add_parts, start_merge, store_merge
 from fp4_backend.kernels.triton.decode_plan import MANY_PARTS
+from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.rows import Rows, as_rows, row_starts
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY
 from fp4_backend.metadata.scoring import Scoring
@@ -73,7 +74,9 @@ def combine_decodes(
     places = shape.requests * shape.queries
     slices = places * heads * head_size // _DEEP_DIMS.value
     deep_programs = min(device.multiprocessors * _DEEP_PROGRAMS_PER_MULTIPROCESSOR, slices)
-    decode_combine_kernel[(deep_programs + places * triton.cdiv(heads, _WARPS.value),)](
+    _launch(
+        (deep_programs + places * triton.cdiv(heads, _WARPS.value),),
+        query.device,
         partials,
         shape.max_parts,
         plan.tasks,
@@ -306,3 +309,6 @@ def _add_chunk(
             scores = softmax.cap_scores(scores, step.soft_cap)
         merge = add_parts(merge, gl.where(position <= in_chunk, scores, MINUS_INFINITY), values.to(gl.float32))
     return merge
+
+
+_launch = Relauncher(decode_combine_kernel)

@@ -18,6 +18,7 @@ from fp4_backend.kernels.gluon.tasks import Task, draw, read_part
 from fp4_backend.kernels.triton import layout
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials
 from fp4_backend.kernels.triton.decode_plan import NO_STOP, PARTS
+from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import TILE, CacheArgs, cache_args
 from fp4_backend.kernels.triton.rows import Rows, as_rows
 from fp4_backend.metadata.scoring import Scoring
@@ -42,7 +43,9 @@ def decode_attention(
     if shape.queries > 1 and out.data_ptr() == query.data_ptr():
         query = query.clone()  # the combine reads it while it writes the output
     partials = allocate_partials((shape.queries, shape.max_parts, query.shape[1]), query)
-    decode_kernel[(settings.workers,)](
+    _launch(
+        (settings.workers,),
+        query.device,
         as_rows(query),
         cache_args(cache),
         plan.tasks,
@@ -163,3 +166,6 @@ def _follow_previous_kernel(DEPENDENT_LAUNCH: gl.constexpr) -> None:
     if DEPENDENT_LAUNCH:
         gdc_wait()
         gdc_launch_dependents()
+
+
+_launch = Relauncher(decode_kernel)

@@ -1,6 +1,4 @@
-"""Persistent prefill attention for Hopper: two consumer warp groups, fed by a warp of TMA loads and a query loader."""
-
-from collections import namedtuple
+"""Persistent prefill attention for Hopper: warp groups that compute, fed by one loader of queries and one of tiles."""
 
 import torch
 from triton.experimental import gluon
@@ -13,12 +11,14 @@ from fp4_backend.kernels.gluon.prefill_loads import (
     CONSUMER_ROWS,
     Sources,
     TaskRange,
+    aligned,
     allocate_ring,
     load_queries,
     load_tiles,
     tile_descriptor,
 )
 from fp4_backend.kernels.triton.combine import Partials
+from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.prefill_results import Results
 from fp4_backend.kernels.triton.prefill_tasks import Sight, Work
 from fp4_backend.kernels.triton.rows import Rows, as_rows
@@ -26,23 +26,8 @@ from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.varlen import PagedBatch
 
-# Three warp groups share the register file.
-_LAUNCH_REGISTERS, _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 168, gl.constexpr(232), gl.constexpr(40)
-TUNE = dict(chain=0, q_regs=1, turns=1, store=2, lazy=1, x1=0, x2=0)
-
-
-class Flags:
-    def __init__(self, **k):
-        self.__dict__.update(k)
-
-    def __repr__(self):
-        return "_".join(f"{a}{b}" for a, b in self.__dict__.items())
-
-    def __hash__(self):
-        return hash(repr(self))
-
-    def __eq__(self, other):
-        return repr(self) == repr(other)
+_REGISTER_FILE = 512  # a lane's registers, over all warp groups
+_QUERY_LOADER_WARPS = gl.constexpr(2)
 
 
 def attend(
@@ -56,11 +41,11 @@ def attend(
     results: Results,
 ) -> None:
     shape, settings = plan.shape, plan.shape.settings
-    if query.data_ptr() % 16 or query.stride(0) % 16 or query.stride(1) % 16:  # or its copies would not be vectorised
-        query = query.new_empty(query.shape).copy_(query)
     key, value = chunk or (workspace, workspace)
-    prefill_kernel[(plan.workers,)](
-        as_rows(query),
+    _launch(
+        (plan.workers,),
+        query.device,
+        as_rows(aligned(query)),
         *(tile_descriptor(rows, settings.tile_tokens) for rows in (key, value, workspace)),
         plan.parts,
         offsets,
@@ -75,9 +60,9 @@ def attend(
         GROUP=shape.group,
         ROWS=settings.rows,
         STAGES=settings.stages,
-        X=Flags(**TUNE | ({"q_regs": 0} if shape.head_size > 128 else {})),
+        QUERY_STAGES=settings.query_stages,
         num_warps=4,
-        maxnreg=_LAUNCH_REGISTERS,
+        maxnreg=_REGISTER_FILE // (settings.warps // 4 + 1) // 8 * 8,
         launch_pdl=True,
     )
 
@@ -107,13 +92,14 @@ def prefill_kernel(
     GROUP: gl.constexpr,
     ROWS: gl.constexpr,
     STAGES: gl.constexpr,
-    X: gl.constexpr,
+    QUERY_STAGES: gl.constexpr,
 ) -> None:
     TOKENS: gl.constexpr = key.block_shape[2]
     HEAD_SIZE: gl.constexpr = key.block_shape[3]
     CONSUMERS: gl.constexpr = ROWS // CONSUMER_ROWS
-    gl.static_assert(CONSUMERS == 2)
-    query_ring = allocate_ring(key.dtype, CONSUMERS, CONSUMER_ROWS, HEAD_SIZE, 64, 1)
+    query_ring = allocate_ring(
+        key.dtype, QUERY_STAGES * CONSUMERS, CONSUMER_ROWS, HEAD_SIZE, 32 * _QUERY_LOADER_WARPS, 1
+    )
     key_ring = allocate_ring(key.dtype, STAGES, TOKENS, HEAD_SIZE, 1, CONSUMERS)
     value_ring = allocate_ring(key.dtype, STAGES, TOKENS, HEAD_SIZE, 1, CONSUMERS)
     fence_async_shared()
@@ -125,13 +111,30 @@ def prefill_kernel(
     if tasks.first == tasks.stop:
         return
     consumer = Consumer(tasks, query_ring, key_ring, value_ring, scale, soft_cap, Results(out, lse, sinks, partials))
-    gl.warp_specialize(
-        [
-            (consume, (consumer, 0, KV_HEADS, GROUP, X)),
-            (consume, (consumer, 1, KV_HEADS, GROUP, X)),
-            (load_queries, (tasks, query, query_ring, GROUP, ROWS, TOKENS)),
-            (load_tiles, (tasks, Sources(key, value, workspace), key_ring, value_ring, GROUP, ROWS)),
-        ],
-        [4, 2, 1],
-        [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS, _PRODUCER_REGISTERS],
-    )
+    sources = Sources(key, value, workspace)
+    if CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (consume, (consumer, 0, ROWS, KV_HEADS, GROUP)),
+                (consume, (consumer, 1, ROWS, KV_HEADS, GROUP)),
+                (load_queries, (tasks, query, query_ring, GROUP, ROWS, TOKENS)),
+                (load_tiles, (tasks, sources, key_ring, value_ring, GROUP, ROWS)),
+            ],
+            worker_num_warps=[4, _QUERY_LOADER_WARPS, 1],
+            worker_num_regs=[232, 40, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (consumer, 0, ROWS, KV_HEADS, GROUP)),
+                (consume, (consumer, 1, ROWS, KV_HEADS, GROUP)),
+                (consume, (consumer, 2, ROWS, KV_HEADS, GROUP)),
+                (load_queries, (tasks, query, query_ring, GROUP, ROWS, TOKENS)),
+                (load_tiles, (tasks, sources, key_ring, value_ring, GROUP, ROWS)),
+            ],
+            worker_num_warps=[4, 4, _QUERY_LOADER_WARPS, 1],
+            worker_num_regs=[160, 160, 32, 32],
+        )
+
+
+_launch = Relauncher(prefill_kernel)

@@ -12,7 +12,8 @@ from fp4_backend.kernels.triton.prefill_tasks import KeyTile, Work, key_tile, na
 from fp4_backend.kernels.triton.rows import Rows, row_starts
 
 CONSUMER_ROWS = gl.constexpr(64)  # a warp group's share of a task
-_SWIZZLE_BYTES = 128
+_BUFFER_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+_DESCRIPTOR_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 _QUERY_ROWS_AT_ONCE = gl.constexpr(16)
 
 
@@ -36,27 +37,37 @@ class TaskRange(NamedTuple):
     stop: gl.tensor
 
 
+def aligned(rows: torch.Tensor) -> torch.Tensor:
+    """A copy, where the asynchronous loads could not read [token, head, dim] rows as they lie."""
+    token_stride, head_stride, _ = rows.stride()
+    if rows.data_ptr() % 16 or token_stride % 16 or head_stride % 16 or not token_stride or not head_stride:
+        return rows.new_empty(rows.shape).copy_(rows)
+    return rows
+
+
 def tile_descriptor(rows: torch.Tensor, tile_tokens: int) -> TensorDescriptor:
     """Reads [token, head, dim] rows as [first token, head, token of the tile, dim].
 
     A short tile starts at a negative token of the tile, where the hardware reads zeros. So no tile
     holds another request's rows, whose NaN would survive a weight of 0.
     """
-    if rows.data_ptr() % 16 or rows.stride(0) % 8 or rows.stride(1) % 8 or 0 in rows.stride():
-        rows = rows.new_empty(rows.shape).copy_(rows)
+    rows = aligned(rows)
     (tokens, heads, head_size), (token_stride, head_stride, _) = rows.shape, rows.stride()
-    layout = gl.NVMMASharedLayout(_SWIZZLE_BYTES, element_bitwidth=16, rank=4)
     shape, strides = [tokens, heads, tile_tokens, head_size], [token_stride, head_stride, token_stride, 1]
-    return TensorDescriptor(rows, shape, strides, [1, 1, tile_tokens, head_size], layout)
+    return TensorDescriptor(rows, shape, strides, [1, 1, tile_tokens, head_size], _DESCRIPTOR_LAYOUT)
 
 
 @gluon.jit
 def allocate_ring(
-    dtype: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, HEAD_SIZE: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
+    dtype: gl.constexpr,
+    STAGES: gl.constexpr,
+    ROWS: gl.constexpr,
+    HEAD_SIZE: gl.constexpr,
+    WRITERS: gl.constexpr,
+    READERS: gl.constexpr,
 ) -> Ring:
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2)
     ring = Ring(
-        gl.allocate_shared_memory(dtype, [STAGES, ROWS, HEAD_SIZE], LAYOUT),
+        gl.allocate_shared_memory(dtype, [STAGES, ROWS, HEAD_SIZE], _BUFFER_LAYOUT),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
@@ -67,7 +78,7 @@ def allocate_ring(
 
 
 @gluon.jit
-def stage_of(ring: Ring, use: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def _stage_of(ring: Ring, use: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The buffer, and the phase of its barriers."""
     STAGES: gl.constexpr = ring.buffers.shape[0]
     use = use.to(gl.uint32)
@@ -76,14 +87,21 @@ def stage_of(ring: Ring, use: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def take(ring: Ring, use: gl.tensor) -> gl.shared_memory_descriptor:
-    stage, phase = stage_of(ring, use)
+    stage, phase = _stage_of(ring, use)
     mbarrier.wait(ring.filled.index(stage), phase)
     return ring.buffers.index(stage)
 
 
 @gluon.jit
 def release(ring: Ring, use: gl.tensor) -> None:
-    mbarrier.arrive(ring.emptied.index(stage_of(ring, use)[0]))
+    mbarrier.arrive(ring.emptied.index(_stage_of(ring, use)[0]))
+
+
+@gluon.jit
+def _await_empty(ring: Ring, use: gl.tensor) -> gl.tensor:
+    stage, phase = _stage_of(ring, use)
+    mbarrier.wait(ring.emptied.index(stage), phase ^ 1)
+    return stage
 
 
 @gluon.jit
@@ -115,10 +133,9 @@ def _load_tile(
     ring: Ring,
     use: gl.tensor,
 ) -> None:
-    stage, phase = stage_of(ring, use)
+    stage = _await_empty(ring, use)
     filled, buffer = ring.filled.index(stage), ring.buffers.index(stage)
     first = tile.stop - tile.start - buffer.shape[0]
-    mbarrier.wait(ring.emptied.index(stage), phase ^ 1)
     mbarrier.expect(filled, chunk.block_type.nbytes)
     if tile.exact:
         tma.async_load(chunk, [tile.first_row, kv_head, first, 0], filled, buffer)
@@ -132,18 +149,19 @@ def load_queries(
 ) -> None:
     """A buffer a consumer. Rows are gathered by address, since a group of any size fits no descriptor's box."""
     HEAD_SIZE: gl.constexpr = ring.buffers.shape[2]
+    CONSUMERS: gl.constexpr = ROWS // CONSUMER_ROWS
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     row = gl.arange(0, _QUERY_ROWS_AT_ONCE, gl.SliceLayout(1, LAYOUT))[:, None]
     dim = gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, LAYOUT))[None, :]
     for place in range(tasks.first, tasks.stop):
         task = read_task(tasks.work, place, GROUP, ROWS, TOKENS)
-        for consumer in range(ROWS // CONSUMER_ROWS):
-            mbarrier.wait(ring.emptied.index(consumer), (place - tasks.first & 1) ^ 1)
+        for consumer in range(CONSUMERS):
+            stage = _await_empty(ring, (place - tasks.first) * CONSUMERS + consumer)
             for first in gl.static_range(0, CONSUMER_ROWS, _QUERY_ROWS_AT_ONCE):
                 in_chunk, head, real = name_rows(task, consumer * CONSUMER_ROWS + first + row, GROUP)
                 rows = row_starts(query, task.first_token + in_chunk, head) + dim
-                buffer = ring.buffers.index(consumer).slice(first, _QUERY_ROWS_AT_ONCE)
+                buffer = ring.buffers.index(stage).slice(first, _QUERY_ROWS_AT_ONCE)
                 async_copy.async_load(buffer, rows, real, cache_modifier=".cg")
-            async_copy.mbarrier_arrive(ring.filled.index(consumer), increment_count=False)
+            async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -1,4 +1,8 @@
-"""Online softmax on a warp group's [row, key] accumulator."""
+"""Online softmax on a warp group's [row, key] accumulator. Scores times `unit` are exponents of 2.
+
+A row's reference score need not be its largest: any will do while the weights stay in range. So a
+tile is first weighed against the reference as it stands, with no search for a maximum.
+"""
 
 from typing import NamedTuple
 
@@ -9,13 +13,12 @@ from fp4_backend.kernels.triton.prefill_tasks import KeyTile, Task, name_rows
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET
 
 _LANES_A_ROW = gl.constexpr(4)
-_HEADROOM = gl.constexpr(6.0)  # weights may reach 2 to this power before the running maximum moves
 _HUGE_EXPONENT = gl.constexpr(2.0**20)
 _EXPONENT_BITS = gl.constexpr(0x7F800000)
 
 
 class Running(NamedTuple):
-    top: gl.tensor  # [row], before scaling
+    reference: gl.tensor  # [row]
     totals: gl.tensor  # [row, lane]: lanes are summed once, at the end
 
 
@@ -25,16 +28,16 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def start_softmax(ROWS: gl.constexpr, TOKENS: gl.constexpr) -> Running:
-    LAYOUT: gl.constexpr = accumulator_layout(TOKENS)
-    top = gl.full([ROWS], NO_SCORE_YET, gl.float32, gl.SliceLayout(1, LAYOUT))
-    return Running(top, gl.zeros_like(_lane_sums(gl.zeros([ROWS, TOKENS], gl.float32, LAYOUT))))
+def start_softmax(scores: gl.tensor) -> Running:
+    reference = gl.full([scores.shape[0]], NO_SCORE_YET, gl.float32, gl.SliceLayout(1, scores.type.layout))
+    return Running(reference, gl.zeros_like(lane_sums(scores)))
 
 
 @gluon.jit
 def cap_scores(scores: gl.tensor, scale: gl.tensor, soft_cap: gl.tensor) -> gl.tensor:
-    """In units of the cap."""
-    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [scores * (scale / soft_cap)], gl.float32, True, 1)
+    """Their unit is then the cap."""
+    scores *= scale / soft_cap
+    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [scores], gl.float32, True, 1)
 
 
 @gluon.jit
@@ -55,55 +58,55 @@ def mask_scores(
 @gluon.jit
 def _bits_below(columns: gl.tensor) -> gl.tensor:
     """A bit for each of a lane's columns among so many, counted from its first."""
-    columns = gl.minimum(gl.maximum(columns, 0), 128)
+    columns = gl.minimum(gl.maximum(columns, 0), 32 * _LANES_A_ROW)
     count = (columns >> 3 << 1) + gl.minimum(columns & 7, 2)
     return ((1 << count.to(gl.int64)) - 1).to(gl.int32)
 
 
 @gluon.jit
-def add_scores(running: Running, scores: gl.tensor, unit: gl.tensor, LAZY: gl.constexpr) -> tuple[Running, gl.tensor, gl.tensor]:
-    """Also returns the weights, and what earlier ones decay by. Scores times `unit` are exponents of 2."""
-    top = gl.max(scores, 1)
-    top = gl.where((top - running.top) * unit > _HEADROOM * LAZY, top, running.top)
-    decay = gl.exp2((running.top - top) * unit)
+def weigh(scores: gl.tensor, reference: gl.tensor, unit: gl.tensor) -> gl.tensor:
     # A fused scale-and-subtract leaves the rounding error of the product, which overflows once scores are huge.
     # There a power of two stands in for the unit: it is exact, and the largest score has all the weight anyway.
     exact_unit = (unit.to(gl.int32, bitcast=True) & _EXPONENT_BITS).to(gl.float32, bitcast=True)
-    units = gl.where(gl.abs(top * unit) < _HUGE_EXPONENT, unit, exact_unit)
-    weights = gl.exp2(scores * units[:, None] - (top * units)[:, None])
-    lane_decay = gl.convert_layout(decay, gl.SliceLayout(1, running.totals.type.layout), assert_trivial=True)
-    return Running(top, running.totals * lane_decay[:, None] + _lane_sums(weights)), weights, decay
+    units = gl.where(gl.abs(reference * unit) < _HUGE_EXPONENT, unit, exact_unit)
+    return gl.exp2(scores * units[:, None] - (reference * units)[:, None])
 
 
 @gluon.jit
-def decay_rows(output: gl.tensor, decay: gl.tensor) -> gl.tensor:
-    """A warp skips the products where all its rows decay by 1. Gluon itself branches only by whole warp groups."""
-    IN_LANE: gl.constexpr = output.shape[1] // 2
-    return gl.inline_asm_elementwise(
-        _decay_code(IN_LANE), _decay_operands(IN_LANE), [output, decay[:, None]], gl.float32, True, IN_LANE
-    )
-
-
-@gluon.constexpr_function
-def _decay_code(count: int) -> str:
-    upper, lower = f"${2 * count}", f"${2 * count + 2}"  # the decays of a lane's two rows
-    products = "".join(f"mul.f32 ${at}, ${at}, ${2 * count + at};" for at in range(count))
-    return (
-        f"{{.reg .pred kept; setp.eq.f32 kept, {upper}, 1.0; setp.eq.and.f32 kept, {lower}, 1.0, kept;"
-        f"vote.sync.all.pred kept, kept, -1; @kept bra.uni done; {products} done: }}"
-    )
-
-
-@gluon.constexpr_function
-def _decay_operands(count: int) -> str:
-    return ",".join(["=f"] * count + [str(at) for at in range(count)] + ["f"] * count)
+def weigh_against_maximum(running: Running, scores: gl.tensor, unit: gl.tensor) -> tuple[Running, gl.tensor, gl.tensor]:
+    """Also returns the weights, and what earlier ones decay by."""
+    in_short_chains = gl.max(scores.reshape(scores.shape[0], scores.shape[1] // 16, 16), 1)
+    top = gl.convert_layout(gl.max(in_short_chains, 1), running.reference.type.layout, assert_trivial=True)
+    top = gl.maximum(top, running.reference)
+    decay, weights = gl.exp2((running.reference - top) * unit), weigh(scores, top, unit)
+    return Running(top, running.totals * by_row(decay, running.totals)[:, None] + lane_sums(weights)), weights, decay
 
 
 @gluon.jit
-def _lane_sums(weights: gl.tensor) -> gl.tensor:
+def by_row(vector: gl.tensor, matrix: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def lane_sums(weights: gl.tensor) -> gl.tensor:
     ROWS: gl.constexpr = weights.shape[0]
     by_lane = weights.reshape(ROWS, weights.shape[1] // 8, _LANES_A_ROW, 2)
     LAYOUT: gl.constexpr = gl.DistributedLinearLayout(
         [[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [ROWS, _LANES_A_ROW]
     )
     return gl.convert_layout(gl.sum(gl.sum(by_lane, 1), 2), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def pack_weights(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Two a word. As 16-bit numbers, the compiler would take them apart at each turn of a loop."""
+    low, high = gl.split(weights.reshape(weights.shape[0], weights.shape[1] // 2, 2))
+    PACK: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(PACK, "=r,r,r", [low, high], gl.int32, False, 1)
+
+
+@gluon.jit
+def as_operand(words: gl.tensor, dtype: gl.constexpr, HEAD_SIZE: gl.constexpr) -> gl.tensor:
+    halves = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).reshape(words.shape[0], 2 * words.shape[1])
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(HEAD_SIZE), 2)
+    return gl.convert_layout(halves.to(dtype, bitcast=True), LAYOUT, assert_trivial=True)

@@ -10,6 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from fp4_backend.cache import PagedCache
 from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.triton import layout, quantize
+from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import GROUP_SIZE, PAGE, CacheArgs, cache_args
 from fp4_backend.kernels.triton.quantize import Plane
 from fp4_backend.kernels.triton.rotation import rotate_keys
@@ -33,7 +34,9 @@ class Place(NamedTuple):
 def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, device: DeviceInfo) -> None:
     in_lane = 8 if len(slots) * cache.kv_heads * cache.head_size >= MANY_VALUES else 4
     tokens = _WARPS * 32 * in_lane // cache.head_size if device.is_gpu else _INTERPRETED_TOKENS
-    append_kernel[triton.cdiv(len(slots), tokens), cache.kv_heads, 2](
+    _launch(
+        (-(-len(slots) // tokens), cache.kv_heads, 2),
+        slots.device,
         as_rows(key),
         as_rows(value),
         cache_args(cache),
@@ -153,3 +156,6 @@ def _store_rows(
         tl.store(layout.key_scales(block, token, group, HEAD_SIZE), scales.to(tl.uint8), mask)
         terms = factor_bits | weights.to(tl.int32, bitcast=True) >> 16 & 0xFFFF
         tl.store(layout.key_terms(block, token, HEAD_SIZE, BLOCK_TOKENS), terms, mask)
+
+
+_launch = Relauncher(append_kernel)

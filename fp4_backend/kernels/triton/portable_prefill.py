@@ -6,8 +6,18 @@ import triton.language as tl
 
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.combine import Partials
+from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.prefill_results import Results, finish_rows, store_output, store_partial
-from fp4_backend.kernels.triton.prefill_tasks import KeyTile, Sight, Task, Work, key_tile, name_rows, needs_mask, read_task
+from fp4_backend.kernels.triton.prefill_tasks import (
+    KeyTile,
+    Sight,
+    Task,
+    Work,
+    key_tile,
+    name_rows,
+    needs_mask,
+    read_task,
+)
 from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET
 from fp4_backend.metadata.prefill_plan import PrefillPlan
@@ -26,7 +36,9 @@ def attend(
     results: Results,
 ) -> None:
     shape, settings = plan.shape, plan.shape.settings
-    portable_prefill_kernel[(plan.workers,)](
+    _launch(
+        (plan.workers,),
+        query.device,
         as_rows(query),
         *map(as_rows, chunk or (workspace, workspace)),
         workspace,
@@ -119,3 +131,6 @@ def _load_tile(
     stride = tl.where(tile.exact, chunk.token_stride, 2 * HEAD_SIZE)
     rows = base + tile.first_row.to(tl.int64) * stride + tl.arange(0, filled.shape[0]).to(tl.int64)[:, None] * stride
     return tl.load(rows + tl.arange(0, HEAD_SIZE)[None, :], filled[:, None], 0.0)
+
+
+_launch = Relauncher(portable_prefill_kernel)

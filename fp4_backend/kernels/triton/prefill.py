@@ -29,12 +29,12 @@ def prefill_attention(
     if shape.settings.tuned:
         from fp4_backend.kernels.gluon.prefill import attend
 
-    workspace = allocate_workspace(max(this.pages for this in plan.rounds), query)
+    workspace = allocate_workspace(plan.layout.workspace_pages, query)
     partials = allocate_partials((0 if plan.cut_tasks is None else 2 * plan.workers, shape.settings.rows), query)
     results = Results(as_rows(out), lse, scoring.sinks, partials)
-    for number, this in enumerate(plan.rounds):
-        if this.pages:
-            unpack_prefixes(workspace, cache, batch, plan, this, device)
+    for number in range(plan.layout.rounds):
+        if plan.layout.workspace_pages:
+            unpack_prefixes(workspace, cache, batch, plan, number, device)
         attend(query, chunk, workspace, batch, plan, plan.offsets[number], scoring, results)
         if plan.cut_tasks is not None:
-            merge_cut_tasks(results, plan.cut_tasks[number, : this.tasks], batch.query_offsets, shape, device)
+            merge_cut_tasks(results, plan.cut_tasks[number, : plan.layout.tasks], batch.query_offsets, shape, device)

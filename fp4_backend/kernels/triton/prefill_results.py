@@ -10,6 +10,7 @@ from triton.language.extra.cuda import gdc_wait
 from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.combine import Partials, add_part, start_merge, store_merge
+from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.prefill_tasks import CUT, CUT_FIELDS, Task, name_rows
 from fp4_backend.kernels.triton.rows import Rows, row_starts
 from fp4_backend.kernels.triton.softmax import LOG2_E, MINUS_INFINITY
@@ -54,7 +55,13 @@ def finish_rows(
 
 @triton.jit
 def store_partial(
-    results: Results, task: Task, row: tl.tensor, dim: tl.tensor, output: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+    results: Results,
+    task: Task,
+    row: tl.tensor,
+    dim: tl.tensor,
+    output: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
     """`row` is [row, 1] and `dim` is [1, dim], here and below."""
     real = name_rows(task, row, GROUP)[2]
@@ -73,7 +80,9 @@ def merge_cut_tasks(
     results: Results, cut_tasks: torch.Tensor, query_offsets: torch.Tensor, shape: PrefillShape, device: DeviceInfo
 ) -> None:
     rows = min(shape.settings.rows, shape.span.max_query_len * shape.group)
-    prefill_combine_kernel[triton.cdiv(rows, _MERGED_ROWS.value), len(cut_tasks)](
+    _launch(
+        (-(-rows // _MERGED_ROWS.value), len(cut_tasks)),
+        cut_tasks.device,
         *results,
         cut_tasks,
         query_offsets,
@@ -123,3 +132,6 @@ def prefill_combine_kernel(
             merge = add_part(merge, log_sums, tl.load(partials.outputs + place * HEAD_SIZE + dim, exists, 0.0))
     sink = None if sinks is None else tl.load(sinks + head)
     store_merge(merge, sink, out, lse, token, head, dim, KV_HEADS * GROUP, real)
+
+
+_launch = Relauncher(prefill_combine_kernel)

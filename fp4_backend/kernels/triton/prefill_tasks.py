@@ -10,10 +10,10 @@ import triton.language as tl
 
 from fp4_backend.kernels.triton.layout import PAGE
 from fp4_backend.metadata import prefill_plan
-from fp4_backend.metadata.prefill_plan import CutTask, Part, Unit
+from fp4_backend.metadata.prefill_plan import CutTask, Part, Table
 
 
-def _number_columns(table: type[Unit | Part | CutTask]) -> tuple[tl.constexpr, tl.constexpr]:
+def _number_columns(table: type[Table | Part | CutTask]) -> tuple[tl.constexpr, tl.constexpr]:
     """Each column's number under its name, and how many there are."""
     numbers = {name: number for number, name in enumerate(table._fields)}
     columns = tl.constexpr(table(**numbers))
@@ -21,7 +21,7 @@ def _number_columns(table: type[Unit | Part | CutTask]) -> tuple[tl.constexpr, t
     return columns, tl.constexpr(len(numbers))
 
 
-UNIT, UNIT_FIELDS = _number_columns(Unit)
+TABLE, _ = _number_columns(Table)
 PART, PART_FIELDS = _number_columns(Part)
 CUT, CUT_FIELDS = _number_columns(CutTask)
 TILE_COST, TASK_COST = tl.constexpr(prefill_plan.TILE_COST), tl.constexpr(prefill_plan.TASK_COST)
@@ -48,7 +48,7 @@ class Keys(NamedTuple):
     start: tl.tensor
     exact_start: tl.tensor
     stop: tl.tensor
-    cached_tiles: tl.tensor
+    exact_tiles: tl.tensor
     tiles: tl.tensor
 
 
@@ -97,7 +97,7 @@ def keys_seen(
     exact_start = tl.minimum(tl.maximum(cached_range(query_len, kv_len, sight)[1], start), stop)
     cached_tiles = (exact_start - start + tile_tokens - 1) // tile_tokens
     exact_tiles = (stop - exact_start + tile_tokens - 1) // tile_tokens
-    return Keys(first_query, start, exact_start, stop, cached_tiles, cached_tiles + exact_tiles)
+    return Keys(first_query, start, exact_start, stop, exact_tiles, cached_tiles + exact_tiles)
 
 
 @triton.jit
@@ -128,13 +128,12 @@ def read_task(work: Work, place: tl.tensor, GROUP: tl.constexpr, ROWS: tl.conste
 
 @triton.jit
 def key_tile(task: Task, tile: tl.tensor, TOKENS: tl.constexpr) -> KeyTile:
-    """Tiles count back from the diagonal. The chunk and the prefix may each end in a short one."""
+    """Tiles count back from the diagonal. The chunk and the prefix may each start with a short one."""
     seen = task.seen
-    from_start = seen.tiles - 1 - tile
-    exact = from_start >= seen.cached_tiles
-    start = tl.where(exact, seen.exact_start - seen.cached_tiles * TOKENS, seen.start) + from_start * TOKENS
-    stop = tl.minimum(start + TOKENS, tl.where(exact, seen.stop, seen.exact_start))
-    stop = tl.where((from_start < 0) | task.outgrown, start, stop)
+    exact = tile < seen.exact_tiles
+    stop = tl.where(exact, seen.stop, seen.exact_start + seen.exact_tiles * TOKENS) - tile * TOKENS
+    start = tl.maximum(stop - TOKENS, tl.where(exact, seen.exact_start, seen.start))
+    stop = tl.where(task.outgrown, start, tl.maximum(stop, start))
     return KeyTile(start, stop, exact, start + tl.where(exact, task.first_token - task.prefix_len, task.room_shift))
 
 
@@ -149,15 +148,3 @@ def name_rows(task: Task, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tenso
     """For rows of a task: the query's place in its chunk, its head, and whether it exists."""
     row += task.first_row
     return row // GROUP, task.kv_head * GROUP + row % GROUP, row < task.query_len * GROUP
-
-
-@triton.jit
-def find_unit(units: tl.tensor, COLUMN: tl.constexpr, number: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The row of the last unit of `low:high` whose running sum in COLUMN is at most `number`."""
-    span = high - low
-    low += tl.zeros_like(number).to(tl.int32)
-    while span > 1:
-        half = span // 2
-        low = tl.where(tl.load(units + (low + half) * UNIT_FIELDS + COLUMN) <= number, low + half, low)
-        span -= half
-    return units + low * UNIT_FIELDS

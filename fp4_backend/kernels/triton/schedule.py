@@ -1,4 +1,4 @@
-"""The steps of metadata/schedule.py for one warp, with a worker in each element of a vector."""
+"""The steps of metadata/schedule.py for one program, with a worker in each element of a vector."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,8 @@ import triton.language as tl
 
 from fp4_backend.metadata import schedule
 
-BLOCK = tl.constexpr(256)
+BLOCK = tl.constexpr(1024)
+_KEYS_AT_ONCE = tl.constexpr(256 if triton.knobs.runtime.interpret else 8)  # the interpreter's time goes by steps
 NO_WORKER = tl.constexpr(1 << 30)  # the load of the elements past the last worker
 _SWAP_DEPTH = tl.constexpr(schedule.SWAP_DEPTH)
 _SWAPS_PER_WORKER = tl.constexpr(schedule.SWAPS_PER_WORKER)
@@ -33,16 +34,49 @@ def idle_workers(num_workers: tl.tensor, LANES: tl.constexpr) -> Loads:
 
 
 @triton.jit
-def deal(loads: Loads, dealt: Dealt, turn: tl.tensor, cost: tl.tensor, group: tl.tensor) -> tuple[Loads, tl.tensor]:
-    """Give a task to the lightest worker. Also returns by how much the least load rose."""
+def queue_up(loads: Loads, num_workers: tl.tensor, scratch: tl.tensor) -> tl.tensor:
+    """Each worker's place when they stand in line, lightest first."""
+    return ranks(loads.above_lightest, num_workers, scratch)
+
+
+@triton.jit
+def ranks(keys: tl.tensor, count: tl.tensor, scratch: tl.tensor) -> tl.tensor:
+    """Where a stable sort would put each of the first `count` keys, which are at most NO_WORKER."""
+    index = tl.arange(0, keys.shape[0])
+    tl.debug_barrier()
+    tl.store(scratch + index, keys)
+    tl.debug_barrier()
+    ahead = tl.zeros((_KEYS_AT_ONCE, keys.shape[0]), tl.int32)
+    for first in range(0, count, _KEYS_AT_ONCE):
+        other = first + tl.arange(0, _KEYS_AT_ONCE)[:, None]
+        theirs = tl.load(scratch + other, other < count, NO_WORKER)
+        ahead += (theirs < keys[None, :] + (other < index[None, :])).to(tl.int32)
+    return tl.sum(ahead, 0)
+
+
+@triton.jit
+def next_in_turn(loads: Loads, costs: tl.tensor, offered: tl.tensor) -> tl.tensor:
+    """Of workers in line, each offered the next task: those whose turn comes before anyone's second."""
+    order = tl.arange(0, loads.lengths.shape[0]).to(tl.int64) + (loads.above_lightest.to(tl.int64) << 16)
+    return offered & (order < tl.min(tl.where(offered, order + (costs.to(tl.int64) << 16), 1 << 62)))
+
+
+@triton.jit
+def lightest(loads: Loads) -> tl.tensor:
     lanes = tl.arange(0, loads.lengths.shape[0])
-    worker = tl.min(tl.where(loads.above_lightest == 0, lanes, NO_WORKER))
-    chosen = lanes == worker
-    tl.store(dealt.costs + turn, cost)
-    tl.store(dealt.groups + turn, group)
-    tl.store(dealt.workers + turn, worker)
-    tl.store(dealt.ranks + turn, tl.sum(tl.where(chosen, loads.lengths, 0)))
-    above = tl.where(chosen, cost, loads.above_lightest)
+    return lanes == tl.min(tl.where(loads.above_lightest == 0, lanes, NO_WORKER))
+
+
+@triton.jit
+def deal(
+    loads: Loads, dealt: Dealt, chosen: tl.tensor, turns: tl.tensor, costs: tl.tensor, groups: tl.tensor
+) -> tuple[Loads, tl.tensor]:
+    """Give each chosen worker a task. Also returns by how much the least load rose."""
+    tl.store(dealt.costs + turns, costs, chosen)
+    tl.store(dealt.groups + turns, groups, chosen)
+    tl.store(dealt.workers + turns, tl.arange(0, chosen.shape[0]), chosen)
+    tl.store(dealt.ranks + turns, loads.lengths, chosen)
+    above = loads.above_lightest + tl.where(chosen, costs, 0)
     rise = tl.min(above)
     return Loads(tl.where(above == NO_WORKER, above, above - rise), loads.lengths + chosen.to(tl.int32)), rise
 

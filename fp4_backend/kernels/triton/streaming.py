@@ -1,4 +1,4 @@
-"""Portable attention for any ragged batch: the cached prefix from FP4 pages, then the exact chunk.
+"""Portable attention that needs no plan or workspace: the cached prefix from FP4 pages, then the exact chunk.
 
 A program takes one KV head and a tile of one request's query rows, where the rows run over tokens
 and, within a token, over the heads of the group.
@@ -16,6 +16,7 @@ from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials, combine
 from fp4_backend.kernels.triton.layout import CacheArgs, cache_args
+from fp4_backend.kernels.triton.prefill_tasks import TABLE
 from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
 from fp4_backend.kernels.triton.softmax import LOG2_E, MINUS_INFINITY
 from fp4_backend.kernels.triton.streaming_loops import attend_to_chunk, attend_to_pages
@@ -80,7 +81,7 @@ def streaming_attention(
         batch.page_table.stride(0),
         span.requests.start,
         span.requests.stop,
-        planned.lengths if planned else batch.kv_lens.new_empty(0, dtype=torch.int64),
+        planned.table if planned else batch.kv_lens.new_empty(0, dtype=torch.int64),
         int(planned is not None),
         scoring.base_2_scale,
         scoring.window,
@@ -105,7 +106,7 @@ def streaming_attention(
 
 @triton.jit(
     do_not_specialize=["table_stride", "first_request", "request_stop", "only_outgrown", "window"],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "planned_lengths", "sinks", "lse"],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "sinks", "lse"],
 )
 def streaming_kernel(
     query: Rows,
@@ -118,7 +119,7 @@ def streaming_kernel(
     table_stride: tl.tensor,
     first_request: tl.tensor,
     request_stop: tl.tensor,
-    planned_lengths: tl.tensor,
+    planned_table: tl.tensor,
     only_outgrown: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
@@ -143,9 +144,11 @@ def streaming_kernel(
     first_token = tl.load(query_offsets + request)
     query_len = tl.load(query_offsets + request + 1) - first_token
     kv_len = tl.load(kv_lens + request)
-    planned = planned_lengths + 2 * (request - first_request)
-    was_planned = query_len == tl.load(planned, only_outgrown != 0, -1)
-    if (first_row >= query_len * GROUP) | (was_planned & (kv_len <= tl.load(planned + 1, only_outgrown != 0, -1))):
+    planned = planned_table + request - first_request
+    columns = request_stop - first_request + 1
+    as_planned = query_len == tl.load(planned + TABLE.query_lens * columns, only_outgrown != 0, -1)
+    as_planned &= kv_len <= tl.load(planned + TABLE.kv_lens * columns, only_outgrown != 0, -1)
+    if (first_row >= query_len * GROUP) | as_planned:
         return
 
     # Rows past the request's end repeat its last token, and are not stored.

@@ -8,18 +8,19 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from fp4_backend.cache import PagedCache
 from fp4_backend.device import DeviceInfo
 from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import PAGE, TILE, CacheArgs, cache_args, page_block, terms_start
-from fp4_backend.kernels.triton.prefill_tasks import UNIT, UNIT_FIELDS, Sight, cached_range, find_unit
+from fp4_backend.kernels.triton.prefill_tasks import TABLE, Sight, cached_range
+from fp4_backend.kernels.triton.prefill_units import Units, extent, round_starts, unit_at
 from fp4_backend.kernels.triton.quantize import round_to_bfloat16
 from fp4_backend.kernels.triton.rotation import hadamard_signs, unrotate_keys
 from fp4_backend.kernels.triton.softmax import INTERPRETED
 from fp4_backend.kernels.triton.unpack import load_rows
-from fp4_backend.metadata.prefill_plan import PrefillPlan, Round
+from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.varlen import PagedBatch
 
 _LARGEST_FP16 = tl.constexpr(torch.finfo(torch.float16).max)
 _LINE_BYTES = tl.constexpr(128)
-TUNE = dict(unpack_tokens=64, unpack_warps=4, unpack_programs=3)
 
 
 def allocate_workspace(pages: int, query: torch.Tensor) -> torch.Tensor:
@@ -28,16 +29,20 @@ def allocate_workspace(pages: int, query: torch.Tensor) -> torch.Tensor:
 
 
 def unpack_prefixes(
-    workspace: torch.Tensor, cache: PagedCache, batch: PagedBatch, plan: PrefillPlan, this: Round, device: DeviceInfo
+    workspace: torch.Tensor, cache: PagedCache, batch: PagedBatch, plan: PrefillPlan, number: int, device: DeviceInfo
 ) -> None:
-    tokens = min(TUNE["unpack_tokens"], 8192 // cache.head_size)
-    unpack_kernel[(min(this.pages, TUNE["unpack_programs"] * device.multiprocessors),)](
+    tokens, programs, registers = (PAGE_TOKENS, 3, 168) if cache.head_size <= 128 else (PAGE_TOKENS // 2, 2, 255)
+    _launch(
+        (min(plan.layout.workspace_pages, programs * device.multiprocessors),),
+        workspace.device,
         workspace,
-        this.pages,
         cache_args(cache),
-        plan.units,
-        this.units.start,
-        this.units.stop,
+        plan.table,
+        plan.shape.span.requests.start,
+        len(plan.shape.span.requests),
+        cache.kv_heads,
+        plan.layout.round_pages,
+        number,
         batch.query_offsets,
         batch.kv_lens,
         batch.page_table,
@@ -48,23 +53,34 @@ def unpack_prefixes(
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
         DEPENDENT_LAUNCH=device.has_dependent_launch,
-        num_warps=TUNE["unpack_warps"],
-        maxnreg=min(512 // TUNE['unpack_programs'] // 8 * 8, 255),
+        num_warps=4,
+        maxnreg=registers,
         launch_pdl=device.has_dependent_launch,
     )
 
 
 @triton.jit(
-    do_not_specialize=["num_pages", "first_unit", "stop_unit", "table_stride", "window", "exact_chunks"],
+    do_not_specialize=[
+        "first_request",
+        "num_requests",
+        "kv_heads",
+        "round_pages",
+        "this_round",
+        "table_stride",
+        "window",
+        "exact_chunks",
+    ],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
 )
 def unpack_kernel(
     workspace: tl.tensor,
-    num_pages: tl.tensor,
     cache: CacheArgs,
-    units: tl.tensor,
-    first_unit: tl.tensor,
-    stop_unit: tl.tensor,
+    table: tl.tensor,
+    first_request: tl.tensor,
+    num_requests: tl.tensor,
+    kv_heads: tl.tensor,
+    round_pages: tl.tensor,
+    this_round: tl.tensor,
     query_offsets: tl.tensor,
     kv_lens: tl.tensor,
     page_table: tl.tensor,
@@ -81,21 +97,28 @@ def unpack_kernel(
     if DEPENDENT_LAUNCH:
         gdc_wait()
         gdc_launch_dependents()
-    round_start = tl.load(units + first_unit * UNIT_FIELDS + UNIT.first_page)
+    units = Units(table, num_requests, kv_heads, round_pages)
+    round_start = round_starts(units, this_round)[0]
+    num_pages = (round_starts(units, this_round + 1)[0] - round_start).to(tl.int32)
     share = tl.cdiv(num_pages, tl.num_programs(0))
     place, last_place = tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, num_pages)
     while place < last_place:
-        unit = find_unit(units, UNIT.first_page, round_start + place, first_unit, stop_unit)
-        room = (tl.load(unit + UNIT.first_page) - round_start).to(tl.int32)
-        next_place = tl.minimum(tl.load(unit + UNIT_FIELDS + UNIT.first_page) - round_start, last_place).to(tl.int32)
-        request, kv_head = tl.load(unit + UNIT.request), tl.load(unit + UNIT.kv_head).to(tl.int32)
-        kv_len, pages = tl.load(kv_lens + request), page_table + request * table_stride
+        unit = unit_at(units, TABLE.pages_before, round_start + place)
+        room, room_pages = extent(units, unit, TABLE.pages_before)
+        room = (room - round_start).to(tl.int32)
+        next_place, request, kv_head = (
+            tl.minimum(room + room_pages, last_place),
+            first_request + unit.request,
+            unit.kv_head,
+        )
+        kv_len, pages = tl.load(kv_lens + request), page_table + request.to(tl.int64) * table_stride
         query_len = tl.load(query_offsets + request + 1) - tl.load(query_offsets + request)
         start, stop = cached_range(query_len, kv_len, Sight(window, exact_chunks))
         shift = (room - start // PAGE) * PAGE  # from a position to its row of the workspace
         stop = tl.minimum(stop, next_place * PAGE - shift)
 
-        for first in tl.range(place * PAGE - shift, stop, TOKENS, num_stages=1):
+        first = place * PAGE - shift
+        while first < stop:
             page = tl.load(pages + first // PAGE)
             next_page = tl.load(pages + tl.minimum(first + PAGE, stop - 1) // PAGE)
             _prefetch(page_block(cache, next_page, kv_head), HEAD_SIZE)
@@ -108,6 +131,7 @@ def unpack_kernel(
             _store(targets + HEAD_SIZE, values.to(tl.float32) * value_factors[:, None])
             keys = unrotate_keys(keys, signs, cache.smoothing, kv_head)
             _store(targets, keys * (key_factors * HEAD_SIZE**-0.5)[:, None])
+            first += TOKENS
         place = next_place
 
 
@@ -127,3 +151,6 @@ def _store(first_row: tl.tensor, rows: tl.tensor) -> None:
     elif INTERPRETED:  # which would truncate
         rows = round_to_bfloat16(rows)
     tl.store(pointers, rows)
+
+
+_launch = Relauncher(unpack_kernel)

@@ -1,0 +1,42 @@
+"""Launching a compiled kernel again without Triton's look-up, which takes the host longer than the launch.
+
+A step with a prefill runs outside CUDA graphs, so the host's time in each layer adds to a short prompt's.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+
+class Relauncher:
+    """Tells a kernel's variants apart by all that Triton could specialise it on, and more."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        self.compiled: dict[Hashable, Any] = {}
+        parameters = getattr(kernel, "params", [])  # the interpreter has none, and compiles nothing
+        self.constants = [parameter.name for parameter in parameters if parameter.is_constexpr]
+        self.specialised = [parameter.num for parameter in parameters if not parameter.do_not_specialize]
+        self.specialised = self.specialised[: len(self.specialised) - len(self.constants)]
+
+    def __call__(self, grid: tuple[int, ...], device: torch.device, *arguments: Any, **settings: Any) -> None:
+        """Constants come last and by name. Unspecialised arguments keep their type, and integers fit 32 bits."""
+        variant = device, *[_traits(arguments[number]) for number in self.specialised], *settings.values()
+        if compiled := self.compiled.get(variant):
+            compiled[(*grid, 1, 1)[:3]](*arguments, *[settings[name] for name in self.constants])
+        else:
+            self.compiled[variant] = self.kernel[grid](*arguments, **settings)
+
+
+def _traits(argument: Any) -> object:
+    if isinstance(argument, int):
+        return argument == 1, argument % 16 == 0, argument >> 31
+    if isinstance(argument, tuple):
+        return tuple(map(_traits, argument))
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    if isinstance(argument, TensorDescriptor):
+        return argument.base.dtype, *argument.block_shape
+    return type(argument)
