@@ -63,6 +63,7 @@ class OurPrefill:
         return PlanCost(
             imbalance=self.plan.imbalance(),
             host_us=host,
+            busy_host_us=host_microseconds(self.make_plan, forget_prefill_plans, wait=False),
             repeat_host_us=host_microseconds(self.make_plan, self.make_plan),
             gpu_us=device_microseconds(self.make_plan, forget_prefill_plans, 2 * host + _HEAD_START_MICROSECONDS),
         )

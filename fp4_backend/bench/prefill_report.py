@@ -31,7 +31,8 @@ class PlanCost:
     """It is paid once a step, for all layers."""
 
     imbalance: float  # the heaviest worker's cost over the lower bound
-    host_us: float
+    host_us: float  # after a wait for the GPU
+    busy_host_us: float  # one plan after another
     repeat_host_us: float  # where the last plan is reused
     gpu_us: float
 
@@ -85,9 +86,10 @@ def render_errors(results: Sequence[PrefillResult]) -> str:
 def render_plans(results: Sequence[PrefillResult]) -> str:
     def cells(plan: PlanCost | None) -> list[str]:
         if plan is None:
-            return ["-"] * 4
-        return [f"{plan.imbalance:.3f}", *(f"{time:.1f}" for time in (plan.host_us, plan.repeat_host_us, plan.gpu_us))]
+            return ["-"] * 5
+        times = plan.host_us, plan.busy_host_us, plan.repeat_host_us, plan.gpu_us
+        return [f"{plan.imbalance:.3f}", *(f"{time:.1f}" for time in times)]
 
     rows = [[result.shape, *cells(result.plan)] for result in results]
-    headings = ["shape", "imbalance", "host, us", "repeat, us", "GPU, us"]
+    headings = ["shape", "imbalance", "host after a wait, us", "in a row, us", "reused, us", "GPU, us"]
     return f"The plan, made once a step (imbalance: the heaviest worker over the lower bound):\n{table(headings, rows)}"

@@ -76,12 +76,13 @@ def time_in_shuffled_turns(recordings: Mapping[Name, Recording], rounds: int) ->
     return _medians(recordings, [rng.sample(list(recordings), len(recordings)) for _ in range(rounds)])
 
 
-def host_microseconds(call: Callable[[], object], prepare: Callable[[], object]) -> float:
-    """The median time that an uncaptured call takes to return, with the GPU idle before it."""
+def host_microseconds(call: Callable[[], object], prepare: Callable[[], object], wait: bool = True) -> float:
+    """The median time that an uncaptured call takes to return. A host that has to `wait` for the GPU starts cold."""
 
     def once() -> float:
         prepare()
-        torch.cuda.synchronize()
+        if wait:
+            torch.cuda.synchronize()
         started = time.perf_counter()
         call()
         return (time.perf_counter() - started) * 1e6

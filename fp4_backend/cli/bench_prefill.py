@@ -8,7 +8,7 @@ from fp4_backend.bench.shapes import PrefillShape
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
 
-_DEFAULT_SHAPES = "1x512 1x2k 1x8k 1x32k 1x128k 8x2k 1x2k@32k 1x8k@120k 1x64@32k 16x64-8k 256x64-8k"
+_DEFAULT_SHAPES = "1x512 1x2k 1x8k 1x32k 1x128k 8x2k 1x2k@32k 1x8k@120k 1x64@32k 16x64-8k 256x16-256 256x64-8k"
 
 
 def add_command(benchmarks: Any) -> None:

@@ -110,10 +110,10 @@ def workspace_bound(settings: PrefillSettings, head_size: int, most_cached: int)
 
 
 def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
-    """Few NumPy calls, since each takes microseconds whatever its size."""
+    """Few NumPy calls, since each takes microseconds whatever its size; `max` takes more than `argmax`."""
     settings, (query_lens, kv_lens) = shape.settings, lengths
     cached = kv_lens - query_lens * (query_lens > 1) if shape.exact_chunks else kv_lens
-    seen, longest = kv_lens, int(kv_lens.max())
+    seen, longest = kv_lens, int(kv_lens[kv_lens.argmax()])
     if longest > shape.window:
         hidden = np.maximum(kv_lens - query_lens - (shape.window - 1), 0)
         # What a window leaves may start anywhere in a page, depending on the true length.
@@ -122,9 +122,11 @@ def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
     rooms = (cached + (PAGE_TOKENS - 1)) // PAGE_TOKENS
 
     table = np.zeros((len(Table._fields), len(kv_lens) + 1), np.int64)
-    table[:2, :-1], table[2:, 1:] = lengths, np.array([tasks, rooms, seen]).cumsum(1)
+    table[0, :-1], table[1, :-1] = lengths
+    for row, counts in enumerate((tasks, rooms, seen), Table._fields.index("tasks_before")):
+        np.add.accumulate(counts, out=table[row, 1:])
     totals = Table(*table[:, -1].tolist())
-    pages, largest_room = totals.pages_before * shape.kv_heads, int(rooms.max())
+    pages, largest_room = totals.pages_before * shape.kv_heads, int(rooms[rooms.argmax()])
     rounds = max(-(-pages // pages_in(settings.round_bytes, shape.head_size)), 1)
     round_pages = -(-pages // rounds)
 

@@ -74,8 +74,8 @@ def test_each_of_ours_gets_its_own_plan_and_planning_is_timed(monkeypatch):
         log.append((prefill_plan and prefill_plan.balance, batch.host_lengths is not None))
         return out
 
-    def clock(call, prepare, head_start=0):
-        return (30 if prepare is our_prefill.forget_prefill_plans else 2) + (head_start > 30)
+    def clock(call, prepare, head_start=0, wait=True):
+        return (30 if prepare is our_prefill.forget_prefill_plans else 2) + (head_start > 30) - (not wait)
 
     work = Workload.draw([100], HEADS, Attention(window=50), "cpu", [20])
     stand_in = {"plan_prefill": plan, "paged_attention": attend, "paged_append": lambda *_: log.append("append")}
@@ -92,7 +92,7 @@ def test_each_of_ours_gets_its_own_plan_and_planning_is_timed(monkeypatch):
         "fp4-append": ["append", (True, True)],
         "fp4-streamed": [(None, False)],
     }
-    assert ours.plan_cost() == PlanCost(imbalance=1.25, host_us=30, repeat_host_us=2, gpu_us=31)
+    assert ours.plan_cost() == PlanCost(imbalance=1.25, host_us=30, busy_host_us=29, repeat_host_us=2, gpu_us=31)
 
 
 @pytest.mark.usefixtures("on_the_cpu")
