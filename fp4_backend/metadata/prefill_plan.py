@@ -90,6 +90,16 @@ class PrefillPlan:
     def workers(self) -> int:
         return self.offsets.shape[1] - 1
 
+    def covers(self, lengths: HostLengths | None) -> bool:
+        """As far as the host can tell."""
+        if lengths is None:
+            return True
+        requests, planned = self.shape.span.requests, self.layout.table[:, :-1]
+        query_lens, kv_lens = (lens[requests.start : requests.stop] for lens in lengths)
+        if query_lens.tobytes() != planned[0].tobytes():
+            return False
+        return kv_lens.tobytes() == planned[1].tobytes() or bool((kv_lens <= planned[1]).all())
+
     def imbalance(self) -> float:
         """The heaviest worker's cost over a bound that no schedule beats, summed over rounds. Waits for the GPU."""
         column = dict(zip(Part._fields, self.parts.cpu().long().numpy().T, strict=True))

@@ -89,14 +89,14 @@ def attend_to_prefills(
     choice: KernelChoice,
 ) -> None:
     """Pages are streamed, with no workspace, for a few queries and where the host cannot know the lengths."""
-    from fp4_backend.kernels.triton.prefill import prefill_attention
+    from fp4_backend.kernels.prefill import prefill_attention
     from fp4_backend.kernels.triton.streaming import streaming_attention
 
     span, group = split_batch(batch, choice)[1], query.shape[1] // cache.kv_heads
     settings = prefill_settings(device, cache.head_size, choice.tuned_prefill)
     shape = PrefillShape(span, cache.kv_heads, group, cache.head_size, scoring.window, chunk is not None, settings)
     if plan is not None:
-        if plan.shape != shape or plan.parts.device != cache.device:
+        if plan.shape != shape or plan.parts.device != cache.device or not plan.covers(batch.host_lengths):
             raise ValueError("prefill_plan was made for another batch, heads, window or exact_chunks; plan this step")
         prefill_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
     elif span.max_query_len <= MAX_SHORT_QUERIES or batch.host_lengths is None or is_capturing(cache.device):

@@ -52,7 +52,8 @@ class CacheProbe:
 
     def count_prefills(self):
         """From now on: the plans that prefills run, and those that were streamed with none."""
-        from fp4_backend.kernels.triton import prefill, streaming
+        from fp4_backend.kernels import prefill
+        from fp4_backend.kernels.triton import streaming
 
         planned, streamed = prefill.prefill_attention, streaming.streaming_attention
         self.plans, self.unplanned = [], 0

@@ -19,7 +19,7 @@ def split_on_the_cpu(monkeypatch):
     """Lets the interpreter split the keys as a large GPU would, over workspaces that hold NaN."""
     if DEVICE == "cpu":
         monkeypatch.setattr("fp4_backend.ops.checks.describe", lambda _: replace(CPU, multiprocessors=132))
-    for launcher in "triton.streaming", "triton.prefill", "gluon.decode":
+    for launcher in "triton.streaming", "prefill", "gluon.decode":
         monkeypatch.setattr(
             f"fp4_backend.kernels.{launcher}.allocate_partials",
             lambda *shape: Partials(*(part.fill_(torch.nan) for part in allocate_partials(*shape))),

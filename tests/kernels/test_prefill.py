@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4_backend import PagedBatch, paged_attention, plan_prefill
-from fp4_backend.kernels.triton import prefill
+from fp4_backend.kernels import prefill
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials
 from fp4_backend.kernels.triton.workspace import allocate_workspace
 from fp4_backend.ops import prefill as prefill_ops
@@ -93,19 +93,18 @@ def test_lengths_that_grew_in_place_are_served_without_a_plan_and_are_nan_with_o
     assert out[50:].isnan().all()
 
 
-def test_a_plan_for_something_else_is_refused(kernels):
-    step = step_after_prefix([20], [100], **ONE_HEAD)
-    batch = moved(step.batch, DEVICE)
-    other_batch = moved(PagedBatch.from_lengths([30], [100], step.batch.page_table), DEVICE)
-    for planned, heads, options in (
-        (batch, 4, {}),
-        (batch, 2, {"window": 9}),
-        (batch, 2, {"exact_chunks": False}),
-        (other_batch, 2, {}),
-    ):
-        plan = plan_prefill(planned, heads, 1, 64, kernels=kernels, **options)
-        with pytest.raises(ValueError, match="prefill_plan was made for another"):
-            attend_on_device(step, batch, kernels, prefill_plan=plan)
+@pytest.mark.parametrize(
+    "other",
+    [{"heads": 4}, {"window": 9}, {"exact_chunks": False}, {"query_lens": [30, 20]}, {"kv_lens": [100, 59]}],
+    ids=lambda other: next(iter(other)),
+)
+def test_a_plan_for_something_else_is_refused(kernels, other):
+    step = step_after_prefix([20, 30], [100, 60], **ONE_HEAD)
+    options = {"query_lens": [20, 30], "kv_lens": [100, 60], "heads": 2, "kv_heads": 1, "head_size": 64} | other
+    planned = PagedBatch.from_lengths(options.pop("query_lens"), options.pop("kv_lens"), step.batch.page_table)
+    plan = plan_prefill(moved(planned, DEVICE), **options, kernels=kernels)
+    with pytest.raises(ValueError, match="prefill_plan was made for another"):
+        attend_on_device(step, moved(step.batch, DEVICE), kernels, prefill_plan=plan)
 
 
 def test_a_nan_stays_in_its_request(kernels):

@@ -62,3 +62,16 @@ def test_an_engines_device_buffers_are_never_read():
 def test_impossible_batches_are_refused(query_lens, kv_lens, table, message):
     with pytest.raises(ValueError, match=message):
         PagedBatch.from_lengths(query_lens, kv_lens, torch.tensor(table))
+
+
+def test_the_hosts_lengths_are_copied_and_checked():
+    batch = PagedBatch.from_lengths([20, 1], [50, 9], torch.zeros(2, 1, dtype=torch.int32))
+    tensors = batch.query_offsets, batch.query_offsets, batch.kv_lens, batch.page_table, batch.slots, 64
+    bounds = torch.tensor([52, 9, 0])
+    known = PagedBatch.from_offsets(*tensors, host_kv_lens=bounds).host_lengths
+    bounds.zero_()
+    assert [lens.tolist() for lens in known] == [[20, 1], [52, 9]]
+    assert PagedBatch.from_offsets(*tensors).host_lengths is None
+    for wrong in bounds[:1], bounds.float(), bounds.to("meta"):
+        with pytest.raises(ValueError, match=r"host_kv_lens must be integer \[2\] on the CPU"):
+            PagedBatch.from_offsets(*tensors, host_kv_lens=wrong)

@@ -1,5 +1,7 @@
 """Listing, sorting and dealing out a step's prefill tasks in one launch, so that the host's time does not grow."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import triton
@@ -24,9 +26,19 @@ from fp4_backend.kernels.triton.schedule import BLOCK, Dealt
 from fp4_backend.metadata.prefill_plan import CutTask, Layout, Part, PrefillPlan, PrefillShape, pages_in
 
 _TASK_FIELDS = tl.constexpr(Part._fields.index("first_tile"))  # the columns that all parts of a task share
-_SCRATCH_ARRAYS = tl.constexpr(len(Dealt._fields) + len(Turns._fields) + len(Part._fields) + 2)
+_SCRATCH_ARRAYS = tl.constexpr(
+    len(Dealt._fields) + len(Turns._fields) + 2 + len(Part._fields)
+)  # as the kernel lays them out
 _COST_RANGE = tl.constexpr(1 << 20)  # of a sort key; tasks beyond it count as equal
 _INLINE_COPY_BYTES = 64 << 10  # CUDA copies this much from pageable memory without waiting for the GPU
+
+
+class Tiling(NamedTuple):
+    sight: Sight
+    group: tl.tensor
+    rows: tl.tensor
+    tile_tokens: tl.tensor
+    head_group_tokens: tl.tensor
 
 
 def make_plan(shape: PrefillShape, layout: Layout, device: torch.device, balance: bool) -> PrefillPlan:
@@ -37,7 +49,7 @@ def make_plan(shape: PrefillShape, layout: Layout, device: torch.device, balance
     table = _upload(layout.table, device)
     parts = torch.empty(max_parts, len(Part._fields), dtype=torch.int32, device=device)
     offsets = parts.new_empty(rounds, workers + 1)
-    scratch = parts.new_empty(_SCRATCH_ARRAYS.value * max_parts + rounds * (BLOCK.value + lanes))
+    scratch = parts.new_empty(_SCRATCH_ARRAYS.value * max_parts + rounds * max(BLOCK.value, lanes))
     cut_tasks = parts.new_empty(rounds, max_cuts, len(CutTask._fields)) if max_cuts else None
     _launch(
         (rounds,),
@@ -103,7 +115,7 @@ def plan_prefill_kernel(
     stop_task = round_starts(units, this_round + 1)[1]
     offsets += this_round * (num_workers + 1)
     cut_tasks += this_round * max_cuts * CUT_FIELDS
-    keys = scratch + _SCRATCH_ARRAYS * max_parts + this_round * (BLOCK + LANES)
+    keys = scratch + _SCRATCH_ARRAYS * max_parts + this_round * max(BLOCK, LANES)
     dealt = Dealt(scratch, scratch + max_parts, scratch + 2 * max_parts, scratch + 3 * max_parts)
     turns = Turns(scratch + 4 * max_parts, scratch + 5 * max_parts, scratch + 6 * max_parts, scratch + 7 * max_parts)
     by_worker, groups, tasks = scratch + 8 * max_parts, scratch + 9 * max_parts, scratch + 10 * max_parts
@@ -111,42 +123,20 @@ def plan_prefill_kernel(
         tasks = parts
 
     # Blocks and head groups count from the end, so that the last has short tasks enough to level the workers.
+    tiling = Tiling(Sight(window, exact_chunks), group, rows, tile_tokens, head_group_tokens)
     total_cost = tl.zeros((), tl.int64)
     for from_end in range(0, stop_task - first_task, BLOCK):
         first = tl.maximum(stop_task - from_end - BLOCK, first_task)
         count, index = stop_task - from_end - first, tl.arange(0, BLOCK)
         task, real = first + tl.minimum(index, count - 1), index < count
-        unit = unit_at(units, TABLE.tasks_before, task)
-        units_first, units_tasks = extent(units, unit, TABLE.tasks_before)
-        first_row = (units_first + units_tasks - 1 - task).to(tl.int32) * rows
-        query_len = look_up(units, TABLE.query_lens, unit.request).to(tl.int32)
-        kv_len = look_up(units, TABLE.kv_lens, unit.request).to(tl.int32)
-        seen = keys_seen(first_row, query_len, kv_len, Sight(window, exact_chunks), group, rows, tile_tokens)
-        cost = seen.tiles * TILE_COST + TASK_COST
-        first_key, num_keys = extent(units, unit, TABLE.keys_before)
-        head_group = -((total(units, TABLE.keys_before) - first_key - num_keys) // head_group_tokens).to(tl.int32)
+        whole, head_group = _describe(units, task, tiling, first_request, first_page)
         if balance != 0:
-            sort_keys = tl.minimum(head_group - tl.min(head_group), BLOCK - 1) * _COST_RANGE - tl.minimum(
-                cost, _COST_RANGE
-            )
-            task = first + schedule.ranks(sort_keys, count, keys)
-
-        room, room_pages = extent(units, unit, TABLE.pages_before)
-        fields = (
-            first_request + unit.request,
-            unit.kv_head,
-            first_row,
-            room - first_page,
-            room_pages,
-            0,
-            NO_STOP,
-            -1,
-            cost,
-        )
+            by_group = tl.minimum(head_group - tl.min(head_group), BLOCK - 1) * _COST_RANGE
+            task = first + schedule.ranks(by_group - tl.minimum(whole.cost, _COST_RANGE), count, keys)
         for field in tl.static_range(PART_FIELDS):
-            tl.store(tasks + task * PART_FIELDS + field, fields[field], real)
+            tl.store(tasks + task * PART_FIELDS + field, whole[field], real)
         tl.store(groups + task, head_group, real)
-        total_cost += tl.sum(tl.where(real, cost, 0).to(tl.int64))
+        total_cost += tl.sum(tl.where(real, whole.cost, 0).to(tl.int64))
 
     if balance == 0:
         for first_worker in range(0, num_workers + 1, BLOCK):
@@ -157,6 +147,25 @@ def plan_prefill_kernel(
         done = deal_tasks(queue, dealt, turns, first_turn, cut_tasks, max_cuts, num_workers, keys, LANES)
         schedule.list_by_worker(done.loads, dealt, first_turn, done.turn, by_worker, offsets, num_workers)
         _write_parts(parts, tasks, dealt, turns, by_worker, first_turn, done.turn)
+
+
+@triton.jit
+def _describe(
+    units: Units, task: tl.tensor, tiling: Tiling, first_request: tl.tensor, first_page: tl.tensor
+) -> tuple[Part, tl.tensor]:
+    """Tasks as whole parts, and their head groups. A unit's tasks are numbered from its last rows, the longest."""
+    unit = unit_at(units, TABLE.tasks_before, task)
+    units_first, units_tasks = extent(units, unit, TABLE.tasks_before)
+    first_row = (units_first + units_tasks - 1 - task).to(tl.int32) * tiling.rows
+    query_len = look_up(units, TABLE.query_lens, unit.request).to(tl.int32)
+    kv_len = look_up(units, TABLE.kv_lens, unit.request).to(tl.int32)
+    seen = keys_seen(first_row, query_len, kv_len, tiling.sight, tiling.group, tiling.rows, tiling.tile_tokens)
+    request, cost = first_request + unit.request, seen.tiles * TILE_COST + TASK_COST
+    room, room_pages = extent(units, unit, TABLE.pages_before)
+    whole = Part(request, unit.kv_head, first_row, room - first_page, room_pages, 0, NO_STOP, -1, cost)
+    first_key, num_keys = extent(units, unit, TABLE.keys_before)
+    keys_after = total(units, TABLE.keys_before) - first_key - num_keys
+    return whole, -(keys_after // tiling.head_group_tokens).to(tl.int32)
 
 
 @triton.jit

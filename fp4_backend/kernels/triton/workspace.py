@@ -29,8 +29,14 @@ def allocate_workspace(pages: int, query: torch.Tensor) -> torch.Tensor:
 
 
 def unpack_prefixes(
-    workspace: torch.Tensor, cache: PagedCache, batch: PagedBatch, plan: PrefillPlan, number: int, device: DeviceInfo
+    workspace: torch.Tensor,
+    cache: PagedCache,
+    batch: PagedBatch,
+    plan: PrefillPlan,
+    this_round: int,
+    device: DeviceInfo,
 ) -> None:
+    # Measured on an H200: tokens at once, programs on a multiprocessor, and the registers that leave them room.
     tokens, programs, registers = (PAGE_TOKENS, 3, 168) if cache.head_size <= 128 else (PAGE_TOKENS // 2, 2, 255)
     _launch(
         (min(plan.layout.workspace_pages, programs * device.multiprocessors),),
@@ -42,7 +48,7 @@ def unpack_prefixes(
         len(plan.shape.span.requests),
         cache.kv_heads,
         plan.layout.round_pages,
-        number,
+        this_round,
         batch.query_offsets,
         batch.kv_lens,
         batch.page_table,
@@ -106,11 +112,8 @@ def unpack_kernel(
         unit = unit_at(units, TABLE.pages_before, round_start + place)
         room, room_pages = extent(units, unit, TABLE.pages_before)
         room = (room - round_start).to(tl.int32)
-        next_place, request, kv_head = (
-            tl.minimum(room + room_pages, last_place),
-            first_request + unit.request,
-            unit.kv_head,
-        )
+        next_place = tl.minimum(room + room_pages, last_place)
+        request, kv_head = first_request + unit.request, unit.kv_head
         kv_len, pages = tl.load(kv_lens + request), page_table + request.to(tl.int64) * table_stride
         query_len = tl.load(query_offsets + request + 1) - tl.load(query_offsets + request)
         start, stop = cached_range(query_len, kv_len, Sight(window, exact_chunks))
@@ -138,8 +141,8 @@ def unpack_kernel(
 @triton.jit
 def _prefetch(page: tl.tensor, HEAD_SIZE: tl.constexpr) -> None:
     if not INTERPRETED:
-        offsets = tl.arange(0, HEAD_SIZE) * _LINE_BYTES
-        lines = page + tl.minimum(offsets, terms_start(PAGE // TILE, HEAD_SIZE, PAGE) + 2 * HEAD_SIZE - 1)
+        last_byte = terms_start(PAGE // TILE, HEAD_SIZE, PAGE) + 2 * HEAD_SIZE - 1  # of the anchor
+        lines = page + tl.minimum(tl.arange(0, HEAD_SIZE) * _LINE_BYTES, last_byte)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
