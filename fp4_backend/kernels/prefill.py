@@ -1,11 +1,13 @@
 """Running a prefill plan: in each round, unpack the prefixes, attend, and merge the tasks that were cut."""
 
+from functools import cache
+
 import torch
 
 from fp4_backend.cache import PagedCache
 from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.triton import portable_prefill
-from fp4_backend.kernels.triton.combine import allocate_partials
+from fp4_backend.kernels.triton.combine import Partials, allocate_partials
 from fp4_backend.kernels.triton.prefill_results import Results, merge_cut_tasks
 from fp4_backend.kernels.triton.rows import as_rows
 from fp4_backend.kernels.triton.workspace import allocate_workspace, unpack_prefixes
@@ -29,12 +31,23 @@ def prefill_attention(
     if shape.settings.tuned:
         from fp4_backend.kernels.gluon.prefill import attend
 
-    workspace = allocate_workspace(plan.layout.workspace_pages, query)
-    partials = allocate_partials((0 if plan.cut_tasks is None else 2 * plan.workers, shape.settings.rows), query)
+    # Kernels take both, even where they touch neither.
+    pages = plan.layout.workspace_pages
+    workspace = chunk[0] if chunk and not pages else allocate_workspace(pages, query)
+    if plan.cut_tasks is None:
+        partials = _no_partials(query.device)
+    else:
+        partials = allocate_partials((2 * plan.workers, shape.settings.rows), query)
     results = Results(as_rows(out), lse, scoring.sinks, partials)
     for number in range(plan.layout.rounds):
-        if plan.layout.workspace_pages:
+        if pages:
             unpack_prefixes(workspace, cache, batch, plan, number, device)
         attend(query, chunk, workspace, batch, plan, plan.offsets[number], scoring, results)
         if plan.cut_tasks is not None:
             merge_cut_tasks(results, plan.cut_tasks[number, : plan.layout.tasks], batch.query_offsets, shape, device)
+
+
+@cache
+def _no_partials(device: torch.device) -> Partials:
+    nothing = torch.empty(0, dtype=torch.float32, device=device)
+    return Partials(nothing, nothing)

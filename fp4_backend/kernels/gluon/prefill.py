@@ -41,12 +41,14 @@ def attend(
     results: Results,
 ) -> None:
     shape, settings = plan.shape, plan.shape.settings
-    key, value = chunk or (workspace, workspace)
+    key, value = (tile_descriptor(rows, settings.tile_tokens) for rows in chunk or (workspace, workspace))
     _launch(
         (plan.workers,),
         query.device,
         as_rows(aligned(query)),
-        *(tile_descriptor(rows, settings.tile_tokens) for rows in (key, value, workspace)),
+        key,
+        value,
+        key if workspace is key.base else tile_descriptor(workspace, settings.tile_tokens),
         plan.parts,
         offsets,
         batch.query_offsets,

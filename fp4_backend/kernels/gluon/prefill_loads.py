@@ -37,6 +37,11 @@ class TaskRange(NamedTuple):
     stop: gl.tensor
 
 
+class _AlignedDescriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks would repeat those of `aligned`, in every layer."""
+
+
 def aligned(rows: torch.Tensor) -> torch.Tensor:
     """A copy, where the asynchronous loads could not read [token, head, dim] rows as they lie."""
     token_stride, head_stride, _ = rows.stride()
@@ -54,7 +59,7 @@ def tile_descriptor(rows: torch.Tensor, tile_tokens: int) -> TensorDescriptor:
     rows = aligned(rows)
     (tokens, heads, head_size), (token_stride, head_stride, _) = rows.shape, rows.stride()
     shape, strides = [tokens, heads, tile_tokens, head_size], [token_stride, head_stride, token_stride, 1]
-    return TensorDescriptor(rows, shape, strides, [1, 1, tile_tokens, head_size], _DESCRIPTOR_LAYOUT)
+    return _AlignedDescriptor(rows, shape, strides, [1, 1, tile_tokens, head_size], _DESCRIPTOR_LAYOUT)
 
 
 @gluon.jit

@@ -32,16 +32,17 @@ class Place(NamedTuple):
 
 
 def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, device: DeviceInfo) -> None:
-    in_lane = 8 if len(slots) * cache.kv_heads * cache.head_size >= MANY_VALUES else 4
+    num_tokens = slots.shape[0]
+    in_lane = 8 if num_tokens * cache.kv_heads * cache.head_size >= MANY_VALUES else 4
     tokens = _WARPS * 32 * in_lane // cache.head_size if device.is_gpu else _INTERPRETED_TOKENS
     _launch(
-        (-(-len(slots) // tokens), cache.kv_heads, 2),
+        (-(-num_tokens // tokens), cache.kv_heads, 2),
         slots.device,
         as_rows(key),
         as_rows(value),
         cache_args(cache),
         slots,
-        len(slots),
+        num_tokens,
         HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,

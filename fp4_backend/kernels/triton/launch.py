@@ -3,7 +3,7 @@
 A step with a prefill runs outside CUDA graphs, so the host's time in each layer adds to a short prompt's.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -23,20 +23,24 @@ class Relauncher:
 
     def __call__(self, grid: tuple[int, ...], device: torch.device, *arguments: Any, **settings: Any) -> None:
         """Constants come last and by name. Unspecialised arguments keep their type, and integers fit 32 bits."""
-        variant = device, *[_traits(arguments[number]) for number in self.specialised], *settings.values()
+        variant = device, _traits([arguments[number] for number in self.specialised]), *settings.values()
         if compiled := self.compiled.get(variant):
             compiled[(*grid, 1, 1)[:3]](*arguments, *[settings[name] for name in self.constants])
         else:
             self.compiled[variant] = self.kernel[grid](*arguments, **settings)
 
 
-def _traits(argument: Any) -> object:
-    if isinstance(argument, int):
-        return argument == 1, argument % 16 == 0, argument >> 31
-    if isinstance(argument, tuple):
-        return tuple(map(_traits, argument))
-    if isinstance(argument, torch.Tensor):
-        return argument.dtype, argument.data_ptr() % 16 == 0
-    if isinstance(argument, TensorDescriptor):
-        return argument.base.dtype, *argument.block_shape
-    return type(argument)
+def _traits(arguments: Iterable[Any]) -> tuple[object, ...]:
+    traits: list[object] = []
+    for argument in arguments:
+        if isinstance(argument, int):
+            traits += argument == 1, argument % 16 == 0, argument >> 31
+        elif isinstance(argument, tuple):
+            traits += _traits(argument)
+        elif isinstance(argument, torch.Tensor):
+            traits += argument.dtype, argument.data_ptr() % 16 == 0
+        elif isinstance(argument, TensorDescriptor):
+            traits += argument.base.dtype, *argument.block_shape
+        else:
+            traits.append(type(argument))
+    return tuple(traits)

@@ -16,7 +16,8 @@ class Rows(NamedTuple):
 
 
 def as_rows(tensor: torch.Tensor) -> Rows:
-    return Rows(tensor, tensor.stride(0), tensor.stride(1))
+    token_stride, head_stride, _ = tensor.stride()
+    return Rows(tensor, token_stride, head_stride)
 
 
 @triton.jit

@@ -24,8 +24,8 @@ _LINE_BYTES = tl.constexpr(128)
 
 
 def allocate_workspace(pages: int, query: torch.Tensor) -> torch.Tensor:
-    """[row, key or value, dim]. A descriptor cannot be empty, so neither is this."""
-    return query.new_empty(max(pages, 1) * PAGE_TOKENS, 2, query.shape[2])
+    """[row, key or value, dim]."""
+    return query.new_empty(pages * PAGE_TOKENS, 2, query.shape[2])
 
 
 def unpack_prefixes(
