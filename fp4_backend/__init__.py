@@ -5,41 +5,62 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fp4_backend.cache import PagedCache, RingIndex
+    from fp4_backend.metadata.block_csr import BlockCsr
     from fp4_backend.metadata.prefill_plan import PrefillPlan
     from fp4_backend.metadata.schedule import lpt_schedule
+    from fp4_backend.metadata.sparse_plan import SparseBuffers, SparsePlan
+    from fp4_backend.metadata.sparsity import Sparsity
     from fp4_backend.metadata.task_list import DecodePlan, TaskList
     from fp4_backend.metadata.varlen import PagedBatch
+    from fp4_backend.ops.block_csr import block_csr
     from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
     from fp4_backend.ops.prefill import plan_prefill
+    from fp4_backend.ops.sparse import plan_sparse, slow_channels, sparse_attention
 
 __all__ = [
+    "BlockCsr",
     "DecodePlan",
     "PagedBatch",
     "PagedCache",
     "PrefillPlan",
     "RingIndex",
+    "SparseBuffers",
+    "SparsePlan",
+    "Sparsity",
     "TaskList",
+    "block_csr",
     "lpt_schedule",
     "paged_append",
     "paged_attention",
     "plan_decode",
     "plan_prefill",
     "plan_ring",
+    "plan_sparse",
+    "slow_channels",
+    "sparse_attention",
 ]
 
 _MODULES = {
+    "BlockCsr": "metadata.block_csr",
     "DecodePlan": "metadata.task_list",
     "PagedBatch": "metadata.varlen",
     "PagedCache": "cache",
     "PrefillPlan": "metadata.prefill_plan",
     "RingIndex": "cache",
+    "SparseBuffers": "metadata.sparse_plan",
+    "SparsePlan": "metadata.sparse_plan",
+    "Sparsity": "metadata.sparsity",
     "TaskList": "metadata.task_list",
+    "block_csr": "ops.block_csr",
     "lpt_schedule": "metadata.schedule",
     "paged_append": "ops.paged",
     "paged_attention": "ops.paged",
     "plan_decode": "ops.paged",
     "plan_prefill": "ops.prefill",
     "plan_ring": "ops.paged",
+    "plan_sparse": "ops.sparse",
+    "slow_channels": "ops.sparse",
+    "sparse_attention": "ops.sparse",
 }
 
 

@@ -66,14 +66,14 @@ class PagedCache:
     # FP32 [KV heads, head size]: keys are divided by it, and queries multiplied. Fixed while pages hold tokens.
     smoothing: torch.Tensor | None = None
     refit_keys: bool = False  # more accurate keys in the same format; readers need not know
+    # Both or neither. Sparse attention selects pages by them, and the append keeps them up to date.
+    summaries: torch.Tensor | None = None  # [pages, KV heads, summary bytes] uint8; the first two strides are free
+    summary_channels: torch.Tensor | None = None  # int32 [head size / 4]. Fixed while pages hold tokens.
 
     def __post_init__(self) -> None:
         formats.check_head_size(self.head_size)
-        pages, size = self.pages, formats.page_bytes(self.head_size)
-        if pages.dtype != torch.uint8 or pages.dim() != 3 or pages.shape[2] != size:
-            raise ValueError(f"pages must be uint8 [pages, KV heads, {size}], not {pages.dtype} {pages.shape}")
-        if pages.stride(2) != 1 or pages.stride(0) % 16 or pages.stride(1) % 16 or pages.data_ptr() % 16:
-            raise ValueError(f"each page must be contiguous and 16-byte aligned; strides are {pages.stride()}")
+        pages = self.pages
+        _check_blocks("pages", pages, formats.page_bytes(self.head_size))
         if pages.shape[0] > MAX_PAGES:
             raise ValueError(f"a cache holds at most {MAX_PAGES} pages, not {pages.shape[0]}")
         shape: tuple[int, ...] = (self.ring.rows, self.kv_heads, formats.tiles_bytes(self.head_size, self.ring.depth))
@@ -88,6 +88,21 @@ class PagedCache:
             and scales.is_contiguous()
         ):
             raise ValueError(f"smoothing must be contiguous float32 {list(shape)} on {pages.device}")
+        if self.summaries is not None or self.summary_channels is not None:
+            self._check_summaries()
+
+    def _check_summaries(self) -> None:
+        summaries, channels, count = self.summaries, self.summary_channels, self.head_size // formats.SUMMARY_RATIO
+        if summaries is None or channels is None:
+            raise ValueError("give both summaries and summary_channels, or neither")
+        _check_blocks("summaries", summaries, formats.summary_bytes(self.head_size))
+        if summaries.shape[:2] != self.pages.shape[:2] or summaries.device != self.device:
+            raise ValueError(f"there must be a summary for each page and KV head, on {self.device}")
+        if not (
+            (channels.dtype, channels.shape, channels.device) == (torch.int32, (count,), self.device)
+            and channels.is_contiguous()
+        ):
+            raise ValueError(f"summary_channels must be contiguous int32 [{count}] on {self.device}")
 
     @classmethod
     def allocate(
@@ -99,15 +114,21 @@ class PagedCache:
         *,
         smoothing: torch.Tensor | None = None,
         refit_keys: bool = False,
+        summary_channels: torch.Tensor | None = None,
     ) -> Self:
-        """An empty cache on the device of `ring`."""
+        """An empty cache on the device of `ring`. With `summary_channels`, it serves sparse attention too."""
         formats.check_head_size(head_size)
         if smoothing is not None:
             formats.check_smoothing(smoothing)
         device = ring.page_rows.device
         pages = torch.zeros(num_pages, kv_heads, formats.page_bytes(head_size), dtype=torch.uint8, device=device)
         residuals = allocate_residuals(ring.rows, ring.depth, kv_heads, head_size, device)
-        return cls(pages, residuals, ring, head_size, smoothing, refit_keys)
+        summaries = None
+        if summary_channels is not None:
+            formats.check_summary_channels(summary_channels, head_size)
+            summaries = pages.new_zeros(num_pages, kv_heads, formats.summary_bytes(head_size))
+            summary_channels = summary_channels.to(device)
+        return cls(pages, residuals, ring, head_size, smoothing, refit_keys, summaries, summary_channels)
 
     @property
     def kv_heads(self) -> int:
@@ -116,3 +137,10 @@ class PagedCache:
     @property
     def device(self) -> torch.device:
         return self.pages.device
+
+
+def _check_blocks(name: str, blocks: torch.Tensor, size: int) -> None:
+    if blocks.dtype != torch.uint8 or blocks.dim() != 3 or blocks.shape[2] != size:
+        raise ValueError(f"{name} must be uint8 [pages, KV heads, {size}], not {blocks.dtype} {blocks.shape}")
+    if blocks.stride(2) != 1 or blocks.stride(0) % 16 or blocks.stride(1) % 16 or blocks.data_ptr() % 16:
+        raise ValueError(f"each page must be contiguous and 16-byte aligned; the {name} have strides {blocks.stride()}")

@@ -1,6 +1,7 @@
 """The backend's options and environment. presets/schema.json says which options exist, and what they take."""
 
 import json
+import math
 import os
 import tomllib
 from collections.abc import Mapping
@@ -16,7 +17,9 @@ PRESETS_FOLDER = Path(__file__).parent / "presets"
 MAX_PRESET_BYTES = 1 << 20
 
 Kernels = Literal["auto", "triton"]
+SparsePass = Literal["auto", "queries", "keys"]
 RING_DEPTHS = (32, 64)
+DENSE_BELOW = 4096
 MAX_SHORT_QUERIES = 8  # a token and its drafts: what the decode kernel takes of one request
 
 
@@ -36,8 +39,10 @@ def check_choice(name: str, value: object) -> None:
         return
     from jsonschema import Draft202012Validator
 
-    # JSON Schema counts 32.0 as an integer, and kernels do not.
-    if isinstance(value, float) or not Draft202012Validator(schema()["properties"][name]).is_valid(value):
+    # JSON Schema counts 32.0 as an integer, and kernels do not. It also finds NaN within any range.
+    fractions = any(form.get("type") == "number" for form in _forms(name))
+    stray_float = isinstance(value, float) and not (fractions and math.isfinite(value))
+    if stray_float or not Draft202012Validator(schema()["properties"][name]).is_valid(value):
         valid = [*map(repr, valid_values(name)), *(form["title"] for form in _forms(name) if "title" in form)]
         raise ValueError(f"{OPTIONS_KEY} option {name}={value!r} is not supported; valid values: {', '.join(valid)}")
 
@@ -51,6 +56,9 @@ class Options:
     ring_tokens: int = RING_DEPTHS[0]
     smoothing: str = "weights"
     refit_keys: bool = True
+    sparse_share: float | Literal["off"] = "off"
+    dense_below: int = DENSE_BELOW
+    sparse_pass: SparsePass = "auto"
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -25,6 +25,10 @@ KEY_CODES, VALUE_CODES, KEY_SCALES, VALUE_SCALES, PLANE_SIZE = 0, 16, 32, 34, 36
 # A tile's row terms: where each section starts, and its size, in bytes.
 KEY_TERMS, VALUE_FACTORS, TERMS_BYTES = 0, 128, 192
 
+# A page's summary holds one channel in SUMMARY_RATIO of each key, on a grid of SUMMARY_STEPS steps.
+SUMMARY_RATIO, SUMMARY_STEPS = 4, 15
+MAX_SUMMARY_VALUE = 2.0**14  # the grid's whole span then fits FP16
+
 
 def check_head_size(head_size: int) -> None:
     if head_size not in HEAD_SIZES:
@@ -34,6 +38,11 @@ def check_head_size(head_size: int) -> None:
 def check_smoothing(scales: torch.Tensor) -> None:
     if not ((scales >= 1 / MAX_SMOOTHING) & (scales <= MAX_SMOOTHING)).all():
         raise ValueError(f"smoothing scales must lie between 1/{MAX_SMOOTHING:.0f} and {MAX_SMOOTHING:.0f}")
+
+
+def check_summary_channels(channels: torch.Tensor, head_size: int) -> None:
+    if not ((channels >= 0) & (channels < head_size)).all() or len(channels.unique()) != channels.numel():
+        raise ValueError(f"summary_channels must be distinct, and lie between 0 and {head_size - 1}")
 
 
 def tiles_bytes(head_size: int, tokens: int) -> int:
@@ -46,9 +55,14 @@ def page_bytes(head_size: int) -> int:
     return tiles_bytes(head_size, PAGE_TOKENS) + 2 * head_size
 
 
-def token_bytes(head_size: int) -> int:
+def summary_bytes(head_size: int) -> int:
+    """One KV head's summary of a page: 4-bit codes, then each channel's FP16 lowest value, then its FP16 step."""
+    return head_size // SUMMARY_RATIO * (PAGE_TOKENS // 2 + 4)
+
+
+def token_bytes(head_size: int, *, summaries: bool = False) -> int:
     """One token's share of a page, K and V together."""
-    return page_bytes(head_size) // PAGE_TOKENS
+    return (page_bytes(head_size) + summaries * summary_bytes(head_size)) // PAGE_TOKENS
 
 
 def pack_codes(codes: torch.Tensor) -> torch.Tensor:

@@ -38,6 +38,15 @@ class PrefillSettings:
     query_stages: int = 1
 
 
+@dataclass(frozen=True)
+class SparseSettings:
+    score_bytes: int
+    partial_bytes: int
+    selection_bytes: int
+    round_bytes: int
+    key_pass_tiles: int
+
+
 @cache
 def _table() -> dict[str, Any]:
     return tomllib.loads((resources.files(__package__) / "tuning.toml").read_text())
@@ -63,3 +72,11 @@ def prefill_settings(device: DeviceInfo, head_size: int, tuned: bool) -> Prefill
     workers = kernel.pop("programs") * device.multiprocessors
     sizes = {"round_bytes": table["round_mib"] << 20, "head_group_bytes": table["head_group_mib"] << 20}
     return PrefillSettings(tuned, workers=workers, **kernel, **sizes)
+
+
+@cache
+def sparse_settings() -> SparseSettings:
+    table = dict(_table()["sparse"])
+    key_pass_tiles = table.pop("key_pass_tiles")
+    sizes = {name.replace("_mib", "_bytes"): mib << 20 for name, mib in table.items()}
+    return SparseSettings(**sizes, key_pass_tiles=key_pass_tiles)

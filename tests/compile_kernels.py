@@ -1,6 +1,6 @@
 """Compiles every kernel for a named GPU, with none present, and prints what each one needs as JSON.
 
-    python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain]
+    python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain] [sparse]
 
 The real launchers run, through the warm-up, so the variants are those that serving would use.
 """
@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from fp4_backend import RingIndex
+from fp4_backend import RingIndex, slow_channels
 from fp4_backend.device import DeviceInfo
 from fp4_backend.ops.warm_up import warm_up
 
@@ -34,7 +34,7 @@ def resources(kernel):
     return {"name": kernel.name, **needs, "register_cap": kernel.metadata.maxnreg}
 
 
-def compile_all(capability, head_size, plain):
+def compile_all(capability, head_size, plain, sparse=False):
     device = DeviceInfo(f"sm_{capability}", divmod(capability, 10), 132, SHARED_MEMORY[capability])
     driver = mock.Mock()
     driver.get_current_device.return_value = 0
@@ -48,6 +48,8 @@ def compile_all(capability, head_size, plain):
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
     recipe = {"smoothing": torch.ones(8, head_size), "refit_keys": True}
+    if sparse:
+        recipe["summary_channels"] = slow_channels(head_size)
     with (
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("fp4_backend.ops.checks.describe", return_value=device),
@@ -57,5 +59,5 @@ def compile_all(capability, head_size, plain):
 
 
 if __name__ == "__main__":
-    kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), plain=len(sys.argv) > 3)
+    kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), plain="plain" in sys.argv, sparse="sparse" in sys.argv)
     print(json.dumps([resources(kernel) for kernel in kernels]))

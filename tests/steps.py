@@ -5,7 +5,16 @@ from dataclasses import dataclass, fields, replace
 import pytest
 import torch
 
-from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, paged_attention, plan_prefill, plan_ring
+from fp4_backend import (
+    PagedBatch,
+    PagedCache,
+    RingIndex,
+    paged_append,
+    paged_attention,
+    plan_prefill,
+    plan_ring,
+    slow_channels,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # On a GPU, "auto" decodes with the Gluon kernel. On the CPU it is the reference itself.
@@ -60,16 +69,29 @@ def assert_rows_close(actual, expected, tolerance):
 class Sequences:
     """Requests on shuffled pages of a CPU cache that starts as 0xFF, and so reads as NaN."""
 
-    def __init__(self, max_lens, heads=4, kv_heads=2, head_size=64, dtype=torch.bfloat16, ring_tokens=32, plain=False):
+    def __init__(
+        self,
+        max_lens,
+        heads=4,
+        kv_heads=2,
+        head_size=64,
+        dtype=torch.bfloat16,
+        ring_tokens=32,
+        plain=False,
+        sparse=False,
+    ):
         self.heads, self.dtype = heads, dtype
         width = -(-max(max_lens) // 64)
         self.table = torch.randperm(len(max_lens) * width).int().view(-1, width)
         ring = RingIndex.allocate(len(max_lens), ring_tokens=ring_tokens)
         # Unless `plain`, keys are smoothed and refitted, as in the engine.
         recipe = {} if plain else {"smoothing": 2 ** (torch.rand(kv_heads, head_size) - 0.5), "refit_keys": True}
+        recipe["summary_channels"] = slow_channels(head_size) if sparse else None
         self.cache = PagedCache.allocate(self.table.numel(), kv_heads, head_size, ring, **recipe)
         self.cache.pages.fill_(0xFF)
         self.cache.residuals.fill_(0xFF)
+        if sparse:
+            self.cache.summaries.fill_(0xFF)
         self.lens = [0] * len(max_lens)
         shape = (len(max_lens), width * 64, kv_heads, head_size)
         # Keys share a component, for the anchor, and rows and groups differ in size, for the scales.

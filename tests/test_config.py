@@ -24,7 +24,12 @@ def test_options_have_defaults_and_ignore_the_case_of_values():
     ("given", "message"),
     [
         ({"kernel": "triton"}, "unknown fp4_backend option 'kernel'; valid options: preset, kernels, ring_tokens"),
-        ({"preset": "sparse"}, "preset='sparse' is not supported; valid values: 'default'"),
+        ({"preset": "thin"}, "preset='thin' is not supported; valid values: 'default', 'sparse'"),
+        *(
+            ({"sparse_share": share}, "valid values: 'off', a number above 0 and up to 1")
+            for share in (0, 1.5, True, "0.5", float("nan"))
+        ),
+        *(({"dense_below": length}, "valid values: a whole number from 0") for length in (-1, 64.0, "4k", 1 << 31)),
         ({"kernels": ["auto"]}, "valid values: 'auto', 'triton'"),
         ({"ring_tokens": 32.0}, "valid values: 32, 64"),
         ({"smoothing": "auto"}, "valid values: 'weights', 'off', a .safetensors file"),

@@ -116,6 +116,13 @@ class PagedBatch:
         requests, tokens = range(short.requests.stop, self.num_requests), range(short.tokens.stop, self.num_tokens)
         return Span(requests, tokens, self.prefills.max_query_len)
 
+    def only_short(self, kv_lens: torch.Tensor, max_kv_len: int) -> "PagedBatch":
+        """The requests of `short` alone, with other lengths."""
+        short, split = self.short, self.decodes.requests.stop
+        drafts = Span(range(split, short.requests.stop), range(split, short.tokens.stop), short.max_query_len)
+        tensors = self.query_offsets, kv_lens, self.page_table, self.slots
+        return PagedBatch(*tensors, self.decodes, drafts, max_kv_len, drafts=drafts)
+
     @property
     def num_requests(self) -> int:
         return self.prefills.requests.stop

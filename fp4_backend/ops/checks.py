@@ -8,7 +8,7 @@ from fp4_backend import formats
 from fp4_backend.cache import PagedCache
 from fp4_backend.config import Kernels
 from fp4_backend.device import DeviceInfo, describe
-from fp4_backend.metadata.scoring import NO_WINDOW
+from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
 from fp4_backend.metadata.varlen import PagedBatch
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -75,3 +75,48 @@ def window_reach(window: int | None) -> int:
 def check_positive(name: str, number: float | None) -> None:
     if number is not None and not 0 < number < math.inf:
         raise ValueError(f"{name} must be positive and finite, or None, not {number}")
+
+
+def check_tensors(
+    query: torch.Tensor,
+    key: torch.Tensor | None,
+    value: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    cache: PagedCache,
+    tokens: int,
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Returns the exact chunk, if there is one."""
+    if query.dim() != 3 or not query.shape[1] or query.shape[1] % cache.kv_heads:
+        raise ValueError(
+            f"query must be [tokens, heads, dim] with a multiple of {cache.kv_heads} heads, not {list(query.shape)}"
+        )
+    heads = query.shape[1]
+    for name, rows in ("query", query), ("out", out):
+        check_rows(name, rows, tokens, heads, cache.head_size, cache.device)
+    if lse is not None and not (
+        lse.shape == query.shape[:2] and lse.dtype == torch.float32 and lse.is_contiguous() and lse.device == out.device
+    ):
+        raise ValueError(f"lse must be contiguous float32 {list(query.shape[:2])} on {cache.device}")
+    if key is None and value is None:
+        return None
+    if key is None or value is None:
+        raise ValueError("give both key and value, or neither")
+    for name, rows in ("key", key), ("value", value):
+        check_rows(name, rows, tokens, cache.kv_heads, cache.head_size, cache.device)
+        if rows.dtype != query.dtype:
+            raise ValueError(f"{name} is {rows.dtype}, but query is {query.dtype}")
+    return key, value
+
+
+def make_scoring(
+    query: torch.Tensor, scale: float | None, window: int | None, soft_cap: float | None, sinks: torch.Tensor | None
+) -> Scoring:
+    _, heads, head_size = query.shape
+    check_positive("scale", scale)
+    check_positive("soft_cap", soft_cap)
+    if sinks is not None and not (
+        sinks.shape == (heads,) and sinks.is_floating_point() and sinks.is_contiguous() and sinks.device == query.device
+    ):
+        raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {query.device}")
+    return Scoring(scale or head_size**-0.5, window_reach(window), soft_cap, sinks)

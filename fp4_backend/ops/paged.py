@@ -9,23 +9,24 @@ from fp4_backend.cache import PagedCache, RingIndex
 from fp4_backend.config import Kernels
 from fp4_backend.device import DeviceInfo, choose_general, choose_kernels
 from fp4_backend.metadata.prefill_plan import PrefillPlan
-from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.task_list import DecodePlan, DecodeShape, TaskList
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.checks import (
     check_batch,
     check_heads,
     check_pages,
-    check_positive,
     check_rows,
+    check_tensors,
     check_vector,
     device_for,
+    make_scoring,
     window_reach,
 )
 from fp4_backend.ops.prefill import attend_to_prefills, split_batch
 from fp4_backend.reference import attention as reference_attention
 from fp4_backend.reference import pages as reference_pages
 from fp4_backend.reference import ring as reference_ring
+from fp4_backend.reference import summaries as reference_summaries
 from fp4_backend.tuning import decode_settings
 
 
@@ -97,10 +98,16 @@ def append_to_slots(
         check_rows(name, rows, slots.shape[0], cache.kv_heads, cache.head_size, cache.device)
     if choose_general(device, kernels) == "reference":
         reference_pages.append(key, value, cache, slots)
+        if cache.summaries is not None:
+            reference_summaries.summarize(cache, slots)
     elif slots.shape[0]:
         from fp4_backend.kernels.triton.append import append
 
         append(key, value, cache, slots, device)
+        if cache.summaries is not None:
+            from fp4_backend.kernels.triton.summaries import summarize
+
+            summarize(cache, slots, device)
 
 
 def paged_attention(
@@ -133,8 +140,8 @@ def paged_attention(
     check_batch(batch, cache.device)
     check_pages(batch, cache)
     out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
-    chunk = _check_tensors(query, key, value, out, lse, cache, batch.num_tokens)
-    scoring = _make_scoring(query, scale, window, soft_cap, sinks)
+    chunk = check_tensors(query, key, value, out, lse, cache, batch.num_tokens)
+    scoring = make_scoring(query, scale, window, soft_cap, sinks)
 
     if choice.general == "reference":
         reference_attention.paged_attention(query, chunk, cache, batch, scoring, out, lse)
@@ -162,48 +169,3 @@ def _decode_shape(batch: PagedBatch, heads: int, kv_heads: int, head_size: int, 
     short, group = batch.short, heads // kv_heads
     settings = decode_settings(device, head_size, short.max_query_len * group)
     return DecodeShape(len(short.requests), short.max_query_len, kv_heads, group, settings)
-
-
-def _check_tensors(
-    query: torch.Tensor,
-    key: torch.Tensor | None,
-    value: torch.Tensor | None,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    cache: PagedCache,
-    tokens: int,
-) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Returns the exact chunk, if there is one."""
-    if query.dim() != 3 or not query.shape[1] or query.shape[1] % cache.kv_heads:
-        raise ValueError(
-            f"query must be [tokens, heads, dim] with a multiple of {cache.kv_heads} heads, not {list(query.shape)}"
-        )
-    heads = query.shape[1]
-    for name, rows in ("query", query), ("out", out):
-        check_rows(name, rows, tokens, heads, cache.head_size, cache.device)
-    if lse is not None and not (
-        lse.shape == query.shape[:2] and lse.dtype == torch.float32 and lse.is_contiguous() and lse.device == out.device
-    ):
-        raise ValueError(f"lse must be contiguous float32 {list(query.shape[:2])} on {cache.device}")
-    if key is None and value is None:
-        return None
-    if key is None or value is None:
-        raise ValueError("give both key and value, or neither")
-    for name, rows in ("key", key), ("value", value):
-        check_rows(name, rows, tokens, cache.kv_heads, cache.head_size, cache.device)
-        if rows.dtype != query.dtype:
-            raise ValueError(f"{name} is {rows.dtype}, but query is {query.dtype}")
-    return key, value
-
-
-def _make_scoring(
-    query: torch.Tensor, scale: float | None, window: int | None, soft_cap: float | None, sinks: torch.Tensor | None
-) -> Scoring:
-    _, heads, head_size = query.shape
-    check_positive("scale", scale)
-    check_positive("soft_cap", soft_cap)
-    if sinks is not None and not (
-        sinks.shape == (heads,) and sinks.is_floating_point() and sinks.is_contiguous() and sinks.device == query.device
-    ):
-        raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {query.device}")
-    return Scoring(scale or head_size**-0.5, window_reach(window), soft_cap, sinks)

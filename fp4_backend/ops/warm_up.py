@@ -1,20 +1,26 @@
 """Compiling, ahead of time, every kernel that a layer can launch."""
 
 from dataclasses import replace
+from itertools import product
+from typing import Any, get_args
 
 import torch
 
 from fp4_backend.cache import PagedCache, RingIndex
-from fp4_backend.config import MAX_SHORT_QUERIES, Kernels
+from fp4_backend.config import MAX_SHORT_QUERIES, Kernels, SparsePass
 from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.metadata.sparsity import Sparsity
+from fp4_backend.metadata.varlen import PagedBatch, Span
 from fp4_backend.ops.paged import append_to_slots, paged_append, paged_attention, plan_ring
 from fp4_backend.ops.prefill import forget_prefill_plans
+from fp4_backend.ops.sparse import plan_sparse, sparse_attention
 
 # Query lengths, and bounds on the KV length, that between them reach each tiling and each combine.
 _QUERY_LENS = (1, 2, MAX_SHORT_QUERIES, PAGE_TOKENS)
 _KV_BOUNDS = (PAGE_TOKENS, 16 * PAGE_TOKENS, 1 << 20)
 _PAGES_TO_CUT = 32  # a prefix that is unpacked, and long enough for its tasks to be cut
+_PAGES_TO_SPLIT = (8, 128)  # prefixes whose picks leave few partial results, and many
+_EVERY_PAGE = Sparsity(1, dense_below=_KV_BOUNDS[-1])
 
 
 def warm_up(
@@ -30,29 +36,49 @@ def warm_up(
     kernels: Kernels = "auto",
     smoothing: torch.Tensor | None = None,
     refit_keys: bool = False,
+    summary_channels: torch.Tensor | None = None,
 ) -> None:
-    """Run tiny steps on a scratch cache, with `ring` as a scratch index of the real one's size."""
+    """Run tiny steps on a scratch cache, with `ring` as a scratch index of the real one's size.
+
+    With `summary_channels`, the kernels are those of sparse attention.
+    """
     from fp4_backend.kernels.triton.append import MANY_VALUES
 
     device = ring.page_rows.device
-    cache = PagedCache.allocate(1, kv_heads, head_size, ring, smoothing=smoothing, refit_keys=refit_keys)
+    cache = PagedCache.allocate(
+        1, kv_heads, head_size, ring, smoothing=smoothing, refit_keys=refit_keys, summary_channels=summary_channels
+    )
     query = torch.zeros(PAGE_TOKENS, heads, head_size, dtype=dtype, device=device)
     key = torch.zeros(PAGE_TOKENS, kv_heads, head_size, dtype=dtype, device=device)
     chunk = key if exact_chunks else None
-    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    table = torch.zeros(1, _KV_BOUNDS[-1] // PAGE_TOKENS, dtype=torch.int32, device=device)
 
-    def attend(batch: PagedBatch) -> None:
-        paged_attention(query, cache, batch, key=chunk, value=chunk, soft_cap=soft_cap, sinks=sinks, kernels=kernels)
+    def attend(batch: PagedBatch, sparsity: Sparsity = _EVERY_PAGE) -> None:
+        layer: dict[str, Any] = {"key": chunk, "value": chunk, "soft_cap": soft_cap, "sinks": sinks}
+        if summary_channels is None:
+            paged_attention(query, cache, batch, **layer, kernels=kernels)
+        else:
+            plan = plan_sparse(batch, heads, kv_heads, head_size, sparsity, exact_chunks=exact_chunks, kernels=kernels)
+            sparse_attention(query, cache, plan, **layer)
 
     for query_len in _QUERY_LENS:
         batch = PagedBatch.from_lengths([query_len], [query_len], table)
         plan_ring(ring, batch, kernels=kernels)
         paged_append(key, key, cache, batch, kernels=kernels)
-        variants = [replace(batch, max_kv_len=bound, drafts=None, host_lengths=None) for bound in _KV_BOUNDS]
-        for step in batch, *variants:
-            attend(step)
+        attend(batch)
+        for bound in _KV_BOUNDS:
+            if summary_channels is None:
+                attend(replace(batch, max_kv_len=bound, drafts=None, host_lengths=None))
+            else:  # which always has the host's lengths, and keeps drafts with the decodes on any kernel
+                attend(replace(batch, max_kv_len=bound, drafts=None))
+                attend(replace(batch, max_kv_len=bound))
 
-    attend(PagedBatch.from_lengths([PAGE_TOKENS], [_PAGES_TO_CUT * PAGE_TOKENS], table.expand(1, _PAGES_TO_CUT)))
+    attend(PagedBatch.from_lengths([PAGE_TOKENS], [_PAGES_TO_CUT * PAGE_TOKENS], table))
+    if summary_channels is not None:
+        for way, pages in product(get_args(SparsePass), _PAGES_TO_SPLIT):
+            batch = PagedBatch.from_lengths([1], [pages * PAGE_TOKENS], table)
+            as_prefill = replace(batch, decodes=Span(range(0), range(0), 1), prefills=batch.decodes, drafts=None)
+            attend(as_prefill, Sparsity(1, 0, way))
     forget_prefill_plans()  # an engine may discard the memory that it loaded weights in
     many = key.new_zeros(-(-MANY_VALUES // (kv_heads * head_size)), kv_heads, head_size)
     append_to_slots(many, many, cache, torch.full((len(many),), -1, device=device), kernels=kernels)

@@ -4,7 +4,7 @@ import torch
 
 from fp4_backend.cache import PagedCache
 from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.metadata.scoring import Scoring
+from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.reference import pages
 from fp4_backend.reference.quantize import rotate_keys, rotate_queries
@@ -26,17 +26,29 @@ def paged_attention(
         start, stop = offsets[request : request + 2]
         if start == stop:
             continue
-        first_query = kv_len - (stop - start)
-        first_key = max(0, first_query - scoring.window + 1)
-        exact = chunk if stop - start > 1 else None
-        position = torch.arange(first_key, first_query if exact else kv_len, device=query.device)
-        slots = batch.page_table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
-        keys, values = pages.read(cache, slots, recent=position >= kv_len - cache.ring.depth)
-        if exact:
-            keys = torch.cat([keys, rotate_keys(exact[0][start:stop], cache.smoothing)])
-            values = torch.cat([values, exact[1][start:stop].float()])
+        keys, values = read_request(chunk, cache, batch.page_table[request], slice(start, stop), kv_len, scoring.window)
         queries = rotate_queries(query[start:stop], cache.smoothing)
         attend_in_blocks(queries, keys, values, scoring, out[start:stop], None if lse is None else lse[start:stop])
+
+
+def read_request(
+    chunk: tuple[torch.Tensor, torch.Tensor] | None,
+    cache: PagedCache,
+    page_row: torch.Tensor,
+    tokens: slice,
+    kv_len: int,
+    window: int = NO_WINDOW,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rotated keys, and the values, that any of a request's `tokens` sees."""
+    first_query = kv_len - (tokens.stop - tokens.start)
+    exact = chunk if tokens.stop - tokens.start > 1 else None
+    position = torch.arange(max(0, first_query - window + 1), first_query if exact else kv_len, device=cache.device)
+    slots = page_row[position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
+    keys, values = pages.read(cache, slots, recent=position >= kv_len - cache.ring.depth)
+    if exact:
+        keys = torch.cat([keys, rotate_keys(exact[0][tokens], cache.smoothing)])
+        values = torch.cat([values, exact[1][tokens].float()])
+    return keys, values
 
 
 def attend_in_blocks(

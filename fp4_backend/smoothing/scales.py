@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.formats import PAGE_TOKENS, SUMMARY_RATIO
 
 _MAX_SCALE = 64.0  # a dead channel would otherwise take an infinite one
 
@@ -28,6 +28,10 @@ class Rope:
         partners[:rotary_size] = channel ^ 1 if interleaved else (channel + half) % (2 * half)
         speeds[:rotary_size] = base ** -((channel // 2 if interleaved else channel % half).double() / half)
         return cls(partners, speeds)
+
+    def slow_channels(self) -> torch.Tensor:
+        """Those that a page's summary keeps. A query finds a distant key by the channels that turn least."""
+        return self.speeds.argsort(stable=True)[: len(self.speeds) // SUMMARY_RATIO].sort().values.int()
 
     def pool(self, power: torch.Tensor) -> torch.Tensor:
         return (power + power[..., self.partners]) / 2

@@ -17,6 +17,7 @@ class Fp4StreamBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
     # Empty lets any through: support.check_engine tells a user's choice from a checkpoint's.
     supported_kv_cache_dtypes: ClassVar[list[str]] = []
+    has_summaries = False
 
     @staticmethod
     def get_name() -> str:
@@ -46,11 +47,15 @@ class Fp4StreamBackend(AttentionBackend):
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBHNC,)
 
+    @staticmethod
+    def with_summaries() -> type["Fp4StreamBackend"]:
+        return SummarizedBackend
+
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         if spec.head_size_v != spec.head_size:
             raise ValueError(support.refusal(f"V head size {spec.head_size_v} beside K head size {spec.head_size}"))
-        content = formats.token_bytes(spec.head_size)
+        content = formats.token_bytes(spec.head_size, summaries=cls.has_summaries)
         return replace(spec, dtype=torch.uint8, state_content_bytes=content, kv_quant_mode=KVQuantMode.NONE)
 
     @classmethod
@@ -75,3 +80,9 @@ class Fp4StreamBackend(AttentionBackend):
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
         return False  # decodes are told from prefills by the host's query lengths
+
+
+class SummarizedBackend(Fp4StreamBackend):
+    """A sparse engine's layers switch to this, since vLLM asks the class for a page's size, with no options at hand."""
+
+    has_summaries = True

@@ -16,10 +16,12 @@ from fp4_backend.integrations.vllm.names import (
     VllmConfig,
 )
 from fp4_backend.metadata.prefill_plan import PrefillPlan
+from fp4_backend.metadata.sparse_plan import SparseBuffers, SparsePlan
 from fp4_backend.metadata.task_list import DecodePlan, TaskList
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.paged import plan_decode, plan_ring
 from fp4_backend.ops.prefill import is_capturing, plan_prefill
+from fp4_backend.ops.sparse import plan_sparse
 
 
 class LayerKind(NamedTuple):
@@ -36,6 +38,7 @@ class LayerKind(NamedTuple):
 class PlannedBatch(PagedBatch):
     plans: Mapping[LayerKind, DecodePlan | None] = field(default_factory=dict)
     prefill_plans: Mapping[LayerKind, PrefillPlan | None] = field(default_factory=dict)
+    sparse_plans: Mapping[LayerKind, SparsePlan] = field(default_factory=dict)
 
 
 class Fp4StreamBuilder(AttentionMetadataBuilder):
@@ -49,10 +52,11 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         self.options = support.engine_options(vllm_config)
         layers = vllm_config.compilation_config.static_forward_context
         rows = vllm_config.scheduler_config.max_num_seqs
+        impls = {layers[name].impl.kind: layers[name].impl for name in layer_names}
+        self.sparse_impls = {kind: impl for kind, impl in impls.items() if impl.sparsity is not None}
         # They outlive a step, since captured graphs read them.
-        self.task_lists = {
-            kind: TaskList.allocate(rows, device=device) for kind in {layers[name].impl.kind for name in layer_names}
-        }
+        self.task_lists = {kind: TaskList.allocate(rows, device=device) for kind in impls.keys() - self.sparse_impls}
+        self.sparse_buffers = {kind: SparseBuffers.allocate(rows, device=device) for kind in self.sparse_impls}
         # Layers that only read another's cache use that layer's ring, which its builder plans.
         writers = [layers[name].impl for name in layer_names if not layers[name].kv_sharing_target_layer_name]
         self.ring: RingIndex | None = None
@@ -69,7 +73,7 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PlannedBatch:
-        batch = step_batch(common_attn_metadata)
+        batch = step_batch(common_attn_metadata, needs_host_lengths=bool(self.sparse_impls))
         if self.ring is not None:
             plan_ring(self.ring, batch, kernels=self.options.kernels)
         plans = {
@@ -85,7 +89,24 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
             for kind, tasks in self.task_lists.items()
         }
         prefill_plans = {kind: self._plan_prefill(batch, kind) for kind in self.task_lists}
-        return PlannedBatch(**vars(batch), plans=plans, prefill_plans=prefill_plans)
+        sparse_plans = {kind: self._plan_sparse(batch, kind) for kind in self.sparse_impls}
+        return PlannedBatch(**vars(batch), plans=plans, prefill_plans=prefill_plans, sparse_plans=sparse_plans)
+
+    def _plan_sparse(self, batch: PagedBatch, kind: LayerKind) -> SparsePlan:
+        impl = self.sparse_impls[kind]
+        plan = plan_sparse(
+            batch,
+            kind.heads,
+            kind.kv_heads,
+            kind.head_size,
+            impl.sparsity,
+            exact_chunks=kind.exact_chunks,
+            buffers=self.sparse_buffers[kind],
+            kernels=self.options.kernels,
+        )
+        if impl.tally is not None:
+            impl.tally.add(batch, plan.sparsity)
+        return plan
 
     def _plan_prefill(self, batch: PagedBatch, kind: LayerKind) -> PrefillPlan | None:
         if batch.host_lengths is None or not batch.prefills.tokens or is_capturing(batch.kv_lens.device):
@@ -93,9 +114,12 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         return plan_prefill(batch, **kind._asdict(), kernels=self.options.kernels)
 
 
-def step_batch(step: CommonAttentionMetadata) -> PagedBatch:
+def step_batch(step: CommonAttentionMetadata, *, needs_host_lengths: bool = False) -> PagedBatch:
     if step.causal is not True:
         raise ValueError(support.refusal("non-causal attention"))
+    bounds = step.seq_lens_cpu_upper_bound
+    if bounds is None and needs_host_lengths:
+        bounds = torch.full((step.num_reqs,), step.max_seq_len, device="cpu")
     return PagedBatch.from_offsets(
         step.query_start_loc_cpu[: step.num_reqs + 1],
         step.query_start_loc,
@@ -103,5 +127,5 @@ def step_batch(step: CommonAttentionMetadata) -> PagedBatch:
         step.block_table_tensor,
         step.slot_mapping,
         step.max_seq_len,
-        host_kv_lens=step.seq_lens_cpu_upper_bound,
+        host_kv_lens=bounds,
     )

@@ -85,7 +85,7 @@ def _longest_request_bytes(vllm_config: Any) -> int:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     rows = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.max_model_len
     plain, head_size = _is_plain(vllm_config.attention_config.backend), model.get_head_size()
-    return int(1.1 * rows * (4 * head_size if plain else formats.token_bytes(head_size)))
+    return int(1.1 * rows * (4 * head_size if plain else formats.token_bytes(head_size, summaries=True)))
 
 
 @cache

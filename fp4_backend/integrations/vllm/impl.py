@@ -17,10 +17,14 @@ from fp4_backend.integrations.vllm.names import (
     get_tensor_model_parallel_world_size,
     init_logger,
 )
+from fp4_backend.integrations.vllm.parents import parent_of
 from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
-from fp4_backend.integrations.vllm.weights import LayerShape
+from fp4_backend.integrations.vllm.weights import LayerShape, find_rope
+from fp4_backend.metadata.sparsity import Sparsity
+from fp4_backend.metadata.tally import PageTally
 from fp4_backend.ops.paged import append_to_slots, paged_attention
 from fp4_backend.ops.prefill import is_capturing, prefill_workspace_bytes
+from fp4_backend.ops.sparse import sparse_attention, sparse_workspace_bytes
 from fp4_backend.ops.warm_up import warm_up
 
 logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
@@ -58,6 +62,14 @@ class Fp4StreamImpl(AttentionImpl):
         )
         self.sinks, self.kv_cache_dtype = sinks, kv_cache_dtype
         self.options = support.engine_options(config)
+        # A window reads few pages as it is. Its pages have room for summaries all the same, so that all are one size.
+        self.has_summary_room = self.options.sparse_share != "off"
+        self.sparsity = Sparsity.from_options(self.options) if sliding_window is None else None
+        if self.sparsity is not None:
+            support.check_sparse_layer(num_heads, self.num_kv_heads)
+        self.summary_channels: torch.Tensor | None = None
+        self.tally: PageTally | None = None  # an evaluation may set one
+        self.text_config = config.model_config.hf_text_config
         self.max_requests = config.scheduler_config.max_num_seqs
         self.device = torch.device(config.device_config.device)
         self.choice = choose_kernels(describe(self.device), head_size, self.options.kernels)
@@ -84,6 +96,8 @@ class Fp4StreamImpl(AttentionImpl):
         depth = self.options.ring_tokens
         if self.shares_with is None:
             self.smoothing.settle(self.layer_name(), self.shape(act_dtype))
+        if self.has_summary_room:
+            self._prepare_summaries()
         if self.device.type != "cpu":
             warm_up(
                 self.num_heads,
@@ -97,6 +111,7 @@ class Fp4StreamImpl(AttentionImpl):
                 kernels=self.options.kernels,
                 smoothing=self.smoothing.scales,
                 refit_keys=self.options.refit_keys,
+                summary_channels=self.summary_channels,
             )
         if self.shares_with is None and self.residuals is None:
             self.residuals = allocate_residuals(
@@ -136,6 +151,18 @@ class Fp4StreamImpl(AttentionImpl):
             return output.zero_()
         if self.shares_with is not None:
             key = value = None  # this layer's own are not the ones in the cache
+        if self.sparsity is not None:
+            return sparse_attention(
+                query,
+                self.paged_cache(kv_cache),
+                attn_metadata.sparse_plans[self.kind],
+                key=key,
+                value=value,
+                scale=self.scale,
+                soft_cap=self.soft_cap,
+                sinks=self.sinks,
+                out=output,
+            )
         return paged_attention(
             query,
             self.paged_cache(kv_cache),
@@ -155,7 +182,8 @@ class Fp4StreamImpl(AttentionImpl):
         )
 
     def workspace_bytes(self) -> int:
-        return prefill_workspace_bytes(self.head_size, self.most_cached, self.device, kernels=self.options.kernels)
+        dense = prefill_workspace_bytes(self.head_size, self.most_cached, self.device, kernels=self.options.kernels)
+        return sparse_workspace_bytes() if self.sparsity is not None and dense else dense
 
     def paged_cache(self, kv_cache: torch.Tensor) -> PagedCache:
         """vLLM's [blocks, heads, tokens, bytes a token], seen as pages."""
@@ -163,7 +191,12 @@ class Fp4StreamImpl(AttentionImpl):
         if owner.residuals is None or owner.ring is None:
             raise RuntimeError(f"{BACKEND_NAME} was handed a cache before vLLM had set the layer up")
         pages, scales = kv_cache.view(*kv_cache.shape[:2], -1), self.smoothing.scales
-        return PagedCache(pages, owner.residuals, owner.ring, self.head_size, scales, self.options.refit_keys)
+        summaries, channels = None, owner.summary_channels
+        if self.has_summary_room:
+            pages, room = pages.tensor_split([formats.page_bytes(self.head_size)], 2)
+            summaries = None if channels is None else room
+        recipe = scales, self.options.refit_keys
+        return PagedCache(pages, owner.residuals, owner.ring, self.head_size, *recipe, summaries, channels)
 
     def layer_name(self) -> str:
         return next(name for name, layer in self.layers.items() if getattr(layer, "impl", None) is self)
@@ -172,8 +205,21 @@ class Fp4StreamImpl(AttentionImpl):
         rank, ranks = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
         return LayerShape(self.num_heads, self.num_kv_heads, self.head_size, dtype, self.device, rank, ranks)
 
+    def _prepare_summaries(self) -> None:
+        layer = self.layers[self.layer_name()]
+        layer.attn_backend = layer.attn_backend.with_summaries()
+        if self.sparsity is None or self.summary_channels is not None:
+            return
+        if self.shares_with is not None:
+            self.summary_channels = self.shares_with.summary_channels
+            return
+        rope = find_rope(parent_of(layer), self.text_config, self.head_size)
+        if not rope.speeds.any():
+            raise ValueError(support.sparse_refusal("models without rotary position embeddings"))
+        self.summary_channels = rope.slow_channels().to(self.device)
+
     def _announce(self) -> None:
-        token_bytes = formats.token_bytes(self.head_size)
+        token_bytes = formats.token_bytes(self.head_size, summaries=self.has_summary_room)
         logger.info_once(
             "%s: cache format %d, %d bytes a token and KV head (%.2fx BF16's tokens), a ring of %d tokens; "
             "%s decode, %s prefill.",
@@ -185,5 +231,10 @@ class Fp4StreamImpl(AttentionImpl):
             self.choice.decode,
             self.choice.prefill,
         )
+        if self.sparsity is not None:
+            share, least = 100 * self.sparsity.share, self.sparsity.dense_below
+            logger.info_once(
+                "%s reads %g%% of a request's pages, from %d cached tokens on.", BACKEND_NAME, share, least
+            )
         if self.kv_cache_dtype != "auto":
             logger.info_once("%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, self.kv_cache_dtype)

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from fp4_backend.cache import MAX_RING_ROWS
-from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, RING_DEPTHS, Options
+from fp4_backend.config import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
 from fp4_backend.formats import HEAD_SIZES, PAGE_TOKENS
 from fp4_backend.integrations.vllm.names import VllmConfig, resolve_kv_cache_dtype_string
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
+from fp4_backend.metadata.sparsity import VOTING_ROWS
 
 USE_ANOTHER_BACKEND = "serve this model with another --attention-backend"
 _RECENT_TOKENS = 16  # the ring keeps at least these, however many drafts are rejected
@@ -17,6 +18,15 @@ _MAX_DRAFT_TOKENS = RING_DEPTHS[-1] - _RECENT_TOKENS
 
 def refusal(what: str, remedy: str = USE_ANOTHER_BACKEND) -> str:
     return f"{BACKEND_NAME} does not support {what}; {remedy}"
+
+
+def sparse_refusal(what: str) -> str:
+    return refusal(f"sparse attention for {what}", 'use the default preset, or set sparse_share to "off"')
+
+
+def check_sparse_layer(heads: int, kv_heads: int) -> None:
+    if heads // kv_heads > VOTING_ROWS:
+        raise ValueError(sparse_refusal(f"more than {VOTING_ROWS} query heads on one KV head"))
 
 
 def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
@@ -56,6 +66,13 @@ def check_engine(config: VllmConfig) -> None:
         (
             config.num_speculative_tokens > _MAX_DRAFT_TOKENS,
             refusal(f"{config.num_speculative_tokens} speculative tokens", f"use at most {_MAX_DRAFT_TOKENS}"),
+        ),
+        (
+            config.num_speculative_tokens >= MAX_SHORT_QUERIES and _given_options(config).sparse_share != "off",
+            refusal(
+                f"sparse attention with {config.num_speculative_tokens} speculative tokens",
+                f"use at most {MAX_SHORT_QUERIES - 1}",
+            ),
         ),
     ]
     for applies, reason in unsupported:

@@ -19,7 +19,7 @@ from fp4_backend.kernels.triton import layout
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials
 from fp4_backend.kernels.triton.decode_plan import NO_STOP, PARTS
 from fp4_backend.kernels.triton.launch import Relauncher
-from fp4_backend.kernels.triton.layout import TILE, CacheArgs, cache_args
+from fp4_backend.kernels.triton.layout import TILE, CacheArgs, cache_args, table_args, table_row
 from fp4_backend.kernels.triton.rows import Rows, as_rows
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.task_list import DecodePlan, TaskList
@@ -38,7 +38,9 @@ def decode_attention(
     out: torch.Tensor,
     lse: torch.Tensor | None,
     device: DeviceInfo,
+    head_tables: torch.Tensor | None = None,
 ) -> None:
+    """`head_tables`, as [request, KV head, page], replaces the batch's page table."""
     shape, settings = plan.shape, plan.shape.settings
     if shape.queries > 1 and out.data_ptr() == query.data_ptr():
         query = query.clone()  # the combine reads it while it writes the output
@@ -51,9 +53,7 @@ def decode_attention(
         plan.tasks,
         batch.query_offsets,
         batch.kv_lens,
-        batch.page_table,
-        batch.page_table.stride(0),
-        batch.page_table.shape[1],
+        *table_args(batch, head_tables),
         shape.queries,
         shape.max_parts,
         int(chunk is not None),
@@ -80,7 +80,15 @@ def decode_attention(
 
 
 @gluon.jit(
-    do_not_specialize=["table_stride", "table_width", "max_queries", "max_parts", "exact_chunks", "window"],
+    do_not_specialize=[
+        "table_stride",
+        "table_head_stride",
+        "table_width",
+        "max_queries",
+        "max_parts",
+        "exact_chunks",
+        "window",
+    ],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "sinks", "lse"],
 )
 def decode_kernel(
@@ -91,6 +99,7 @@ def decode_kernel(
     kv_lens: gl.tensor,
     page_table: gl.tensor,
     table_stride: gl.tensor,
+    table_head_stride: gl.tensor | None,
     table_width: gl.tensor,
     max_queries: gl.tensor,
     max_parts: gl.tensor,
@@ -111,12 +120,14 @@ def decode_kernel(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """Until it waits for the kernel before it, a worker reads only what was fixed when the step was planned."""
+    if DEPENDENT_LAUNCH and table_head_stride is not None:
+        gdc_wait()  # each head's table comes from this layer's selection
     number, row_sets = gl.program_id(0), gl.cdiv(max_queries * GROUP, ROWS)
     part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
     num_tasks = gl.load(tasks.counts + PARTS) * (KV_HEADS * row_sets)
     while number < num_tasks:
         # The planned first page lets the pages be looked up beside the lengths, and not after them.
-        pages = page_table + part.request.to(gl.int64) * table_stride
+        pages = table_row(page_table, table_stride, table_head_stride, part.request, part.kv_head)
         page_in_lane = stream.look_up_pages(pages, part.first_page, table_width - 1)
         first_token, kv_len = gl.load(query_offsets + part.request), gl.load(kv_lens + part.request)
         queries = gl.load(query_offsets + part.request + 1) - first_token

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from fp4_backend import formats
 from fp4_backend.cache import PAGE_ROW_CELLS, PagedCache
+from fp4_backend.metadata.varlen import PagedBatch
 
 PAGE = tl.constexpr(formats.PAGE_TOKENS)
 TILE = tl.constexpr(formats.TILE_TOKENS)
@@ -55,6 +56,23 @@ def cache_args(cache: PagedCache) -> CacheArgs:
         ring.entry_slots,
         cache.smoothing,
     )
+
+
+def table_args(batch: PagedBatch, head_tables: torch.Tensor | None) -> tuple[torch.Tensor, int, int | None, int]:
+    """A page table, its strides by request and by KV head, and its width. A batch's own serves every head."""
+    if head_tables is None:
+        return batch.page_table, batch.page_table.stride(0), None, batch.page_table.shape[1]
+    return head_tables, head_tables.stride(0), head_tables.stride(1), head_tables.shape[2]
+
+
+@triton.jit
+def table_row(
+    table: tl.tensor, stride: tl.tensor, head_stride: tl.tensor | None, request: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    row = table + request.to(tl.int64) * stride
+    if head_stride is not None:
+        row += head * head_stride
+    return row
 
 
 @triton.jit

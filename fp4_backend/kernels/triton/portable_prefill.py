@@ -90,7 +90,6 @@ def portable_prefill_kernel(
 ) -> None:
     work, results = Work(parts, query_offsets, kv_lens, Sight(window, exact_chunks)), Results(out, lse, sinks, partials)
     row, column, dim = tl.arange(0, ROWS), tl.arange(0, TOKENS), tl.arange(0, HEAD_SIZE)[None, :]
-    # The maximum is subtracted before scaling: a fused scale-and-subtract overflows on huge scores.
     unit = scale if soft_cap is None else 1.0
     for place in range(tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)):
         task = read_task(work, place, GROUP, ROWS, TOKENS)
@@ -110,10 +109,7 @@ def portable_prefill_kernel(
             if needs_mask(task, tile, window, TOKENS):
                 age = task.prefix_len + in_chunk - (tile.start + column)[None, :]
                 scores = tl.where((age >= 0) & (age < window) & filled[None, :], scores, MINUS_INFINITY)
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            decay, weights = tl.exp2((top - new_top) * unit), tl.exp2((scores - new_top[:, None]) * unit)
-            totals, top = totals * decay + tl.sum(weights, 1), new_top
-            output = softmax.product(weights, values, output * decay[:, None])
+            output, top, totals = softmax.add_values(output, top, totals, scores, values, unit)
 
         output *= finish_rows(results, task, row, totals, top * unit, KV_HEADS, GROUP, ROWS)[:, None]
         if task.partial >= 0:

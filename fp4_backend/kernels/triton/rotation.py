@@ -46,7 +46,12 @@ def rotate_queries(queries: tl.tensor, dims: tl.tensor, smoothing: tl.tensor | N
 
 @triton.jit
 def hadamard_signs(SIZE: tl.constexpr) -> tl.tensor:
-    parity = tl.arange(0, SIZE)[:, None] & tl.arange(0, SIZE)[None, :]
+    return hadamard_columns(tl.arange(0, SIZE), SIZE)
+
+
+@triton.jit
+def hadamard_columns(columns: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    parity = tl.arange(0, SIZE)[:, None] & columns[None, :]
     for level in tl.static_range(3):
         parity ^= parity >> (1 << level)
     return tl.where(parity % 2 == 1, -1.0, 1.0).to(tl.float16)

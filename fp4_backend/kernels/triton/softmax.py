@@ -55,6 +55,20 @@ def add_sinks(log_sums: tl.tensor, sinks: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
+def add_values(
+    output: tl.tensor, top: tl.tensor, totals: tl.tensor, scores: tl.tensor, values: tl.tensor, unit: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of online softmax, on scores and a maximum that are still to be multiplied by `unit`.
+
+    The maximum is subtracted before scaling: a fused scale-and-subtract overflows on huge scores.
+    """
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    decay, weights = tl.exp2((top - new_top) * unit), tl.exp2((scores - new_top[:, None]) * unit)
+    totals = totals * decay + tl.sum(weights, 1)
+    return product(weights, values, output * decay[:, None]), new_top, totals
+
+
+@triton.jit
 def product(left: tl.tensor, right: tl.tensor, addend: tl.tensor | None) -> tl.tensor:
     """A matrix product in the type of `right`, except in the interpreter, which cannot multiply BF16."""
     if INTERPRETED:

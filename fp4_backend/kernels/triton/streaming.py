@@ -15,7 +15,7 @@ from fp4_backend.device import DeviceInfo
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials, combine
-from fp4_backend.kernels.triton.layout import CacheArgs, cache_args
+from fp4_backend.kernels.triton.layout import CacheArgs, cache_args, table_args, table_row
 from fp4_backend.kernels.triton.prefill_tasks import TABLE
 from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
 from fp4_backend.kernels.triton.softmax import LOG2_E, MINUS_INFINITY
@@ -57,8 +57,12 @@ def streaming_attention(
     lse: torch.Tensor | None,
     device: DeviceInfo,
     planned: PrefillPlan | None = None,
+    head_tables: torch.Tensor | None = None,
 ) -> None:
-    """Given the plan that a prefill kernel just ran, only the requests that have outgrown it are computed."""
+    """Given the plan that a prefill kernel just ran, only the requests that have outgrown it are computed.
+
+    `head_tables`, as [request, KV head, page], replaces the batch's page table.
+    """
     group = query.shape[1] // cache.kv_heads
     tiling = choose_tiling(device, cache.head_size, span.max_query_len * group)
     # One spare tile a request covers the ragged ends, however the tokens are shared out.
@@ -77,8 +81,7 @@ def streaming_attention(
         cache_args(cache),
         batch.query_offsets,
         batch.kv_lens,
-        batch.page_table,
-        batch.page_table.stride(0),
+        *table_args(batch, head_tables)[:3],
         span.requests.start,
         span.requests.stop,
         planned.table if planned else batch.kv_lens.new_empty(0, dtype=torch.int64),
@@ -105,7 +108,7 @@ def streaming_attention(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "first_request", "request_stop", "only_outgrown", "window"],
+    do_not_specialize=["table_stride", "table_head_stride", "first_request", "request_stop", "only_outgrown", "window"],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "sinks", "lse"],
 )
 def streaming_kernel(
@@ -117,6 +120,7 @@ def streaming_kernel(
     kv_lens: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
+    table_head_stride: tl.tensor | None,
     first_request: tl.tensor,
     request_stop: tl.tensor,
     planned_table: tl.tensor,
@@ -175,7 +179,7 @@ def streaming_kernel(
             tl.load(queries),
             prefix_len + in_chunk,
             cache,
-            page_table + request.to(tl.int64) * table_stride,
+            table_row(page_table, table_stride, table_head_stride, request, kv_head),
             kv_head,
             cached_start,
             cached_stop,

@@ -41,11 +41,7 @@ def attend_to_pages(
     """The normalised output and log-sum-exp over positions `start:stop`."""
     ROWS: tl.constexpr = queries.shape[0]
     HEAD_SIZE: tl.constexpr = queries.shape[1]
-    dims = tl.broadcast_to(tl.arange(0, HEAD_SIZE)[None, :], ROWS, HEAD_SIZE)
-    queries = rotate_queries(queries, dims, cache.smoothing, kv_head)
-    query_factors = tl.maximum(tl.max(tl.abs(queries), 1), 2.0**-60)
-    queries = (queries * (1 / query_factors)[:, None]).to(tl.float16)
-    query_factors *= scale
+    queries, query_factors = rotated_operand(queries, cache.smoothing, kv_head, scale)
 
     output = tl.zeros((ROWS, HEAD_SIZE), tl.float32)
     top = tl.full((ROWS,), NO_SCORE_YET, tl.float32)
@@ -70,13 +66,36 @@ def attend_to_pages(
             scores += factor_logs[None, :]
             if at_edge:
                 scores = _mask(scores, query_positions, tl.where(position < stop, position, kv_len), window)
-            new_top = tl.maximum(top, tl.max(scores, 1) - WEIGHT_HEADROOM)
-            decay, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
-            totals = totals * decay + tl.sum(weights * factor_inverses[None, :], 1)
-            output = tl.dot(weights.to(tl.float16), values, output * decay[:, None])
-            top = new_top
+            output, top, totals = add_cached_values(output, top, totals, scores, values, factor_inverses)
     inverse, log_sums = softmax.normalize(totals, top)
     return output * inverse[:, None], log_sums
+
+
+@triton.jit
+def rotated_operand(
+    queries: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor, scale: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """FP16 queries in the cache's coordinates, and the factor that turns each one's products into scores."""
+    dims = tl.broadcast_to(tl.arange(0, queries.shape[1])[None, :], queries.shape[0], queries.shape[1])
+    queries = rotate_queries(queries, dims, smoothing, kv_head)
+    factors = tl.maximum(tl.max(tl.abs(queries), 1), 2.0**-60)
+    return (queries * (1 / factors)[:, None]).to(tl.float16), factors * scale
+
+
+@triton.jit
+def add_cached_values(
+    output: tl.tensor,
+    top: tl.tensor,
+    totals: tl.tensor,
+    scores: tl.tensor,
+    values: tl.tensor,
+    factor_inverses: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of online softmax, on scores that include the logarithms of the values' factors."""
+    new_top = tl.maximum(top, tl.max(scores, 1) - WEIGHT_HEADROOM)
+    decay, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+    totals = totals * decay + tl.sum(weights * factor_inverses[None, :], 1)
+    return tl.dot(weights.to(tl.float16), values, output * decay[:, None]), new_top, totals
 
 
 @triton.jit

@@ -28,6 +28,11 @@ def allocate_workspace(pages: int, query: torch.Tensor) -> torch.Tensor:
     return query.new_empty(pages * PAGE_TOKENS, 2, query.shape[2])
 
 
+def unpack_tiling(head_size: int) -> tuple[int, int, int]:
+    """Measured on an H200: tokens at once, programs on a multiprocessor, and the registers that leave them room."""
+    return (PAGE_TOKENS, 3, 168) if head_size <= 128 else (PAGE_TOKENS // 2, 2, 255)
+
+
 def unpack_prefixes(
     workspace: torch.Tensor,
     cache: PagedCache,
@@ -36,8 +41,7 @@ def unpack_prefixes(
     this_round: int,
     device: DeviceInfo,
 ) -> None:
-    # Measured on an H200: tokens at once, programs on a multiprocessor, and the registers that leave them room.
-    tokens, programs, registers = (PAGE_TOKENS, 3, 168) if cache.head_size <= 128 else (PAGE_TOKENS // 2, 2, 255)
+    tokens, programs, registers = unpack_tiling(cache.head_size)
     _launch(
         (min(plan.layout.workspace_pages, programs * device.multiprocessors),),
         workspace.device,
@@ -129,13 +133,27 @@ def unpack_kernel(
                 rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, RING_DEPTH)
             else:
                 rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, 0)
-            keys, key_factors, values, value_factors = rows
-            targets = workspace + (first + shift).to(tl.int64) * (2 * HEAD_SIZE)
-            _store(targets + HEAD_SIZE, values.to(tl.float32) * value_factors[:, None])
-            keys = unrotate_keys(keys, signs, cache.smoothing, kv_head)
-            _store(targets, keys * (key_factors * HEAD_SIZE**-0.5)[:, None])
+            store_rows(workspace, first + shift, rows, signs, cache.smoothing, kv_head)
             first += TOKENS
         place = next_place
+
+
+@triton.jit
+def store_rows(
+    workspace: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tuple,
+    signs: tl.tensor,
+    smoothing: tl.tensor | None,
+    kv_head: tl.tensor,
+) -> None:
+    """Of what `load_rows` gives."""
+    keys, key_factors, values, value_factors = rows
+    HEAD_SIZE: tl.constexpr = keys.shape[1]
+    targets = workspace + first_row.to(tl.int64) * (2 * HEAD_SIZE)
+    _store(targets + HEAD_SIZE, values.to(tl.float32) * value_factors[:, None])
+    keys = unrotate_keys(keys, signs, smoothing, kv_head)
+    _store(targets, keys * (key_factors * HEAD_SIZE**-0.5)[:, None])
 
 
 @triton.jit

@@ -1,0 +1,127 @@
+"""The sparse prefill's pass over keys. A program owns a run of one request's pages, and needs no workspace.
+
+It unpacks each page once, for all the tiles in its row of the block CSR. A tile's result stays in
+registers until another tile's turn comes, so the pass is at its best where a request has one tile.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.cache import PagedCache
+from fp4_backend.device import DeviceInfo
+from fp4_backend.kernels.triton import softmax
+from fp4_backend.kernels.triton.combine import Partials
+from fp4_backend.kernels.triton.launch import Relauncher
+from fp4_backend.kernels.triton.layout import PAGE, CacheArgs, cache_args
+from fp4_backend.kernels.triton.page_budget import read_tile
+from fp4_backend.kernels.triton.rows import Rows, as_rows
+from fp4_backend.kernels.triton.softmax import NO_SCORE_YET
+from fp4_backend.kernels.triton.sparse_tiles import add_to_partial, load_queries
+from fp4_backend.kernels.triton.streaming_loops import add_cached_values, rotated_operand
+from fp4_backend.kernels.triton.unpack import load_rows
+from fp4_backend.metadata.block_csr import BlockCsr
+from fp4_backend.metadata.scoring import Scoring
+from fp4_backend.metadata.sparse_plan import Slice
+from fp4_backend.metadata.sparsity import tile_rows
+from fp4_backend.tuning import prefill_settings
+
+
+def key_pass(
+    query: torch.Tensor,
+    cache: PagedCache,
+    part: Slice,
+    csr: BlockCsr,
+    scoring: Scoring,
+    partials: Partials,
+    device: DeviceInfo,
+) -> None:
+    _launch(
+        (part.pieces, partials.log_sums.shape[2], cache.kv_heads),
+        query.device,
+        as_rows(query),
+        cache_args(cache),
+        part.tiles,
+        part.first_blocks,
+        part.block_pages,
+        *csr,
+        scoring.base_2_scale,
+        scoring.base_2_soft_cap,
+        partials,
+        part.tokens.start,
+        GROUP=query.shape[1] // cache.kv_heads,
+        HEAD_SIZE=cache.head_size,
+        ROWS=tile_rows(cache.head_size),
+        TOKENS=prefill_settings(device, cache.head_size, tuned=False).tile_tokens,
+        num_warps=8,
+    )
+
+
+@triton.jit(
+    do_not_specialize=["first_token"],
+    do_not_specialize_on_alignment=["tiles", "first_blocks", "block_pages", "indices", "offsets"],
+)
+def key_pass_kernel(
+    query: Rows,
+    cache: CacheArgs,
+    tiles: tl.tensor,
+    first_blocks: tl.tensor,
+    block_pages: tl.tensor,
+    indices: tl.tensor,
+    offsets: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor | None,
+    partials: Partials,
+    first_token: tl.tensor,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """The grid is (piece, run, KV head). A run leaves one partial result for each tile."""
+    kv_head = tl.program_id(2)
+    block, stop = tl.load(first_blocks + tl.program_id(0)), tl.load(first_blocks + tl.program_id(0) + 1)
+    run = tl.cdiv(stop - block, tl.num_programs(1))
+    block += tl.program_id(1) * run
+    stop = tl.minimum(block + run, stop)
+
+    current = tl.full((), -1, tl.int32)
+    queries, query_factors = tl.zeros((ROWS, HEAD_SIZE), tl.float16), tl.zeros((ROWS,), tl.float32)
+    output, top, totals = _start_softmax(ROWS, HEAD_SIZE)
+    while block < stop:
+        row = offsets + block * tl.num_programs(2) + kv_head
+        first_entry, entry_stop = tl.load(row), tl.load(row + 1)
+        page, first = tl.load(block_pages + block), tl.where(first_entry < entry_stop, 0, PAGE)
+        while first < PAGE:
+            keys, key_factors, values, factors = load_rows(cache, page, kv_head, first, first, HEAD_SIZE, TOKENS, 0)
+            factor_logs, factor_inverses = softmax.log_and_inverse(factors)
+            entry = first_entry
+            while entry < entry_stop:
+                number = tl.load(indices + entry)
+                if number != current:
+                    if current >= 0:
+                        add_to_partial(partials, first_token, read_tile(tiles, current), output, top, totals, GROUP)
+                        tl.debug_barrier()  # the tile's next turn reads what other threads stored
+                    rows = load_queries(query, read_tile(tiles, number), kv_head, GROUP, HEAD_SIZE, ROWS)
+                    queries, query_factors = rotated_operand(rows, cache.smoothing, kv_head, scale)
+                    output, top, totals = _start_softmax(ROWS, HEAD_SIZE)
+                    current = number
+                scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
+                if soft_cap is not None:
+                    scores = softmax.cap_scores(scores, soft_cap)
+                scores += factor_logs[None, :]
+                output, top, totals = add_cached_values(output, top, totals, scores, values, factor_inverses)
+                entry += 1
+            first += TOKENS
+        block += 1
+    if current >= 0:
+        add_to_partial(partials, first_token, read_tile(tiles, current), output, top, totals, GROUP)
+
+
+@triton.jit
+def _start_softmax(ROWS: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top, totals = tl.full((ROWS,), NO_SCORE_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
+    return tl.zeros((ROWS, HEAD_SIZE), tl.float32), top, totals
+
+
+_launch = Relauncher(key_pass_kernel)

@@ -1,0 +1,128 @@
+"""From the pages' scores to a tile's picks, as reference/selection.py makes them, with no sort."""
+
+import triton
+import triton.language as tl
+
+from fp4_backend.kernels.triton.layout import PAGE
+from fp4_backend.kernels.triton.page_budget import KEPT_PAGES, Chooser, read_chooser, voters
+from fp4_backend.kernels.triton.softmax import NO_SCORE_YET
+from fp4_backend.metadata import sparsity
+
+_RANKS = tl.constexpr(sparsity.RANKS)
+_RANKS_PER_DOUBLING = tl.constexpr(sparsity.RANKS_PER_DOUBLING)
+_FEWEST_VOTES = tl.constexpr(2.0**-100)  # far below the lowest rank
+_SCORES_AT_ONCE = tl.constexpr(8192)
+_RANKS_AT_ONCE = tl.constexpr(2048)
+_LATE_PAGES = tl.constexpr(triton.next_power_of_2(sparsity.RECENT_PAGES + 2))  # drafts may cross into a new page
+
+
+@triton.jit(
+    do_not_specialize=["first_tile", "table_stride", "most_pages", "share_parts", "dense_below", "slots"],
+    do_not_specialize_on_alignment=["tiles", "query_offsets", "kv_lens", "page_table"],
+)
+def page_picks_kernel(
+    scores: tl.tensor,
+    tiles: tl.tensor | None,
+    first_tile: tl.tensor,
+    query_offsets: tl.tensor,
+    kv_lens: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    most_pages: tl.tensor,
+    share_parts: tl.tensor,
+    dense_below: tl.tensor,
+    ranks: tl.tensor,
+    picked: tl.tensor,
+    slots: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The grid is (tile, KV head), and `picked` is [tile, KV head, slot].
+
+    A prefill's tile gets the numbers of its old pages, in order, and then -1. A decode, which has
+    no `tiles`, gets a page table of all that it reads.
+    """
+    kv_head, number = tl.program_id(1), first_tile + tl.program_id(0)
+    chooser = read_chooser(tiles, number, query_offsets, kv_lens, most_pages, share_parts, dense_below)
+    if chooser.tokens == 0:
+        return
+    first_page = (tl.program_id(0) * tl.num_programs(1) + kv_head).to(tl.int64) * most_pages
+    ranks += first_page
+    picked += (number * tl.num_programs(1) + kv_head).to(tl.int64) * slots
+    pages = page_table + chooser.request.to(tl.int64) * table_stride
+
+    chooses, lowest, ties_to_skip = chooser.picks < chooser.old, 0, 0
+    if chooses:
+        _rank_pages(ranks, scores + first_page * ROWS, chooser, GROUP, ROWS)
+        tl.debug_barrier()
+        lowest, ties_to_skip = _lowest_picked_rank(ranks, chooser)
+
+    better_before, ties_before = 0, 0
+    for first in range(1, chooser.old + 1, _RANKS_AT_ONCE):
+        page = first + tl.arange(0, _RANKS_AT_ONCE)
+        is_old = page <= chooser.old
+        rank = tl.load(ranks + page, is_old & chooses, 0).to(tl.int32)
+        better, tied = rank > lowest, is_old & (rank == lowest)
+        both = better.to(tl.int32) | tied.to(tl.int32) << 16  # one scan counts the two
+        counts, totals = tl.cumsum(both, 0), tl.sum(both)
+        ties_picked = ties_before + (counts >> 16) - ties_to_skip
+        slot = better_before + (counts & 0xFFFF) + tl.maximum(ties_picked, 0) - 1
+        chosen = better | (tied & (ties_picked > 0))
+        if tiles is None:
+            tl.store(picked + 1 + slot, tl.load(pages + page, chosen), chosen)
+        else:
+            tl.store(picked + slot, page, chosen & (slot < slots))
+        better_before += totals & 0xFFFF
+        ties_before += totals >> 16
+
+    if tiles is None:
+        late = 1 + tl.arange(0, _LATE_PAGES)
+        exists = (chooser.old + late) * PAGE < tl.load(kv_lens + chooser.request)
+        tl.store(picked + chooser.picks + late, tl.load(pages + chooser.old + late, exists), exists)
+        tl.store(picked, tl.load(pages))
+    else:
+        for first in range(chooser.picks, slots, _RANKS_AT_ONCE):
+            unused = first + tl.arange(0, _RANKS_AT_ONCE)
+            tl.store(picked + unused, -1, unused < slots)
+
+
+@triton.jit
+def _rank_pages(ranks: tl.tensor, scores: tl.tensor, chooser: Chooser, GROUP: tl.constexpr, ROWS: tl.constexpr) -> None:
+    PAGES: tl.constexpr = min(_SCORES_AT_ONCE // ROWS, _RANKS_AT_ONCE)
+    full, row = chooser.old + KEPT_PAGES, tl.arange(0, ROWS)
+    votes = voters(chooser, row, GROUP)[1]
+    top, totals = tl.full((ROWS,), NO_SCORE_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
+    for first in range(0, full, PAGES):
+        some = _load_scores(scores, first + tl.arange(0, PAGES), full, votes)
+        new_top = tl.maximum(top, tl.max(some, 0))
+        totals = totals * tl.exp2(top - new_top) + tl.sum(tl.exp2(some - new_top[None, :]), 0)
+        top = new_top
+
+    weights = tl.where(votes, 1 / (totals * tl.sum(votes.to(tl.float32))), 0.0)
+    for first in range(0, full, PAGES):
+        page = first + tl.arange(0, PAGES)
+        shares = tl.sum(tl.exp2(_load_scores(scores, page, full, votes) - top[None, :]) * weights[None, :], 1)
+        rank = tl.log2(tl.maximum(shares, _FEWEST_VOTES)) * _RANKS_PER_DOUBLING + _RANKS
+        tl.store(ranks + page, tl.minimum(tl.maximum(rank, 0.0), _RANKS - 1).to(tl.int32), page < full)
+
+
+@triton.jit
+def _load_scores(scores: tl.tensor, page: tl.tensor, full: tl.tensor, votes: tl.tensor) -> tl.tensor:
+    """Rows that do not vote were never written. They are masked afterwards, so that the load stays wide."""
+    ROWS: tl.constexpr = votes.shape[0]
+    exists = (page < full)[:, None]
+    some = tl.load(scores + page[:, None] * ROWS + tl.arange(0, ROWS)[None, :], exists, 0.0)
+    return tl.where(exists & votes[None, :], some.to(tl.float32), NO_SCORE_YET)
+
+
+@triton.jit
+def _lowest_picked_rank(ranks: tl.tensor, chooser: Chooser) -> tuple[tl.tensor, tl.tensor]:
+    """Also how many pages of that rank go unpicked."""
+    counts = tl.zeros((_RANKS,), tl.int32)
+    for first in range(1, chooser.old + 1, _RANKS_AT_ONCE):
+        page = first + tl.arange(0, _RANKS_AT_ONCE)
+        is_old = page <= chooser.old
+        counts += tl.histogram(tl.load(ranks + page, is_old, 0).to(tl.int32), _RANKS, is_old)
+    skipped = chooser.old - chooser.picks
+    all_skipped = tl.cumsum(counts, 0) <= skipped
+    return tl.sum(all_skipped.to(tl.int32)), skipped - tl.sum(tl.where(all_skipped, counts, 0))

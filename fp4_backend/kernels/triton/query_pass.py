@@ -1,0 +1,176 @@
+"""The sparse prefill's pass over queries. In each round, the pages that any tile picked are unpacked once.
+
+A tile then attends to its own among them. Old pages are whole and precede every query, so nothing is masked.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.cache import PagedCache
+from fp4_backend.device import DeviceInfo
+from fp4_backend.kernels.triton import softmax
+from fp4_backend.kernels.triton.combine import Partials
+from fp4_backend.kernels.triton.launch import Relauncher
+from fp4_backend.kernels.triton.layout import PAGE, CacheArgs, cache_args
+from fp4_backend.kernels.triton.page_budget import read_tile
+from fp4_backend.kernels.triton.rotation import hadamard_signs
+from fp4_backend.kernels.triton.rows import Rows, as_rows
+from fp4_backend.kernels.triton.softmax import NO_SCORE_YET
+from fp4_backend.kernels.triton.sparse_tiles import add_to_partial, load_queries
+from fp4_backend.kernels.triton.unpack import load_rows
+from fp4_backend.kernels.triton.workspace import allocate_workspace, store_rows, unpack_tiling
+from fp4_backend.metadata.block_csr import BlockCsr
+from fp4_backend.metadata.prefill_plan import pages_in
+from fp4_backend.metadata.scoring import Scoring
+from fp4_backend.metadata.sparse_plan import Slice
+from fp4_backend.metadata.sparsity import tile_rows
+from fp4_backend.tuning import prefill_settings, sparse_settings
+
+_SLOTS_AT_ONCE = tl.constexpr(512)
+
+
+def query_pass(
+    query: torch.Tensor,
+    cache: PagedCache,
+    part: Slice,
+    picked: torch.Tensor,
+    csr: BlockCsr,
+    scoring: Scoring,
+    partials: Partials,
+    device: DeviceInfo,
+) -> None:
+    blocks, kv_heads, head_size = part.block_pages.shape[0], cache.kv_heads, cache.head_size
+    rounds = -(-blocks // max(pages_in(sparse_settings().round_bytes, head_size) // kv_heads, 1))
+    round_blocks = -(-blocks // rounds)
+    workspace = allocate_workspace(round_blocks * kv_heads, query)
+    tokens, programs, registers = unpack_tiling(head_size)
+    settings = prefill_settings(device, head_size, tuned=False)
+    for first in range(0, blocks, round_blocks):
+        count = min(round_blocks, blocks - first)
+        _unpack(
+            (min(count * kv_heads, programs * device.multiprocessors),),
+            query.device,
+            workspace,
+            cache_args(cache),
+            csr.offsets,
+            part.block_pages,
+            first,
+            count,
+            KV_HEADS=kv_heads,
+            HEAD_SIZE=head_size,
+            TOKENS=tokens,
+            num_warps=4,
+            maxnreg=registers,
+        )
+        _attend(
+            (picked.shape[0], partials.log_sums.shape[2], kv_heads),
+            query.device,
+            as_rows(query),
+            workspace,
+            part.tiles,
+            picked,
+            picked.shape[2],
+            first,
+            count,
+            scoring.base_2_scale,
+            scoring.base_2_soft_cap,
+            partials,
+            part.tokens.start,
+            GROUP=query.shape[1] // kv_heads,
+            HEAD_SIZE=head_size,
+            ROWS=tile_rows(head_size),
+            TOKENS=settings.tile_tokens,
+            num_warps=settings.warps,
+            num_stages=settings.stages,
+        )
+
+
+@triton.jit(do_not_specialize=["first_block", "blocks"], do_not_specialize_on_alignment=["offsets", "block_pages"])
+def unpack_picked_kernel(
+    workspace: tl.tensor,
+    cache: CacheArgs,
+    offsets: tl.tensor,
+    block_pages: tl.tensor,
+    first_block: tl.tensor,
+    blocks: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """The workspace's pages are [KV head, block of the round]. Those of the CSR's empty rows stay unwritten."""
+    signs = hadamard_signs(min(HEAD_SIZE, 128))
+    place = tl.program_id(0)
+    while place < blocks * KV_HEADS:
+        kv_head, block = place // blocks, first_block + place % blocks
+        row = offsets + block * KV_HEADS + kv_head
+        page, first = tl.load(block_pages + block), place * 0
+        stop = tl.where(tl.load(row) < tl.load(row + 1), PAGE, 0)
+        while first < stop:
+            rows = load_rows(cache, page, kv_head, first, first, HEAD_SIZE, TOKENS, 0)
+            store_rows(workspace, place * PAGE + first, rows, signs, cache.smoothing, kv_head)
+            first += TOKENS
+        place += tl.num_programs(0)
+
+
+@triton.jit(
+    do_not_specialize=["slots", "first_block", "blocks", "first_token"], do_not_specialize_on_alignment=["tiles"]
+)
+def query_pass_kernel(
+    query: Rows,
+    workspace: tl.tensor,
+    tiles: tl.tensor,
+    picked: tl.tensor,
+    slots: tl.tensor,
+    first_block: tl.tensor,
+    blocks: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor | None,
+    partials: Partials,
+    first_token: tl.tensor,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """The grid is (tile, split, KV head), so that programs which run together share their pages in L2."""
+    tile, kv_head = read_tile(tiles, tl.program_id(0)), tl.program_id(2)
+    picked += (tl.program_id(0) * tl.num_programs(2) + kv_head).to(tl.int64) * slots
+    first_page = first_block - tile.first_block  # of the round, within the request
+    start, stop = _slots_between(picked, slots, first_page, first_page + blocks)
+    share = tl.cdiv(stop - start, tl.num_programs(1))
+    start += tl.program_id(1) * share
+    stop = tl.minimum(start + share, stop)
+    if start >= stop:
+        return
+
+    queries = load_queries(query, tile, kv_head, GROUP, HEAD_SIZE, ROWS)
+    output = tl.zeros((ROWS, HEAD_SIZE), tl.float32)
+    top, totals = tl.full((ROWS,), NO_SCORE_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
+    unit = scale if soft_cap is None else 1.0
+    within = tl.arange(0, TOKENS)[:, None] * (2 * HEAD_SIZE) + tl.arange(0, HEAD_SIZE)[None, :]
+    for first in range(start * PAGE, stop * PAGE, TOKENS):  # counted through the picked pages
+        slot = first // PAGE
+        place = kv_head * blocks + tl.load(picked + slot) - first_page
+        keys = workspace + ((place - slot) * PAGE + first).to(tl.int64) * (2 * HEAD_SIZE) + within
+        scores = softmax.product(queries, tl.load(keys).T, None)
+        if soft_cap is not None:
+            scores = softmax.cap_scores(scores * scale, soft_cap)
+        output, top, totals = softmax.add_values(output, top, totals, scores, tl.load(keys + HEAD_SIZE), unit)
+    add_to_partial(partials, first_token, tile, output, top * unit, totals, GROUP)
+
+
+@triton.jit
+def _slots_between(
+    picked: tl.tensor, slots: tl.tensor, first_page: tl.tensor, stop_page: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    start, stop = 0, 0
+    for first in range(0, slots, _SLOTS_AT_ONCE):
+        slot = first + tl.arange(0, _SLOTS_AT_ONCE)
+        page = tl.load(picked + slot, slot < slots, -1)
+        start += tl.sum(((page >= 0) & (page < first_page)).to(tl.int32))
+        stop += tl.sum(((page >= 0) & (page < stop_page)).to(tl.int32))
+    return start, stop
+
+
+_unpack, _attend = Relauncher(unpack_picked_kernel), Relauncher(query_pass_kernel)
