@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fp4_backend.cli import arguments as kinds
-from fp4_backend.evals.gates import GATES, check_applicable, judge
+from fp4_backend.config import Options
+from fp4_backend.evals.gates import GATES, PAGES_READ_GATE, check_applicable, judge
 from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Sizes
 
 GATE_FAILED = 3  # 1 is an error, and 2 a malformed argument
@@ -29,6 +30,9 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--no-prefill", action="store_true", help="decode the look-up's contexts too; slower, and stricter"
     )
+    parser.add_argument(
+        "--no-look-alikes", action="store_true", help="leave out the look-up's distractors; easier, for small models"
+    )
     parser.add_argument("--parallel", action="store_true", help="run the engines together, with 4 GiB of cache each")
 
     rows = parser.add_argument_group("caches to compare (each flag may repeat, and adds a row)")
@@ -42,6 +46,7 @@ def add_command(commands: Any) -> None:
         ("samples", kinds.positive, "samples of prose"),
         ("length", kinds.token_count, "tokens in each"),
         ("lookup_samples", kinds.positive, "look-up documents of each length"),
+        ("lookup_keys", kinds.positive, "codes asked for in each, at most"),
         ("problems", kinds.positive, "GSM8K problems"),
         ("shots", kinds.whole, "worked examples before each"),
         ("max_tokens", kinds.positive, "tokens in an answer"),
@@ -74,6 +79,8 @@ def _run(arguments: argparse.Namespace) -> int:
     check_applicable(limits, arguments.tasks or TASKS)
     if arguments.gsm8k and "gsm8k" not in (arguments.tasks or TASKS):
         raise ValueError("--gsm8k would go unused; add gsm8k to --tasks")
+    if PAGES_READ_GATE in limits and all(Options.parse(row).sparse_share == "off" for row in arguments.variants):
+        raise ValueError(f"{PAGES_READ_GATE} has nothing to judge; add --preset sparse")
     sources = {Path(source).expanduser().resolve() for source in (arguments.text, arguments.gsm8k) if source}
     if arguments.json and arguments.json.resolve() in sources:
         raise ValueError(f"--json would overwrite the input {str(arguments.json)!r}; choose another path")
@@ -93,6 +100,7 @@ def _run(arguments: argparse.Namespace) -> int:
             peers=arguments.peer,
             engine_arguments=arguments.engine_args,
             parallel=arguments.parallel,
+            look_alikes=not arguments.no_look_alikes,
         )
     )
     verdicts = judge(limits, evaluation)

@@ -31,6 +31,7 @@ class Settings:
     peers: Sequence[str] = ()
     engine_arguments: Mapping[str, Any] = field(default_factory=dict)
     parallel: bool = False
+    look_alikes: bool = True
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Evaluation:
     @property
     def ours(self) -> list[str]:
         return [label for label, cache in self.caches.items() if cache["options"]]
+
+    @property
+    def sparse(self) -> list[str]:
+        return [label for label in self.ours if self.caches[label]["options"].get("sparse_share", "off") != "off"]
 
 
 def evaluate(settings: Settings) -> Evaluation:
@@ -90,11 +95,13 @@ def evaluate(settings: Settings) -> Evaluation:
         "top_tokens": replay.TOP_TOKENS,
         "engine_arguments": local.without_secrets(users),
     }
-    described = {
-        label: {**asdict(cache), "backend": "+".join(runs[label].backends), "smoothing": runs[label].smoothing}
-        for label, cache in caches.items()
-    }
+    described = {label: _describe(cache, runs[label]) for label, cache in caches.items()}
     return Evaluation(settings.model, setup, described, results, skipped)
+
+
+def _describe(cache: Cache, run: replay.EngineRun) -> dict[str, Any]:
+    observed = {"backend": "+".join(run.backends), "smoothing": run.smoothing, "pages_read": run.pages_read}
+    return asdict(cache) | observed
 
 
 def _engine_arguments(settings: Settings, cache: Cache, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -125,4 +132,13 @@ def _make_task(
     if min(lengths) < haystack.MIN_LENGTH:
         raise ValueError(f"a look-up needs at least {haystack.MIN_LENGTH} tokens; raise the length, or change --tasks")
     tokens = samples.tokenize(model, prose, sizes.lookup_samples * max(lengths))
-    return lookup.Lookup(model, tokens, lengths, sizes.lookup_samples, settings.seed, prefill=settings.prefill)
+    return lookup.Lookup(
+        model,
+        tokens,
+        lengths,
+        sizes.lookup_samples,
+        settings.seed,
+        prefill=settings.prefill,
+        most_keys=sizes.lookup_keys,
+        look_alikes=settings.look_alikes,
+    )

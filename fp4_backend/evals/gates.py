@@ -4,8 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fp4_backend.evals.settings import TASKS
+
 if TYPE_CHECKING:
     from fp4_backend.evals.evaluation import Evaluation
+
+PAGES_READ_GATE = "--max-pages-read"
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ GATES = {
         "same_top_token", ("perplexity",), "top-token agreement on prose", is_share=True, is_floor=True
     ),
     "--max-score-drop": Gate("score_change", ("lookup", "gsm8k"), "fall in a task's score", is_share=True, sign=-1),
+    PAGES_READ_GATE: Gate("pages_read", TASKS, "cached pages that a sparse row reads, in each phase", is_share=True),
 }
 
 
@@ -35,7 +40,7 @@ class Verdict:
     gate: str
     limit: float
     cache: str
-    task: str | None  # None: no task gave evidence, which fails
+    task: str | None  # or a phase. None: no task gave evidence, which fails
     value: float | None
     passed: bool
 
@@ -50,6 +55,9 @@ def judge(limits: Mapping[str, float], evaluation: "Evaluation") -> list[Verdict
     """Each limit against each FP4_STREAM row's measured value. A NaN fails."""
     verdicts = []
     for flag, limit in limits.items():
+        if flag == PAGES_READ_GATE:
+            verdicts += _judge_pages_read(limit, evaluation)
+            continue
         gate = GATES[flag]
         tasks = {name: task for name, task in evaluation.tasks.items() if name in gate.tasks}
         if gate.metric == "score_change":
@@ -62,4 +70,13 @@ def judge(limits: Mapping[str, float], evaluation: "Evaluation") -> list[Verdict
                 verdicts.append(
                     Verdict(flag, limit, cache, name, value, value >= limit if gate.is_floor else value <= limit)
                 )
+    return verdicts
+
+
+def _judge_pages_read(limit: float, evaluation: "Evaluation") -> list[Verdict]:
+    verdicts = []
+    for cache in evaluation.sparse or evaluation.ours:
+        shares = evaluation.caches[cache]["pages_read"]
+        judged = [Verdict(PAGES_READ_GATE, limit, cache, phase, read, read <= limit) for phase, read in shares.items()]
+        verdicts += judged or [Verdict(PAGES_READ_GATE, limit, cache, None, None, passed=False)]
     return verdicts

@@ -6,9 +6,9 @@ from itertools import product
 from typing import Any
 
 from fp4_backend.config import RING_DEPTHS
+from fp4_backend.evals.settings import MAX_LOOKUP_KEYS
 
 MIN_LENGTH = 256
-_MAX_KEYS = 16
 _TOKENS_PER_KEY = 80
 _GAP = RING_DEPTHS[-1]  # prose before the questions, so that no code is still in the ring
 _ADJECTIVES = "red green blue black white silver golden quiet hidden ancient northern little".split()  # noqa: SIM905
@@ -34,15 +34,25 @@ class _Fact:
     answer: list[int]  # the indices of the tokens that spell the code
 
 
-def make_haystack(tokenizer: Any, opening: list[int], prose: list[int], length: int, rng: random.Random) -> Haystack:
-    """Exactly `length` tokens, starting with `opening`. Every key has a distractor that shares its noun."""
-    count = min(_MAX_KEYS, length // _TOKENS_PER_KEY)
+def make_haystack(
+    tokenizer: Any,
+    opening: list[int],
+    prose: list[int],
+    length: int,
+    rng: random.Random,
+    *,
+    most_keys: int = MAX_LOOKUP_KEYS,
+    look_alikes: bool = True,
+) -> Haystack:
+    """Exactly `length` tokens, starting with `opening`. A key's look-alike is a distractor that shares its noun."""
+    count = min(most_keys, length // _TOKENS_PER_KEY)
     pairs = list(product(_NOUNS, zip(_ADJECTIVES[::2], _ADJECTIVES[1::2], strict=True)))
     keys, distractors = [], []
     for noun, adjectives in rng.sample(pairs, count):
         key, distractor = (_make_fact(tokenizer, f"{adjective} {noun}", rng) for adjective in rng.sample(adjectives, 2))
         keys.append(key)
-        distractors.append(distractor)
+        if look_alikes:
+            distractors.append(distractor)
 
     room = length - len(opening) - _GAP - sum(len(fact.tokens) for fact in 2 * keys + distractors)
     if room < 0:

@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from fp4_backend.evals.figures import Drift, Figures, TaskResult, drift_figures, joined, measure_drift, score_figures
 from fp4_backend.evals.haystack import make_haystack
+from fp4_backend.evals.settings import MAX_LOOKUP_KEYS
 from fp4_backend.integrations.vllm.local import ModelFacts
 from fp4_backend.integrations.vllm.replay import Predictions, Replay
 
@@ -20,11 +22,21 @@ class Lookup:
     """
 
     def __init__(
-        self, model: ModelFacts, prose: list[int], lengths: Sequence[int], samples: int, seed: int, *, prefill: bool
+        self,
+        model: ModelFacts,
+        prose: list[int],
+        lengths: Sequence[int],
+        samples: int,
+        seed: int,
+        *,
+        prefill: bool,
+        most_keys: int = MAX_LOOKUP_KEYS,
+        look_alikes: bool = True,
     ) -> None:
-        self.lengths, self.prefill = sorted(set(lengths)), prefill
+        self.lengths, self.prefill, self.look_alikes = sorted(set(lengths)), prefill, look_alikes
+        make = partial(make_haystack, model.tokenizer, most_keys=most_keys, look_alikes=look_alikes)
         self.haystacks = [
-            make_haystack(model.tokenizer, model.opening(), prose, length, random.Random(f"{seed} {length} {sample}"))
+            make(model.opening(), prose, length, random.Random(f"{seed} {length} {sample}"))
             for length in self.lengths
             for sample in range(samples)
         ]
@@ -52,13 +64,15 @@ class Lookup:
         }
         questions = sum(len(haystack.questions) for haystack in self.haystacks)
         lengths = ", ".join(map(str, self.lengths))
+        kind = "" if self.look_alikes else ", without look-alikes"
         return TaskResult(
-            f"Look-up: {questions} questions in {len(self.haystacks)} documents of {lengths} tokens",
+            f"Look-up: {questions} questions in {len(self.haystacks)} documents of {lengths} tokens{kind}",
             {
                 "questions": questions,
                 "documents": len(self.haystacks),
                 "lengths": self.lengths,
                 "prefill": self.prefill,
+                "look_alikes": self.look_alikes,
             },
             figures(),
             {axis: {name: part for name, part in bins.items() if part} for axis, bins in breakdowns.items()},

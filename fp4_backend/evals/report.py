@@ -45,7 +45,8 @@ def render(evaluation: Evaluation, verdicts: Sequence[Verdict]) -> str:
     lines = [f"{printable(evaluation.model)} in {setup['dtype']} on {setup['device']}"]
     for label, cache in evaluation.caches.items():
         smoothing = f", smoothing: {' and '.join(cache['smoothing'])}" if cache["smoothing"] else ""
-        lines.append(f"  {label}: {cache['backend']}{smoothing}")
+        shares = " and ".join(f"{share:.1%} in {phase}" for phase, share in cache.get("pages_read", {}).items())
+        lines.append(f"  {label}: {cache['backend']}{smoothing}{shares and f', pages read: {shares}'}")
     lines.append(f"Changes are from {next(iter(evaluation.caches))}. Brackets hold {CONFIDENCE:.0%} intervals.")
     parts = ["\n".join(lines), *map(_render_task, evaluation.tasks.values())]
     parts += ["\n".join(extra) for extra in (_notes(evaluation), [*map(_render_verdict, verdicts)]) if extra]
@@ -96,6 +97,9 @@ def _notes(evaluation: Evaluation) -> list[str]:
             "This model's Q and K weights could not be read, so its keys were not smoothed. "
             """Run `fp4-backend calibrate MODEL`, then pass --options '{"smoothing": "FILE"}'."""
         )
+    for label in evaluation.sparse:
+        if min(evaluation.caches[label]["pages_read"].values(), default=1) == 1:
+            notes.append(f"{label} skipped no page, so its figures say nothing of sparsity. Use longer contexts.")
     if "perplexity" in evaluation.tasks and evaluation.tasks["perplexity"].size["length"] < _SHORT_SAMPLE:
         notes.append(f"Samples below {_SHORT_SAMPLE} tokens flatter FP4_STREAM, whose latest tokens are finer.")
     return notes

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 TASKS = ("perplexity", "lookup", "gsm8k")
 MIN_SAMPLE_LENGTH = 80  # with fewer tokens, nearly all would be read through the ring
+MAX_LOOKUP_KEYS = 16
 _LEAST_HALVED_LENGTH = 512
 
 
@@ -19,6 +20,7 @@ class Sizes:
     shots: int = 4
     max_length: int = 0  # by default, the model's limit
     lookup_lengths: Sequence[int] = ()  # by default, the limit and its halves
+    lookup_keys: int = MAX_LOOKUP_KEYS
 
     def fitted(self, given: Mapping[str, Any], model_limit: int) -> Self:
         """With the user's sizes, which must fit, and the other lengths cut to the limit."""
@@ -35,6 +37,8 @@ class Sizes:
         sizes = replace(self, **(fitted | dict(given)))
         if sizes.length < MIN_SAMPLE_LENGTH:
             raise ValueError(f"samples need at least {MIN_SAMPLE_LENGTH} tokens to test the cache; raise --length")
+        if sizes.lookup_keys > MAX_LOOKUP_KEYS:
+            raise ValueError(f"a document holds at most {MAX_LOOKUP_KEYS} keys; lower --lookup-keys")
         return sizes
 
 

@@ -26,3 +26,6 @@ class PageTally:
         for phase, span in zip(PHASES, (batch.long, batch.short), strict=True):
             self.cached[phase] += int((queries * full)[span.requests].sum())
             self.read[phase] += int((queries * (full - old + picks))[span.requests].sum())
+
+    def shares(self) -> dict[str, float]:
+        return {phase: self.read[phase] / pages for phase, pages in self.cached.items() if pages}

@@ -49,7 +49,16 @@ def test_a_haystack_asks_for_codes_that_it_gave_once_and_far_back(model, length,
         assert decode(haystack.tokens[start : start + 16]).startswith(f"\nThe code of the {adjective} {noun} is")
 
 
+def test_a_plain_haystack_has_only_the_codes_that_it_asks_for(model):
+    lookup = Lookup(model, model.encode(filler(20)), [1024], 1, 0, prefill=True, most_keys=2, look_alikes=False)
+    (haystack,) = lookup.haystacks
+    facts = re.findall(r"The code of the .*? is \d{5}", model.tokenizer.decode(haystack.tokens))
+    assert (len(haystack.tokens), len(facts), set(facts[:2])) == (1024, 4, set(facts[2:]))
+
+
 def test_sizes_fit_the_model():
+    with pytest.raises(ValueError, match="at most 16 keys"):
+        GPU_SIZES.fitted({"lookup_keys": 17}, 1024)
     sizes = GPU_SIZES.fitted({}, 1024)
     assert (sizes.length, sizes.lookup_lengths) == (1024, [512, 1024])
     assert GPU_SIZES.fitted({}, 131072).lookup_lengths == [16384, 32768, 65536, 131072]
@@ -106,7 +115,8 @@ def evaluation(model):
         "lookup": lookup.summarize(found),
         "gsm8k": arithmetic.summarize({"bf16": ["1", "2", *"0" * 8], "fp8": ["1"] * 10, OURS: [""] * 10}),
     }
-    caches = {label: {"backend": "B", "smoothing": [], "options": label == OURS} for label in margins}
+    caches = {label: {"backend": "B", "smoothing": [], "options": None, "pages_read": {}} for label in margins}
+    caches[OURS]["options"] = {"sparse_share": "off"}
     return Evaluation("a\nmodel", {"dtype": "bfloat16", "device": "CPU"}, caches, tasks, {})
 
 
@@ -139,6 +149,23 @@ def test_gates_judge_our_rows_on_the_tasks_that_are_evidence(evaluation):
     ]
     (verdict,) = gates.judge({"--max-score-drop": 0.9}, replace(evaluation, tasks={"gsm8k": evaluation.tasks["gsm8k"]}))
     assert (verdict.task, verdict.passed) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("read", "passed", "line"),
+    [
+        ({"prefill": 0.4, "decode": 0.2}, [True, True], "pages read: 40.0% in prefill and 20.0% in decode"),
+        ({"prefill": 1, "decode": 0.2}, [False, True], "FAILED --max-pages-read 50.00%"),
+        ({"decode": 1}, [False], "skipped no page, so its figures say nothing of sparsity"),
+        ({}, [False], "skipped no page"),
+    ],
+)
+def test_a_sparse_row_shows_and_is_judged_by_the_pages_that_it_read(evaluation, read, passed, line):
+    row = evaluation.caches[OURS] | {"options": {"sparse_share": 0.2}, "pages_read": read}
+    sparse = replace(evaluation, caches=evaluation.caches | {"sparse": row})
+    verdicts = gates.judge({"--max-pages-read": 0.5}, sparse)
+    assert [verdict.passed for verdict in verdicts] == passed
+    assert line in report.render(sparse, verdicts)
 
 
 def test_nan_predictions_fail_the_gates_and_leave_valid_json(evaluation, tmp_path):

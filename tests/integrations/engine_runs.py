@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 from vllm import LLM, SamplingParams
 
-from tests.models import HAS_GPU, MODEL, buried_fact
+from tests.models import HAS_GPU, MODEL, buried_fact, filler
 
 SHARE_THE_GPU = {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.05} if HAS_GPU else {}
 CODES = (48213, 90577, 31864)
 TINY_PROMPTS = [list(range(5, 155)), list(range(200, 130, -1))]
+LONG_TINY_PROMPTS = [[5 + token * token % 241 for token in range(400)]]
 
 
 def start(model, **settings):
@@ -83,6 +84,16 @@ class CacheProbe:
         sizes = [max(event.cpu_memory_usage, event.device_memory_usage) for event in run.events()]
         return {"profiled_bytes": max(sizes), "workspace_bytes": impl.workspace_bytes()}
 
+    def start_tally(self):
+        from fp4_backend.integrations.vllm.replay import _start_tally
+
+        _start_tally(self)
+
+    def report_tally(self):
+        from fp4_backend.integrations.vllm.replay import _read_tally
+
+        return {"pages_read": _read_tally(self)}
+
     def report_ring_hits(self):
         return self.ring_hits
 
@@ -108,11 +119,26 @@ def real_model():
     }
 
 
-def tiny_model(folder):
-    options = {"fp4_backend": {"kernels": "auto" if HAS_GPU else "triton"}}
+def sparse_model():
+    options = {"fp4_backend": {"preset": "sparse", "sparse_share": 0.35, "dense_below": 512}}
+    llm = start(MODEL, max_num_batched_tokens=256, additional_config=options, **PROBE)
+    llm.collective_rpc("start_tally")
+    prompt, greedy = f"{filler(40, seed=1)} {buried_fact(CODES[0], 90)}", SamplingParams(temperature=0, max_tokens=6)
+    fresh, again = (llm.generate(prompt, greedy)[0] for _ in range(2))
+    return {
+        "answers": [fresh.outputs[0].text, again.outputs[0].text],
+        "cached": again.num_cached_tokens,
+        **llm.collective_rpc("report_tally")[0],
+        **llm.collective_rpc("probe_cache")[0],
+    }
+
+
+def tiny_model(folder, every_page=""):
+    sparsity = {"sparse_share": 1, "dense_below": 0} if every_page else {}
+    options = {"fp4_backend": {"kernels": "auto" if HAS_GPU else "triton", **sparsity}}
     settings = {"block_size": 128, "max_num_batched_tokens": 100, "additional_config": options, **PROBE}
     llm = start(folder, skip_tokenizer_init=True, **settings)
-    prompts = [{"prompt_token_ids": prompt} for prompt in TINY_PROMPTS]
+    prompts = [{"prompt_token_ids": prompt} for prompt in (LONG_TINY_PROMPTS if every_page else TINY_PROMPTS)]
     llm.collective_rpc("count_prefills")
     outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=4, logprobs=20, ignore_eos=True))
     return {

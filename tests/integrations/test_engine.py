@@ -10,7 +10,7 @@ import torch
 from transformers import Gemma2Config, Gemma2ForCausalLM
 
 from fp4_backend.device import KernelChoice, choose_kernels, describe
-from tests.integrations.engine_runs import CODES, TINY_PROMPTS
+from tests.integrations.engine_runs import CODES, LONG_TINY_PROMPTS, TINY_PROMPTS
 from tests.models import HAS_GPU, engine_environment
 
 pytestmark = pytest.mark.engine
@@ -61,7 +61,18 @@ def test_seeded_sampling_repeats(real_model):
     assert first == second != ""
 
 
-def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_path):
+def test_the_sparse_preset_finds_a_fact_in_an_old_page_also_after_a_prefix_hit(tmp_path):
+    report = run_session(tmp_path, "sparse_model")
+    assert report["answers"] == [f" {CODES[0]}"] * 2
+    assert report["cached"] > 1000
+    assert report["pages_read"]["decode"] < 0.42
+    assert report["pages_read"]["prefill"] < 0.6
+    assert report["cache"] == ["torch.uint8", 3, 64, 89]
+    assert "reads 35% of a request's pages, from 512 cached tokens on" in report["log"]
+
+
+@pytest.mark.parametrize("every_page", ["", "selected"])
+def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_path, every_page):
     sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 512}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "query_pre_attn_scalar": 64}
     features = {"sliding_window": 40, "attn_logit_softcapping": 2.0, "initializer_range": 0.1}
@@ -69,7 +80,7 @@ def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_
     model = Gemma2ForCausalLM(config).eval()
     model.save_pretrained(tmp_path / "model")
 
-    report = run_session(tmp_path, "tiny_model", str(tmp_path / "model"))
+    report = run_session(tmp_path, "tiny_model", str(tmp_path / "model"), every_page)
     choice = choose_kernels(describe(torch.device("cuda")), 64) if HAS_GPU else KernelChoice("triton", "triton")
     assert f"{choice.decode} decode, {choice.prefill} prefill" in report["log"]
     assert (report["rings"], report["ring_entries"]) == (2, [32, 32])
@@ -78,8 +89,8 @@ def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_
 
     @torch.no_grad()
     def mean_error():
-        errors = []
-        for prompt, tokens, steps in zip(TINY_PROMPTS, report["tokens"], report["logprobs"], strict=True):
+        errors, prompts = [], LONG_TINY_PROMPTS if every_page else TINY_PROMPTS
+        for prompt, tokens, steps in zip(prompts, report["tokens"], report["logprobs"], strict=True):
             expected = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
             for step, row in zip(steps, expected, strict=True):
                 errors += [abs(logprob - row[int(token)].item()) for token, logprob in step.items()]

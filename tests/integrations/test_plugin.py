@@ -40,7 +40,7 @@ def test_every_borrowed_name_is_where_we_expect_it(name):
 
 
 def test_everything_that_the_backend_overrides_still_exists():
-    ours = {name for name in vars(Fp4StreamBackend) if not name.startswith("_")}
+    ours = {name for name in vars(Fp4StreamBackend) if not name.startswith("_")} - {"has_summaries", "with_summaries"}
     assert ours <= set(dir(names.AttentionBackend))
     assert hasattr(names.AttentionMetadataBuilder, "_cudagraph_support")
     theirs = list(inspect.signature(names.AttentionImpl.__init__).parameters)
@@ -149,3 +149,14 @@ def test_a_cache_type_that_the_checkpoint_chose_gives_way_to_fp4():
 @pytest.mark.parametrize(("drafts", "ring_tokens"), [(0, 32), (16, 32), (17, 64)])
 def test_the_ring_deepens_for_many_drafts(drafts, ring_tokens):
     assert support.engine_options(engine_config(drafts=drafts)).ring_tokens == ring_tokens
+
+
+def test_sparse_attention_refuses_more_drafts_and_larger_groups_than_its_kernels_take():
+    config = engine_config(drafts=7)
+    config.additional_config = {"fp4_backend": {"preset": "sparse"}}
+    support.check_engine(config)
+    config.num_speculative_tokens = 8
+    with pytest.raises(ValueError, match="sparse attention with 8 speculative tokens; use at most 7"):
+        support.check_engine(config)
+    with pytest.raises(ValueError, match="more than 64 query heads on one KV head; use the default preset"):
+        support.check_sparse_layer(71, 1)

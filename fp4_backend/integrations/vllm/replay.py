@@ -7,7 +7,7 @@ the engine decodes, and vLLM's trace replay makes it emit the text's tokens inst
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from tqdm import tqdm
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.local import explained, our_layers
+from fp4_backend.metadata.tally import PageTally
 
 TOP_TOKENS = 256
 # What replaying needs of an engine.
@@ -84,6 +85,7 @@ class EngineRun:
     answers: list[Any]  # Predictions for a Replay, and text for a Completion
     backends: list[str]
     smoothing: list[str]  # where the FP4_STREAM layers took their scales from
+    pages_read: dict[str, float] = field(default_factory=dict)  # by phase: the share that sparse layers read
 
 
 def run_engine(label: str, arguments: dict[str, Any], requests: Sequence[Request], line: int = 0) -> EngineRun:
@@ -97,12 +99,14 @@ def run_engine(label: str, arguments: dict[str, Any], requests: Sequence[Request
             backends, smoothing = (
                 set().union(*part) for part in zip(*llm.collective_rpc(_describe_layers), strict=True)
             )
+            llm.collective_rpc(_start_tally)
             steps, interval = sum(request.steps for request in requests), 0.2 if sys.stderr.isatty() else 15
             with tqdm(desc=label, total=steps, unit=" tokens", position=line, mininterval=interval) as progress:
                 answers = answer_all(llm.llm_engine, requests, progress.update)
+            pages_read = llm.collective_rpc(_read_tally)[0]
         finally:
             llm.llm_engine.engine_core.shutdown()
-    return EngineRun(answers, sorted(backends), sorted(smoothing))
+    return EngineRun(answers, sorted(backends), sorted(smoothing), pages_read)
 
 
 def answer_all(engine: Any, requests: Sequence[Request], advance: Callable[[int], object]) -> list[Any]:
@@ -181,3 +185,13 @@ def _describe_layers(worker: Any) -> tuple[list[str], list[str]]:
     layers = worker.vllm_config.compilation_config.static_forward_context.values()
     backends = [layer.attn_backend.get_name() for layer in layers if hasattr(layer, "attn_backend")]
     return backends, [impl.smoothing.source for impl in our_layers(worker).values()]
+
+
+def _start_tally(worker: Any) -> None:
+    tally = PageTally()
+    for impl in our_layers(worker).values():
+        impl.tally = tally
+
+
+def _read_tally(worker: Any) -> dict[str, float]:
+    return next((impl.tally.shares() for impl in our_layers(worker).values()), {})
