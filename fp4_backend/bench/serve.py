@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from fp4_backend.bench.shapes import TIMED_STEPS, EngineShape
 from fp4_backend.config import OPTIONS_KEY, Options
 from fp4_backend.integrations.vllm import local, names
 from fp4_backend.integrations.vllm.processes import run_in_processes
+from fp4_backend.smoothing.calibration import Calibration
 
 _ROOM_TO_GENERATE = 4096  # while other requests prefill
 _LENGTH_STEP = 256  # whole blocks, so that vLLM reports all of its cache
@@ -37,10 +38,11 @@ class ServeSettings:
     cache_bytes: int | None = None
     steps: int = TIMED_STEPS
     engine_arguments: Mapping[str, Any] = field(default_factory=dict)
+    variants: Mapping[str, Options] = field(default_factory=dict)  # further engines of ours, by label
 
 
 def bench_serve(settings: ServeSettings) -> Iterator[tuple[str, EngineResult]]:
-    """Each engine's result as it ends. Ours goes first, and only its failure ends the run."""
+    """Each engine's result as it ends. Ours go first, and only the failure of the plain one ends the run."""
     backends = _check(settings)
     model, shapes = settings.model or DEFAULT_MODEL, list(dict.fromkeys(settings.shapes))
     memory = local.prepare(model, "MODEL")
@@ -53,7 +55,8 @@ def bench_serve(settings: ServeSettings) -> Iterator[tuple[str, EngineResult]]:
         defaults["skip_tokenizer_init"] = not config.is_multimodal_model
         if settings.cache_bytes:
             defaults |= memory | {"kv_cache_memory_bytes": settings.cache_bytes}
-        for label in backends:
+        ours = [label for label in backends if label == OURS]
+        for label in dict.fromkeys([*ours, *settings.variants, *backends]):
             arguments = _arguments(settings, defaults, location, label)
             if label == BF16:  # a checkpoint can turn "auto" into FP8
                 arguments["kv_cache_dtype"] = str(config.dtype).removeprefix("torch.")
@@ -91,8 +94,16 @@ def _check(settings: ServeSettings) -> list[str]:
     _arguments(settings, {}, "", OURS)
     if settings.cache_bytes and "kv_cache_memory_bytes" in users:
         raise ValueError("--cache-memory sets kv_cache_memory_bytes; leave it out of --engine-args")
-    if isinstance(extra := users.get("additional_config"), Mapping):
+    extra = users.get("additional_config", {})
+    if settings.variants and (not isinstance(extra, Mapping) or OPTIONS_KEY in extra):
+        raise ValueError(
+            f"--preset and --options set {OPTIONS_KEY} in additional_config; leave it out of --engine-args"
+        )
+    if isinstance(extra, Mapping):
         Options.parse(extra.get(OPTIONS_KEY, {}))
+    for options in settings.variants.values():
+        if options.calibration_file:
+            Calibration.load(options.calibration_file)
     if local.uses_gpu():
         return [label for label in BACKENDS if label in (settings.backends or DEFAULT_BACKENDS)]
     if settings.model is None:
@@ -104,8 +115,11 @@ def _check(settings: ServeSettings) -> list[str]:
 
 
 def _arguments(settings: ServeSettings, defaults: dict[str, Any], location: str, label: str) -> dict[str, Any]:
-    reserved = {"model": location, **_RESERVED, **BACKENDS[label]}
-    if label != OURS and not local.uses_gpu():
+    backend = label
+    if options := settings.variants.get(label):
+        backend, defaults = OURS, defaults | {"additional_config": {OPTIONS_KEY: asdict(options)}}
+    reserved = {"model": location, **_RESERVED, **BACKENDS[backend]}
+    if backend != OURS and not local.uses_gpu():
         reserved["attention_backend"] = names.CPU_BACKEND
     return local.merge_arguments(defaults, dict(settings.engine_arguments), reserved)
 

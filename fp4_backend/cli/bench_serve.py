@@ -1,6 +1,7 @@
 """`fp4-backend bench serve`."""
 
 import argparse
+from dataclasses import asdict
 from typing import Any
 
 from fp4_backend.bench.backends import BACKENDS, DEFAULT_BACKENDS, OURS
@@ -43,6 +44,10 @@ def add_command(benchmarks: Any) -> None:
     )
     kinds.add_engine_flag(parser)
     kinds.add_report_flag(parser)
+    rows = parser.add_argument_group("further engines of FP4_STREAM (each flag may repeat, and adds a row)")
+    variants: dict[str, Any] = {"action": "append", "dest": "variants", "default": []}
+    rows.add_argument("--preset", type=lambda name: {"preset": name}, metavar="NAME", help="or a TOML file", **variants)
+    rows.add_argument("--options", type=kinds.json_object, metavar="JSON", help="FP4_STREAM's options", **variants)
     parser.set_defaults(run=_run)
 
 
@@ -50,9 +55,11 @@ def _run(arguments: argparse.Namespace) -> int:
     from fp4_backend.bench import serve_report
     from fp4_backend.bench.machine import describe_machine
     from fp4_backend.bench.serve import ServeSettings, bench_serve
+    from fp4_backend.evals.caches import our_caches
     from fp4_backend.integrations.vllm import local
     from fp4_backend.integrations.vllm.messages import printable
 
+    rows = our_caches(arguments.variants) if arguments.variants else {}
     settings = ServeSettings(
         shapes=arguments.shapes,
         model=arguments.model,
@@ -60,6 +67,7 @@ def _run(arguments: argparse.Namespace) -> int:
         cache_bytes=arguments.cache_memory,
         steps=arguments.steps,
         engine_arguments=arguments.engine_args,
+        variants={label: row.options for label, row in rows.items() if row.options},
     )
     model, results = arguments.model or DEFAULT_MODEL, {}
     machine: dict[str, Any] = {}
@@ -73,13 +81,15 @@ def _run(arguments: argparse.Namespace) -> int:
             "cache_bytes": settings.cache_bytes,
             "steps": settings.steps,
             "engine_arguments": local.without_secrets(arguments.engine_args),
+            "variants": {label: asdict(options) for label, options in settings.variants.items()},
             "engines": serve_report.as_data(results),
         }
         kinds.write_report(arguments.json, "bench serve", report)
     print(f"\n{printable(model)} on {machine['device']}\n")
     print(serve_report.render(results, list(dict.fromkeys(map(str, settings.shapes)))))
-    ours_is_whole = OURS not in results or not results[OURS].skipped
-    return 0 if ours_is_whole and any(result.shapes for result in results.values()) else 1
+    ours = [result for label, result in results.items() if label == OURS or label in settings.variants]
+    ours_are_whole = not any(result.skipped or result.failure for result in ours)
+    return 0 if ours_are_whole and any(result.shapes for result in results.values()) else 1
 
 
 def _gibibytes(text: str) -> int:

@@ -15,6 +15,7 @@ from fp4_backend.bench.models import MODELS
 from fp4_backend.bench.serve_report import EngineResult, ShapeResult
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.cli import main
+from fp4_backend.config import Options
 from fp4_backend.integrations.vllm import local
 
 
@@ -121,6 +122,42 @@ def test_built_in_shapes_have_their_models_size(name, billions):
     assert (layers + embeddings) * config.hidden_size / 1e9 == pytest.approx(billions, rel=1e-3)
 
 
+def run_engines_with(run, monkeypatch):
+    model = SimpleNamespace(max_model_len=512, is_multimodal_model=False, dtype="bfloat16")
+    monkeypatch.setattr(serve, "run_in_processes", run)
+    monkeypatch.setattr(local, "uses_gpu", lambda: True)
+    monkeypatch.setattr(local, "prepare", lambda *_: {})
+    monkeypatch.setattr(local, "model_config", lambda *_: model)
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
+
+
+def test_presets_and_options_add_engines_of_ours(tmp_path, monkeypatch):
+    report, started = tmp_path / "serve.json", {}
+
+    def run(jobs, **_):
+        ((label, job),) = jobs.items()
+        started[label] = job.args[1]
+        if "0.5" in label:
+            raise ValueError("it failed")
+        return {label: EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, 400.0, 1000.0)})}
+
+    run_engines_with(run, monkeypatch)
+    command = ["bench", "serve", "any", "--shapes", "2x64", "--backends", "bf16", "fp4", "--json", str(report)]
+    assert main([*command, "--preset", "sparse", "--engine-args", '{"additional_config": {"other": 1}}']) == 0
+    assert list(started) == ["fp4", "fp4 preset=sparse", "bf16"]
+    options = json.loads(report.read_text())["variants"]["fp4 preset=sparse"]
+    assert Options.parse(options) == Options.parse({"preset": "sparse"})
+    assert started["fp4 preset=sparse"] == started["fp4"] | {"additional_config": {"other": 1, "fp4_backend": options}}
+    assert started["fp4"]["additional_config"] == {"other": 1}
+
+    assert main([*command, "--options", '{"sparse_share": 0.5}']) == 1
+    assert [engine["failure"] for engine in json.loads(report.read_text())["engines"].values()] == [
+        None,
+        "it failed",
+        None,
+    ]
+
+
 def test_the_command_saves_each_engine_and_outlives_a_peer(tmp_path, monkeypatch, capsys):
     report, started = tmp_path / "serve.json", {}
     rates = {"fp4": 600.0, "bf16": 200.0, "flashinfer-fp8": 400.0, "flashinfer-nvfp4": 500.0}
@@ -133,12 +170,7 @@ def test_the_command_saves_each_engine_and_outlives_a_peer(tmp_path, monkeypatch
             raise ValueError("the fp8 engine failed: \x1b[2J")
         return {label: EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, rates[label], 1000.0)})}
 
-    model = SimpleNamespace(max_model_len=512, is_multimodal_model=False, dtype="bfloat16")
-    monkeypatch.setattr(serve, "run_in_processes", run)
-    monkeypatch.setattr(local, "uses_gpu", lambda: True)
-    monkeypatch.setattr(local, "prepare", lambda *_: {})
-    monkeypatch.setattr(local, "model_config", lambda *_: model)
-    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    run_engines_with(run, monkeypatch)
     flags = ["--shapes", "2x64", "--cache-memory", "0.5", "--engine-args", '{"hf_token": "secret"}']
     assert main(["bench", "serve", "a\nb", *flags, "--json", str(report), "--backends", "fp8", *rates]) == 0
 
