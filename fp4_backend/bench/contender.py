@@ -1,4 +1,4 @@
-"""What a kernel brings to `bench decode` or `bench prefill`."""
+"""What a kernel brings to a benchmark of one layer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

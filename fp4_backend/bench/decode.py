@@ -52,10 +52,10 @@ def bench_shape(
         raise too_large(shape) from None
 
 
-def check_fits(shape: Shape, heads: Heads, attention: Attention) -> None:
+def check_fits(shape: Shape, heads: Heads, attention: Attention, bf16_caches: int = 2) -> None:
     """Filling our cache takes the BF16 one and a copy of it."""
     bf16_bytes = sum(map(attention.tokens_seen, shape.lengths())) * heads.kv * 4 * heads.size
-    if 2 * bf16_bytes > torch.cuda.mem_get_info()[0]:
+    if bf16_caches * bf16_bytes > torch.cuda.mem_get_info()[0]:
         raise too_large(shape)
 
 

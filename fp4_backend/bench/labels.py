@@ -27,3 +27,5 @@ PREFILL_HEADINGS = {
     WITH_APPEND: "+append",
     BF16_WITH_WRITE: "FA+write",
 }
+
+DECODE, PREFILL = "decode", "prefill"  # the phases of `bench sparse`

@@ -1,4 +1,4 @@
-"""What the reports of `bench decode` and `bench prefill` share."""
+"""What the reports on one layer share."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -1,5 +1,6 @@
 """FP4_STREAM as the contenders of `bench prefill`, and what its plan costs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from fp4_backend.bench.contender import Call, Entry
 from fp4_backend.bench.labels import OURS, PLAIN_GRID, STREAMED, WITH_APPEND
 from fp4_backend.bench.ours import copy_of, filled_cache
 from fp4_backend.bench.prefill_report import PlanCost
-from fp4_backend.bench.timing import device_microseconds, host_microseconds
+from fp4_backend.bench.timing import device_microseconds, head_start_for, host_microseconds
 from fp4_backend.bench.workload import Workload
 from fp4_backend.cache import PagedCache
 from fp4_backend.metadata.varlen import PagedBatch
@@ -19,13 +20,18 @@ from fp4_backend.ops.paged import paged_append, paged_attention
 from fp4_backend.ops.prefill import PrefillPlan, forget_prefill_plans, plan_prefill
 
 _MAX_STREAMED_TOKENS = 2048  # every tile of queries unpacks the prefix again, so more would take long
-_HEAD_START_MICROSECONDS = 200  # beyond twice the host's time
 
 
 class _Copy(NamedTuple):
     cache: PagedCache
     key: torch.Tensor
     value: torch.Tensor
+
+
+def time_fresh_plan(make_plan: Callable[[], object]) -> tuple[float, float]:
+    """Microseconds on the host, after a wait for the GPU, and on the GPU."""
+    host = host_microseconds(make_plan, forget_prefill_plans)
+    return host, device_microseconds(make_plan, forget_prefill_plans, head_start_for(host))
 
 
 class OurPrefill:
@@ -59,13 +65,13 @@ class OurPrefill:
     def plan_cost(self) -> PlanCost | None:
         if self.plan is None:
             return None
-        host = host_microseconds(self.make_plan, forget_prefill_plans)
+        host, gpu = time_fresh_plan(self.make_plan)
         return PlanCost(
             imbalance=self.plan.imbalance(),
             host_us=host,
             busy_host_us=host_microseconds(self.make_plan, forget_prefill_plans, wait=False),
             repeat_host_us=host_microseconds(self.make_plan, self.make_plan),
-            gpu_us=device_microseconds(self.make_plan, forget_prefill_plans, 2 * host + _HEAD_START_MICROSECONDS),
+            gpu_us=gpu,
         )
 
     def _attend(self, batch: PagedBatch, plan: PrefillPlan | None, copy: _Copy) -> torch.Tensor:

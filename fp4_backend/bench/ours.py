@@ -11,15 +11,23 @@ from fp4_backend.cache import PagedCache, RingIndex
 from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
 
 
-def served_cache(num_pages: int, heads: Heads, requests: int, device: torch.device | str = "cuda") -> PagedCache:
+def served_cache(
+    num_pages: int,
+    heads: Heads,
+    requests: int,
+    device: torch.device | str = "cuda",
+    summary_channels: torch.Tensor | None = None,
+) -> PagedCache:
     """With the work that the default preset does. Gaussian keys have no outliers, so their scales are 1."""
     ring, scales = RingIndex.allocate(requests, device=device), torch.ones(heads.kv, heads.size, device=device)
-    return PagedCache.allocate(num_pages, heads.kv, heads.size, ring, smoothing=scales, refit_keys=True)
+    return PagedCache.allocate(
+        num_pages, heads.kv, heads.size, ring, smoothing=scales, refit_keys=True, summary_channels=summary_channels
+    )
 
 
-def filled_cache(work: Workload) -> PagedCache:
+def filled_cache(work: Workload, summary_channels: torch.Tensor | None = None) -> PagedCache:
     """It holds the context and this step's tokens."""
-    cache = served_cache(len(work.pages), work.heads, len(work.lengths), work.query.device)
+    cache = served_cache(len(work.pages), work.heads, len(work.lengths), work.query.device, summary_channels)
     for step in work.earlier, work.batch:
         plan_ring(cache.ring, step)
         paged_append(*work.rows_at(step.slots), cache, step)
@@ -27,7 +35,8 @@ def filled_cache(work: Workload) -> PagedCache:
 
 
 def copy_of(cache: PagedCache) -> PagedCache:
-    return replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone())
+    summaries = None if cache.summaries is None else cache.summaries.clone()
+    return replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone(), summaries=summaries)
 
 
 class OurStep:

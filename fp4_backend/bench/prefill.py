@@ -60,7 +60,7 @@ def check_fits(shape: PrefillShape, heads: Heads, attention: Attention) -> None:
 
 
 def _bench(shape: PrefillShape, work: Workload, peers: Sequence[str]) -> PrefillResult:
-    expected = _expected_microseconds(work)
+    expected = expected_microseconds(work)
     pace = Pace.for_calls_of(expected)
     race, ours = Race(work, partial(Recording, calls=pace.calls)), OurPrefill(work)
     for name, entry in ours.entries().items():
@@ -83,7 +83,7 @@ def _bench(shape: PrefillShape, work: Workload, peers: Sequence[str]) -> Prefill
     )
 
 
-def _expected_microseconds(work: Workload) -> float:
+def expected_microseconds(work: Workload) -> float:
     moved = 2 * work.query.nbytes + work.rows_read * 4 * work.heads.size
     return max(work.flops / _FLOPS_PER_MICROSECOND, moved / _BYTES_PER_MICROSECOND)
 

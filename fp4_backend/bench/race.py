@@ -12,7 +12,7 @@ import torch
 from fp4_backend.bench import flash_attention
 from fp4_backend.bench.contender import Call, Entry
 from fp4_backend.bench.labels import BF16
-from fp4_backend.bench.timing import Recording
+from fp4_backend.bench.timing import Timed
 from fp4_backend.bench.workload import Workload
 from fp4_backend.integrations.vllm.messages import cause_of
 
@@ -25,9 +25,9 @@ _COMPARED_AT_ONCE = 1 << 26  # bounds the FP32 copies
 class Race:
     """The recordings that are timed together, and what is known of each contender."""
 
-    def __init__(self, work: Workload, recorder: Callable[[Call, Sequence[Any]], Recording]) -> None:
+    def __init__(self, work: Workload, recorder: Callable[[Call, Sequence[Any]], Timed]) -> None:
         self.out, self.recorder = work.out, recorder
-        self.recordings: dict[Runner, Recording] = {}
+        self.recordings: dict[Runner, Timed] = {}
         self.errors: dict[Runner, float | None] = {}
         self.entries: dict[str, Entry] = {}
         self.failures: dict[str, str] = {}
@@ -74,7 +74,7 @@ class Race:
         self.out.zero_()
         recording.microseconds()
         error = None if self.exact is None else relative_error(self.out, self.exact)
-        if error is not None and not math.isfinite(error):
+        if not (self.out.isfinite().all() if error is None else math.isfinite(error)):
             raise ValueError(f"the output of {name} is not finite")
         self.recordings[name, setting] = recording
         self.errors[name, setting], self.entries[name] = error, entry

@@ -4,9 +4,10 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from statistics import median
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
@@ -19,6 +20,9 @@ _MAX_CALLS = 128  # capturing takes the host longer than the shortest calls run
 _GRAPH_MICROSECONDS = 4e3
 _CONTENDER_MICROSECONDS = 100e3  # of all rounds
 _CYCLES_PER_MICROSECOND = 2000
+_HEAD_START_MICROSECONDS = 200  # beyond twice the host's time
+_MAX_QUEUED_CALLS = 16  # the host would wait once about a thousand launches are queued
+_QUEUE_ATTEMPTS = 4
 
 # A call, and the inputs that it takes in turn.
 Contender = tuple[Callable[[Any], object], Sequence[Any]]
@@ -36,6 +40,11 @@ class Pace:
     def for_calls_of(cls, microseconds: float) -> Self:
         calls = min(max(round(_GRAPH_MICROSECONDS / microseconds), 1), _MAX_CALLS)
         return cls(calls, min(max(round(_CONTENDER_MICROSECONDS / (calls * microseconds)), _MIN_ROUNDS), _ROUNDS))
+
+
+class Timed(Protocol):
+    def microseconds(self) -> float:
+        """Of one call."""
 
 
 class Recording:
@@ -56,6 +65,42 @@ class Recording:
         return _between_events(self.graph.replay) / len(self.turns)
 
 
+class QueuedCalls:
+    """A `Recording` for calls that cannot be captured. The GPU spins until the host has launched them all."""
+
+    def __init__(self, call: Callable[[Any], object], inputs: Sequence[Any], calls: int) -> None:
+        self.call, self.inputs, self.calls = call, cycle(inputs), min(calls, _MAX_QUEUED_CALLS)
+        self._launch()  # compiles, and fills the allocator's pool
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        self._launch()
+        self.head_start = head_start_for((time.perf_counter() - started) * 1e6)
+
+    def microseconds(self) -> float:
+        """Of one call. If the host is late in every attempt, some of its time counts."""
+        for attempt in range(_QUEUE_ATTEMPTS):
+            spun = torch.cuda.Event()
+            _spin(self.head_start * 2**attempt)
+            spun.record()
+            elapsed = _between_events(partial(self._launch_before, spun))
+            if self.was_ahead:
+                break
+        return elapsed / self.calls
+
+    def _launch_before(self, spun: torch.cuda.Event) -> None:
+        self._launch()
+        self.was_ahead = not spun.query()
+
+    def _launch(self) -> None:
+        for given in islice(self.inputs, self.calls):
+            self.call(given)
+
+
+def head_start_for(host_time: float) -> float:
+    """How long the GPU should spin for launches that take the host this many microseconds."""
+    return 2 * host_time + _HEAD_START_MICROSECONDS
+
+
 def copies_to_overflow_l2(bytes_read: int) -> int:
     return min(_L2_OVERFLOW * torch.cuda.get_device_properties().L2_cache_size // bytes_read + 1, _MAX_COPIES)
 
@@ -65,12 +110,12 @@ def median_microseconds(contenders: Mapping[str, Contender]) -> dict[str, float]
     return time_in_turns({name: Recording(*contender) for name, contender in contenders.items()})
 
 
-def time_in_turns(recordings: Mapping[Name, Recording]) -> dict[Name, float]:
+def time_in_turns(recordings: Mapping[Name, Timed]) -> dict[Name, float]:
     """Median microseconds. They take turns, since clocks fall as the GPU warms."""
     return _medians(recordings, [list(recordings)] * _ROUNDS)
 
 
-def time_in_shuffled_turns(recordings: Mapping[Name, Recording], rounds: int) -> dict[Name, float]:
+def time_in_shuffled_turns(recordings: Mapping[Name, Timed], rounds: int) -> dict[Name, float]:
     """For kernels at the power limit, whose clock depends on who ran before. The orders are the same in every run."""
     rng = random.Random(0)
     return _medians(recordings, [rng.sample(list(recordings), len(recordings)) for _ in range(rounds)])
@@ -95,13 +140,25 @@ def device_microseconds(call: Callable[[], object], prepare: Callable[[], object
 
     def once() -> float:
         prepare()
-        torch.cuda._sleep(round(head_start * _CYCLES_PER_MICROSECOND))
+        _spin(head_start)
         return _between_events(call)
 
     return median(once() for _ in range(_ROUNDS))
 
 
-def _medians(recordings: Mapping[Name, Recording], orders: Sequence[Sequence[Name]]) -> dict[Name, float]:
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most that it has allocated at once."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _spin(microseconds: float) -> None:
+    torch.cuda._sleep(round(microseconds * _CYCLES_PER_MICROSECOND))
+
+
+def _medians(recordings: Mapping[Name, Timed], orders: Sequence[Sequence[Name]]) -> dict[Name, float]:
     rounds = [{name: recordings[name].microseconds() for name in order} for order in orders]
     return {name: median(times[name] for times in rounds) for name in recordings}
 

@@ -7,7 +7,6 @@ from fp4_backend.bench import labels
 from fp4_backend.bench.shapes import Shape
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
-from fp4_backend.config import MAX_SHORT_QUERIES
 
 _DEFAULT_SHAPES = "1x512 8x512 64x512 1x8k 1x128k 16x8k 64x4k 64x16k 256x1k 512x1k 64x128-128k 1x128k+63x1k"
 
@@ -25,19 +24,12 @@ def add_command(benchmarks: Any) -> None:
     bench_layer.add_peers_flag(parser, labels.PEERS)
     kinds.add_report_flag(parser)
     kinds.add_plot_flag(parser)
-    bench_layer.add_layer_flags(parser).add_argument(
-        "--queries",
-        type=kinds.positive,
-        default=1,
-        metavar="N",
-        help=f"a request, up to {MAX_SHORT_QUERIES} (default: 1)",
-    )
+    bench_layer.add_queries_flag(bench_layer.add_layer_flags(parser))
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    if arguments.json and arguments.plot and arguments.json.resolve() == arguments.plot.resolve():
-        raise ValueError("--plot would overwrite --json; give each its own file")
+    bench_layer.check_distinct({"--json": arguments.json, "--plot": arguments.plot})
     from fp4_backend.bench import decode_report
     from fp4_backend.bench.flash_attention import flash_attention_version
 

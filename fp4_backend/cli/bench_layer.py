@@ -1,36 +1,55 @@
-"""The flags and the output that `bench decode` and `bench prefill` share."""
+"""The flags and the output that the benchmarks of one layer share."""
 
 import argparse
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fp4_backend.cli import arguments as kinds
+from fp4_backend.config import MAX_SHORT_QUERIES
 
 if TYPE_CHECKING:
     from fp4_backend.bench.decode_report import DecodeResult
     from fp4_backend.bench.prefill_report import PrefillResult
+    from fp4_backend.bench.sparse_report import SparseResult
     from fp4_backend.bench.workload import Attention, Heads
 
-Result = TypeVar("Result", "DecodeResult", "PrefillResult")
+Result = TypeVar("Result", "DecodeResult", "PrefillResult", "SparseResult")
 
 
 def add_peers_flag(parser: argparse.ArgumentParser, peers: Sequence[str]) -> None:
     parser.add_argument("--peers", type=str.lower, nargs="*", choices=peers, default=list(peers), help="default: all")
 
 
-def add_layer_flags(parser: argparse.ArgumentParser) -> Any:
+def add_layer_flags(parser: argparse.ArgumentParser, *, window: bool = True) -> Any:
     """Returns their group."""
     layer = parser.add_argument_group("the layer")
     layer.add_argument("--heads", type=kinds.positive, default=32, help="query heads (default: %(default)s)")
     layer.add_argument("--kv-heads", type=kinds.positive, default=8, help="default: %(default)s")
     layer.add_argument("--head-size", type=kinds.positive, default=128, help="default: %(default)s")
-    layer.add_argument("--window", type=kinds.token_count, metavar="N", help="tokens that a query sees (default: all)")
+    parser.set_defaults(window=None)
+    if window:
+        meaning = "tokens that a query sees (default: all)"
+        layer.add_argument("--window", type=kinds.token_count, metavar="N", help=meaning)
     layer.add_argument("--sinks", action="store_true", help="give each head an attention sink")
     layer.add_argument("--soft-cap", type=kinds.amount, metavar="X", help="cap the scores at X")
     return layer
+
+
+def add_queries_flag(layer: Any) -> None:
+    meaning = f"a decoding request, up to {MAX_SHORT_QUERIES} (default: 1)"
+    layer.add_argument("--queries", type=kinds.positive, default=1, metavar="N", help=meaning)
+
+
+def check_distinct(files: Mapping[str, Path | None]) -> None:
+    """By flag, in the order in which they are read or written."""
+    given = [(flag, path.resolve()) for flag, path in files.items() if path]
+    for (earlier, first), (later, second) in combinations(given, 2):
+        if first == second:
+            raise ValueError(f"{later} would overwrite {earlier}; give each its own file")
 
 
 def read_layer(arguments: argparse.Namespace, queries: int = 1) -> tuple["Heads", "Attention"]:

@@ -60,3 +60,23 @@ def test_the_error_in_parts_is_that_of_the_whole_and_changes_neither_side(monkey
     output, exact = torch.randn(2, 7, 3, 64).bfloat16()
     whole = float((output.float() - exact).norm() / exact.float().norm())
     assert race.relative_error(output, exact) == race.relative_error(output, exact) == pytest.approx(whole, rel=1e-5)
+
+
+def test_queued_calls_go_on_through_their_inputs_and_are_repeated_if_the_host_was_late(monkeypatch):
+    given, spins, spin_has_ended = [], [], iter([True, False, False])
+    event = SimpleNamespace(record=list, synchronize=list, elapsed_time=lambda _: 0.008, query=spin_has_ended.__next__)
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
+    monkeypatch.setattr(torch.cuda, "synchronize", list)
+    monkeypatch.setattr(torch.cuda, "_sleep", spins.append)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(given) / 1e4))
+    queued = timing.QueuedCalls(given.append, "abc", 2)
+    assert queued.microseconds() == queued.microseconds() == 4
+    assert ("".join(given), spins) == ("abcabcabca", [1_200_000, 2_400_000, 1_200_000])
+
+
+def test_a_peak_leaves_out_what_was_allocated_before(monkeypatch):
+    held = [900, 100]
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", partial(held.pop, 0))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: held[-1])
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: max(held))
+    assert timing.peak_bytes(partial(held.extend, [350, 100])) == 250
