@@ -81,7 +81,7 @@ def query_pass(
             HEAD_SIZE=head_size,
             ROWS=tile_rows(head_size),
             TOKENS=settings.tile_tokens,
-            num_warps=settings.warps,
+            num_warps=8,
             num_stages=settings.stages,
         )
 
