@@ -37,6 +37,6 @@ def test_a_variant_is_relaunched_only_where_triton_would_choose_it():
     others = [
         {"tensor": tensor} for tensor in (rows[..., 1:], rows.half(), torch.zeros(4, 2, 65), rows.new_zeros(4, 2, 1))
     ]
-    for other in [*others, {"cap": 3.0}, {"size": 128}, {"warps": 8}, {"device": "cuda:1"}]:
+    for other in [*others, {"cap": 3.0}, {"length": None}, {"size": 128}, {"warps": 8}, {"device": "cuda:1"}]:
         assert run(**other)[0] is None
         assert run(**other)[0] == len(launches) - 1

@@ -20,10 +20,12 @@ class Relauncher:
         self.constants = [parameter.name for parameter in parameters if parameter.is_constexpr]
         self.specialised = [parameter.num for parameter in parameters if not parameter.do_not_specialize]
         self.specialised = self.specialised[: len(self.specialised) - len(self.constants)]
+        self.unspecialised = [parameter.num for parameter in parameters if parameter.do_not_specialize]
 
     def __call__(self, grid: tuple[int, ...], device: torch.device, *arguments: Any, **settings: Any) -> None:
-        """Constants come last and by name. Unspecialised arguments keep their type, and integers fit 32 bits."""
-        variant = device, _traits([arguments[number] for number in self.specialised]), *settings.values()
+        """Constants come last and by name. An unspecialised argument is None or of one type; integers fit 32 bits."""
+        absent = tuple([number for number in self.unspecialised if arguments[number] is None])
+        variant = device, absent, _traits([arguments[number] for number in self.specialised]), *settings.values()
         if compiled := self.compiled.get(variant):
             compiled[(*grid, 1, 1)[:3]](*arguments, *[settings[name] for name in self.constants])
         else:
