@@ -27,7 +27,7 @@ KEY_TERMS, VALUE_FACTORS, TERMS_BYTES = 0, 128, 192
 
 # A page's summary holds one channel in SUMMARY_RATIO of each key, on a grid of SUMMARY_STEPS steps.
 SUMMARY_RATIO, SUMMARY_STEPS = 4, 15
-MAX_SUMMARY_VALUE = 2.0**14  # the grid's whole span then fits FP16
+MAX_SUMMARY_VALUE = 2.0**13  # differences of such values, and of the grid's span, then fit FP16
 
 
 def check_head_size(head_size: int) -> None:

@@ -7,8 +7,8 @@ from fp4_backend.formats import MAX_SUMMARY_VALUE, PAGE_TOKENS, SUMMARY_STEPS
 from fp4_backend.reference import pages
 from fp4_backend.reference.quantize import rotate
 
-# Neighbouring channels lie half a word apart, where one mask makes a pair of FP16 numbers of them.
-_SHIFTS = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32)
+# A 16-bit word holds one channel of four tokens, a quarter of a page apart, so that a product needs no reordering.
+_SHIFTS = torch.tensor([0, 4, 8, 12], dtype=torch.int16)[:, None]
 _PAGES_AT_ONCE = 16
 
 
@@ -28,7 +28,7 @@ def read(summaries: torch.Tensor) -> torch.Tensor:
     """[..., summary bytes] to FP32 [..., token, channel]."""
     channels = summaries.shape[-1] // (PAGE_TOKENS // 2 + 4)
     words, lows, steps = summaries.split([channels * PAGE_TOKENS // 2, 2 * channels, 2 * channels], -1)
-    codes = words.view(torch.int32)[..., None] >> _SHIFTS.to(words.device) & 15
+    codes = words.view(torch.int16)[..., None, :] >> _SHIFTS.to(words.device) & 15
     lows, steps = (terms.view(torch.float16).float()[..., None, :] for terms in (lows, steps))
     return codes.flatten(-2).unflatten(-1, (PAGE_TOKENS, channels)) * steps + lows
 
@@ -36,6 +36,6 @@ def read(summaries: torch.Tensor) -> torch.Tensor:
 def _encode(keys: torch.Tensor) -> torch.Tensor:
     lows = keys.amin(-2, keepdim=True).half()
     steps = ((keys.amax(-2, keepdim=True) - lows) / SUMMARY_STEPS).clamp_min(torch.finfo(torch.float16).tiny).half()
-    codes = ((keys - lows) / steps + 0.5).clamp(0, SUMMARY_STEPS).int().flatten(-2).unflatten(-1, (-1, len(_SHIFTS)))
-    words = (codes << _SHIFTS.to(keys.device)).sum(-1, dtype=torch.int32)
+    codes = ((keys - lows) / steps + 0.5).clamp(0, SUMMARY_STEPS).short().flatten(-2).unflatten(-1, (len(_SHIFTS), -1))
+    words = (codes << _SHIFTS.to(keys.device)).sum(-2, dtype=torch.int16)
     return torch.cat([part.flatten(2).contiguous().view(torch.uint8) for part in (words, lows, steps)], -1)

@@ -16,10 +16,13 @@ if CORES < 4:  # a target takes half a minute: keep every GPU, every head size, 
     TARGETS = [(80, 64), (89, 128), (89, 256), (90, 128), (90, 256), (100, 64), (120, 128)]
 
 
-def compile_in_a_process(capability, head_size):
+SPARSE_TARGETS = TARGETS if CORES >= 4 else [(89, 128), (90, 128)]
+
+
+def compile_in_a_process(capability, head_size, *modes):
     """Triton decides at import whether it interprets or compiles."""
     return subprocess.run(
-        [sys.executable, "-m", "tests.compile_kernels", str(capability), str(head_size)],
+        [sys.executable, "-m", "tests.compile_kernels", str(capability), str(head_size), *modes],
         env={**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
         cwd=Path(__file__).parents[2],
         capture_output=True,
@@ -30,7 +33,8 @@ def compile_in_a_process(capability, head_size):
 @pytest.fixture(scope="module")
 def compilations():
     pool = ThreadPoolExecutor(min(CORES, 8))
-    yield {target: pool.submit(compile_in_a_process, *target) for target in TARGETS}
+    targets = [*TARGETS, *((*target, "sparse") for target in SPARSE_TARGETS)]
+    yield {target: pool.submit(compile_in_a_process, *target) for target in targets}
     pool.shutdown(cancel_futures=True)
 
 
@@ -47,6 +51,17 @@ def test_every_kernel_compiles_within_shared_memory(compilations, capability, he
         "prefill_kernel" if capability == 90 else "portable_prefill_kernel",
     }
     assert {kernel["name"] for kernel in kernels} == expected
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+
+
+@pytest.mark.parametrize(("capability", "head_size"), SPARSE_TARGETS)
+def test_the_sparse_kernels_compile_within_shared_memory(compilations, capability, head_size):
+    process = compilations[capability, head_size, "sparse"].result()
+    assert process.returncode == 0, process.stderr
+    kernels = json.loads(process.stdout)
+    expected = {"summarize", "shorten", "page_scores", "page_picks", "decode", "block_csr_locate", "block_csr_sort"}
+    expected |= {"unpack_picked", "query_pass", "key_pass", "combine"}
+    assert {kernel["name"].removesuffix("_kernel") for kernel in kernels} >= expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
 
 

@@ -64,9 +64,11 @@ def test_a_summary_follows_the_models_keys_on_its_channels(head_size):
 
 def test_the_bytes_of_a_summary():
     summary = torch.zeros(summary_bytes(64), dtype=torch.uint8)
-    summary[8:12] = torch.tensor([0x20, 0x64, 0x31, 0x75])  # the second token's first word
+    summary[36:38] = torch.tensor([0x21, 0xF3])  # the word of token 1 and channel 2
     summary[512:] = torch.tensor([10.0] * 16 + [0.5] * 16, dtype=torch.float16).view(torch.uint8)
-    assert summaries.read(summary)[1, :9].tolist() == [10, 10.5, 11, 11.5, 12, 12.5, 13, 13.5, 10]
+    expected = torch.full((64, 16), 10.0)
+    expected[1::16, 2] = torch.tensor([10.5, 11, 11.5, 17.5])
+    assert torch.equal(summaries.read(summary), expected)
 
 
 def test_slow_channels_follow_the_layout_of_rope():

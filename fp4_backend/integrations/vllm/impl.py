@@ -183,7 +183,7 @@ class Fp4StreamImpl(AttentionImpl):
 
     def workspace_bytes(self) -> int:
         dense = prefill_workspace_bytes(self.head_size, self.most_cached, self.device, kernels=self.options.kernels)
-        return sparse_workspace_bytes() if self.sparsity is not None and dense else dense
+        return max(dense, sparse_workspace_bytes()) if self.sparsity is not None and dense else dense
 
     def paged_cache(self, kv_cache: torch.Tensor) -> PagedCache:
         """vLLM's [blocks, heads, tokens, bytes a token], seen as pages."""

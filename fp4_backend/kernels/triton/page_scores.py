@@ -3,13 +3,11 @@
 import triton
 import triton.language as tl
 
-from fp4_backend.kernels.triton.layout import PAGE
 from fp4_backend.kernels.triton.page_budget import KEPT_PAGES, read_chooser, voters
 from fp4_backend.kernels.triton.rows import Rows, row_starts
-from fp4_backend.kernels.triton.summaries import SummaryArgs, clamp_finite, load_keys, load_lows
+from fp4_backend.kernels.triton.summaries import SummaryArgs, best_products, clamp_finite, load_lows
 from fp4_backend.metadata import sparsity
 
-MIN_PRODUCT_ROWS = tl.constexpr(16)
 _MAX_SCORE = tl.constexpr(sparsity.MAX_SCORE)
 
 
@@ -45,19 +43,18 @@ def page_scores_kernel(
     if (chooser.picks == chooser.old) | (chooser.tokens == 0) | (start >= full):
         return
 
-    PRODUCT_ROWS: tl.constexpr = ROWS if ROWS > MIN_PRODUCT_ROWS else MIN_PRODUCT_ROWS
-    row = tl.arange(0, PRODUCT_ROWS)[:, None]
-    token, votes = voters(chooser, row, GROUP)
-    channel = tl.load(summaries.channels + tl.arange(0, CHANNELS))[None, :]
-    queries = tl.load(row_starts(query, token, kv_head * GROUP + row % GROUP) + channel, votes, 0.0)
+    row, channel = tl.arange(0, ROWS), tl.arange(0, CHANNELS)
+    token, votes = voters(chooser, row[:, None], GROUP)
+    queries = row_starts(query, token, kv_head * GROUP + row[:, None] % GROUP)
+    queries = tl.load(queries + tl.load(summaries.channels + channel)[None, :], votes, 0.0)
     queries = clamp_finite(queries.to(tl.float32) * scale, _MAX_SCORE).to(tl.float16)
 
     pages = page_table + chooser.request.to(tl.int64) * table_stride
     # What all keys share changes no vote, and would use up the precision of FP16.
     origin = load_lows(summaries, tl.load(pages + full - 1), kv_head, CHANNELS)
+    queries = tl.broadcast_to(queries[None, :, :], PAGES, ROWS, CHANNELS)
     scores += (tl.program_id(0) * tl.num_programs(1) + kv_head).to(tl.int64) * most_pages * ROWS
     for first in tl.range(start, tl.minimum(start + run, full), PAGES, num_stages=3):
-        page = first + tl.arange(0, PAGES)
-        keys = load_keys(summaries, tl.load(pages + tl.minimum(page, full - 1)), kv_head, origin)
-        best = tl.max(tl.dot(queries, keys.T).reshape(PRODUCT_ROWS, PAGES, PAGE), 2)
-        tl.store(scores + page[None, :] * ROWS + row, clamp_finite(best, _MAX_SCORE), votes & (page < full)[None, :])
+        place = tl.minimum(first + tl.arange(0, PAGES), full - 1)
+        best = best_products(summaries, tl.load(pages + place), kv_head, queries, origin)
+        tl.store(scores + place[:, None] * ROWS + row[None, :], clamp_finite(best, _MAX_SCORE))

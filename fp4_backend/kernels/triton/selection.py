@@ -8,7 +8,7 @@ from fp4_backend.device import DeviceInfo
 from fp4_backend.formats import PAGE_TOKENS, SUMMARY_RATIO
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.page_picks import page_picks_kernel
-from fp4_backend.kernels.triton.page_scores import MIN_PRODUCT_ROWS, page_scores_kernel
+from fp4_backend.kernels.triton.page_scores import page_scores_kernel
 from fp4_backend.kernels.triton.rows import as_rows
 from fp4_backend.kernels.triton.summaries import summary_args
 from fp4_backend.metadata.scoring import Scoring
@@ -16,9 +16,10 @@ from fp4_backend.metadata.sparse_plan import Slice, SparseDecodes, SparsePlan
 from fp4_backend.metadata.sparsity import VOTING_ROWS
 from fp4_backend.tuning import sparse_settings
 
-_PROGRAMS_PER_MULTIPROCESSOR = 16
+_PROGRAMS_PER_MULTIPROCESSOR = 6
+_DRAFT_ROWS = 16
 _MIN_RUNS = 4  # so that one long request among many short ones is still shared out
-_MIN_RUN_PAGES = 16
+_MIN_RUN_PAGES = 32
 
 _score, _pick = Relauncher(page_scores_kernel), Relauncher(page_picks_kernel)
 
@@ -34,7 +35,7 @@ def select_for_decodes(
     """A page table for each request and KV head. Entries past a request's kept length are left unwritten."""
     short, group = plan.batch.short, plan.layer.group
     tables = query.new_empty(len(short.requests), cache.kv_heads, decodes.most_pages, dtype=torch.int32)
-    widths = triton.next_power_of_2(group), MIN_PRODUCT_ROWS.value
+    widths = triton.next_power_of_2(group), _DRAFT_ROWS
     rows = next((width for width in widths if width >= short.max_query_len * group), VOTING_ROWS)
     _select(tables, None, rows, decodes.most_cached, query, cache, plan, scoring, device)
     return tables
@@ -79,7 +80,7 @@ def _select(
             scoring.base_2_scale,
             **sizes,
             CHANNELS=cache.head_size // SUMMARY_RATIO,
-            PAGES=2 if rows == VOTING_ROWS else 4,
-            num_warps=4,
+            PAGES=8 if cache.head_size <= 128 else 4,
+            num_warps=4,  # each takes whole pages, so they exchange nothing
         )
         _pick(grid, query.device, *shared, ranks, picked, slots, **sizes, num_warps=8)

@@ -12,13 +12,14 @@ from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import PAGE, CacheArgs, cache_args
 from fp4_backend.kernels.triton.rotation import hadamard_columns
+from fp4_backend.kernels.triton.softmax import INTERPRETED
 from fp4_backend.kernels.triton.unpack import load_rows
 
 _STEPS = tl.constexpr(formats.SUMMARY_STEPS)
 _LARGEST = tl.constexpr(formats.MAX_SUMMARY_VALUE)
 _SMALLEST_STEP = tl.constexpr(torch.finfo(torch.float16).tiny)
-# A code in the lowest bits of this FP16 number adds itself to it.
-_BIAS, _BIAS_PAIR = tl.constexpr(1024.0), tl.constexpr(0x64006400)
+_WORD_ROWS = tl.constexpr(formats.PAGE_TOKENS // 4)  # a 16-bit word holds one channel of four tokens this far apart
+_MASK_AND_ONE = tl.constexpr("lop3.b32 $0, $0, 0x03C003C0, 0x3C003C00, 0xEA;")  # (a & b) | c
 _TOKENS_AT_ONCE = 4  # few, since the decodes of a step may all fill a page together
 
 
@@ -90,19 +91,33 @@ def load_lows(summaries: SummaryArgs, page: tl.tensor, head: tl.tensor, CHANNELS
 
 
 @triton.jit
-def load_keys(summaries: SummaryArgs, pages: tl.tensor, head: tl.tensor, origin: tl.tensor) -> tl.tensor:
-    """Some pages' keys as FP16 [page and token, channel], less an `origin` in each channel."""
-    PAGES: tl.constexpr = pages.shape[0]
+def best_products(
+    summaries: SummaryArgs, pages: tl.tensor, head: tl.tensor, queries: tl.tensor, origin: tl.tensor
+) -> tl.tensor:
+    """[page, row]: the largest product of FP16 [page, row, channel] queries with a page's keys, less an `origin`."""
     CHANNELS: tl.constexpr = origin.shape[0]
-    starts = _summary_of(summaries, pages, head)[:, None]
-    words = tl.load(starts.to(tl.pointer_type(tl.int32)) + tl.arange(0, PAGE * CHANNELS // 8)[None, :])
-    terms = _lows_of(starts, CHANNELS) + tl.arange(0, CHANNELS)[None, :]
-    lows, steps = tl.load(terms) - origin[None, :], tl.load(terms + CHANNELS)
+    summary, channel = _summary_of(summaries, pages, head)[:, None, None], tl.arange(0, CHANNELS)[None, :, None]
+    words = tl.load(
+        summary.to(tl.pointer_type(tl.int16)) + tl.arange(0, _WORD_ROWS)[None, None, :] * CHANNELS + channel
+    )
+    terms = _lows_of(summary, CHANNELS) + channel
+    spans = tl.load(terms + CHANNELS) * 16
+    bases = tl.load(terms) - origin[None, :, None] - spans
+    best = tl.dot(queries, _one_plus_sixteenths(words, 0) * spans + bases)
+    for code in tl.static_range(1, 4):
+        best = tl.maximum(best, tl.dot(queries, _one_plus_sixteenths(words, code) * spans + bases))
+    return tl.max(best, 2)
 
-    pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F | _BIAS_PAIR
-    codes = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True) - _BIAS
-    keys = codes.reshape(PAGES, PAGE, CHANNELS) * steps[:, None, :] + lows[:, None, :]
-    return keys.reshape(PAGES * PAGE, CHANNELS)
+
+@triton.jit
+def _one_plus_sixteenths(words: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """One code of each word, moved to the top of the mantissa of an FP16 1. The assembly takes two words at once."""
+    if INTERPRETED:
+        numbers = ((words >> 4 * CODE & 15) << 6 | 0x3C00).to(tl.int16).to(tl.float16, bitcast=True)
+    else:
+        MOVE: tl.constexpr = f"shf.r.wrap.b32 $0, $1, $1, {(4 * CODE + 26) % 32};"
+        numbers = tl.inline_asm_elementwise(MOVE + _MASK_AND_ONE, "=r,r", [words], tl.float16, True, 2)
+    return numbers
 
 
 @triton.jit
@@ -111,12 +126,11 @@ def _store(summary: tl.tensor, keys: tl.tensor) -> None:
     lows = tl.min(keys, 0).to(tl.float16)
     steps = tl.maximum((tl.max(keys, 0) - lows) / _STEPS, _SMALLEST_STEP).to(tl.float16)
     codes = tl.minimum(tl.maximum((keys - lows[None, :]) / steps[None, :] + 0.5, 0.0), _STEPS).to(tl.int32)
-    channel = tl.arange(0, CHANNELS)
-    codes <<= (channel % 2 * 16 + channel % 8 // 2 * 4)[None, :]
-    words = tl.sum(codes.reshape(PAGE * CHANNELS // 8, 8), 1)
-    tl.store(summary.to(tl.pointer_type(tl.int32)) + tl.arange(0, PAGE * CHANNELS // 8), words)
-    tl.store(_lows_of(summary, CHANNELS) + channel, lows)
-    tl.store(_lows_of(summary, CHANNELS) + CHANNELS + channel, steps)
+    codes <<= (tl.arange(0, PAGE) // _WORD_ROWS * 4)[:, None]
+    words = tl.sum(codes.reshape(PAGE // _WORD_ROWS, _WORD_ROWS * CHANNELS), 0)
+    tl.store(summary.to(tl.pointer_type(tl.int16)) + tl.arange(0, _WORD_ROWS * CHANNELS), words.to(tl.int16))
+    tl.store(_lows_of(summary, CHANNELS) + tl.arange(0, CHANNELS), lows)
+    tl.store(_lows_of(summary, CHANNELS) + CHANNELS + tl.arange(0, CHANNELS), steps)
 
 
 @triton.jit
