@@ -102,12 +102,13 @@ def test_an_empty_step_does_nothing(step, kernels, requests):
     assert torch.equal(cache.pages.cpu(), step.cache.pages)
 
 
-def test_the_documented_example_runs_without_vllm_or_kernels():
-    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/library.md").read_text(), re.S)[1]
+def test_the_documented_examples_run_without_vllm_or_kernels():
+    manual = (Path(__file__).parents[2] / "docs/library.md").read_text()
+    examples = "".join(re.findall(r"```python\n(.*?)```", manual, re.S))
     script = f"""
 import sys, fp4_backend
 assert not {{"torch", "vllm", "triton"}} & set(sys.modules)
-{example}
+{examples}
 assert out.shape == query.shape and out.isfinite().all() and "vllm" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
