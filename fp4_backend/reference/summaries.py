@@ -21,7 +21,8 @@ def summarize(cache: PagedCache, slots: torch.Tensor) -> None:
         keys = rotate(pages.read(cache, every_slot, recent=every_slot < 0)[0])
         keys = keys if cache.smoothing is None else keys * cache.smoothing
         keys = keys[..., cache.summary_channels].unflatten(0, (-1, PAGE_TOKENS)).transpose(1, 2)
-        cache.summaries[some] = _encode(keys.nan_to_num().clamp(-MAX_SUMMARY_VALUE, MAX_SUMMARY_VALUE))
+        keys = keys.nan_to_num(-MAX_SUMMARY_VALUE).clamp(-MAX_SUMMARY_VALUE, MAX_SUMMARY_VALUE)
+        cache.summaries[some] = _encode(keys)
 
 
 def read(summaries: torch.Tensor) -> torch.Tensor:

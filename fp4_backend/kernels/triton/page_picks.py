@@ -108,7 +108,7 @@ def _rank_pages(ranks: tl.tensor, scores: tl.tensor, chooser: Chooser, GROUP: tl
 
 @triton.jit
 def _load_scores(scores: tl.tensor, page: tl.tensor, full: tl.tensor, votes: tl.tensor) -> tl.tensor:
-    """Rows that do not vote were never written. They are masked afterwards, so that the load stays wide."""
+    """Rows that do not vote are masked after the load, so that it stays wide."""
     ROWS: tl.constexpr = votes.shape[0]
     exists = (page < full)[:, None]
     some = tl.load(scores + page[:, None] * ROWS + tl.arange(0, ROWS)[None, :], exists, 0.0)
