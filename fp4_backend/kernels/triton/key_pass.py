@@ -16,7 +16,6 @@ from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import PAGE, CacheArgs, cache_args
 from fp4_backend.kernels.triton.page_budget import read_tile
 from fp4_backend.kernels.triton.rows import Rows, as_rows
-from fp4_backend.kernels.triton.softmax import NO_SCORE_YET
 from fp4_backend.kernels.triton.sparse_tiles import add_to_partial, load_queries
 from fp4_backend.kernels.triton.streaming_loops import add_cached_values, rotated_operand
 from fp4_backend.kernels.triton.unpack import load_rows
@@ -87,7 +86,7 @@ def key_pass_kernel(
 
     current = tl.full((), -1, tl.int32)
     queries, query_factors = tl.zeros((ROWS, HEAD_SIZE), tl.float16), tl.zeros((ROWS,), tl.float32)
-    output, top, totals = _start_softmax(ROWS, HEAD_SIZE)
+    output, top, totals = softmax.start(ROWS, HEAD_SIZE)
     while block < stop:
         row = offsets + block * tl.num_programs(2) + kv_head
         first_entry, entry_stop = tl.load(row), tl.load(row + 1)
@@ -104,7 +103,7 @@ def key_pass_kernel(
                         tl.debug_barrier()  # the tile's next turn reads what other threads stored
                     rows = load_queries(query, read_tile(tiles, number), kv_head, GROUP, HEAD_SIZE, ROWS)
                     queries, query_factors = rotated_operand(rows, cache.smoothing, kv_head, scale)
-                    output, top, totals = _start_softmax(ROWS, HEAD_SIZE)
+                    output, top, totals = softmax.start(ROWS, HEAD_SIZE)
                     current = number
                 scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
                 if soft_cap is not None:
@@ -116,12 +115,6 @@ def key_pass_kernel(
         block += 1
     if current >= 0:
         add_to_partial(partials, first_token, read_tile(tiles, current), output, top, totals, GROUP)
-
-
-@triton.jit
-def _start_softmax(ROWS: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    top, totals = tl.full((ROWS,), NO_SCORE_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
-    return tl.zeros((ROWS, HEAD_SIZE), tl.float32), top, totals
 
 
 _launch = Relauncher(key_pass_kernel)

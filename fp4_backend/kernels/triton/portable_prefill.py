@@ -19,7 +19,7 @@ from fp4_backend.kernels.triton.prefill_tasks import (
     read_task,
 )
 from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
-from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET
+from fp4_backend.kernels.triton.softmax import MINUS_INFINITY
 from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.varlen import PagedBatch
@@ -95,8 +95,7 @@ def portable_prefill_kernel(
         task = read_task(work, place, GROUP, ROWS, TOKENS)
         in_chunk, head, real = name_rows(task, row[:, None], GROUP)
         queries = tl.load(row_pointers(query, task.first_token + in_chunk, head, HEAD_SIZE), real, 0.0)
-        output = tl.zeros((ROWS, HEAD_SIZE), tl.float32)
-        top, totals = tl.full((ROWS,), NO_SCORE_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
+        output, top, totals = softmax.start(ROWS, HEAD_SIZE)
 
         for number in range(task.first_tile, task.stop_tile):
             tile = key_tile(task, number, TOKENS)

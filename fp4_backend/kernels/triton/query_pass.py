@@ -16,7 +16,6 @@ from fp4_backend.kernels.triton.layout import PAGE, CacheArgs, cache_args
 from fp4_backend.kernels.triton.page_budget import read_tile
 from fp4_backend.kernels.triton.rotation import hadamard_signs
 from fp4_backend.kernels.triton.rows import Rows, as_rows
-from fp4_backend.kernels.triton.softmax import NO_SCORE_YET
 from fp4_backend.kernels.triton.sparse_tiles import add_to_partial, load_queries
 from fp4_backend.kernels.triton.unpack import load_rows
 from fp4_backend.kernels.triton.workspace import allocate_workspace, store_rows, unpack_tiling
@@ -145,8 +144,7 @@ def query_pass_kernel(
         return
 
     queries = load_queries(query, tile, kv_head, GROUP, HEAD_SIZE, ROWS)
-    output = tl.zeros((ROWS, HEAD_SIZE), tl.float32)
-    top, totals = tl.full((ROWS,), NO_SCORE_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
+    output, top, totals = softmax.start(ROWS, HEAD_SIZE)
     unit = scale if soft_cap is None else 1.0
     within = tl.arange(0, TOKENS)[:, None] * (2 * HEAD_SIZE) + tl.arange(0, HEAD_SIZE)[None, :]
     for first in range(start * PAGE, stop * PAGE, TOKENS):  # counted through the picked pages

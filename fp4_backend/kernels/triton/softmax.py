@@ -55,6 +55,13 @@ def add_sinks(log_sums: tl.tensor, sinks: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
+def start(ROWS: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The output, maximum and totals of rows that have seen no key."""
+    output = tl.zeros((ROWS, HEAD_SIZE), tl.float32)
+    return output, tl.full((ROWS,), NO_SCORE_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit
 def add_values(
     output: tl.tensor, top: tl.tensor, totals: tl.tensor, scores: tl.tensor, values: tl.tensor, unit: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:

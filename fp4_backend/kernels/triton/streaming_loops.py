@@ -43,9 +43,7 @@ def attend_to_pages(
     HEAD_SIZE: tl.constexpr = queries.shape[1]
     queries, query_factors = rotated_operand(queries, cache.smoothing, kv_head, scale)
 
-    output = tl.zeros((ROWS, HEAD_SIZE), tl.float32)
-    top = tl.full((ROWS,), NO_SCORE_YET, tl.float32)
-    totals = tl.zeros((ROWS,), tl.float32)
+    output, top, totals = softmax.start(ROWS, HEAD_SIZE)
     plain_start = tl.maximum(tl.max(query_positions) - window + 1, start)
     plain_stop = tl.minimum(tl.minimum(tl.min(query_positions) + 1, stop), kv_len - RING_DEPTH)
     tiles = _split_tiles(start, stop, plain_start, plain_stop, TOKENS)
