@@ -17,6 +17,7 @@ from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.sparsity import KEPT_PAGES, Sparsity, tile_rows
 from fp4_backend.metadata.task_list import DecodePlan, TaskList
+from fp4_backend.metadata.upload import upload
 from fp4_backend.metadata.varlen import HostLengths, PagedBatch, Span
 from fp4_backend.tuning import SparseSettings
 
@@ -155,8 +156,8 @@ def make_slice(pieces: list[Piece], layer: Layer, sparsity: Sparsity, page_table
     block_pieces = np.repeat(np.arange(len(pieces)), blocks)
     # A bound on a length may pass the table's end. No query picks such a block.
     columns = np.minimum(np.arange(first_blocks[-1]) - first_blocks[block_pieces], page_table.shape[1] - 1)
-    table, offsets, lens, firsts = _upload([tiles, _running_sum(stops - starts), kv_lens, first_blocks], place)
-    rows, table_columns = _upload([requests[block_pieces], columns], place)
+    arrays = [tiles, _running_sum(stops - starts), kv_lens, first_blocks, requests[block_pieces], columns]
+    table, offsets, lens, firsts, rows, table_columns = _upload_together(arrays, place)
     covered, most_cached = range(pieces[0].tokens.start, pieces[-1].tokens.stop), int(cached.max())
     return Slice(
         covered,
@@ -181,7 +182,7 @@ def shorten_prefills(batch: PagedBatch, sparse_requests: np.ndarray) -> PagedBat
     bounds = np.where(is_sparse, query_lens + (KEPT_PAGES + 1) * PAGE_TOKENS - 1, bounds)
 
     # The device knows the true lengths, of which the host may have bounds only.
-    chosen, queries = _upload([is_sparse, query_lens], table.device)
+    chosen, queries = _upload_together([is_sparse, query_lens], table.device)
     old = ((batch.kv_lens[:requests] - queries) // PAGE_TOKENS - KEPT_PAGES).clamp_min(0) * chosen
     width = -(-int(bounds[batch.prefills.requests.start :].max()) // PAGE_TOKENS)
     columns = (torch.arange(width, device=table.device) + old[:, None]).clamp_max(table.shape[1] - 1)
@@ -190,12 +191,10 @@ def shorten_prefills(batch: PagedBatch, sparse_requests: np.ndarray) -> PagedBat
     return replace(batch, kv_lens=kv_lens, page_table=table.gather(1, columns), host_lengths=lengths)
 
 
-def _upload(arrays: list[np.ndarray], place: torch.device) -> list[torch.Tensor]:
-    """As int32, in one copy that does not wait for the GPU."""
-    sizes = [array.size for array in arrays]
-    packed = torch.empty(sum(sizes), dtype=torch.int32, device="cpu", pin_memory=place.type == "cuda")
-    np.concatenate([array.ravel() for array in arrays], out=packed.numpy(), casting="same_kind")
-    parts = packed.to(place, non_blocking=True).split(sizes)
+def _upload_together(arrays: list[np.ndarray], place: torch.device) -> list[torch.Tensor]:
+    """As int32, in one copy."""
+    packed = np.concatenate([array.ravel() for array in arrays], dtype=np.int32)
+    parts = upload(packed, place).split([array.size for array in arrays])
     return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
 

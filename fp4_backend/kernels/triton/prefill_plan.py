@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -24,13 +23,13 @@ from fp4_backend.kernels.triton.prefill_tasks import (
 from fp4_backend.kernels.triton.prefill_units import Units, extent, look_up, round_starts, total, unit_at
 from fp4_backend.kernels.triton.schedule import BLOCK, Dealt
 from fp4_backend.metadata.prefill_plan import CutTask, Layout, Part, PrefillPlan, PrefillShape, pages_in
+from fp4_backend.metadata.upload import upload
 
 _TASK_FIELDS = tl.constexpr(Part._fields.index("first_tile"))  # the columns that all parts of a task share
 _SCRATCH_ARRAYS = tl.constexpr(
     len(Dealt._fields) + len(Turns._fields) + 2 + len(Part._fields)
 )  # as the kernel lays them out
 _COST_RANGE = tl.constexpr(1 << 20)  # of a sort key; tasks beyond it count as equal
-_INLINE_COPY_BYTES = 64 << 10  # CUDA copies this much from pageable memory without waiting for the GPU
 
 
 class Tiling(NamedTuple):
@@ -46,7 +45,7 @@ def make_plan(shape: PrefillShape, layout: Layout, device: torch.device, balance
     workers = settings.workers if balance else layout.tasks
     max_cuts = workers if balance and layout.may_cut else 0
     max_parts, lanes = layout.tasks + rounds * max_cuts, 1 << max(settings.workers - 1, 31).bit_length()
-    table = _upload(layout.table, device)
+    table = upload(layout.table, device)
     parts = torch.empty(max_parts, len(Part._fields), dtype=torch.int32, device=device)
     offsets = parts.new_empty(rounds, workers + 1)
     scratch = parts.new_empty(_SCRATCH_ARRAYS.value * max_parts + rounds * max(BLOCK.value, lanes))
@@ -77,13 +76,6 @@ def make_plan(shape: PrefillShape, layout: Layout, device: torch.device, balance
         num_warps=8,
     )
     return PrefillPlan(shape, layout, table, parts, offsets, cut_tasks)
-
-
-def _upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    host = torch.from_numpy(array)
-    if array.nbytes > _INLINE_COPY_BYTES and device.type == "cuda":
-        host = host.pin_memory()
-    return host.to(device, non_blocking=True)
 
 
 @triton.jit(do_not_specialize=range(19))  # all of its arguments
