@@ -18,6 +18,7 @@ MAX_PRESET_BYTES = 1 << 20
 
 Kernels = Literal["auto", "triton"]
 SparsePass = Literal["auto", "queries", "keys"]
+SPARSE_PASSES: tuple[SparsePass, ...] = ("queries", "keys")  # what "auto" chooses between
 RING_DEPTHS = (32, 64)
 DENSE_BELOW = 4096
 MAX_SHORT_QUERIES = 8  # a token and its drafts: what the decode kernel takes of one request

@@ -19,11 +19,10 @@ from fp4_backend.bench.shares import preset_share, sparse_preset
 from fp4_backend.bench.sparse_report import Costs, SparseResult, SparseRow
 from fp4_backend.bench.timing import Pace, QueuedCalls, Recording, peak_bytes, time_in_shuffled_turns, time_in_turns
 from fp4_backend.bench.workload import Attention, Heads, Workload
-from fp4_backend.config import SparsePass
+from fp4_backend.config import SPARSE_PASSES
 from fp4_backend.metadata.sparse_plan import SparsePlan
 from fp4_backend.metadata.sparsity import VOTING_ROWS, Sparsity
 
-_FORCED_PASSES: tuple[SparsePass, ...] = ("queries", "keys")
 _PLANS = "plans"
 _BF16_CACHES = 3  # the BF16 cache, the copy that fills ours, and ours with and without summaries
 
@@ -86,7 +85,7 @@ def _bench_prefill(shape: str, work: Workload, sparsities: Sequence[Sparsity]) -
         if name in (OURS, WITH_APPEND):
             race.add(name, entry)
     nearest = min(sparsities, key=lambda sparsity: abs(sparsity.share - preset_share()))
-    forced = [replace(nearest, prefill_pass=way) for way in _FORCED_PASSES]
+    forced = [replace(nearest, prefill_pass=way) for way in SPARSE_PASSES]
     plans = _add_sparse(race, sparse, [*sparsities, *forced])
     race.add_peer(BF16, partial(flash_attention.enter_prefill, work, torch.bfloat16, flash_attention.PREFILL_SETTINGS))
     _add_write(race, work)

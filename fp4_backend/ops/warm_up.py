@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from fp4_backend.cache import PagedCache, RingIndex
-from fp4_backend.config import MAX_SHORT_QUERIES, Kernels, SparsePass
+from fp4_backend.config import MAX_SHORT_QUERIES, SPARSE_PASSES, Kernels
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.metadata.sparsity import Sparsity
 from fp4_backend.metadata.varlen import PagedBatch, Span
@@ -75,7 +75,7 @@ def warm_up(
 
     attend(PagedBatch.from_lengths([PAGE_TOKENS], [_PAGES_TO_CUT * PAGE_TOKENS], table))
     if summary_channels is not None:
-        for way, pages in product(get_args(SparsePass), _PAGES_TO_SPLIT):
+        for way, pages in product(SPARSE_PASSES, _PAGES_TO_SPLIT):
             batch = PagedBatch.from_lengths([1], [pages * PAGE_TOKENS], table)
             as_prefill = replace(batch, decodes=Span(range(0), range(0), 1), prefills=batch.decodes, drafts=None)
             attend(as_prefill, Sparsity(1, 0, way))
