@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from fp4_backend import PagedBatch, paged_attention, plan_prefill
 from fp4_backend.kernels import prefill
-from fp4_backend.kernels.triton.combine import Partials, allocate_partials
-from fp4_backend.kernels.triton.workspace import allocate_workspace
 from fp4_backend.ops import prefill as prefill_ops
 from fp4_backend.tuning import prefill_settings
+from tests.kernels.poison import poisoned_partials, poisoned_workspace
 from tests.steps import DEVICE, KERNELS, Sequences, assert_rows_close, moved, step_after_prefix
 
 pytestmark = [pytest.mark.parametrize("kernels", KERNELS), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -25,12 +24,8 @@ def five_workers_on_small_poisoned_workspaces():
     with pytest.MonkeyPatch.context() as patch:
         small = {"workers": 5, "round_bytes": 1 << 19, "head_group_bytes": 1 << 16}
         patch.setattr(prefill_ops, "prefill_settings", lambda *given: replace(prefill_settings(*given), **small))
-        patch.setattr(prefill, "allocate_workspace", lambda *given: allocate_workspace(*given).fill_(torch.nan))
-        patch.setattr(
-            prefill,
-            "allocate_partials",
-            lambda *given: Partials(*(part.fill_(torch.nan) for part in allocate_partials(*given))),
-        )
+        patch.setattr(prefill, "allocate_workspace", poisoned_workspace)
+        patch.setattr(prefill, "allocate_partials", poisoned_partials)
         yield
 
 

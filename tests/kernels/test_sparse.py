@@ -11,12 +11,11 @@ from fp4_backend import PagedBatch, SparseBuffers, Sparsity, paged_append, plan_
 from fp4_backend.device import CPU
 from fp4_backend.kernels import sparse_prefill
 from fp4_backend.kernels.triton import query_pass, selection
-from fp4_backend.kernels.triton.combine import Partials, allocate_partials
-from fp4_backend.kernels.triton.workspace import allocate_workspace
 from fp4_backend.ops import checks
 from fp4_backend.ops import sparse as sparse_ops
 from fp4_backend.reference import summaries
 from fp4_backend.tuning import sparse_settings
+from tests.kernels.poison import poisoned_partials, poisoned_workspace
 from tests.sparse_steps import attend_sparsely, check_sparse
 from tests.steps import DEVICE, KERNELS, Sequences, assert_rows_close, moved, step_after_prefix
 
@@ -28,12 +27,8 @@ ONE_HEAD = {"heads": 4, "kv_heads": 1, "sparse": True}
 @pytest.fixture(autouse=True, scope="module")
 def poisoned_workspaces():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(query_pass, "allocate_workspace", lambda *given: allocate_workspace(*given).fill_(torch.nan))
-        patch.setattr(
-            sparse_prefill,
-            "allocate_partials",
-            lambda *given: Partials(*(part.fill_(torch.nan) for part in allocate_partials(*given))),
-        )
+        patch.setattr(query_pass, "allocate_workspace", poisoned_workspace)
+        patch.setattr(sparse_prefill, "allocate_partials", poisoned_partials)
         yield
 
 
