@@ -46,7 +46,7 @@ class OurSparse:
         self.key, self.value = work.rows_at(work.batch.slots)
         cache = filled_cache(work, slow_channels(work.heads.size))
         copies = copies_to_overflow_l2(min(map(self.bytes_read, sparsities)))
-        self.caches = [copy_of(cache) if copy else cache for copy in range(copies)]
+        self.caches = [copy_of(cache) for _ in range(copies)]
 
     def tokens_read(self, sparsity: Sparsity) -> int:
         """By one tile of each request."""

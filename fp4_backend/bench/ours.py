@@ -35,8 +35,11 @@ def filled_cache(work: Workload, summary_channels: torch.Tensor | None = None) -
 
 
 def copy_of(cache: PagedCache) -> PagedCache:
-    summaries = None if cache.summaries is None else cache.summaries.clone()
-    return replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone(), summaries=summaries)
+    """As in vLLM, each summary lies behind its page."""
+    if cache.summaries is None:
+        return replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone())
+    pages, summaries = torch.cat([cache.pages, cache.summaries], 2).tensor_split([cache.pages.shape[2]], 2)
+    return replace(cache, pages=pages, residuals=cache.residuals.clone(), summaries=summaries)
 
 
 class OurStep:

@@ -6,7 +6,7 @@ import torch
 
 from fp4_backend.cache import PagedCache
 from fp4_backend.config import SparsePass
-from fp4_backend.device import DeviceInfo
+from fp4_backend.device import DeviceInfo, choose_kernels
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.kernels.triton.block_csr import block_csr
 from fp4_backend.kernels.triton.combine import allocate_partials, combine
@@ -63,5 +63,6 @@ def add_picked_pages(
     if by_keys:
         key_pass(query, cache, part, csr, scoring, partials, device)
     else:
-        query_pass(query, cache, part, picked, csr, scoring, partials, device)
+        tuned = choose_kernels(device, cache.head_size, plan.kernels).tuned_prefill
+        query_pass(query, cache, part, picked, csr, scoring, partials, device, tuned)
     combine(partials, tokens.start, None, out, lse, device)

@@ -60,7 +60,8 @@ def test_the_sparse_kernels_compile_within_shared_memory(compilations, capabilit
     assert process.returncode == 0, process.stderr
     kernels = json.loads(process.stdout)
     expected = {"summarize", "shorten", "page_scores", "page_picks", "decode", "block_csr_locate", "block_csr_sort"}
-    expected |= {"unpack_picked", "query_pass", "key_pass", "combine"}
+    expected |= {"decode_scores", "unpack_picked", "key_pass", "combine"}
+    expected |= {"picked_pages" if capability == 90 and head_size <= 128 else "query_pass"}
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels} >= expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
 

@@ -6,7 +6,7 @@ A worker is one warp. It takes the task of its own number, then draws the longes
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.cache import PagedCache
 from fp4_backend.device import DeviceInfo
@@ -18,6 +18,7 @@ from fp4_backend.kernels.gluon.tasks import Task, draw, read_part
 from fp4_backend.kernels.triton import layout
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials
 from fp4_backend.kernels.triton.decode_plan import NO_STOP, PARTS
+from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import TILE, CacheArgs, cache_args, table_args, table_row
 from fp4_backend.kernels.triton.rows import Rows, as_rows
@@ -120,11 +121,11 @@ def decode_kernel(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """Until it waits for the kernel before it, a worker reads only what was fixed when the step was planned."""
-    if DEPENDENT_LAUNCH and table_head_stride is not None:
-        gdc_wait()  # each head's table comes from this layer's selection
     number, row_sets = gl.program_id(0), gl.cdiv(max_queries * GROUP, ROWS)
     part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
     num_tasks = gl.load(tasks.counts + PARTS) * (KV_HEADS * row_sets)
+    if DEPENDENT_LAUNCH and table_head_stride is not None:
+        gdc_wait()  # each head's table comes from this layer's selection
     while number < num_tasks:
         # The planned first page lets the pages be looked up beside the lengths, and not after them.
         pages = table_row(page_table, table_stride, table_head_stride, part.request, part.kv_head)
@@ -142,7 +143,7 @@ def decode_kernel(
             if first_page != part.first_page:
                 page_in_lane = stream.look_up_pages(pages, first_page, table_width - 1)
             ring_row = layout.ring_row_of(cache, stream.page_of(page_in_lane, (stop - 1) // PAGE_TILES - first_page))
-            _follow_previous_kernel(DEPENDENT_LAUNCH)
+            follow_previous_kernel(DEPENDENT_LAUNCH)  # the combine reads queries before it waits
             # Every load starts before the first is used, so that the task waits for memory once.
             rows = load_queries(query, first_token, task, GROUP, HEAD_SIZE, ROWS)
             channel = task.kv_head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, rows.type.layout))
@@ -158,7 +159,7 @@ def decode_kernel(
                 buffers, page_in_lane, anchors, prepared, cache, task, window, soft_cap, GROUP, RING_DEPTH
             )
         else:
-            _follow_previous_kernel(DEPENDENT_LAUNCH)
+            follow_previous_kernel(DEPENDENT_LAUNCH)
             state = attend.start_softmax(HEAD_SIZE, ROWS)
 
         output, log_sums = attend.finish_softmax(state)
@@ -169,14 +170,6 @@ def decode_kernel(
         number = draw(tasks, num_tasks)
         if number < num_tasks:
             part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
-
-
-@gluon.jit
-def _follow_previous_kernel(DEPENDENT_LAUNCH: gl.constexpr) -> None:
-    """The combine reads queries before it waits, so it may start only once they are written."""
-    if DEPENDENT_LAUNCH:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 _launch = Relauncher(decode_kernel)

@@ -4,7 +4,6 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fp4_backend.kernels.gluon.prefill_consumer import Consumer, consume
 from fp4_backend.kernels.gluon.prefill_loads import (
@@ -15,9 +14,12 @@ from fp4_backend.kernels.gluon.prefill_loads import (
     allocate_ring,
     load_queries,
     load_tiles,
+    registers_at_launch,
     tile_descriptor,
 )
+from fp4_backend.kernels.gluon.prefill_turns import Feed
 from fp4_backend.kernels.triton.combine import Partials
+from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.prefill_results import Results
 from fp4_backend.kernels.triton.prefill_tasks import Sight, Work
@@ -26,7 +28,6 @@ from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.varlen import PagedBatch
 
-_REGISTER_FILE = 512  # a lane's registers, over all warp groups
 _QUERY_LOADER_WARPS = gl.constexpr(2)
 
 
@@ -64,7 +65,7 @@ def attend(
         STAGES=settings.stages,
         QUERY_STAGES=settings.query_stages,
         num_warps=4,
-        maxnreg=_REGISTER_FILE // (settings.warps // 4 + 1) // 8 * 8,
+        maxnreg=registers_at_launch(settings.warps),
         launch_pdl=True,
     )
 
@@ -105,14 +106,14 @@ def prefill_kernel(
     key_ring = allocate_ring(key.dtype, STAGES, TOKENS, HEAD_SIZE, 1, CONSUMERS)
     value_ring = allocate_ring(key.dtype, STAGES, TOKENS, HEAD_SIZE, 1, CONSUMERS)
     fence_async_shared()
-    gdc_wait()
-    gdc_launch_dependents()
+    follow_previous_kernel(DEPENDENT_LAUNCH=True)
 
     work = Work(parts, query_offsets, kv_lens, Sight(window, exact_chunks))
     tasks = TaskRange(work, gl.load(offsets + gl.program_id(0)), gl.load(offsets + gl.program_id(0) + 1))
     if tasks.first == tasks.stop:
         return
-    consumer = Consumer(tasks, query_ring, key_ring, value_ring, scale, soft_cap, Results(out, lse, sinks, partials))
+    feed = Feed(key_ring, value_ring, scale, soft_cap)
+    consumer = Consumer(tasks, query_ring, feed, Results(out, lse, sinks, partials))
     sources = Sources(key, value, workspace)
     if CONSUMERS == 2:
         gl.warp_specialize(

@@ -12,9 +12,10 @@ from fp4_backend.kernels.triton.prefill_tasks import KeyTile, Work, key_tile, na
 from fp4_backend.kernels.triton.rows import Rows, row_starts
 
 CONSUMER_ROWS = gl.constexpr(64)  # a warp group's share of a task
-_BUFFER_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+BUFFER_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 _DESCRIPTOR_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 _QUERY_ROWS_AT_ONCE = gl.constexpr(16)
+_REGISTER_FILE = 512  # a lane's registers, over all warp groups
 
 
 class Ring(NamedTuple):
@@ -37,9 +38,14 @@ class TaskRange(NamedTuple):
     stop: gl.tensor
 
 
-class _AlignedDescriptor(TensorDescriptor):
+class AlignedDescriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """Triton's checks would repeat those of `aligned`, in every layer."""
+
+
+def registers_at_launch(consumer_warps: int) -> int:
+    """The producers are one more warp group, which then hands most of its share to the consumers."""
+    return _REGISTER_FILE // (consumer_warps // 4 + 1) // 8 * 8
 
 
 def aligned(rows: torch.Tensor) -> torch.Tensor:
@@ -59,7 +65,7 @@ def tile_descriptor(rows: torch.Tensor, tile_tokens: int) -> TensorDescriptor:
     rows = aligned(rows)
     (tokens, heads, head_size), (token_stride, head_stride, _) = rows.shape, rows.stride()
     shape, strides = [tokens, heads, tile_tokens, head_size], [token_stride, head_stride, token_stride, 1]
-    return _AlignedDescriptor(rows, shape, strides, [1, 1, tile_tokens, head_size], _DESCRIPTOR_LAYOUT)
+    return AlignedDescriptor(rows, shape, strides, [1, 1, tile_tokens, head_size], _DESCRIPTOR_LAYOUT)
 
 
 @gluon.jit
@@ -72,7 +78,7 @@ def allocate_ring(
     READERS: gl.constexpr,
 ) -> Ring:
     ring = Ring(
-        gl.allocate_shared_memory(dtype, [STAGES, ROWS, HEAD_SIZE], _BUFFER_LAYOUT),
+        gl.allocate_shared_memory(dtype, [STAGES, ROWS, HEAD_SIZE], BUFFER_LAYOUT),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
@@ -103,7 +109,7 @@ def release(ring: Ring, use: gl.tensor) -> None:
 
 
 @gluon.jit
-def _await_empty(ring: Ring, use: gl.tensor) -> gl.tensor:
+def await_empty(ring: Ring, use: gl.tensor) -> gl.tensor:
     stage, phase = _stage_of(ring, use)
     mbarrier.wait(ring.emptied.index(stage), phase ^ 1)
     return stage
@@ -138,7 +144,7 @@ def _load_tile(
     ring: Ring,
     use: gl.tensor,
 ) -> None:
-    stage = _await_empty(ring, use)
+    stage = await_empty(ring, use)
     filled, buffer = ring.filled.index(stage), ring.buffers.index(stage)
     first = tile.stop - tile.start - buffer.shape[0]
     mbarrier.expect(filled, chunk.block_type.nbytes)
@@ -161,7 +167,7 @@ def load_queries(
     for place in range(tasks.first, tasks.stop):
         task = read_task(tasks.work, place, GROUP, ROWS, TOKENS)
         for consumer in range(CONSUMERS):
-            stage = _await_empty(ring, (place - tasks.first) * CONSUMERS + consumer)
+            stage = await_empty(ring, (place - tasks.first) * CONSUMERS + consumer)
             for first in gl.static_range(0, CONSUMER_ROWS, _QUERY_ROWS_AT_ONCE):
                 in_chunk, head, real = name_rows(task, consumer * CONSUMER_ROWS + first + row, GROUP)
                 rows = row_starts(query, task.first_token + in_chunk, head) + dim

@@ -21,6 +21,12 @@ def _meet(verb: str, consumer: int) -> str:
 
 
 @gluon.jit
+def as_uniform(number: gl.tensor) -> gl.tensor:
+    """Shows the assembler that all lanes agree. Under any other branch, `wgmma` gets its addresses the slow way."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [number], gl.int32, False, 1)
+
+
+@gluon.jit
 def declare_vote(CONSUMER: gl.constexpr) -> None:
     _run(_with_vote(".reg .pred VOTE;", CONSUMER))
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fp4_backend.cache import PagedCache
 from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.triton import layout, quantize
+from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import GROUP_SIZE, PAGE, CacheArgs, cache_args
 from fp4_backend.kernels.triton.quantize import Plane
@@ -68,9 +68,7 @@ def append_kernel(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """The grid is (run of tokens, KV head, keys or values)."""
-    if DEPENDENT_LAUNCH:
-        gdc_wait()
-        gdc_launch_dependents()  # the decode kernel looks up its tasks and pages meanwhile
+    follow_previous_kernel(DEPENDENT_LAUNCH)  # the decode kernel looks up its tasks and pages meanwhile
     token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     head = tl.program_id(1)
     dim = tl.arange(0, HEAD_SIZE)[None, :]

@@ -84,12 +84,13 @@ def key_pass_kernel(
     block += tl.program_id(1) * run
     stop = tl.minimum(block + run, stop)
 
+    row, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
     current = tl.full((), -1, tl.int32)
     queries, query_factors = tl.zeros((ROWS, HEAD_SIZE), tl.float16), tl.zeros((ROWS,), tl.float32)
     output, top, totals = softmax.start(ROWS, HEAD_SIZE)
     while block < stop:
-        row = offsets + block * tl.num_programs(2) + kv_head
-        first_entry, entry_stop = tl.load(row), tl.load(row + 1)
+        csr_row = offsets + block * tl.num_programs(2) + kv_head
+        first_entry, entry_stop = tl.load(csr_row), tl.load(csr_row + 1)
         page, first = tl.load(block_pages + block), tl.where(first_entry < entry_stop, 0, PAGE)
         while first < PAGE:
             keys, key_factors, values, factors = load_rows(cache, page, kv_head, first, first, HEAD_SIZE, TOKENS, 0)
@@ -99,9 +100,10 @@ def key_pass_kernel(
                 number = tl.load(indices + entry)
                 if number != current:
                     if current >= 0:
-                        add_to_partial(partials, first_token, read_tile(tiles, current), output, top, totals, GROUP)
+                        tile = read_tile(tiles, current)
+                        add_to_partial(partials, first_token, tile, row, dim, output, top, totals, GROUP)
                         tl.debug_barrier()  # the tile's next turn reads what other threads stored
-                    rows = load_queries(query, read_tile(tiles, number), kv_head, GROUP, HEAD_SIZE, ROWS)
+                    rows = load_queries(query, read_tile(tiles, number), row, dim, GROUP)
                     queries, query_factors = rotated_operand(rows, cache.smoothing, kv_head, scale)
                     output, top, totals = softmax.start(ROWS, HEAD_SIZE)
                     current = number
@@ -114,7 +116,7 @@ def key_pass_kernel(
             first += TOKENS
         block += 1
     if current >= 0:
-        add_to_partial(partials, first_token, read_tile(tiles, current), output, top, totals, GROUP)
+        add_to_partial(partials, first_token, read_tile(tiles, current), row, dim, output, top, totals, GROUP)
 
 
 _launch = Relauncher(key_pass_kernel)

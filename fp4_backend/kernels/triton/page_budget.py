@@ -38,6 +38,18 @@ class Chooser(NamedTuple):
     picks: tl.tensor
 
 
+class Requests(NamedTuple):
+    """A batch and its rule. Kernels take the fields one by one, so that none is specialised."""
+
+    query_offsets: torch.Tensor
+    kv_lens: torch.Tensor
+    page_table: torch.Tensor
+    table_stride: int
+    most_pages: int  # the full pages that buffers have room for
+    share_parts: int
+    dense_below: int
+
+
 def shorten_decodes(kept_lens: torch.Tensor, batch: PagedBatch, rule: Sparsity) -> None:
     """Each decode's length without the pages that it skips."""
     requests = len(batch.short.requests)
@@ -71,21 +83,13 @@ def read_tile(tiles: tl.tensor, number: tl.tensor) -> Tile:
 
 
 @triton.jit
-def read_chooser(
-    tiles: tl.tensor | None,
-    number: tl.tensor,
-    query_offsets: tl.tensor,
-    kv_lens: tl.tensor,
-    most_pages: tl.tensor,
-    share_parts: tl.tensor,
-    dense_below: tl.tensor,
-) -> Chooser:
-    """Without `tiles`, `number` is a request. Buffers have room for `most_pages` full pages."""
+def read_chooser(tiles: tl.tensor | None, number: tl.tensor, requests: Requests) -> Chooser:
+    """Without `tiles`, `number` is a request."""
     request = number if tiles is None else read_tile(tiles, number).request
-    first_token = tl.load(query_offsets + request)
-    tokens = tl.load(query_offsets + request + 1) - first_token
-    cached = tl.minimum(tl.load(kv_lens + request) - tokens, most_pages * PAGE + PAGE - 1)
-    old, picks = _budget(cached, share_parts, dense_below)
+    first_token = tl.load(requests.query_offsets + request)
+    tokens = tl.load(requests.query_offsets + request + 1) - first_token
+    cached = tl.minimum(tl.load(requests.kv_lens + request) - tokens, requests.most_pages * PAGE + PAGE - 1)
+    old, picks = _budget(cached, requests.share_parts, requests.dense_below)
     if tiles is not None:
         tile = read_tile(tiles, number)
         first_token, tokens = tile.first_token, tile.tokens

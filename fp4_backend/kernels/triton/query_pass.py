@@ -13,10 +13,9 @@ from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.combine import Partials
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import PAGE, CacheArgs, cache_args
-from fp4_backend.kernels.triton.page_budget import read_tile
 from fp4_backend.kernels.triton.rotation import hadamard_signs
 from fp4_backend.kernels.triton.rows import Rows, as_rows
-from fp4_backend.kernels.triton.sparse_tiles import add_to_partial, load_queries
+from fp4_backend.kernels.triton.sparse_tiles import SLOTS_AT_ONCE, add_to_partial, find_picks, load_queries
 from fp4_backend.kernels.triton.unpack import load_rows
 from fp4_backend.kernels.triton.workspace import allocate_workspace, store_rows, unpack_tiling
 from fp4_backend.metadata.block_csr import BlockCsr
@@ -25,8 +24,6 @@ from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.sparse_plan import Slice
 from fp4_backend.metadata.sparsity import tile_rows
 from fp4_backend.tuning import prefill_settings, sparse_settings
-
-_SLOTS_AT_ONCE = tl.constexpr(512)
 
 
 def query_pass(
@@ -38,13 +35,18 @@ def query_pass(
     scoring: Scoring,
     partials: Partials,
     device: DeviceInfo,
+    tuned: bool,
 ) -> None:
     blocks, kv_heads, head_size = part.block_pages.shape[0], cache.kv_heads, cache.head_size
     rounds = -(-blocks // max(pages_in(sparse_settings().round_bytes, head_size) // kv_heads, 1))
     round_blocks = -(-blocks // rounds)
     workspace = allocate_workspace(round_blocks * kv_heads, query)
     tokens, programs, registers = unpack_tiling(head_size)
-    settings = prefill_settings(device, head_size, tuned=False)
+    attend = _attend_portably
+    if tuned:
+        from fp4_backend.kernels.gluon import picked_pages
+
+        attend = picked_pages.attend if tile_rows(head_size) == picked_pages.ROWS else attend
     for first in range(0, blocks, round_blocks):
         count = min(round_blocks, blocks - first)
         _unpack(
@@ -62,27 +64,42 @@ def query_pass(
             num_warps=4,
             maxnreg=registers,
         )
-        _attend(
-            (picked.shape[0], partials.log_sums.shape[2], kv_heads),
-            query.device,
-            as_rows(query),
-            workspace,
-            part.tiles,
-            picked,
-            picked.shape[2],
-            first,
-            count,
-            scoring.base_2_scale,
-            scoring.base_2_soft_cap,
-            partials,
-            part.tokens.start,
-            GROUP=query.shape[1] // kv_heads,
-            HEAD_SIZE=head_size,
-            ROWS=tile_rows(head_size),
-            TOKENS=settings.tile_tokens,
-            num_warps=8,
-            num_stages=settings.stages,
-        )
+        attend(query, workspace, part, picked, range(first, first + count), scoring, partials, device)
+
+
+def _attend_portably(
+    query: torch.Tensor,
+    workspace: torch.Tensor,
+    part: Slice,
+    picked: torch.Tensor,
+    blocks: range,
+    scoring: Scoring,
+    partials: Partials,
+    device: DeviceInfo,
+) -> None:
+    (tiles, kv_heads, slots), (_, heads, head_size) = picked.shape, query.shape
+    settings = prefill_settings(device, head_size, tuned=False)
+    _attend(
+        (tiles, partials.log_sums.shape[2], kv_heads),
+        query.device,
+        as_rows(query),
+        workspace,
+        part.tiles,
+        picked,
+        slots,
+        blocks.start,
+        len(blocks),
+        scoring.base_2_scale,
+        scoring.base_2_soft_cap,
+        partials,
+        part.tokens.start,
+        GROUP=heads // kv_heads,
+        HEAD_SIZE=head_size,
+        ROWS=tile_rows(head_size),
+        TOKENS=settings.tile_tokens,
+        num_warps=8,
+        num_stages=settings.stages,
+    )
 
 
 @triton.jit(do_not_specialize=["first_block", "blocks"], do_not_specialize_on_alignment=["offsets", "block_pages"])
@@ -132,43 +149,24 @@ def query_pass_kernel(
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """The grid is (tile, split, KV head), so that programs which run together share their pages in L2."""
-    tile, kv_head = read_tile(tiles, tl.program_id(0)), tl.program_id(2)
-    picked += (tl.program_id(0) * tl.num_programs(2) + kv_head).to(tl.int64) * slots
-    first_page = first_block - tile.first_block  # of the round, within the request
-    start, stop = _slots_between(picked, slots, first_page, first_page + blocks)
-    share = tl.cdiv(stop - start, tl.num_programs(1))
-    start += tl.program_id(1) * share
-    stop = tl.minimum(start + share, stop)
-    if start >= stop:
+    picks = find_picks(tiles, picked, slots, first_block, blocks, tl.arange(0, SLOTS_AT_ONCE))
+    if picks.count <= 0:
         return
 
-    queries = load_queries(query, tile, kv_head, GROUP, HEAD_SIZE, ROWS)
+    row, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
+    queries = load_queries(query, picks.tile, row, dim, GROUP)
     output, top, totals = softmax.start(ROWS, HEAD_SIZE)
     unit = scale if soft_cap is None else 1.0
-    within = tl.arange(0, TOKENS)[:, None] * (2 * HEAD_SIZE) + tl.arange(0, HEAD_SIZE)[None, :]
-    for first in range(start * PAGE, stop * PAGE, TOKENS):  # counted through the picked pages
+    within = tl.arange(0, TOKENS)[:, None] * (2 * HEAD_SIZE) + dim
+    for first in range(0, picks.count * PAGE, TOKENS):  # counted through the picked pages
         slot = first // PAGE
-        place = kv_head * blocks + tl.load(picked + slot) - first_page
+        place = tl.load(picks.pages + slot) + picks.shift
         keys = workspace + ((place - slot) * PAGE + first).to(tl.int64) * (2 * HEAD_SIZE) + within
         scores = softmax.product(queries, tl.load(keys).T, None)
         if soft_cap is not None:
             scores = softmax.cap_scores(scores * scale, soft_cap)
         output, top, totals = softmax.add_values(output, top, totals, scores, tl.load(keys + HEAD_SIZE), unit)
-    add_to_partial(partials, first_token, tile, output, top * unit, totals, GROUP)
-
-
-@triton.jit
-def _slots_between(
-    picked: tl.tensor, slots: tl.tensor, first_page: tl.tensor, stop_page: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    start, stop = 0, 0
-    for first in range(0, slots, _SLOTS_AT_ONCE):
-        slot = first + tl.arange(0, _SLOTS_AT_ONCE)
-        page = tl.load(picked + slot, slot < slots, -1)
-        start += tl.sum(((page >= 0) & (page < first_page)).to(tl.int32))
-        stop += tl.sum(((page >= 0) & (page < stop_page)).to(tl.int32))
-    return start, stop
+    add_to_partial(partials, first_token, picks.tile, row, dim, output, top * unit, totals, GROUP)
 
 
 _unpack, _attend = Relauncher(unpack_picked_kernel), Relauncher(query_pass_kernel)

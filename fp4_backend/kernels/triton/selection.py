@@ -4,11 +4,12 @@ import torch
 import triton
 
 from fp4_backend.cache import PagedCache
-from fp4_backend.device import DeviceInfo
-from fp4_backend.formats import PAGE_TOKENS, SUMMARY_RATIO
+from fp4_backend.device import DeviceInfo, choose_kernels
+from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.kernels.triton.launch import Relauncher
+from fp4_backend.kernels.triton.page_budget import Requests
 from fp4_backend.kernels.triton.page_picks import page_picks_kernel
-from fp4_backend.kernels.triton.page_scores import page_scores_kernel
+from fp4_backend.kernels.triton.page_scores import Voting, score_pages
 from fp4_backend.kernels.triton.rows import as_rows
 from fp4_backend.kernels.triton.summaries import summary_args
 from fp4_backend.metadata.scoring import Scoring
@@ -16,12 +17,9 @@ from fp4_backend.metadata.sparse_plan import Slice, SparseDecodes, SparsePlan
 from fp4_backend.metadata.sparsity import VOTING_ROWS
 from fp4_backend.tuning import sparse_settings
 
-_PROGRAMS_PER_MULTIPROCESSOR = 6
 _DRAFT_ROWS = 16
-_MIN_RUNS = 4  # so that one long request among many short ones is still shared out
-_MIN_RUN_PAGES = 32
 
-_score, _pick = Relauncher(page_scores_kernel), Relauncher(page_picks_kernel)
+_pick = Relauncher(page_picks_kernel)
 
 
 def select_for_decodes(
@@ -62,25 +60,35 @@ def _select(
     device: DeviceInfo,
 ) -> None:
     (num_tiles, kv_heads, slots), pages = picked.shape, max(most_cached // PAGE_TOKENS, 1)
-    batch, rule, sizes = plan.batch, plan.sparsity, {"GROUP": plan.layer.group, "ROWS": rows}
+    batch, rule, group = plan.batch, plan.sparsity, plan.layer.group
     together = min(max(sparse_settings().score_bytes // (kv_heads * pages * (2 * rows + 1)), 1), num_tiles)
     scores = query.new_empty(together, kv_heads, pages, rows, dtype=torch.float16)
     ranks = query.new_empty(together, kv_heads, pages, dtype=torch.uint8)
-    requests = batch.query_offsets, batch.kv_lens, batch.page_table, batch.page_table.stride(0)
+    table = batch.page_table, batch.page_table.stride(0)
+    requests = Requests(batch.query_offsets, batch.kv_lens, *table, pages, rule.share_parts, rule.dense_below)
+    voting = Voting(as_rows(query), summary_args(cache), scoring.base_2_scale)
+    tuned = choose_kernels(device, cache.head_size, plan.kernels).decode == "gluon"
     for first in range(0, num_tiles, together):
-        grid = min(together, num_tiles - first), kv_heads
-        runs = max(device.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (grid[0] * kv_heads), _MIN_RUNS)
-        shared = scores, tiles, first, *requests, pages, rule.share_parts, rule.dense_below
-        _score(
-            (*grid, min(runs, -(-pages // _MIN_RUN_PAGES))),
+        some = scores[: num_tiles - first]
+        if tuned and tiles is None and rows <= _DRAFT_ROWS:
+            from fp4_backend.kernels.gluon.decode_scores import score_decodes
+
+            score_decodes(some, first, requests, voting, group, device)
+        else:
+            score_pages(some, tiles, first, requests, voting, group, device)
+        _pick(
+            some.shape[:2],
             query.device,
-            *shared,
-            as_rows(query),
-            summary_args(cache),
-            scoring.base_2_scale,
-            **sizes,
-            CHANNELS=cache.head_size // SUMMARY_RATIO,
-            PAGES=8 if cache.head_size <= 128 else 4,
-            num_warps=4,  # each takes whole pages, so they exchange nothing
+            scores,
+            tiles,
+            first,
+            *requests,
+            ranks,
+            picked,
+            slots,
+            GROUP=group,
+            ROWS=rows,
+            DEPENDENT_LAUNCH=device.has_dependent_launch,
+            num_warps=8,
+            launch_pdl=device.has_dependent_launch,
         )
-        _pick(grid, query.device, *shared, ranks, picked, slots, **sizes, num_warps=8)

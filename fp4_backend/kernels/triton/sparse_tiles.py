@@ -1,21 +1,53 @@
-"""What both sparse prefill passes do with a tile: load its queries, and add to its partial result."""
+"""What the sparse prefill's kernels do with a tile: find its picks, load its queries and add to its partial result.
+
+Callers give the indices, as [row, 1] and [1, dim], so that Gluon can give them a layout.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.combine import Merge, Partials, add_part
-from fp4_backend.kernels.triton.page_budget import Tile
-from fp4_backend.kernels.triton.rows import Rows, row_pointers
+from fp4_backend.kernels.triton.page_budget import Tile, read_tile
+from fp4_backend.kernels.triton.rows import Rows, row_starts
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET
+
+SLOTS_AT_ONCE = tl.constexpr(512)
+
+
+class Picks(NamedTuple):
+    """Those of one tile and KV head that a program attends to in one round of the pass over queries."""
+
+    tile: Tile
+    pages: tl.tensor  # points to the first
+    count: tl.tensor
+    shift: tl.tensor  # from a page's number to its place in the workspace
 
 
 @triton.jit
-def load_queries(
-    query: Rows, tile: Tile, kv_head: tl.tensor, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tensor:
-    token, head, real = _name_rows(tile, kv_head, GROUP, ROWS)
-    return tl.load(row_pointers(query, token, head, HEAD_SIZE), real, 0.0)
+def find_picks(
+    tiles: tl.tensor, picked: tl.tensor, slots: tl.tensor, first_block: tl.tensor, blocks: tl.tensor, lanes: tl.tensor
+) -> Picks:
+    """The grid is (tile, split, KV head), so that programs which run together share their pages in L2."""
+    tile, kv_head = read_tile(tiles, tl.program_id(0)), tl.program_id(2)
+    picked += (tl.program_id(0) * tl.num_programs(2) + kv_head).to(tl.int64) * slots
+    first_page = first_block - tile.first_block  # of the round, within the request
+    start, stop = 0, 0
+    for first in range(0, slots, SLOTS_AT_ONCE):
+        page = tl.load(picked + first + lanes, first + lanes < slots, -1)
+        start += tl.sum(((page >= 0) & (page < first_page)).to(tl.int32))
+        stop += tl.sum(((page >= 0) & (page < first_page + blocks)).to(tl.int32))
+    share = tl.cdiv(stop - start, tl.num_programs(1))
+    start += tl.program_id(1) * share
+    return Picks(tile, picked + start, tl.minimum(share, stop - start), kv_head * blocks - first_page)
+
+
+@triton.jit
+def load_queries(query: Rows, tile: Tile, row: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    token, head, real = _name_rows(tile, row, GROUP)
+    return tl.load(row_starts(query, token, head) + dim, real, 0.0)
 
 
 @triton.jit
@@ -23,16 +55,18 @@ def add_to_partial(
     partials: Partials,
     first_token: tl.tensor,
     tile: Tile,
+    row: tl.tensor,
+    dim: tl.tensor,
     output: tl.tensor,
     top: tl.tensor,
     totals: tl.tensor,
     GROUP: tl.constexpr,
 ) -> None:
     """Partials are [token from `first_token`, head, split]. The grid's last two axes are split and KV head."""
-    token, head, real = _name_rows(tile, tl.program_id(2), GROUP, output.shape[0])
-    row = (token - first_token).to(tl.int64) * (tl.num_programs(2) * GROUP) + head
-    partial = row * tl.num_programs(1) + tl.program_id(1)
-    outputs = partials.outputs + partial * output.shape[1] + tl.arange(0, output.shape[1])[None, :]
+    token, head, real = _name_rows(tile, row, GROUP)
+    token_and_head = (token - first_token).to(tl.int64) * (tl.num_programs(2) * GROUP) + head
+    partial = token_and_head * tl.num_programs(1) + tl.program_id(1)
+    outputs = partials.outputs + partial * output.shape[1] + dim
     earlier = tl.load(partials.log_sums + partial, real, MINUS_INFINITY)
     written = earlier != MINUS_INFINITY
     merge = Merge(tl.load(outputs, written, 0.0), written.to(tl.float32), tl.maximum(earlier, NO_SCORE_YET))
@@ -46,8 +80,5 @@ def add_to_partial(
 
 
 @triton.jit
-def _name_rows(
-    tile: Tile, kv_head: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    row = tl.arange(0, ROWS)[:, None]
-    return tile.first_token + row // GROUP, kv_head * GROUP + row % GROUP, row // GROUP < tile.tokens
+def _name_rows(tile: Tile, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return tile.first_token + row // GROUP, tl.program_id(2) * GROUP + row % GROUP, row // GROUP < tile.tokens

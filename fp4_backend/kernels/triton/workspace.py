@@ -3,11 +3,11 @@
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fp4_backend.cache import PagedCache
 from fp4_backend.device import DeviceInfo
 from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import PAGE, TILE, CacheArgs, cache_args, page_block, terms_start
 from fp4_backend.kernels.triton.prefill_tasks import TABLE, Sight, cached_range
@@ -104,9 +104,7 @@ def unpack_kernel(
 ) -> None:
     """A program takes neighbouring pages, so that it builds the rotation and looks up a request seldom."""
     signs = hadamard_signs(min(HEAD_SIZE, 128))
-    if DEPENDENT_LAUNCH:
-        gdc_wait()
-        gdc_launch_dependents()
+    follow_previous_kernel(DEPENDENT_LAUNCH)
     units = Units(table, num_requests, kv_heads, round_pages)
     round_start = round_starts(units, this_round)[0]
     num_pages = (round_starts(units, this_round + 1)[0] - round_start).to(tl.int32)
