@@ -11,7 +11,7 @@ from fp4_backend.formats import HEAD_SIZES, PAGE_TOKENS, page_bytes, summary_byt
 from fp4_backend.ops.sparse import sparse_workspace_bytes
 from fp4_backend.reference import summaries
 from tests.sparse_steps import attend_sparsely
-from tests.steps import Sequences, assert_rows_close, step_after_prefix
+from tests.steps import DEVICE, Sequences, assert_rows_close, moved, step_after_prefix
 
 
 def pages_read(queries, sparsity, needles):
@@ -112,6 +112,6 @@ def test_mistakes_are_refused_with_their_remedy():
 
 
 def test_a_prefill_kernel_needs_the_lengths_on_the_host():
-    batch = replace(step_after_prefix([20], [30]).batch, host_lengths=None)
+    batch = replace(moved(step_after_prefix([20], [30]).batch, DEVICE), host_lengths=None)
     with pytest.raises(ValueError, match="pass host_kv_lens"):
         plan_sparse(batch, 4, 2, 64, Sparsity(0.5), kernels="triton")
