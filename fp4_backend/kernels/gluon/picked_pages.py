@@ -24,8 +24,6 @@ from fp4_backend.kernels.triton.layout import PAGE
 from fp4_backend.kernels.triton.rows import Rows, as_rows
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY
 from fp4_backend.kernels.triton.sparse_tiles import SLOTS_AT_ONCE, Picks, add_to_partial, find_picks, load_queries
-from fp4_backend.metadata.scoring import Scoring
-from fp4_backend.metadata.sparse_plan import Slice
 from fp4_backend.tuning import prefill_settings
 
 _CONSUMERS = gl.constexpr(2)
@@ -34,31 +32,21 @@ _BOX_DIMS = gl.constexpr(64)  # the width of the swizzle: only within it do a pa
 
 
 def attend(
+    grid: tuple[int, int, int],
     query: torch.Tensor,
     workspace: torch.Tensor,
-    part: Slice,
-    picked: torch.Tensor,
-    blocks: range,
-    scoring: Scoring,
-    partials: Partials,
+    rest: tuple[object, ...],
     device: DeviceInfo,
 ) -> None:
-    (tiles, kv_heads, slots), (_, heads, head_size) = picked.shape, query.shape
+    """`rest` is the kernel's arguments after the workspace."""
+    (_, _, kv_heads), (_, heads, head_size) = grid, query.shape
     shape, box = [workspace.shape[0], 2 * head_size], [PAGE.value, _BOX_DIMS.value]
     _launch(
-        (tiles, partials.log_sums.shape[2], kv_heads),
+        grid,
         query.device,
         as_rows(query),
         AlignedDescriptor(workspace, shape, [shape[1], 1], box, BUFFER_LAYOUT.value),
-        part.tiles,
-        picked,
-        slots,
-        blocks.start,
-        len(blocks),
-        scoring.base_2_scale,
-        scoring.base_2_soft_cap,
-        partials,
-        part.tokens.start,
+        *rest,
         GROUP=heads // kv_heads,
         HEAD_SIZE=head_size,
         STAGES=prefill_settings(device, head_size, tuned=True).stages,

@@ -64,35 +64,27 @@ def query_pass(
             num_warps=4,
             maxnreg=registers,
         )
-        attend(query, workspace, part, picked, range(first, first + count), scoring, partials, device)
+        picks = part.tiles, picked, picked.shape[2], first, count
+        rest = *picks, scoring.base_2_scale, scoring.base_2_soft_cap, partials, part.tokens.start
+        attend((picked.shape[0], partials.log_sums.shape[2], kv_heads), query, workspace, rest, device)
 
 
 def _attend_portably(
+    grid: tuple[int, int, int],
     query: torch.Tensor,
     workspace: torch.Tensor,
-    part: Slice,
-    picked: torch.Tensor,
-    blocks: range,
-    scoring: Scoring,
-    partials: Partials,
+    rest: tuple[object, ...],
     device: DeviceInfo,
 ) -> None:
-    (tiles, kv_heads, slots), (_, heads, head_size) = picked.shape, query.shape
+    """`rest` is the kernel's arguments after the workspace."""
+    (_, _, kv_heads), (_, heads, head_size) = grid, query.shape
     settings = prefill_settings(device, head_size, tuned=False)
     _attend(
-        (tiles, partials.log_sums.shape[2], kv_heads),
+        grid,
         query.device,
         as_rows(query),
         workspace,
-        part.tiles,
-        picked,
-        slots,
-        blocks.start,
-        len(blocks),
-        scoring.base_2_scale,
-        scoring.base_2_soft_cap,
-        partials,
-        part.tokens.start,
+        *rest,
         GROUP=heads // kv_heads,
         HEAD_SIZE=head_size,
         ROWS=tile_rows(head_size),
