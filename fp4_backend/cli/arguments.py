@@ -14,6 +14,13 @@ REPORT_VERSION = 1
 Parsed = TypeVar("Parsed")
 
 
+def add_variant_flags(rows: Any) -> None:
+    """Each use of either appends a set of options to `variants`."""
+    variants: dict[str, Any] = {"action": "append", "dest": "variants", "default": []}
+    rows.add_argument("--preset", type=lambda name: {"preset": name}, metavar="NAME", help="or a TOML file", **variants)
+    rows.add_argument("--options", type=json_object, metavar="JSON", help="FP4_STREAM's options", **variants)
+
+
 def add_report_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=output_path(), metavar="PATH", help="also write the report to this file")
 

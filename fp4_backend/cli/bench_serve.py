@@ -45,9 +45,7 @@ def add_command(benchmarks: Any) -> None:
     kinds.add_engine_flag(parser)
     kinds.add_report_flag(parser)
     rows = parser.add_argument_group("further engines of FP4_STREAM (each flag may repeat, and adds a row)")
-    variants: dict[str, Any] = {"action": "append", "dest": "variants", "default": []}
-    rows.add_argument("--preset", type=lambda name: {"preset": name}, metavar="NAME", help="or a TOML file", **variants)
-    rows.add_argument("--options", type=kinds.json_object, metavar="JSON", help="FP4_STREAM's options", **variants)
+    kinds.add_variant_flags(rows)
     parser.set_defaults(run=_run)
 
 

@@ -36,9 +36,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--parallel", action="store_true", help="run the engines together, with 4 GiB of cache each")
 
     rows = parser.add_argument_group("caches to compare (each flag may repeat, and adds a row)")
-    variants: dict[str, Any] = {"action": "append", "dest": "variants", "default": []}
-    rows.add_argument("--preset", type=lambda name: {"preset": name}, metavar="NAME", help="or a TOML file", **variants)
-    rows.add_argument("--options", type=kinds.json_object, metavar="JSON", help="FP4_STREAM's options", **variants)
+    kinds.add_variant_flags(rows)
     rows.add_argument("--peer", action="append", default=[], metavar="BACKEND[:DTYPE]", help="such as FLASHINFER:fp8")
 
     sizes = parser.add_argument_group("sizes (defaults on a GPU / in the CPU mode)")
