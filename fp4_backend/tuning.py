@@ -52,6 +52,11 @@ def _table() -> dict[str, Any]:
     return tomllib.loads((resources.files(__package__) / "tuning.toml").read_text())
 
 
+def registers_for(warps: int) -> int:
+    """The most that a lane may have, for this many warps to fit a multiprocessor."""
+    return min(_LANE_REGISTERS // -(-warps // 4) // 8 * 8, _MAX_REGISTERS)
+
+
 @cache
 def decode_settings(device: DeviceInfo, head_size: int, query_rows: int) -> DecodeSettings:
     """For requests with up to `query_rows` queries times heads on each KV head."""
@@ -61,8 +66,7 @@ def decode_settings(device: DeviceInfo, head_size: int, query_rows: int) -> Deco
     kernel = gpu["kernels"][f"{head_size}x{rows}"]
     shared_bytes = kernel["stages"] * formats.tiles_bytes(head_size, formats.TILE_TOKENS) + _SHARED_BYTES_BESIDE_TILES
     warps = max(1, min(kernel["warps"], device.shared_memory_bytes // shared_bytes))
-    registers = min(_LANE_REGISTERS // -(-warps // 4) // 8 * 8, _MAX_REGISTERS)
-    return DecodeSettings(rows, registers, kernel["stages"], warps * device.multiprocessors, **gpu["parts"])
+    return DecodeSettings(rows, registers_for(warps), kernel["stages"], warps * device.multiprocessors, **gpu["parts"])
 
 
 @cache

@@ -20,14 +20,14 @@ from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.page_budget import KEPT_PAGES, Requests, read_chooser
 from fp4_backend.kernels.triton.page_scores import MAX_SCORE, Voting, load_voters
 from fp4_backend.kernels.triton.rows import Rows
-from fp4_backend.kernels.triton.summaries import WORD_ROWS, SummaryArgs, clamp_finite, lows_of, summary_of
+from fp4_backend.kernels.triton.summaries import WORD_ROWS, SummaryArgs, clamp_finite, load_lows, summary_of
+from fp4_backend.tuning import registers_for
 
 _MIN_ROWS = gl.constexpr(8)  # the narrow side of the MMA
 _MIN_RUN_PAGES = gl.constexpr(4)
 _LANES = gl.constexpr(32)
 _CODE_UNIT = gl.constexpr(2.0**24)  # an FP16 number whose bits are n is worth n over this
 _STAGES = gl.constexpr(3)  # pages that a worker has in flight
-_REGISTER_FILE = 2048  # a lane's registers, over all warps of a multiprocessor
 
 
 class Buffers(NamedTuple):
@@ -62,7 +62,7 @@ def score_decodes(
         CHANNELS=channels,
         DEPENDENT_LAUNCH=device.has_dependent_launch,
         num_warps=1,
-        maxnreg=_REGISTER_FILE // warps,
+        maxnreg=registers_for(warps),
         launch_pdl=device.has_dependent_launch,
     )
 
@@ -111,7 +111,7 @@ def decode_scores_kernel(
     )
     for ahead in gl.static_range(_STAGES):
         _start_copy(buffers, ahead, summaries, page_of(page_in_lane, ahead), start + ahead < stop)
-    origin = gl.load(lows_of(summary_of(summaries, last_page, kv_head), CHANNELS) + channel)
+    origin = load_lows(summaries, last_page, kv_head, channel)
     voter = gl.arange(0, max(ROWS, _MIN_ROWS), gl.SliceLayout(1, QUARTERS))
     queries = load_voters(query, chooser, kv_head, voter[:, None], dims[None, :], scale, GROUP)
 

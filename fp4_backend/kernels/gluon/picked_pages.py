@@ -15,6 +15,7 @@ from fp4_backend.kernels.gluon.prefill_loads import (
     allocate_ring,
     await_empty,
     registers_at_launch,
+    whole_lines,
 )
 from fp4_backend.kernels.gluon.prefill_signals import as_uniform
 from fp4_backend.kernels.gluon.prefill_turns import Feed
@@ -106,8 +107,7 @@ def _consume(
     GROUP: gl.constexpr,
 ) -> None:
     HEAD_SIZE: gl.constexpr = feed.key_ring.buffers.shape[2]
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    line, dim = turns.indices(gl.zeros([CONSUMER_ROWS, HEAD_SIZE], gl.int32, LAYOUT), NUMBER)
+    line, dim = turns.indices(gl.zeros([CONSUMER_ROWS, HEAD_SIZE], gl.int32, whole_lines(4)), NUMBER)
     rows = load_queries(query, picks.tile, line[:, None], dim[None, :], GROUP)
     queries = gl.allocate_shared_memory(rows.dtype, rows.shape, BUFFER_LAYOUT, rows)
     fence_async_shared()

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from fp4_backend.kernels.gluon import prefill_turns as turns
-from fp4_backend.kernels.gluon.prefill_loads import CONSUMER_ROWS, Ring, TaskRange, release, take
+from fp4_backend.kernels.gluon.prefill_loads import CONSUMER_ROWS, Ring, TaskRange, release, take, whole_lines
 from fp4_backend.kernels.gluon.prefill_softmax import mask_scores
 from fp4_backend.kernels.gluon.prefill_turns import Feed
 from fp4_backend.kernels.triton.prefill_results import Results, finish_rows, store_output, store_partial
@@ -80,8 +80,7 @@ def _store(
     if task.partial >= 0:
         store_partial(results, task, row[:, None], dim[None, :], output, GROUP, ROWS)
     else:
-        WHOLE_LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
         out: gl.tensor = results.out.data
-        lines = gl.convert_layout(output.to(out.dtype.element_ty), WHOLE_LINES)
+        lines = gl.convert_layout(output.to(out.dtype.element_ty), whole_lines(4))
         line_row, line_dim = turns.indices(lines, NUMBER)
         store_output(results, task, line_row[:, None], line_dim[None, :], lines, GROUP)

@@ -10,12 +10,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fp4_backend.kernels.triton.prefill_tasks import KeyTile, Work, key_tile, name_rows, read_task
 from fp4_backend.kernels.triton.rows import Rows, row_starts
+from fp4_backend.tuning import registers_for
 
 CONSUMER_ROWS = gl.constexpr(64)  # a warp group's share of a task
 BUFFER_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 _DESCRIPTOR_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 _QUERY_ROWS_AT_ONCE = gl.constexpr(16)
-_REGISTER_FILE = 512  # a lane's registers, over all warp groups
 
 
 class Ring(NamedTuple):
@@ -45,7 +45,7 @@ class AlignedDescriptor(TensorDescriptor):
 
 def registers_at_launch(consumer_warps: int) -> int:
     """The producers are one more warp group, which then hands most of its share to the consumers."""
-    return _REGISTER_FILE // (consumer_warps // 4 + 1) // 8 * 8
+    return registers_for(consumer_warps + 4)
 
 
 def aligned(rows: torch.Tensor) -> torch.Tensor:
@@ -66,6 +66,12 @@ def tile_descriptor(rows: torch.Tensor, tile_tokens: int) -> TensorDescriptor:
     (tokens, heads, head_size), (token_stride, head_stride, _) = rows.shape, rows.stride()
     shape, strides = [tokens, heads, tile_tokens, head_size], [token_stride, head_stride, token_stride, 1]
     return AlignedDescriptor(rows, shape, strides, [1, 1, tile_tokens, head_size], _DESCRIPTOR_LAYOUT)
+
+
+@gluon.constexpr_function
+def whole_lines(warps: int) -> gl.BlockedLayout:
+    """[row, dim] of 16 bits, with eight lanes on each 128 bytes."""
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -161,7 +167,7 @@ def load_queries(
     """A buffer a consumer. Rows are gathered by address, since a group of any size fits no descriptor's box."""
     HEAD_SIZE: gl.constexpr = ring.buffers.shape[2]
     CONSUMERS: gl.constexpr = ROWS // CONSUMER_ROWS
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    LAYOUT: gl.constexpr = whole_lines(gl.num_warps())
     row = gl.arange(0, _QUERY_ROWS_AT_ONCE, gl.SliceLayout(1, LAYOUT))[:, None]
     dim = gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, LAYOUT))[None, :]
     for place in range(tasks.first, tasks.stop):

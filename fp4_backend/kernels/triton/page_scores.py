@@ -91,7 +91,7 @@ def page_scores_kernel(
 
     pages = page_table + chooser.request.to(tl.int64) * table_stride
     # What all keys share changes no vote, and would use up the precision of FP16.
-    origin = load_lows(summaries, tl.load(pages + full - 1), kv_head, CHANNELS)
+    origin = load_lows(summaries, tl.load(pages + full - 1), kv_head, tl.arange(0, CHANNELS))
     queries = tl.broadcast_to(queries[None, :, :], PAGES, ROWS, CHANNELS)
     scores += (tl.program_id(0) * tl.num_programs(1) + kv_head).to(tl.int64) * most_pages * ROWS
     for first in tl.range(start, tl.minimum(start + run, full), PAGES, num_stages=3):

@@ -92,8 +92,8 @@ def clamp_finite(numbers: tl.tensor, largest: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_lows(summaries: SummaryArgs, page: tl.tensor, head: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
-    return tl.load(lows_of(summary_of(summaries, page, head), CHANNELS) + tl.arange(0, CHANNELS))
+def load_lows(summaries: SummaryArgs, page: tl.tensor, head: tl.tensor, every_channel: tl.tensor) -> tl.tensor:
+    return tl.load(_lows_of(summary_of(summaries, page, head), every_channel.shape[0]) + every_channel)
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def best_products(
     CHANNELS: tl.constexpr = origin.shape[0]
     summary, channel = summary_of(summaries, pages, head)[:, None, None], tl.arange(0, CHANNELS)[None, :, None]
     words = tl.load(summary.to(tl.pointer_type(tl.int16)) + tl.arange(0, WORD_ROWS)[None, None, :] * CHANNELS + channel)
-    terms = lows_of(summary, CHANNELS) + channel
+    terms = _lows_of(summary, CHANNELS) + channel
     spans = tl.load(terms + CHANNELS) * 16
     bases = tl.load(terms) - origin[None, :, None] - spans
     best = tl.dot(queries, _one_plus_sixteenths(words, 0) * spans + bases, out_dtype=tl.float16)
@@ -144,8 +144,8 @@ def _store(summary: tl.tensor, keys: tl.tensor) -> None:
     codes <<= (tl.arange(0, PAGE) // WORD_ROWS * 4)[:, None]
     words = tl.sum(codes.reshape(PAGE // WORD_ROWS, WORD_ROWS * CHANNELS), 0)
     tl.store(summary.to(tl.pointer_type(tl.int16)) + tl.arange(0, WORD_ROWS * CHANNELS), words.to(tl.int16))
-    tl.store(lows_of(summary, CHANNELS) + tl.arange(0, CHANNELS), lows)
-    tl.store(lows_of(summary, CHANNELS) + CHANNELS + tl.arange(0, CHANNELS), steps)
+    tl.store(_lows_of(summary, CHANNELS) + tl.arange(0, CHANNELS), lows)
+    tl.store(_lows_of(summary, CHANNELS) + CHANNELS + tl.arange(0, CHANNELS), steps)
 
 
 @triton.jit
@@ -154,7 +154,7 @@ def summary_of(summaries: SummaryArgs, page: tl.tensor, head: tl.tensor) -> tl.t
 
 
 @triton.jit
-def lows_of(summary: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+def _lows_of(summary: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
     """The steps follow them."""
     return (summary + PAGE * CHANNELS // 2).to(tl.pointer_type(tl.float16))
 
