@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fp4_backend.metadata.task_list import DecodePlan, TaskList
     from fp4_backend.metadata.varlen import PagedBatch
     from fp4_backend.ops.block_csr import block_csr
+    from fp4_backend.ops.fp4_attention import fp4_attention
     from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
     from fp4_backend.ops.prefill import plan_prefill
     from fp4_backend.ops.sparse import plan_sparse, slow_channels, sparse_attention
@@ -29,6 +30,7 @@ __all__ = [
     "Sparsity",
     "TaskList",
     "block_csr",
+    "fp4_attention",
     "lpt_schedule",
     "paged_append",
     "paged_attention",
@@ -52,6 +54,7 @@ _MODULES = {
     "Sparsity": "metadata.sparsity",
     "TaskList": "metadata.task_list",
     "block_csr": "ops.block_csr",
+    "fp4_attention": "ops.fp4_attention",
     "lpt_schedule": "metadata.schedule",
     "paged_append": "ops.paged",
     "paged_attention": "ops.paged",

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 
 from fp4_backend import formats
-from fp4_backend.config import RING_DEPTHS, check_choice
+from fp4_backend.config import RING_DEPTHS, ResidualPlanes, check_choice
 
 # Pages this far apart share a cell of RingIndex.page_rows, which can cost a miss and nothing worse.
 PAGE_ROW_CELLS = 1 << 19
@@ -69,11 +69,11 @@ class PagedCache:
     # Both or neither. Sparse attention selects pages by them, and the append keeps them up to date.
     summaries: torch.Tensor | None = None  # [pages, KV heads, summary bytes] uint8; the first two strides are free
     summary_channels: torch.Tensor | None = None  # int32 [head size / 4]. Fixed while pages hold tokens.
+    residual_planes: ResidualPlanes | None = None  # what the pages keep for repair; it makes them larger
 
     def __post_init__(self) -> None:
-        formats.check_head_size(self.head_size)
         pages = self.pages
-        _check_blocks("pages", pages, formats.page_bytes(self.head_size))
+        _check_blocks("pages", pages, _page_bytes(self.head_size, self.residual_planes))
         if pages.shape[0] > MAX_PAGES:
             raise ValueError(f"a cache holds at most {MAX_PAGES} pages, not {pages.shape[0]}")
         shape: tuple[int, ...] = (self.ring.rows, self.kv_heads, formats.tiles_bytes(self.head_size, self.ring.depth))
@@ -95,6 +95,8 @@ class PagedCache:
         summaries, channels, count = self.summaries, self.summary_channels, self.head_size // formats.SUMMARY_RATIO
         if summaries is None or channels is None:
             raise ValueError("give both summaries and summary_channels, or neither")
+        if self.residual_planes is not None:
+            raise ValueError("sparse attention does not repair; give summary_channels or residual_planes, not both")
         _check_blocks("summaries", summaries, formats.summary_bytes(self.head_size))
         if summaries.shape[:2] != self.pages.shape[:2] or summaries.device != self.device:
             raise ValueError(f"there must be a summary for each page and KV head, on {self.device}")
@@ -115,20 +117,26 @@ class PagedCache:
         smoothing: torch.Tensor | None = None,
         refit_keys: bool = False,
         summary_channels: torch.Tensor | None = None,
+        residual_planes: ResidualPlanes | None = None,
     ) -> Self:
-        """An empty cache on the device of `ring`. With `summary_channels`, it serves sparse attention too."""
-        formats.check_head_size(head_size)
+        """An empty cache on the device of `ring`.
+
+        With `summary_channels`, it serves sparse attention too. With `residual_planes`, attention repairs it.
+        """
+        page_bytes = _page_bytes(head_size, residual_planes)
         if smoothing is not None:
             formats.check_smoothing(smoothing)
         device = ring.page_rows.device
-        pages = torch.zeros(num_pages, kv_heads, formats.page_bytes(head_size), dtype=torch.uint8, device=device)
+        pages = torch.zeros(num_pages, kv_heads, page_bytes, dtype=torch.uint8, device=device)
         residuals = allocate_residuals(ring.rows, ring.depth, kv_heads, head_size, device)
         summaries = None
         if summary_channels is not None:
             formats.check_summary_channels(summary_channels, head_size)
             summaries = pages.new_zeros(num_pages, kv_heads, formats.summary_bytes(head_size))
             summary_channels = summary_channels.to(device)
-        return cls(pages, residuals, ring, head_size, smoothing, refit_keys, summaries, summary_channels)
+        return cls(
+            pages, residuals, ring, head_size, smoothing, refit_keys, summaries, summary_channels, residual_planes
+        )
 
     @property
     def kv_heads(self) -> int:
@@ -137,6 +145,13 @@ class PagedCache:
     @property
     def device(self) -> torch.device:
         return self.pages.device
+
+
+def _page_bytes(head_size: int, residual_planes: ResidualPlanes | None) -> int:
+    formats.check_head_size(head_size)
+    if residual_planes is not None:
+        check_choice("residual_planes", residual_planes)
+    return formats.page_bytes(head_size, residual_planes)
 
 
 def _check_blocks(name: str, blocks: torch.Tensor, size: int) -> None:

@@ -19,8 +19,11 @@ MAX_PRESET_BYTES = 1 << 20
 Kernels = Literal["auto", "triton"]
 SparsePass = Literal["auto", "queries", "keys"]
 SPARSE_PASSES: tuple[SparsePass, ...] = ("queries", "keys")  # what "auto" chooses between
+ResidualPlanes = Literal["keys", "both"]
 RING_DEPTHS = (32, 64)
 DENSE_BELOW = 4096
+REPAIR_SHARE = 0.125
+NATIVE_REPAIR, NATIVE_TERMS = 0.25, 4
 MAX_SHORT_QUERIES = 8  # a token and its drafts: what the decode kernel takes of one request
 
 
@@ -60,16 +63,29 @@ class Options:
     sparse_share: float | Literal["off"] = "off"
     dense_below: int = DENSE_BELOW
     sparse_pass: SparsePass = "auto"
+    repair_share: float | Literal["off"] = "off"
+    residual_planes: ResidualPlanes = "keys"
+    native_prefill: bool = False
+    native_repair: float = NATIVE_REPAIR
+    native_terms: int = NATIVE_TERMS
 
     def __post_init__(self) -> None:
         for option in fields(self):
             check_choice(option.name, getattr(self, option.name))
+        if self.sparse_share != "off" and (self.repair_share != "off" or self.native_prefill):
+            other = "native_prefill" if self.native_prefill else "repair_share"
+            raise ValueError(f"{OPTIONS_KEY} options sparse_share and {other} do not work together; keep one")
 
     @classmethod
     def parse(cls, given: object) -> Self:
         """The preset's options, overridden by the others that are given."""
         values = _check_options(given, [option.name for option in fields(cls)])
         return cls(**_read_preset(values.get("preset", cls.preset)) | values)
+
+    @property
+    def stored_planes(self) -> ResidualPlanes | None:
+        """The residuals that pages carry."""
+        return None if self.repair_share == "off" else self.residual_planes
 
     @property
     def calibration_file(self) -> Path | None:

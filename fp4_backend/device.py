@@ -31,6 +31,10 @@ class DeviceInfo:
     def has_dependent_launch(self) -> bool:
         return self.capability is not None and self.capability >= (9, 0)
 
+    @property
+    def multiplies_fp4(self) -> bool:
+        return self.capability is not None and self.capability >= (10, 0)
+
 
 CPU = DeviceInfo("CPU", capability=None, multiprocessors=1, shared_memory_bytes=0)
 

@@ -5,6 +5,8 @@ from functools import cache
 
 import torch
 
+from fp4_backend.config import ResidualPlanes
+
 FORMAT_VERSION = 1
 
 HEAD_SIZES = (64, 128, 256)
@@ -50,9 +52,15 @@ def tiles_bytes(head_size: int, tokens: int) -> int:
     return tokens // TILE_TOKENS * (PLANE_SIZE * head_size + TERMS_BYTES)
 
 
-def page_bytes(head_size: int) -> int:
-    """One KV head's page: its tiles, then the FP16 anchor."""
-    return tiles_bytes(head_size, PAGE_TOKENS) + 2 * head_size
+def residual_sides(planes: ResidualPlanes | None) -> int:
+    """How many of keys and values, in that order, keep their residuals in the page."""
+    return (None, "keys", "both").index(planes)
+
+
+def page_bytes(head_size: int, residual_planes: ResidualPlanes | None = None) -> int:
+    """One KV head's page: its tiles, the FP16 anchor, and then any residual planes."""
+    residuals = PAGE_TOKENS // TILE_TOKENS * PLANE_SIZE // 2 * residual_sides(residual_planes) * head_size
+    return tiles_bytes(head_size, PAGE_TOKENS) + 2 * head_size + residuals
 
 
 def summary_bytes(head_size: int) -> int:
@@ -60,9 +68,9 @@ def summary_bytes(head_size: int) -> int:
     return head_size // SUMMARY_RATIO * (PAGE_TOKENS // 2 + 4)
 
 
-def token_bytes(head_size: int, *, summaries: bool = False) -> int:
+def token_bytes(head_size: int, *, summaries: bool = False, residual_planes: ResidualPlanes | None = None) -> int:
     """One token's share of a page, K and V together."""
-    return (page_bytes(head_size) + summaries * summary_bytes(head_size)) // PAGE_TOKENS
+    return (page_bytes(head_size, residual_planes) + summaries * summary_bytes(head_size)) // PAGE_TOKENS
 
 
 def pack_codes(codes: torch.Tensor) -> torch.Tensor:
@@ -123,3 +131,19 @@ def row_offsets(head_size: int, tokens: int, device: torch.device) -> tuple[RowO
         terms=section(terms + VALUE_FACTORS, (8, 4, 2), (1, 0, 2)),
     )
     return keys, values
+
+
+@cache
+def residual_offsets(head_size: int, planes: ResidualPlanes | None, device: torch.device) -> tuple[RowOffsets, ...]:
+    """The offsets of a page's residuals: those of keys, and then of values, as far as it has them.
+
+    A residual plane is laid out like a base plane, less the sections of values where only keys have
+    one. The row terms are the base plane's.
+    """
+    sides, tile = residual_sides(planes), torch.arange(PAGE_TOKENS, device=device)[:, None] // TILE_TOKENS
+    shift = page_bytes(head_size) - tile * (PLANE_SIZE // 2 * (2 - sides) * head_size)
+    missing_codes = VALUE_CODES * (2 - sides) * head_size
+    return tuple(
+        RowOffsets(base.codes + shift, base.scales + shift - missing_codes, base.terms)
+        for base in row_offsets(head_size, PAGE_TOKENS, device)[:sides]
+    )

@@ -36,6 +36,7 @@ class PrefillSettings:
     round_bytes: int
     head_group_bytes: int
     query_stages: int = 1
+    packed: bool = False  # for the all-FP4 kernel, whose rooms hold the chunk's keys too, in whole tiles
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,23 @@ def decode_settings(device: DeviceInfo, head_size: int, query_rows: int) -> Deco
     return DecodeSettings(rows, registers_for(warps), kernel["stages"], warps * device.multiprocessors, **gpu["parts"])
 
 
+def repair_bytes() -> int:
+    return _table()["repair_mib"] << 20
+
+
 @cache
 def prefill_settings(device: DeviceInfo, head_size: int, tuned: bool) -> PrefillSettings:
-    table = _table()["prefill"]
-    kernel = dict(table["hopper" if tuned else "portable"][str(head_size)])
+    return _prefill_settings(device, _table()["prefill"]["hopper" if tuned else "portable"][str(head_size)], tuned)
+
+
+@cache
+def native_settings(device: DeviceInfo) -> PrefillSettings:
+    kernel = _table()["prefill"]["native"]["blackwell" if device.multiplies_fp4 else "emulated"]
+    return _prefill_settings(device, {**kernel, "packed": True}, tuned=False)
+
+
+def _prefill_settings(device: DeviceInfo, entry: dict[str, Any], tuned: bool) -> PrefillSettings:
+    table, kernel = _table()["prefill"], dict(entry)
     workers = kernel.pop("programs") * device.multiprocessors
     sizes = {"round_bytes": table["round_mib"] << 20, "head_group_bytes": table["head_group_mib"] << 20}
     return PrefillSettings(tuned, workers=workers, **kernel, **sizes)

@@ -1,6 +1,6 @@
 """Compiles every kernel for a named GPU, with none present, and prints what each one needs as JSON.
 
-    python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain] [sparse]
+    python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain] [sparse | keys | both | native]
 
 The real launchers run, through the warm-up, so the variants are those that serving would use.
 """
@@ -18,7 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from fp4_backend import RingIndex, slow_channels
+from fp4_backend.config import Options
 from fp4_backend.device import DeviceInfo
+from fp4_backend.metadata.native import Recipe
 from fp4_backend.ops.warm_up import warm_up
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
@@ -31,10 +33,11 @@ def resources(kernel):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     needs = {"shared": kernel.metadata.shared, "registers": int(registers), "stack": int(stack)}
-    return {"name": kernel.name, **needs, "register_cap": kernel.metadata.maxnreg}
+    products = sorted(set(re.findall(r"\b(?:tcgen05\.mma|wgmma\.mma_async|mma\.sync)\S*", kernel.asm["ptx"])))
+    return {"name": kernel.name, **needs, "products": products, "register_cap": kernel.metadata.maxnreg}
 
 
-def compile_all(capability, head_size, plain, sparse=False):
+def compile_all(capability, head_size, plain, sparse=False, residual_planes=None, native=False):
     device = DeviceInfo(f"sm_{capability}", divmod(capability, 10), 132, SHARED_MEMORY[capability])
     driver = mock.Mock()
     driver.get_current_device.return_value = 0
@@ -47,7 +50,9 @@ def compile_all(capability, head_size, plain, sparse=False):
         compiled[kernel.hash] = kernel
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
-    recipe = {"smoothing": torch.ones(8, head_size), "refit_keys": True}
+    recipe = {"smoothing": torch.ones(8, head_size), "refit_keys": True, "residual_planes": residual_planes}
+    if native:
+        recipe["native"] = Recipe.from_options(Options.parse({"preset": "native"}))
     if sparse:
         recipe["summary_channels"] = slow_channels(head_size)
     with (
@@ -59,5 +64,7 @@ def compile_all(capability, head_size, plain, sparse=False):
 
 
 if __name__ == "__main__":
-    kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), plain="plain" in sys.argv, sparse="sparse" in sys.argv)
+    planes = next((planes for planes in ("keys", "both") if planes in sys.argv), None)
+    modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native")}
+    kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), residual_planes=planes, **modes)
     print(json.dumps([resources(kernel) for kernel in kernels]))

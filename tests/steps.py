@@ -79,6 +79,7 @@ class Sequences:
         ring_tokens=32,
         plain=False,
         sparse=False,
+        residual_planes=None,
     ):
         self.heads, self.dtype = heads, dtype
         width = -(-max(max_lens) // 64)
@@ -87,6 +88,7 @@ class Sequences:
         # Unless `plain`, keys are smoothed and refitted, as in the engine.
         recipe = {} if plain else {"smoothing": 2 ** (torch.rand(kv_heads, head_size) - 0.5), "refit_keys": True}
         recipe["summary_channels"] = slow_channels(head_size) if sparse else None
+        recipe["residual_planes"] = residual_planes
         self.cache = PagedCache.allocate(self.table.numel(), kv_heads, head_size, ring, **recipe)
         self.cache.pages.fill_(0xFF)
         self.cache.residuals.fill_(0xFF)

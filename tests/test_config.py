@@ -24,7 +24,12 @@ def test_options_have_defaults_and_ignore_the_case_of_values():
     ("given", "message"),
     [
         ({"kernel": "triton"}, "unknown fp4_backend option 'kernel'; valid options: preset, kernels, ring_tokens"),
-        ({"preset": "thin"}, "preset='thin' is not supported; valid values: 'default', 'sparse'"),
+        ({"preset": "thin"}, "preset='thin' is not supported; valid values: 'default', 'accurate', 'sparse'"),
+        ({"preset": "accurate", "sparse_share": 0.5}, "sparse_share and repair_share do not work together; keep one"),
+        ({"preset": "sparse", "native_prefill": True}, "sparse_share and native_prefill do not work together"),
+        ({"repair_share": 0}, "valid values: 'off', a number above 0 and up to 1"),
+        ({"native_repair": 1.5}, "valid values: a number from 0 to 1"),
+        ({"native_terms": 1}, "valid values: 4, 3, 2"),
         *(
             ({"sparse_share": share}, "valid values: 'off', a number above 0 and up to 1")
             for share in (0, 1.5, True, "0.5", float("nan"))

@@ -15,6 +15,7 @@ from fp4_backend.bench.race import Race, Runner, too_large
 from fp4_backend.bench.shapes import Shape, evened
 from fp4_backend.bench.timing import Recording, time_in_turns
 from fp4_backend.bench.workload import Attention, Heads, Workload
+from fp4_backend.config import Options
 
 __all__ = [
     "HEADER",
@@ -43,11 +44,16 @@ def bench_decode(requests: int, context: int, heads: Heads) -> DecodeResult:
 
 
 def bench_shape(
-    shape: Shape, heads: Heads, attention: Attention, peers: Sequence[str] = PEERS, device: str = "cuda"
+    shape: Shape,
+    heads: Heads,
+    attention: Attention,
+    peers: Sequence[str] = PEERS,
+    device: str = "cuda",
+    options: Options | None = None,
 ) -> DecodeResult:
     attention.check(shape)
     try:
-        return _bench(shape, Workload.draw(shape.lengths(), heads, attention, device), peers)
+        return _bench(shape, Workload.draw(shape.lengths(), heads, attention, device), peers, options)
     except torch.OutOfMemoryError:
         raise too_large(shape) from None
 
@@ -64,13 +70,13 @@ def _measurement(race: Race, name: str, times: dict[Runner, float]) -> Measureme
     return Measurement(time, race.entries[name].bytes_read / time / 1e6, race.errors[name, setting], setting)
 
 
-def _bench(shape: Shape, work: Workload, peers: Sequence[str]) -> DecodeResult:
-    race, ours, uniform = Race(work, Recording), OurStep(work), None
+def _bench(shape: Shape, work: Workload, peers: Sequence[str], options: Options | None) -> DecodeResult:
+    race, ours, uniform = Race(work, Recording), OurStep(work, options), None
     race.add(OURS, Entry({_ATTENTION[1]: ours.attend}, ours.caches, ours.bytes_read))
     race.recordings[_WITH_APPEND] = Recording(ours.append_and_attend, ours.caches)
     race.recordings[_PLANS] = Recording(ours.make_plans, ours.caches[:1])
     if len(set(work.lengths)) > 1:
-        uniform = OurStep(Workload.draw(evened(work.lengths), work.heads, work.attention, work.query.device))
+        uniform = OurStep(Workload.draw(evened(work.lengths), work.heads, work.attention, work.query.device), options)
         race.recordings[_UNIFORM] = Recording(uniform.attend, uniform.caches)
     for peer in peers:
         race.add_peer(peer, partial(_ENTER[peer], work))

@@ -15,6 +15,7 @@ from fp4_backend.bench.prefill_report import PlanCost
 from fp4_backend.bench.timing import device_microseconds, head_start_for, host_microseconds
 from fp4_backend.bench.workload import Workload
 from fp4_backend.cache import PagedCache
+from fp4_backend.metadata.native import NativePlan
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.paged import paged_append, paged_attention
 from fp4_backend.ops.prefill import PrefillPlan, forget_prefill_plans, plan_prefill
@@ -62,6 +63,9 @@ class OurPrefill:
             calls[STREAMED] = partial(self._attend, replace(batch, host_lengths=None), None)
         return {name: Entry({"default": call}, self.copies, self.bytes_read) for name, call in calls.items()}
 
+    def entry_for(self, plan: PrefillPlan | NativePlan | None) -> Entry:
+        return Entry({"default": partial(self._attend, self.work.batch, plan)}, self.copies, self.bytes_read)
+
     def plan_cost(self) -> PlanCost | None:
         if self.plan is None:
             return None
@@ -74,7 +78,7 @@ class OurPrefill:
             gpu_us=gpu,
         )
 
-    def _attend(self, batch: PagedBatch, plan: PrefillPlan | None, copy: _Copy) -> torch.Tensor:
+    def _attend(self, batch: PagedBatch, plan: PrefillPlan | NativePlan | None, copy: _Copy) -> torch.Tensor:
         work = self.work
         return paged_attention(
             work.query,

@@ -8,6 +8,7 @@ from fp4_backend import formats
 from fp4_backend.bench.timing import copies_to_overflow_l2
 from fp4_backend.bench.workload import Heads, Workload
 from fp4_backend.cache import PagedCache, RingIndex
+from fp4_backend.config import Options, ResidualPlanes
 from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
 
 
@@ -17,17 +18,29 @@ def served_cache(
     requests: int,
     device: torch.device | str = "cuda",
     summary_channels: torch.Tensor | None = None,
+    residual_planes: ResidualPlanes | None = None,
 ) -> PagedCache:
     """With the work that the default preset does. Gaussian keys have no outliers, so their scales are 1."""
     ring, scales = RingIndex.allocate(requests, device=device), torch.ones(heads.kv, heads.size, device=device)
     return PagedCache.allocate(
-        num_pages, heads.kv, heads.size, ring, smoothing=scales, refit_keys=True, summary_channels=summary_channels
+        num_pages,
+        heads.kv,
+        heads.size,
+        ring,
+        smoothing=scales,
+        refit_keys=True,
+        summary_channels=summary_channels,
+        residual_planes=residual_planes,
     )
 
 
-def filled_cache(work: Workload, summary_channels: torch.Tensor | None = None) -> PagedCache:
+def filled_cache(
+    work: Workload, summary_channels: torch.Tensor | None = None, residual_planes: ResidualPlanes | None = None
+) -> PagedCache:
     """It holds the context and this step's tokens."""
-    cache = served_cache(len(work.pages), work.heads, len(work.lengths), work.query.device, summary_channels)
+    cache = served_cache(
+        len(work.pages), work.heads, len(work.lengths), work.query.device, summary_channels, residual_planes
+    )
     for step in work.earlier, work.batch:
         plan_ring(cache.ring, step)
         paged_append(*work.rows_at(step.slots), cache, step)
@@ -45,15 +58,20 @@ def copy_of(cache: PagedCache) -> PagedCache:
 class OurStep:
     """A filled cache, in copies that overflow L2, and the calls of one step on it."""
 
-    def __init__(self, work: Workload) -> None:
+    def __init__(self, work: Workload, options: Options | None = None) -> None:
+        options = options or Options()
+        self.repair = None if options.repair_share == "off" else options.repair_share
         self.batch, self.heads, self.attention = work.batch, work.heads, work.attention
         self.query, self.sinks, self.out = work.query, work.sinks, work.out
         self.key, self.value = work.rows_at(work.batch.slots)
-        cache = filled_cache(work)
+        cache = filled_cache(work, residual_planes=options.stored_planes)
         self.plan = plan_decode(
             self.batch, self.heads.query, self.heads.kv, self.heads.size, window=self.attention.window
         )
         self.bytes_read = work.rows_read * formats.token_bytes(work.heads.size)
+        if self.repair:  # a picked tile is read again, with its residuals
+            whole = formats.token_bytes(work.heads.size, residual_planes=options.stored_planes)
+            self.bytes_read += round(self.repair * work.rows_read * whole)
         self.caches = [copy_of(cache) for _ in range(copies_to_overflow_l2(self.bytes_read))]
 
     def make_plans(self, cache: PagedCache) -> None:
@@ -72,6 +90,7 @@ class OurStep:
             sinks=self.sinks,
             out=self.out,
             plan=self.plan,
+            repair=self.repair,
         )
 
     def append_and_attend(self, cache: PagedCache) -> torch.Tensor:

@@ -1,14 +1,15 @@
 """One layer's causal prefill attention beside FlashAttention and FlashInfer, on the same keys, values and pages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from fp4_backend.bench import flash_attention, flash_infer
+from fp4_backend.bench.contender import Entry
 from fp4_backend.bench.flash_attention import PREFILL_SETTINGS, Setting
-from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, FLASHINFER, FP8, PREFILL_PEERS, UNPAGED
+from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, FLASHINFER, FP8, PREFILL_PEERS, UNPAGED, WITH_APPEND
 from fp4_backend.bench.our_prefill import OurPrefill
 from fp4_backend.bench.prefill_report import Measurement, PrefillResult
 from fp4_backend.bench.race import Race, Runner, too_large
@@ -26,13 +27,21 @@ _LONG_CALL_MICROSECONDS = 5e3  # a schedule saves FlashAttention a few, which is
 # All contenders are in memory at once, with their own forms of the inputs and their graphs' workspaces.
 _QUERY_COPIES, _KV_COPIES = 4, 8
 
+OurEntries = Callable[[OurPrefill], Mapping[str, Entry]]
+
 
 def bench_shape(
-    shape: PrefillShape, heads: Heads, attention: Attention, peers: Sequence[str] = PREFILL_PEERS, device: str = "cuda"
+    shape: PrefillShape,
+    heads: Heads,
+    attention: Attention,
+    peers: Sequence[str] = PREFILL_PEERS,
+    device: str = "cuda",
+    our_entries: OurEntries = OurPrefill.entries,
 ) -> PrefillResult:
     check_shape(shape)
     try:
-        return _bench(shape, Workload.draw(shape.lengths(), heads, attention, device, shape.query_lens()), peers)
+        work = Workload.draw(shape.lengths(), heads, attention, device, shape.query_lens())
+        return _bench(shape, work, peers, our_entries)
     except torch.OutOfMemoryError:
         raise too_large(shape) from None
 
@@ -59,11 +68,11 @@ def check_fits(shape: PrefillShape, heads: Heads, attention: Attention) -> None:
         raise too_large(shape)
 
 
-def _bench(shape: PrefillShape, work: Workload, peers: Sequence[str]) -> PrefillResult:
+def _bench(shape: PrefillShape, work: Workload, peers: Sequence[str], our_entries: OurEntries) -> PrefillResult:
     expected = expected_microseconds(work)
     pace = Pace.for_calls_of(expected)
     race, ours = Race(work, partial(Recording, calls=pace.calls)), OurPrefill(work)
-    for name, entry in ours.entries().items():
+    for name, entry in our_entries(ours).items():
         race.add(name, entry)
     unscheduled = {name: setting for name, setting in PREFILL_SETTINGS.items() if not setting.scheduled}
     _add_peers(race, work, peers, unscheduled if expected > _LONG_CALL_MICROSECONDS else PREFILL_SETTINGS)
@@ -98,7 +107,7 @@ def _add_peers(race: Race, work: Workload, peers: Sequence[str], settings: Mappi
     }
     for peer in peers:
         race.add_peer(peer, enter[peer])
-    if bf16 := race.entries.get(BF16):
+    if (bf16 := race.entries.get(BF16)) and WITH_APPEND in race.entries:
         calls = {name: call for name, call in bf16.settings.items() if name in settings}
         race.add_peer(BF16_WITH_WRITE, partial(flash_attention.with_write, work, replace(bf16, settings=calls)))
 

@@ -68,7 +68,7 @@ class PrefillResult:
         return line([self.shape, f"{ours.microseconds:.1f}", f"{ours.teraflops:.0f}", *ratios, *times], _COLUMNS)
 
     def _speed_up(self, ours: str, peer: str | None) -> float | None:
-        if peer not in self.contenders:
+        if peer not in self.contenders or ours not in self.contenders:
             return None
         return self.contenders[peer].microseconds / self.contenders[ours].microseconds
 

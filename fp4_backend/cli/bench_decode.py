@@ -5,8 +5,10 @@ from typing import Any
 
 from fp4_backend.bench import labels
 from fp4_backend.bench.shapes import Shape
+from fp4_backend.bench.shares import parse_share, write_share
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
+from fp4_backend.config import Options, valid_values
 
 _DEFAULT_SHAPES = "1x512 8x512 64x512 1x8k 1x128k 16x8k 64x4k 64x16k 256x1k 512x1k 64x128-128k 1x128k+63x1k"
 
@@ -22,6 +24,10 @@ def add_command(benchmarks: Any) -> None:
         help=f"a range draws lengths log-uniformly, and + joins groups (default: {_DEFAULT_SHAPES})",
     )
     bench_layer.add_peers_flag(parser, labels.PEERS)
+    meaning = "repair this share of the tiles, as the accurate preset does with 1/8 (default: the plain cache)"
+    parser.add_argument("--repair", type=kinds.parsed_by(parse_share), metavar="SHARE", help=meaning)
+    meaning = "with --repair: what the pages keep (default: keys)"
+    parser.add_argument("--residual-planes", type=str.lower, choices=valid_values("residual_planes"), help=meaning)
     kinds.add_report_flag(parser)
     kinds.add_plot_flag(parser)
     bench_layer.add_queries_flag(bench_layer.add_layer_flags(parser))
@@ -30,6 +36,9 @@ def add_command(benchmarks: Any) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     bench_layer.check_distinct({"--json": arguments.json, "--plot": arguments.plot})
+    if arguments.residual_planes and not arguments.repair:
+        raise ValueError("--residual-planes would go unused; add --repair")
+    options = Options(repair_share=arguments.repair or "off", residual_planes=arguments.residual_planes or "keys")
     from fp4_backend.bench import decode_report
     from fp4_backend.bench.flash_attention import flash_attention_version
 
@@ -45,8 +54,11 @@ def _run(arguments: argparse.Namespace) -> int:
     peers = [name for name in labels.PEERS if name in arguments.peers]
     bench_layer.warn_of_compiling((labels.BF16, labels.FP8), peers)
     title, report = bench_layer.describe_run(heads, attention, peers)
+    report |= {"repair_share": options.repair_share, "residual_planes": options.stored_planes}
+    if arguments.repair:
+        title += f"; FP4 repairs {write_share(arguments.repair)} of its tiles ({options.residual_planes})"
     print(title, decode_report.LEGEND, decode_report.HEADER, sep="\n", flush=True)
-    coming = (decode.bench_shape(shape, heads, attention, peers) for shape in arguments.shapes)
+    coming = (decode.bench_shape(shape, heads, attention, peers, options=options) for shape in arguments.shapes)
     results = bench_layer.report_each(coming, labels.HEADINGS, arguments.json, "bench decode", report)
     print(f"\n{decode_report.render_bandwidths(results)}", flush=True)
     if arguments.plot:

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import combinations
 from pathlib import Path
@@ -77,7 +77,12 @@ def describe_run(heads: "Heads", attention: "Attention", peers: Sequence[str]) -
 
 
 def report_each(
-    coming: Iterable[Result], headings: Mapping[str, str], path: Path | None, kind: str, report: dict[str, object]
+    coming: Iterable[Result],
+    headings: Mapping[str, str],
+    path: Path | None,
+    kind: str,
+    report: dict[str, object],
+    render: Callable[[Result], str] | None = None,
 ) -> list[Result]:
     """Prints and saves each result as it comes, so that a run that is cut short keeps them."""
     results, told = [], set()
@@ -87,6 +92,6 @@ def report_each(
             if (name, reason) not in told:
                 told.add((name, reason))
                 print(f"{headings[name]}: {reason}", file=sys.stderr)
-        print(result.render(), flush=True)
+        print(render(result) if render else result.render(), flush=True)
         kinds.write_report(path, kind, {**report, "results": list(map(asdict, results))})
     return results

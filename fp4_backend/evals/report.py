@@ -100,6 +100,11 @@ def _notes(evaluation: Evaluation) -> list[str]:
     for label in evaluation.sparse:
         if min(evaluation.caches[label]["pages_read"].values(), default=1) == 1:
             notes.append(f"{label} skipped no page, so its figures say nothing of sparsity. Use longer contexts.")
+    prefilled = [name for name, task in evaluation.tasks.items() if name == "gsm8k" or task.size.get("prefill")]
+    for label, cache in evaluation.caches.items():
+        if (cache["options"] or {}).get("native_prefill"):
+            shown_by = f"only {' and '.join(prefilled)} can" if prefilled else "no task of this run can"
+            notes.append(f"{label} changes prefills alone, so {shown_by} show its loss.")
     if "perplexity" in evaluation.tasks and evaluation.tasks["perplexity"].size["length"] < _SHORT_SAMPLE:
         notes.append(f"Samples below {_SHORT_SAMPLE} tokens flatter FP4_STREAM, whose latest tokens are finer.")
     return notes

@@ -34,17 +34,19 @@ def prefill_attention(
     # Kernels take both, even where they touch neither.
     pages = plan.layout.workspace_pages
     workspace = chunk[0] if chunk and not pages else allocate_workspace(pages, query)
-    if plan.cut_tasks is None:
-        partials = _no_partials(query.device)
-    else:
-        partials = allocate_partials((2 * plan.workers, shape.settings.rows), query)
-    results = Results(as_rows(out), lse, scoring.sinks, partials)
+    results = Results(as_rows(out), lse, scoring.sinks, partials_for(plan, query))
     for number in range(plan.layout.rounds):
         if pages:
             unpack_prefixes(workspace, cache, batch, plan, number, device)
         attend(query, chunk, workspace, batch, plan, plan.offsets[number], scoring, results)
         if plan.cut_tasks is not None:
             merge_cut_tasks(results, plan.cut_tasks[number, : plan.layout.tasks], batch.query_offsets, shape, device)
+
+
+def partials_for(plan: PrefillPlan, query: torch.Tensor) -> Partials:
+    if plan.cut_tasks is None:
+        return _no_partials(query.device)
+    return allocate_partials((2 * plan.workers, plan.shape.settings.rows), query)
 
 
 @cache

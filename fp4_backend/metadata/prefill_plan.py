@@ -64,6 +64,7 @@ class PrefillShape:
     window: int
     exact_chunks: bool
     settings: PrefillSettings
+    causal: bool = True  # only all-FP4 attention can be otherwise
 
 
 class Layout(NamedTuple):
@@ -122,7 +123,7 @@ def workspace_bound(settings: PrefillSettings, head_size: int, most_cached: int)
 def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
     """Few NumPy calls, since each takes microseconds whatever its size; `max` takes more than `argmax`."""
     settings, (query_lens, kv_lens) = shape.settings, lengths
-    cached = kv_lens - query_lens * (query_lens > 1) if shape.exact_chunks else kv_lens
+    cached = kv_lens - query_lens * (query_lens > 1) if shape.exact_chunks and not settings.packed else kv_lens
     seen, longest = kv_lens, int(kv_lens[kv_lens.argmax()])
     if longest > shape.window:
         hidden = np.maximum(kv_lens - query_lens - (shape.window - 1), 0)
@@ -130,6 +131,8 @@ def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
         seen, cached = kv_lens - hidden, np.minimum(cached, cached - hidden + (PAGE_TOKENS - 1))
     tasks = (query_lens * shape.group + (settings.rows - 1)) // settings.rows
     rooms = (cached + (PAGE_TOKENS - 1)) // PAGE_TOKENS
+    if settings.packed:
+        rooms += -rooms % (settings.tile_tokens // PAGE_TOKENS)
 
     table = np.zeros((len(Table._fields), len(kv_lens) + 1), np.int64)
     table[0, :-1], table[1, :-1] = lengths

@@ -6,7 +6,7 @@ import torch
 
 from fp4_backend import formats
 from fp4_backend.cache import PagedCache
-from fp4_backend.config import Kernels
+from fp4_backend.config import REPAIR_SHARE, Kernels
 from fp4_backend.device import DeviceInfo, describe
 from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
 from fp4_backend.metadata.varlen import PagedBatch
@@ -75,6 +75,16 @@ def window_reach(window: int | None) -> int:
 def check_positive(name: str, number: float | None) -> None:
     if number is not None and not 0 < number < math.inf:
         raise ValueError(f"{name} must be positive and finite, or None, not {number}")
+
+
+def repair_share(repair: float | None, cache: PagedCache) -> float:
+    if repair is None:
+        return REPAIR_SHARE
+    if cache.residual_planes is None:
+        raise ValueError('this cache has nothing to repair from; allocate it with residual_planes="keys"')
+    if isinstance(repair, bool) or not isinstance(repair, int | float) or not 0 < repair <= 1:
+        raise ValueError(f"repair must be a number above 0 and up to 1, not {repair!r}")
+    return repair
 
 
 def check_tensors(

@@ -6,9 +6,11 @@ Kernel modules are imported on first use, so that CPU tensors need no Triton.
 import torch
 
 from fp4_backend.cache import PagedCache, RingIndex
-from fp4_backend.config import Kernels
+from fp4_backend.config import MAX_SHORT_QUERIES, Kernels
 from fp4_backend.device import DeviceInfo, choose_general, choose_kernels
+from fp4_backend.metadata.native import NativePlan
 from fp4_backend.metadata.prefill_plan import PrefillPlan
+from fp4_backend.metadata.repair import bytes_for_each_tile
 from fp4_backend.metadata.task_list import DecodePlan, DecodeShape, TaskList
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.checks import (
@@ -20,14 +22,16 @@ from fp4_backend.ops.checks import (
     check_vector,
     device_for,
     make_scoring,
+    repair_share,
     window_reach,
 )
+from fp4_backend.ops.native import attend_natively
 from fp4_backend.ops.prefill import attend_to_prefills, split_batch
 from fp4_backend.reference import attention as reference_attention
 from fp4_backend.reference import pages as reference_pages
 from fp4_backend.reference import ring as reference_ring
 from fp4_backend.reference import summaries as reference_summaries
-from fp4_backend.tuning import decode_settings
+from fp4_backend.tuning import decode_settings, repair_bytes
 
 
 def plan_ring(ring: RingIndex, batch: PagedBatch, *, kernels: Kernels = "auto") -> None:
@@ -124,7 +128,8 @@ def paged_attention(
     out: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
     plan: DecodePlan | None = None,
-    prefill_plan: PrefillPlan | None = None,
+    prefill_plan: PrefillPlan | NativePlan | None = None,
+    repair: float | None = None,
     kernels: Kernels = "auto",
 ) -> torch.Tensor:
     """Causal attention of [token, head, dim] queries over a cache that already holds this step's tokens.
@@ -134,6 +139,9 @@ def paged_attention(
     [token, head] `lse` receives the natural log-sum-exp of the scores, sinks included. Without
     this step's `plan` from `plan_decode`, and `prefill_plan` from `plan_prefill`, the call makes
     its own, which costs launches.
+
+    On a cache with residual planes, a decode repairs the share `repair` of its tiles, an eighth by
+    default, and a prefill all of them.
     """
     device = device_for(cache.device, kernels)
     choice = choose_kernels(device, cache.head_size, kernels)
@@ -142,14 +150,18 @@ def paged_attention(
     out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
     chunk = check_tensors(query, key, value, out, lse, cache, batch.num_tokens)
     scoring = make_scoring(query, scale, window, soft_cap, sinks)
+    share = repair_share(repair, cache)
+    decodes, prefills = split_batch(batch)
 
     if choice.general == "reference":
-        reference_attention.paged_attention(query, chunk, cache, batch, scoring, out, lse)
+        others = decodes.requests if isinstance(prefill_plan, NativePlan) else None
+        reference_attention.paged_attention(query, chunk, cache, batch, scoring, out, lse, share, others)
+        if isinstance(prefill_plan, NativePlan):
+            attend_natively(query, chunk, cache, batch, prefill_plan, scoring, out, lse, device)
         return out
 
     from fp4_backend.kernels.triton.streaming import streaming_attention
 
-    decodes, prefills = split_batch(batch, choice)
     if decodes.tokens and choice.decode == "gluon":
         from fp4_backend.kernels.gluon.decode import decode_attention
 
@@ -157,12 +169,26 @@ def paged_attention(
         plan = plan or plan_decode(batch, *layer, window=window)
         if plan is None or plan.shape != _decode_shape(batch, *layer, device) or plan.tasks.parts.device != out.device:
             raise ValueError("plan was made for another batch or other heads; call plan_decode for this step")
-        decode_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
+        decode_attention(query, chunk, cache, batch, plan, scoring, out, lse, device, repair=share)
+    elif decodes.tokens and cache.residual_planes is not None:
+        from fp4_backend.kernels.triton.decode_sight import DecodeStep
+        from fp4_backend.kernels.triton.tile_masses import mark_picks
+
+        picked = mark_picks(DecodeStep(query, cache, batch, chunk is not None, scoring, device), share)
+        streaming_attention(query, chunk, cache, batch, decodes, scoring, out, lse, device, picked_tiles=picked)
     elif decodes.tokens:
         streaming_attention(query, chunk, cache, batch, decodes, scoring, out, lse, device)
-    if prefills.tokens:
+    if isinstance(prefill_plan, NativePlan):
+        attend_natively(query, chunk, cache, batch, prefill_plan, scoring, out, lse, device)
+    elif prefills.tokens:
         attend_to_prefills(query, chunk, cache, batch, prefill_plan, scoring, out, lse, device, choice)
     return out
+
+
+def repair_workspace_bytes(heads: int, kv_heads: int, most_tiles: int, most_requests: int) -> int:
+    """The most that a layer's selection for repair allocates, where a page table has room for `most_tiles`."""
+    request_bytes = kv_heads * most_tiles * bytes_for_each_tile(MAX_SHORT_QUERIES * heads // kv_heads)
+    return min(max(repair_bytes(), request_bytes), most_requests * request_bytes)
 
 
 def _decode_shape(batch: PagedBatch, heads: int, kv_heads: int, head_size: int, device: DeviceInfo) -> DecodeShape:

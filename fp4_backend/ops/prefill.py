@@ -39,7 +39,7 @@ def plan_prefill(
     check_batch(batch, place)
     check_heads(heads, kv_heads, head_size)
     reach, choice = window_reach(window), choose_kernels(device, head_size, kernels)
-    span = split_batch(batch, choice)[1]
+    span = split_batch(batch)[1]
     if not span.tokens or span.max_query_len <= MAX_SHORT_QUERIES or choice.prefill == "reference":
         return None
     if batch.host_lengths is None:
@@ -48,7 +48,7 @@ def plan_prefill(
         raise ValueError("plan_prefill cannot be captured in a CUDA graph; call it before, and keep the plan")
     settings = prefill_settings(device, head_size, choice.tuned_prefill)
     shape = PrefillShape(span, kv_heads, heads // kv_heads, head_size, reach, exact_chunks, settings)
-    return _plan(shape, batch.host_lengths, place, balance)
+    return make_plan(shape, batch.host_lengths, place, balance)
 
 
 def forget_prefill_plans() -> None:
@@ -65,9 +65,9 @@ def prefill_workspace_bytes(head_size: int, most_cached: int, place: torch.devic
     return workspace_bound(prefill_settings(device, head_size, choice.tuned_prefill), head_size, most_cached)
 
 
-def split_batch(batch: PagedBatch, choice: KernelChoice) -> tuple[Span, Span]:
-    """The requests that the decode kernel takes, and the rest."""
-    if choice.decode == "gluon" and (short := batch.short).tokens:
+def split_batch(batch: PagedBatch) -> tuple[Span, Span]:
+    """The requests that are decoded, and the rest."""
+    if (short := batch.short).tokens:
         return short, batch.long
     return batch.decodes, batch.prefills
 
@@ -92,7 +92,7 @@ def attend_to_prefills(
     from fp4_backend.kernels.prefill import prefill_attention
     from fp4_backend.kernels.triton.streaming import streaming_attention
 
-    span, group = split_batch(batch, choice)[1], query.shape[1] // cache.kv_heads
+    span, group = split_batch(batch)[1], query.shape[1] // cache.kv_heads
     settings = prefill_settings(device, cache.head_size, choice.tuned_prefill)
     shape = PrefillShape(span, cache.kv_heads, group, cache.head_size, scoring.window, chunk is not None, settings)
     if plan is not None:
@@ -103,13 +103,13 @@ def attend_to_prefills(
         streaming_attention(query, chunk, cache, batch, span, scoring, out, lse, device)
     else:
         # The batch's tensors may have changed in place since the host saw them.
-        plan = _plan(shape, batch.host_lengths, cache.device, balance=True)
+        plan = make_plan(shape, batch.host_lengths, cache.device, balance=True)
         query = query.clone() if query.data_ptr() == out.data_ptr() else query
         prefill_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
         streaming_attention(query, chunk, cache, batch, span, scoring, out, lse, device, planned=plan)
 
 
-def _plan(shape: PrefillShape, lengths: HostLengths, place: torch.device, balance: bool) -> PrefillPlan:
+def make_plan(shape: PrefillShape, lengths: HostLengths, place: torch.device, balance: bool) -> PrefillPlan:
     requests = slice(shape.span.requests.start, shape.span.requests.stop)
     query_lens, kv_lens = lengths.query_lens[requests].tobytes(), lengths.kv_lens[requests].tobytes()
     stream = torch.cuda.current_stream(place).cuda_stream if place.type == "cuda" else None
@@ -121,7 +121,7 @@ def _remembered_plan(
     shape: PrefillShape, query_lens: bytes, kv_lens: bytes, place: torch.device, balance: bool, stream: int | None
 ) -> PrefillPlan:
     """Only the `stream` that made a plan knows that it is ready."""
-    from fp4_backend.kernels.triton.prefill_plan import make_plan
+    from fp4_backend.kernels.triton import prefill_plan
 
     lengths = HostLengths(np.frombuffer(query_lens, np.int64), np.frombuffer(kv_lens, np.int64))
-    return make_plan(shape, lay_out(shape, lengths), place, balance)
+    return prefill_plan.make_plan(shape, lay_out(shape, lengths), place, balance)

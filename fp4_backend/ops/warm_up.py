@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from fp4_backend.cache import PagedCache, RingIndex
-from fp4_backend.config import MAX_SHORT_QUERIES, SPARSE_PASSES, Kernels
+from fp4_backend.config import MAX_SHORT_QUERIES, SPARSE_PASSES, Kernels, ResidualPlanes
 from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.metadata.native import Recipe
 from fp4_backend.metadata.sparsity import Sparsity
 from fp4_backend.metadata.varlen import PagedBatch, Span
+from fp4_backend.ops.native import plan_native
 from fp4_backend.ops.paged import append_to_slots, paged_append, paged_attention, plan_ring
 from fp4_backend.ops.prefill import forget_prefill_plans
 from fp4_backend.ops.sparse import plan_sparse, sparse_attention
@@ -37,17 +39,18 @@ def warm_up(
     smoothing: torch.Tensor | None = None,
     refit_keys: bool = False,
     summary_channels: torch.Tensor | None = None,
+    residual_planes: ResidualPlanes | None = None,
+    native: Recipe | None = None,
 ) -> None:
     """Run tiny steps on a scratch cache, with `ring` as a scratch index of the real one's size.
 
-    With `summary_channels`, the kernels are those of sparse attention.
+    With `summary_channels`, the kernels are those of sparse attention. With `native`, prefills are all-FP4.
     """
     from fp4_backend.kernels.triton.append import MANY_VALUES
 
     device = ring.page_rows.device
-    cache = PagedCache.allocate(
-        1, kv_heads, head_size, ring, smoothing=smoothing, refit_keys=refit_keys, summary_channels=summary_channels
-    )
+    sections: dict[str, Any] = {"summary_channels": summary_channels, "residual_planes": residual_planes}
+    cache = PagedCache.allocate(1, kv_heads, head_size, ring, smoothing=smoothing, refit_keys=refit_keys, **sections)
     query = torch.zeros(PAGE_TOKENS, heads, head_size, dtype=dtype, device=device)
     key = torch.zeros(PAGE_TOKENS, kv_heads, head_size, dtype=dtype, device=device)
     chunk = key if exact_chunks else None
@@ -55,6 +58,11 @@ def warm_up(
 
     def attend(batch: PagedBatch, sparsity: Sparsity = _EVERY_PAGE) -> None:
         layer: dict[str, Any] = {"key": chunk, "value": chunk, "soft_cap": soft_cap, "sinks": sinks}
+        if native is not None and batch.host_lengths is not None:
+            heads_of_layer = heads, kv_heads, head_size
+            layer["prefill_plan"] = plan_native(
+                batch, *heads_of_layer, native, exact_chunks=exact_chunks, kernels=kernels
+            )
         if summary_channels is None:
             paged_attention(query, cache, batch, **layer, kernels=kernels)
         else:
@@ -67,11 +75,9 @@ def warm_up(
         paged_append(key, key, cache, batch, kernels=kernels)
         attend(batch)
         for bound in _KV_BOUNDS:
-            if summary_channels is None:
-                attend(replace(batch, max_kv_len=bound, drafts=None, host_lengths=None))
-            else:  # which always has the host's lengths, and keeps drafts with the decodes on any kernel
-                attend(replace(batch, max_kv_len=bound, drafts=None))
-                attend(replace(batch, max_kv_len=bound))
+            lengths = None if summary_channels is None else batch.host_lengths  # a sparse step always has them
+            attend(replace(batch, max_kv_len=bound, drafts=None, host_lengths=lengths))
+            attend(replace(batch, max_kv_len=bound))
 
     attend(PagedBatch.from_lengths([PAGE_TOKENS], [_PAGES_TO_CUT * PAGE_TOKENS], table))
     if summary_channels is not None:

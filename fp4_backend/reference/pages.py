@@ -17,8 +17,14 @@ def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: tor
         _append_tokens(key[tokens], value[tokens].float(), cache, slots[tokens])
 
 
-def read(cache: PagedCache, slots: torch.Tensor, recent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Smoothed and rotated keys, and values, as FP32 [token, KV head, dim]. Tokens marked `recent` use the ring."""
+def read(
+    cache: PagedCache, slots: torch.Tensor, recent: torch.Tensor, repaired: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Smoothed and rotated keys, and values, as FP32 [token, KV head, dim].
+
+    Tokens marked `recent` use the ring. Those marked in the [token, KV head] `repaired` use the
+    residuals that their page has.
+    """
     page, offset = slots // PAGE_TOKENS, slots % PAGE_TOKENS
     in_ring, ring_row = find_entries(cache.ring, slots)
     listed = (recent & in_ring).nonzero().squeeze(1)
@@ -29,10 +35,13 @@ def read(cache: PagedCache, slots: torch.Tensor, recent: torch.Tensor) -> tuple[
     # The ring's copy of the row terms exposes pages that were replaced without an append.
     page_terms, ring_terms = (torch.cat([terms for _, terms in rows], -1) for rows in (based, fine))
     current = (page_terms[listed] == ring_terms).all(-1, keepdim=True)
-    keys, values = (
-        base.index_add(0, listed, residual.where(current, 0))
-        for (base, _), (residual, _) in zip(based, fine, strict=True)
-    )
+    residuals = [torch.zeros_like(based[0][0]).index_copy(0, listed, rows.where(current, 0)) for rows, _ in fine]
+    if repaired is not None:
+        for side, in_page in enumerate(_residual_offsets(cache)):
+            residuals[side] = _read_rows(cache.pages, page, offset, in_page)[0].where(
+                repaired[..., None], residuals[side]
+            )
+    keys, values = (base + residual for (base, _), residual in zip(based, residuals, strict=True))
     weights, key_factors, value_factors = page_terms.view(torch.bfloat16).float().split(1, -1)
     return keys * key_factors + weights * _anchors(cache)[page].float(), values * value_factors
 
@@ -52,14 +61,21 @@ def _append_tokens(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, sl
         _write_rows(cache.pages, page, offset, in_page, base, terms)
         residual = Plane(residual.codes[held], residual.scales[held])
         _write_rows(cache.residuals, ring_row[held], entry, in_ring, residual, terms[held])
+    for (row_terms, _, residual), in_page in zip(quantized, _residual_offsets(cache), strict=False):
+        _write_rows(cache.pages, page, offset, in_page, residual, row_terms.view(torch.uint8))
 
 
 def _offsets(cache: PagedCache, tokens: int) -> tuple[RowOffsets, RowOffsets]:
     return formats.row_offsets(cache.head_size, tokens, cache.device)
 
 
+def _residual_offsets(cache: PagedCache) -> tuple[RowOffsets, ...]:
+    return formats.residual_offsets(cache.head_size, cache.residual_planes, cache.device)
+
+
 def _anchors(cache: PagedCache) -> torch.Tensor:
-    return cache.pages[..., formats.tiles_bytes(cache.head_size, PAGE_TOKENS) :].view(torch.float16)
+    start, stop = formats.tiles_bytes(cache.head_size, PAGE_TOKENS), formats.page_bytes(cache.head_size)
+    return cache.pages[..., start:stop].view(torch.float16)
 
 
 def _index(storage: torch.Tensor, block: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -89,8 +89,8 @@ def quantize_plane(rows: torch.Tensor, steps: range) -> Plane:
 
 def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, Plane, Plane]:
     """BF16 row factors, the base plane, and the plane of what the base loses."""
-    factors, base = _quantize_base(rows)
-    return factors, base, _quantize_residual(rows, factors, base)
+    factors = row_factors(rows)
+    return factors, *two_planes(rows * factors.float().reciprocal())
 
 
 def quantize_keys(rotated_keys: torch.Tensor, anchors: torch.Tensor, refit: bool) -> tuple[torch.Tensor, Plane, Plane]:
@@ -111,10 +111,20 @@ def quantize_keys(rotated_keys: torch.Tensor, anchors: torch.Tensor, refit: bool
     return torch.cat([weights, factors], -1), base, _quantize_residual(rest, factors, base)
 
 
-def _quantize_base(rows: torch.Tensor) -> tuple[torch.Tensor, Plane]:
-    # A NaN makes the factor infinite, so that it reaches the output instead of being rounded away.
+def row_factors(rows: torch.Tensor) -> torch.Tensor:
+    """BF16. A NaN makes the factor infinite, so that it reaches the output instead of being rounded away."""
     largest = rows.abs().nan_to_num(torch.inf, torch.inf).amax(-1, keepdim=True)
-    factors = (largest * (1 / formats.ROW_TARGET)).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
+    return (largest * (1 / formats.ROW_TARGET)).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
+
+
+def two_planes(scaled: torch.Tensor) -> tuple[Plane, Plane]:
+    """Of rows that are in range already."""
+    base = quantize_plane(scaled, _SEARCH_STEPS)
+    return base, quantize_plane(scaled - base.values(), range(1))
+
+
+def _quantize_base(rows: torch.Tensor) -> tuple[torch.Tensor, Plane]:
+    factors = row_factors(rows)
     return factors, quantize_plane(rows * factors.float().reciprocal(), _SEARCH_STEPS)
 
 

@@ -5,6 +5,7 @@ python -m tests.integrations.engine_runs SESSION REPORT [ARGUMENT]
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -72,6 +73,53 @@ class CacheProbe:
     def report_prefills(self):
         unpacked = sum(plan.layout.workspace_pages > 0 for plan in self.plans)
         return {"planned": len(self.plans), "unpacked": unpacked, "unplanned": self.unplanned}
+
+    def watch_native_prefills(self):
+        """From now on, compare what the all-FP4 kernel is launched with against the builder's and the CSR's."""
+        from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
+        from fp4_backend.kernels import native
+
+        build, allocate, invert = Fp4StreamBuilder.build, native.allocate_planes, native.block_csr
+        kernel, latest, unwritten = native.native_attention_kernel, {}, 0x7F
+        self.native_launches = launches = []
+
+        def keep(name, call):
+            def keeping(*arguments, **options):
+                latest[name] = call(*arguments, **options)
+                return latest[name]
+
+            return keeping
+
+        def marked_planes(*arguments):
+            planes = allocate(*arguments)
+            planes.residual.scales.fill_(unwritten)
+            return planes
+
+        def launch(grid, step, queries, tiles, marks, parts, offsets, *rest, **constants):
+            batch = latest["batch"]
+            (plan,) = batch.prefill_plans.values()
+            rows = latest["csr"].offsets.diff().view(-1, 2)
+            scales = [planes.residual.scales.view(len(rows), -1) for planes in (tiles.of_keys, tiles.of_values)]
+            launches.append(
+                {
+                    "builders_offsets": step.query_offsets is batch.query_offsets and step.kv_lens is batch.kv_lens,
+                    "builders_tasks": parts is plan.tasks.parts and offsets.data_ptr() == plan.tasks.offsets.data_ptr(),
+                    "cached": (batch.kv_lens - batch.query_offsets.diff())[0].item(),
+                    "rows_in_use": (rows > 0).T.tolist(),
+                    "packed": [(side != unwritten).any(1).tolist() for side in scales],
+                }
+            )
+            kernel[grid](step, queries, tiles, marks, parts, offsets, *rest, **constants)
+
+        class Watched:
+            def __getitem__(self, grid):
+                return partial(launch, grid)
+
+        Fp4StreamBuilder.build, native.block_csr = keep("batch", build), keep("csr", invert)
+        native.allocate_planes, native.native_attention_kernel = marked_planes, Watched()
+
+    def report_native_prefills(self):
+        return self.native_launches
 
     def profile_attention(self):
         """What a layer allocates while vLLM profiles memory, and the most that its prefill can."""
@@ -150,6 +198,27 @@ def tiny_model(folder, every_page=""):
             for output in outputs
         ],
         **llm.collective_rpc("probe_cache")[0],
+    }
+
+
+def accurate_model():
+    llm = start(MODEL, max_num_batched_tokens=256, additional_config={"fp4_backend": {"preset": "accurate"}}, **PROBE)
+    prompt, greedy = f"{filler(10, seed=1)} {buried_fact(CODES[0], 40)}", SamplingParams(temperature=0, max_tokens=6)
+    fresh, again = (llm.generate(prompt, greedy)[0] for _ in range(2))
+    answers = [fresh.outputs[0].text, again.outputs[0].text]
+    return {"answers": answers, "cached": again.num_cached_tokens, **llm.collective_rpc("probe_cache")[0]}
+
+
+def native_model(folder):
+    options = {"fp4_backend": {"preset": "native", "kernels": "auto" if HAS_GPU else "triton"}}
+    llm = start(folder, skip_tokenizer_init=True, max_num_batched_tokens=384, additional_config=options, **PROBE)
+    llm.collective_rpc("watch_native_prefills")
+    prompt = {"prompt_token_ids": LONG_TINY_PROMPTS[0]}
+    (output,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=1, logprobs=20))
+    return {
+        "logprobs": {token: choice.logprob for token, choice in output.outputs[0].logprobs[0].items()},
+        "launches": llm.collective_rpc("report_native_prefills")[0],
+        **llm.collective_rpc("profile_attention")[0],
     }
 
 

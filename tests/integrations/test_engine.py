@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import Gemma2Config, Gemma2ForCausalLM
+from transformers import Gemma2Config, Gemma2ForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from fp4_backend.device import KernelChoice, choose_kernels, describe
 from tests.integrations.engine_runs import CODES, LONG_TINY_PROMPTS, TINY_PROMPTS
@@ -101,6 +101,35 @@ def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_
     for layer in model.model.layers:
         layer.self_attn.attn_logit_softcapping = None
     assert mean_error() > 3 * error
+
+
+def test_the_accurate_preset_finds_a_fact_also_after_a_prefix_hit(tmp_path):
+    report = run_session(tmp_path, "accurate_model")
+    assert report["answers"] == [f" {CODES[0]}"] * 2
+    assert report["cached"] > 300
+    assert report["cache"] == ["torch.uint8", 3, 64, 116]
+    assert "(2.21x BF16's tokens)" in report["log"]
+    assert "repairs the keys of 12.5% of a decode's tiles" in report["log"]
+
+
+def test_the_native_preset_runs_the_builders_plan_and_packs_only_the_residuals_in_the_csr(tmp_path):
+    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 512}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, initializer_range=0.1, **sizes, **heads)).eval()
+    model.save_pretrained(tmp_path / "model")
+
+    report = run_session(tmp_path, "native_model", str(tmp_path / "model"))
+    assert "all-FP4 prefill" in report["log"]
+    assert report["profiled_bytes"] >= report["workspace_bytes"] > 128 << 20
+    assert [launch["cached"] for launch in report["launches"]] == [0, 384]
+    for launch in report["launches"]:
+        assert launch["builders_offsets"]
+        assert launch["builders_tasks"]
+        assert launch["packed"] == launch["rows_in_use"]
+    assert [sum(side) for side in report["launches"][1]["packed"]] == [1, 1]  # of four tiles
+
+    expected = model(torch.tensor(LONG_TINY_PROMPTS)).logits[0, -1].log_softmax(-1).tolist()
+    assert max(abs(logprob - expected[int(token)]) for token, logprob in report["logprobs"].items()) < 0.5
 
 
 @pytest.mark.gpu

@@ -81,6 +81,11 @@ def servers(tmp_path_factory):
         sparse = ["--additional-config", json.dumps({"fp4_backend": {"sparse_share": 0.75, "dense_below": 512}})]
         variants["sparse"] = [*variants["chunked"], *sparse]
         variants["sparse speculative"] = [*variants["speculative"], *sparse]
+        accurate, native = (
+            ["--additional-config", json.dumps({"fp4_backend": {"preset": name}})] for name in ("accurate", "native")
+        )
+        variants["accurate"], variants["native"] = [*variants["chunked"], *accurate], [*variants["chunked"], *native]
+        variants["accurate speculative"] = [*variants["speculative"], *accurate]
         variants["stock"] = ["--attention-backend", "FLASH_ATTN"]
     logs = tmp_path_factory.mktemp("servers")
     with ExitStack() as stack:
@@ -95,7 +100,10 @@ def test_the_flag_alone_serves_a_chat_request(servers):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["plain", "chunked", "speculative", "sparse", "sparse speculative"])
+@pytest.mark.parametrize(
+    "variant",
+    ["plain", "chunked", "speculative", "sparse", "sparse speculative", "accurate", "accurate speculative", "native"],
+)
 @pytest.mark.parametrize("code", [48213, 90577])
 def test_recalls_a_fact_3000_tokens_back_as_flash_attention_does(servers, variant, code):
     prompt = buried_fact(code, sentences=380)
@@ -115,7 +123,7 @@ def test_counts_on_through_accepted_and_rejected_drafts(servers):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["plain", "chunked", "sparse"])
+@pytest.mark.parametrize("variant", ["plain", "chunked", "sparse", "accurate", "native"])
 def test_mixed_traffic_keeps_each_fact_and_compiles_nothing(servers, variant):
     codes = {10007 + 1831 * request: 1 + 37 * request % 120 for request in range(48)}
     server = servers(variant)

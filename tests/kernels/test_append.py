@@ -34,6 +34,11 @@ def test_a_long_chunk_writes_the_same_bytes(head_size):
     assert_same_bytes(Sequences([2200, 200], head_size=head_size), [[30, 1], [2100, 150]])
 
 
+@pytest.mark.parametrize(("planes", "head_size"), [("keys", 128), ("both", 64)])
+def test_writes_the_same_residual_planes(planes, head_size):
+    assert_same_bytes(Sequences([140], head_size=head_size, residual_planes=planes), [[100], [1], [39]])
+
+
 def test_writes_the_same_bytes_without_smoothing_or_a_refit():
     assert_same_bytes(Sequences([100], plain=True), [[70], [1]])
 

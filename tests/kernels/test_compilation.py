@@ -17,6 +17,15 @@ if CORES < 4:  # a target takes half a minute: keep every GPU, every head size, 
 
 
 SPARSE_TARGETS = TARGETS if CORES >= 4 else [(89, 128), (90, 128)]
+REPAIR_TARGETS = [(*target, planes) for target in TARGETS for planes in ("keys", "both")]
+NATIVE_TARGETS = [(capability, head_size) for capability in (90, 100, 120) for head_size in (64, 128)]
+if CORES < 4:
+    REPAIR_TARGETS, NATIVE_TARGETS = [(89, 256, "both")], [(100, 128), (120, 128)]
+BLOCK_SCALED_MMA = {
+    100: "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale",
+    120: "m16n8k64.row.col.kind::mxf4nvf4.block_scale",
+}
+MOST_SPILLED_BYTES = {90: 512, 100: 0, 120: 512}  # docs/native.md has today's
 
 
 def compile_in_a_process(capability, head_size, *modes):
@@ -34,6 +43,7 @@ def compile_in_a_process(capability, head_size, *modes):
 def compilations():
     pool = ThreadPoolExecutor(min(CORES, 8))
     targets = [*TARGETS, *((*target, "sparse") for target in SPARSE_TARGETS)]
+    targets += [*REPAIR_TARGETS, *((*target, "native", "plain") for target in NATIVE_TARGETS)]
     yield {target: pool.submit(compile_in_a_process, *target) for target in targets}
     pool.shutdown(cancel_futures=True)
 
@@ -64,6 +74,30 @@ def test_the_sparse_kernels_compile_within_shared_memory(compilations, capabilit
     expected |= {"picked_pages" if capability == 90 and head_size <= 128 else "query_pass"}
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels} >= expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+
+
+@pytest.mark.parametrize(("capability", "head_size", "planes"), REPAIR_TARGETS)
+def test_the_repair_kernels_compile_within_shared_memory(compilations, capability, head_size, planes):
+    process = compilations[capability, head_size, planes].result()
+    assert process.returncode == 0, process.stderr
+    kernels = json.loads(process.stdout)
+    assert {kernel["name"] for kernel in kernels} >= {"decode_kernel", "tile_picks_kernel", "repair_kernel"}
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+
+
+@pytest.mark.parametrize(("capability", "head_size"), NATIVE_TARGETS)
+def test_all_fp4_attention_compiles_to_block_scaled_mmas(compilations, record_property, capability, head_size):
+    process = compilations[capability, head_size, "native", "plain"].result()
+    assert process.returncode == 0, process.stderr
+    kernels = {kernel["name"].removesuffix("_kernel"): kernel for kernel in json.loads(process.stdout)}
+    assert set(kernels) >= {"native_smoothing", "pack_queries", "pack_tiles", "select_tiles", "block_csr_sort"}
+    assert max(kernel["shared"] for kernel in kernels.values()) <= SHARED_MEMORY[capability]
+    attention = kernels["native_attention"]
+    record_property("registers", attention["registers"])
+    record_property("spilled_bytes", attention["stack"])
+    assert attention["stack"] <= MOST_SPILLED_BYTES[capability]
+    assert attention["products"]
+    assert all(BLOCK_SCALED_MMA.get(capability, "bf16") in product for product in attention["products"])
 
 
 @pytest.mark.parametrize("head_size", [size for capability, size in TARGETS if capability == 90])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from fp4_backend import formats
-from fp4_backend.config import BACKEND_NAME
+from fp4_backend.config import BACKEND_NAME, ResidualPlanes
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
@@ -18,6 +18,7 @@ class Fp4StreamBackend(AttentionBackend):
     # Empty lets any through: support.check_engine tells a user's choice from a checkpoint's.
     supported_kv_cache_dtypes: ClassVar[list[str]] = []
     has_summaries = False
+    residual_planes: ClassVar[ResidualPlanes | None] = None
 
     @staticmethod
     def get_name() -> str:
@@ -51,11 +52,15 @@ class Fp4StreamBackend(AttentionBackend):
     def with_summaries() -> type["Fp4StreamBackend"]:
         return SummarizedBackend
 
+    @staticmethod
+    def with_residuals(planes: ResidualPlanes) -> type["Fp4StreamBackend"]:
+        return KeyResidualsBackend if planes == "keys" else BothResidualsBackend
+
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         if spec.head_size_v != spec.head_size:
             raise ValueError(support.refusal(f"V head size {spec.head_size_v} beside K head size {spec.head_size}"))
-        content = formats.token_bytes(spec.head_size, summaries=cls.has_summaries)
+        content = formats.token_bytes(spec.head_size, summaries=cls.has_summaries, residual_planes=cls.residual_planes)
         return replace(spec, dtype=torch.uint8, state_content_bytes=content, kv_quant_mode=KVQuantMode.NONE)
 
     @classmethod
@@ -82,7 +87,16 @@ class Fp4StreamBackend(AttentionBackend):
         return False  # decodes are told from prefills by the host's query lengths
 
 
-class SummarizedBackend(Fp4StreamBackend):
-    """A sparse engine's layers switch to this, since vLLM asks the class for a page's size, with no options at hand."""
+# Layers with larger pages switch to one of these, since vLLM asks the class for a page's size, with no options at hand.
 
+
+class SummarizedBackend(Fp4StreamBackend):
     has_summaries = True
+
+
+class KeyResidualsBackend(Fp4StreamBackend):
+    residual_planes = "keys"
+
+
+class BothResidualsBackend(Fp4StreamBackend):
+    residual_planes = "both"

@@ -15,10 +15,12 @@ from fp4_backend.integrations.vllm.names import (
     CommonAttentionMetadata,
     VllmConfig,
 )
+from fp4_backend.metadata.native import NativePlan, Recipe
 from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.sparse_plan import SparseBuffers, SparsePlan
 from fp4_backend.metadata.task_list import DecodePlan, TaskList
 from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.ops.native import plan_native
 from fp4_backend.ops.paged import plan_decode, plan_ring
 from fp4_backend.ops.prefill import is_capturing, plan_prefill
 from fp4_backend.ops.sparse import plan_sparse
@@ -37,7 +39,7 @@ class LayerKind(NamedTuple):
 @dataclass(frozen=True)
 class PlannedBatch(PagedBatch):
     plans: Mapping[LayerKind, DecodePlan | None] = field(default_factory=dict)
-    prefill_plans: Mapping[LayerKind, PrefillPlan | None] = field(default_factory=dict)
+    prefill_plans: Mapping[LayerKind, PrefillPlan | NativePlan | None] = field(default_factory=dict)
     sparse_plans: Mapping[LayerKind, SparsePlan] = field(default_factory=dict)
 
 
@@ -50,6 +52,7 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.options = support.engine_options(vllm_config)
+        self.native = Recipe.from_options(self.options)
         layers = vllm_config.compilation_config.static_forward_context
         rows = vllm_config.scheduler_config.max_num_seqs
         impls = {layers[name].impl.kind: layers[name].impl for name in layer_names}
@@ -73,7 +76,7 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PlannedBatch:
-        batch = step_batch(common_attn_metadata, needs_host_lengths=bool(self.sparse_impls))
+        batch = step_batch(common_attn_metadata, needs_host_lengths=bool(self.sparse_impls or self.native))
         if self.ring is not None:
             plan_ring(self.ring, batch, kernels=self.options.kernels)
         plans = {
@@ -108,9 +111,11 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
             impl.tally.add(batch, plan.sparsity)
         return plan
 
-    def _plan_prefill(self, batch: PagedBatch, kind: LayerKind) -> PrefillPlan | None:
+    def _plan_prefill(self, batch: PagedBatch, kind: LayerKind) -> PrefillPlan | NativePlan | None:
         if batch.host_lengths is None or not batch.prefills.tokens or is_capturing(batch.kv_lens.device):
             return None
+        if self.native is not None:
+            return plan_native(batch, recipe=self.native, **kind._asdict(), kernels=self.options.kernels)
         return plan_prefill(batch, **kind._asdict(), kernels=self.options.kernels)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fp4_backend import formats
-from fp4_backend.integrations.vllm import cpu_sampling, names, plugin
+from fp4_backend.integrations.vllm import cpu_sampling, names, plugin, support
 from fp4_backend.integrations.vllm.names import CPU_BACKEND, CpuPlatform
 
 _PLAIN_BACKEND_CLASS = f"{__package__}.cpu_attention.PlainBackend"
@@ -85,7 +85,10 @@ def _longest_request_bytes(vllm_config: Any) -> int:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     rows = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.max_model_len
     plain, head_size = _is_plain(vllm_config.attention_config.backend), model.get_head_size()
-    return int(1.1 * rows * (4 * head_size if plain else formats.token_bytes(head_size, summaries=True)))
+    if plain:
+        return int(1.1 * rows * 4 * head_size)
+    planes = support.engine_options(vllm_config).stored_planes
+    return int(1.1 * rows * formats.token_bytes(head_size, summaries=True, residual_planes=planes))
 
 
 @cache

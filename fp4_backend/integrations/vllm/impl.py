@@ -20,9 +20,11 @@ from fp4_backend.integrations.vllm.names import (
 from fp4_backend.integrations.vllm.parents import parent_of
 from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
 from fp4_backend.integrations.vllm.weights import LayerShape, find_rope
+from fp4_backend.metadata.native import Recipe
 from fp4_backend.metadata.sparsity import Sparsity
 from fp4_backend.metadata.tally import PageTally
-from fp4_backend.ops.paged import append_to_slots, paged_attention
+from fp4_backend.ops.native import check_support, native_workspace_bytes
+from fp4_backend.ops.paged import append_to_slots, paged_attention, repair_workspace_bytes
 from fp4_backend.ops.prefill import is_capturing, prefill_workspace_bytes
 from fp4_backend.ops.sparse import sparse_attention, sparse_workspace_bytes
 from fp4_backend.ops.warm_up import warm_up
@@ -73,9 +75,13 @@ class Fp4StreamImpl(AttentionImpl):
         self.max_requests = config.scheduler_config.max_num_seqs
         self.device = torch.device(config.device_config.device)
         self.choice = choose_kernels(describe(self.device), head_size, self.options.kernels)
+        self.native = Recipe.from_options(self.options)
+        if self.native is not None:
+            check_support(head_size, describe(self.device), "use the default preset, or set native_prefill to false")
 
         step_tokens, longest = config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len
         self.most_cached = min(longest, (sliding_window or longest) + step_tokens)
+        self.step_tokens, self.most_tiles = step_tokens, -(-longest // formats.TILE_TOKENS)
 
         self.layers = config.compilation_config.static_forward_context
         target = kv_sharing_target_layer_name
@@ -98,6 +104,9 @@ class Fp4StreamImpl(AttentionImpl):
             self.smoothing.settle(self.layer_name(), self.shape(act_dtype))
         if self.has_summary_room:
             self._prepare_summaries()
+        if planes := self.options.stored_planes:
+            layer = self.layers[self.layer_name()]
+            layer.attn_backend = layer.attn_backend.with_residuals(planes)
         if self.device.type != "cpu":
             warm_up(
                 self.num_heads,
@@ -112,6 +121,8 @@ class Fp4StreamImpl(AttentionImpl):
                 smoothing=self.smoothing.scales,
                 refit_keys=self.options.refit_keys,
                 summary_channels=self.summary_channels,
+                residual_planes=self.options.stored_planes,
+                native=self.native,
             )
         if self.shares_with is None and self.residuals is None:
             self.residuals = allocate_residuals(
@@ -178,12 +189,24 @@ class Fp4StreamImpl(AttentionImpl):
             prefill_plan=None
             if capturing
             else attn_metadata.prefill_plans.get(self.kind),  # replays have other lengths
+            repair=None if self.options.repair_share == "off" else self.options.repair_share,
             kernels=self.options.kernels,
         )
 
     def workspace_bytes(self) -> int:
-        dense = prefill_workspace_bytes(self.head_size, self.most_cached, self.device, kernels=self.options.kernels)
-        return max(dense, sparse_workspace_bytes()) if self.sparsity is not None and dense else dense
+        """Each kind of work frees its workspace before the next starts."""
+        if self.choice.prefill == "reference":
+            return 0
+        needs = [prefill_workspace_bytes(self.head_size, self.most_cached, self.device, kernels=self.options.kernels)]
+        heads = self.num_heads, self.num_kv_heads
+        if self.sparsity is not None:
+            needs.append(sparse_workspace_bytes())
+        if self.options.stored_planes:
+            needs.append(repair_workspace_bytes(*heads, self.most_tiles, self.max_requests))
+        if self.native is not None:
+            step = self.step_tokens, self.max_requests, self.most_cached
+            needs.append(native_workspace_bytes(*heads, self.head_size, self.native, *step, describe(self.device)))
+        return max(needs)
 
     def paged_cache(self, kv_cache: torch.Tensor) -> PagedCache:
         """vLLM's [blocks, heads, tokens, bytes a token], seen as pages."""
@@ -196,7 +219,8 @@ class Fp4StreamImpl(AttentionImpl):
             pages, room = pages.tensor_split([formats.page_bytes(self.head_size)], 2)
             summaries = None if channels is None else room
         recipe = scales, self.options.refit_keys
-        return PagedCache(pages, owner.residuals, owner.ring, self.head_size, *recipe, summaries, channels)
+        sections = summaries, channels, self.options.stored_planes
+        return PagedCache(pages, owner.residuals, owner.ring, self.head_size, *recipe, *sections)
 
     def layer_name(self) -> str:
         return next(name for name, layer in self.layers.items() if getattr(layer, "impl", None) is self)
@@ -219,7 +243,8 @@ class Fp4StreamImpl(AttentionImpl):
         self.summary_channels = rope.slow_channels().to(self.device)
 
     def _announce(self) -> None:
-        token_bytes = formats.token_bytes(self.head_size, summaries=self.has_summary_room)
+        planes = self.options.stored_planes
+        token_bytes = formats.token_bytes(self.head_size, summaries=self.has_summary_room, residual_planes=planes)
         logger.info_once(
             "%s: cache format %d, %d bytes a token and KV head (%.2fx BF16's tokens), a ring of %d tokens; "
             "%s decode, %s prefill.",
@@ -229,12 +254,19 @@ class Fp4StreamImpl(AttentionImpl):
             4 * self.head_size / token_bytes,
             self.options.ring_tokens,
             self.choice.decode,
-            self.choice.prefill,
+            "all-FP4" if self.native else self.choice.prefill,
         )
         if self.sparsity is not None:
             share, least = 100 * self.sparsity.share, self.sparsity.dense_below
             logger.info_once(
                 "%s reads %g%% of a request's pages, from %d cached tokens on.", BACKEND_NAME, share, least
+            )
+        if self.options.repair_share != "off":
+            share, sides = 100 * self.options.repair_share, "keys" if planes == "keys" else "keys and values"
+            logger.info_once("%s repairs the %s of %g%% of a decode's tiles.", BACKEND_NAME, sides, share)
+        if self.native is not None and self.device.type != "cpu" and not describe(self.device).multiplies_fp4:
+            logger.warning_once(
+                "%s emulates all-FP4 prefill on this GPU, which is slow; it needs Blackwell.", BACKEND_NAME
             )
         if self.kv_cache_dtype != "auto":
             logger.info_once("%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, self.kv_cache_dtype)

@@ -70,13 +70,39 @@ def to_scores(
 
 
 @gluon.jit
-def advance_softmax(state: Running, scores: gl.tensor, value_factors: gl.tensor) -> tuple[Running, gl.tensor]:
-    """The new state, and the tile's weights with V's row factors in them.
-
-    The state is rescaled only when a weight would not fit FP16, which after the first tile is rare.
-    """
+def advance_softmax(
+    state: Running, scores: gl.tensor, value_factors: gl.tensor
+) -> tuple[Running, gl.tensor, gl.tensor]:
+    """The new state, the tile's weights with V's row factors in them, and its share of the totals."""
     factor_logs, factor_inverses = softmax.log_and_inverse(value_factors)
-    scores += factor_logs[:, None]
+    state, log_weights = _make_room(state, scores + factor_logs[:, None])
+    weights = gl.exp2(log_weights)
+    sums = _sum_within_lanes(weights * factor_inverses[:, None])
+    return Running(state.output, state.totals + sums, state.top), weights, sums
+
+
+@gluon.jit
+def exchange_scores(
+    state: Running, old_scores: gl.tensor, new_scores: gl.tensor, value_factors: gl.tensor
+) -> tuple[Running, gl.tensor, gl.tensor]:
+    """For a state that sums changes. Also how the tile's weights change, and the new weights."""
+    factor_logs, factor_inverses = softmax.log_and_inverse(value_factors)
+    old_scores, new_scores = old_scores + factor_logs[:, None], new_scores + factor_logs[:, None]
+    state, _ = _make_room(state, gl.maximum(old_scores, new_scores))
+    weights = gl.exp2(new_scores - state.top[None, :])
+    changes = weights - gl.exp2(old_scores - state.top[None, :])
+    sums = _sum_within_lanes(changes * factor_inverses[:, None])
+    return Running(state.output, state.totals + sums, state.top), changes, weights
+
+
+@gluon.jit
+def row_totals(sums: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(sums, 0), BY_ROW)
+
+
+@gluon.jit
+def _make_room(state: Running, scores: gl.tensor) -> tuple[Running, gl.tensor]:
+    """Rescale the state if a weight would not fit FP16, which after the first tile is rare. Also the log-weights."""
     output, totals, top = state.output, state.totals, state.top
     log_weights = scores - top[None, :]
     if operands.any_above(log_weights, _LARGEST_LOG_WEIGHT):
@@ -84,8 +110,7 @@ def advance_softmax(state: Running, scores: gl.tensor, value_factors: gl.tensor)
         decay, log_weights = gl.exp2(state.top - top), scores - top[None, :]
         output *= decay[None, :]
         totals *= gl.convert_layout(decay, gl.SliceLayout(0, totals.type.layout))[None, :]
-    weights = gl.exp2(log_weights)
-    return Running(output, totals + _sum_within_lanes(weights * factor_inverses[:, None]), top), weights
+    return Running(output, totals, top), log_weights
 
 
 @gluon.jit
@@ -97,7 +122,7 @@ def add_values(state: Running, values: Side, weights: gl.tensor) -> Running:
 @gluon.jit
 def finish_softmax(state: Running) -> tuple[gl.tensor, gl.tensor]:
     """The normalised output as [row, stored place], and the log-sum-exp."""
-    inverses, log_sums = softmax.normalize(gl.convert_layout(gl.sum(state.totals, 0), BY_ROW), state.top)
+    inverses, log_sums = softmax.normalize(row_totals(state.totals), state.top)
     return operands.output_rows(state.output * (inverses * PLANE_UNIT)[None, :]), log_sums
 
 

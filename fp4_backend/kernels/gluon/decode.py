@@ -9,19 +9,24 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.cache import PagedCache
+from fp4_backend.config import REPAIR_SHARE
 from fp4_backend.device import DeviceInfo
 from fp4_backend.kernels.gluon import attend, results, stream, tiles
 from fp4_backend.kernels.gluon.combine import combine_decodes
 from fp4_backend.kernels.gluon.queries import load_queries, prepare_queries
-from fp4_backend.kernels.gluon.stream import PAGE_TILES
-from fp4_backend.kernels.gluon.tasks import Task, draw, read_part
+from fp4_backend.kernels.gluon.repair import repair_decodes
+from fp4_backend.kernels.gluon.stream import MassRows
+from fp4_backend.kernels.gluon.tasks import cut_to_sight, draw, has_work, is_whole_result, read_part
 from fp4_backend.kernels.triton import layout
 from fp4_backend.kernels.triton.combine import Partials, allocate_partials
-from fp4_backend.kernels.triton.decode_plan import NO_STOP, PARTS
+from fp4_backend.kernels.triton.decode_plan import PARTS
+from fp4_backend.kernels.triton.decode_sight import DecodeStep, Lengths
 from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
 from fp4_backend.kernels.triton.launch import Relauncher
-from fp4_backend.kernels.triton.layout import TILE, CacheArgs, cache_args, table_args, table_row
+from fp4_backend.kernels.triton.layout import PAGE_TILES, TILE, CacheArgs, cache_args, table_args, table_row
+from fp4_backend.kernels.triton.prefill_results import Results
 from fp4_backend.kernels.triton.rows import Rows, as_rows
+from fp4_backend.kernels.triton.tile_picks import Masses, first_tile_of, list_picks, masses_in_slices
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.task_list import DecodePlan, TaskList
 from fp4_backend.metadata.varlen import PagedBatch
@@ -40,12 +45,30 @@ def decode_attention(
     lse: torch.Tensor | None,
     device: DeviceInfo,
     head_tables: torch.Tensor | None = None,
+    repair: float = REPAIR_SHARE,
 ) -> None:
     """`head_tables`, as [request, KV head, page], replaces the batch's page table."""
-    shape, settings = plan.shape, plan.shape.settings
+    shape = plan.shape
     if shape.queries > 1 and out.data_ptr() == query.data_ptr():
         query = query.clone()  # the combine reads it while it writes the output
     partials = allocate_partials((shape.queries, shape.max_parts, query.shape[1]), query)
+    step = DecodeStep(query, cache, batch, chunk is not None, scoring, device)
+    targets = Results(as_rows(out), lse, scoring.sinks, partials)
+    if cache.residual_planes is None:
+        _stream(step, plan, targets, head_tables, None)
+    else:
+        for masses in masses_in_slices(step):
+            _stream(step, plan, targets, None, masses)
+            repair_decodes(step, plan, targets, masses, list_picks(step, masses, repair))
+    tokens = len(batch.short.tokens)
+    combine_decodes(partials, query, chunk, batch.query_offsets, tokens, plan, scoring, out, lse, device)
+
+
+def _stream(
+    step: DecodeStep, plan: DecodePlan, targets: Results, head_tables: torch.Tensor | None, masses: Masses | None
+) -> None:
+    query, cache, batch, exact_chunks, scoring, device = step
+    shape, settings = plan.shape, plan.shape.settings
     _launch(
         (settings.workers,),
         query.device,
@@ -57,14 +80,12 @@ def decode_attention(
         *table_args(batch, head_tables),
         shape.queries,
         shape.max_parts,
-        int(chunk is not None),
+        int(exact_chunks),
         scoring.base_2_scale,
         scoring.window,
         scoring.base_2_soft_cap,
-        scoring.sinks,
-        as_rows(out),
-        lse,
-        partials,
+        *targets,
+        *(masses or (None, None, None)),
         KV_HEADS=cache.kv_heads,
         GROUP=shape.group,
         HEAD_SIZE=cache.head_size,
@@ -76,8 +97,6 @@ def decode_attention(
         maxnreg=settings.registers,
         launch_pdl=device.has_dependent_launch,
     )
-    tokens = len(batch.short.tokens)
-    combine_decodes(partials, query, chunk, batch.query_offsets, tokens, plan, scoring, out, lse, device)
 
 
 @gluon.jit(
@@ -89,6 +108,8 @@ def decode_attention(
         "max_parts",
         "exact_chunks",
         "window",
+        "first_request",
+        "request_stop",
     ],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "sinks", "lse"],
 )
@@ -108,10 +129,13 @@ def decode_kernel(
     scale: gl.tensor,
     window: gl.tensor,
     soft_cap: gl.tensor | None,
-    sinks: gl.tensor | None,
     out: Rows,
     lse: gl.tensor | None,
+    sinks: gl.tensor | None,
     partials: Partials,
+    masses: gl.tensor | None,
+    first_request: gl.tensor | None,
+    request_stop: gl.tensor | None,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
@@ -120,7 +144,10 @@ def decode_kernel(
     STAGES: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
-    """Until it waits for the kernel before it, a worker reads only what was fixed when the step was planned."""
+    """Until it waits for the kernel before it, a worker reads only what was fixed when the step was planned.
+
+    With `masses`, it serves only the requests that they have room for, and leaves every result to the repair.
+    """
     number, row_sets = gl.program_id(0), gl.cdiv(max_queries * GROUP, ROWS)
     part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
     num_tasks = gl.load(tasks.counts + PARTS) * (KV_HEADS * row_sets)
@@ -130,15 +157,13 @@ def decode_kernel(
         # The planned first page lets the pages be looked up beside the lengths, and not after them.
         pages = table_row(page_table, table_stride, table_head_stride, part.request, part.kv_head)
         page_in_lane = stream.look_up_pages(pages, part.first_page, table_width - 1)
-        first_token, kv_len = gl.load(query_offsets + part.request), gl.load(kv_lens + part.request)
-        queries = gl.load(query_offsets + part.request + 1) - first_token
-        first_query = kv_len - queries
-        cached_stop = gl.where((exact_chunks != 0) & (queries > 1), first_query, kv_len)
-        start = gl.maximum(part.start, gl.maximum(first_query - window + 1, 0) // TILE)
-        stop = gl.minimum(part.stop, gl.cdiv(cached_stop, TILE))
-        task = Task(pages, part.kv_head, part.row_set * ROWS, start, stop, kv_len, first_query, cached_stop)
+        task, first_token = cut_to_sight(part, pages, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
+        start, stop, served = task.start, task.stop, has_work(task, GROUP)
+        if masses is not None:
+            in_slice = (part.request >= first_request) & (part.request < request_stop)
+            served &= in_slice
 
-        if (start < stop) & (task.first_row < queries * GROUP):
+        if served:
             first_page = start // PAGE_TILES
             if first_page != part.first_page:
                 page_in_lane = stream.look_up_pages(pages, first_page, table_width - 1)
@@ -152,18 +177,25 @@ def decode_kernel(
             buffers = tiles.allocate_buffers(HEAD_SIZE, STAGES)
             for stage in gl.static_range(STAGES):
                 stream.start_tile(buffers, stage, cache, task, start + stage, page_in_lane, first_page)
-            if (stop * TILE > kv_len - RING_DEPTH) & (stop - start <= _RING_PREFETCH_TILES):
+            if (stop * TILE > task.kv_len - RING_DEPTH) & (stop - start <= _RING_PREFETCH_TILES):
                 stream.prefetch_ring(cache, task, ring_row, HEAD_SIZE, RING_DEPTH)
             prepared = prepare_queries(rows, smoothing, scale)
+            mass_rows = None
+            if masses is not None:
+                first_tile = first_tile_of(part.request - first_request, part.kv_head, table_width, KV_HEADS)
+                mass_rows = MassRows(masses + first_tile * (max_queries * GROUP), max_queries * GROUP)
             state = stream.stream_tiles(
-                buffers, page_in_lane, anchors, prepared, cache, task, window, soft_cap, GROUP, RING_DEPTH
+                buffers, page_in_lane, anchors, prepared, cache, task, window, soft_cap, mass_rows, GROUP, RING_DEPTH
             )
         else:
             follow_previous_kernel(DEPENDENT_LAUNCH)
             state = attend.start_softmax(HEAD_SIZE, ROWS)
 
         output, log_sums = attend.finish_softmax(state)
-        if (part.start == 0) & (part.stop == NO_STOP) & (max_queries == 1):
+        if masses is not None:
+            if in_slice:
+                results.store_partial(output, log_sums, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
+        elif is_whole_result(part, max_queries):
             results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
         else:
             results.store_partial(output, log_sums, task, partials, part.partial, max_parts, KV_HEADS, GROUP)

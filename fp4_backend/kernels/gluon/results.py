@@ -22,16 +22,60 @@ def store_partial(
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    """Outputs go to [query of the request, part, head, stored place], and log-sums to [query, head, part]."""
-    LAYOUT: gl.constexpr = output.type.layout
-    in_chunk, head, real = name_rows(task, gl.arange(0, output.shape[0], gl.SliceLayout(1, LAYOUT))[:, None], GROUP)
-    row = (in_chunk * max_parts + partial).to(gl.int64) * (KV_HEADS * GROUP) + head
-    place = gl.arange(0, output.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    gl.store(partials.outputs + row * output.shape[1] + place, output, real)
+    outputs, real = _partial_outputs(output, task, partials, partial, max_parts, KV_HEADS, GROUP)
+    gl.store(outputs, output, real)
+    sums, real = _partial_log_sums(output, task, partials, partial, max_parts, KV_HEADS, GROUP)
+    gl.store(sums, log_sums, real)
 
-    in_chunk, head, real = name_rows(task, gl.arange(0, output.shape[0], BY_ROW), GROUP)
-    row = (in_chunk * (KV_HEADS * GROUP) + head).to(gl.int64)
-    gl.store(partials.log_sums + row * max_parts + partial, log_sums, real)
+
+@gluon.jit
+def load_partial(
+    like: gl.tensor,
+    task: Task,
+    partials: Partials,
+    partial: gl.tensor,
+    max_parts: gl.tensor,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """What `store_partial` stored of an output `like` this one."""
+    outputs, real_rows = _partial_outputs(like, task, partials, partial, max_parts, KV_HEADS, GROUP)
+    sums, real = _partial_log_sums(like, task, partials, partial, max_parts, KV_HEADS, GROUP)
+    return gl.load(outputs, real_rows, 0.0), gl.load(sums, real, 0.0)
+
+
+@gluon.jit
+def _partial_outputs(
+    like: gl.tensor,
+    task: Task,
+    partials: Partials,
+    partial: gl.tensor,
+    max_parts: gl.tensor,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """They lie as [query of the request, part, head, stored place]."""
+    LAYOUT: gl.constexpr = like.type.layout
+    in_chunk, head, real = name_rows(task, gl.arange(0, like.shape[0], gl.SliceLayout(1, LAYOUT))[:, None], GROUP)
+    row = (in_chunk * max_parts + partial).to(gl.int64) * (KV_HEADS * GROUP) + head
+    return partials.outputs + row * like.shape[1] + gl.arange(0, like.shape[1], gl.SliceLayout(0, LAYOUT))[
+        None, :
+    ], real
+
+
+@gluon.jit
+def _partial_log_sums(
+    like: gl.tensor,
+    task: Task,
+    partials: Partials,
+    partial: gl.tensor,
+    max_parts: gl.tensor,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """They lie as [query of the request, head, part]."""
+    in_chunk, head, real = name_rows(task, gl.arange(0, like.shape[0], BY_ROW), GROUP)
+    return partials.log_sums + (in_chunk * (KV_HEADS * GROUP) + head).to(gl.int64) * max_parts + partial, real
 
 
 @gluon.jit
@@ -46,7 +90,6 @@ def store_result(
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    """Of a single query in a single part, which leaves nothing to combine."""
     LAYOUT: gl.constexpr = output.type.layout
     _, head, real = name_rows(task, gl.arange(0, output.shape[0], gl.SliceLayout(1, LAYOUT)), GROUP)
     log_sums = gl.convert_layout(log_sums, gl.SliceLayout(1, LAYOUT), assert_trivial=True)

@@ -1,20 +1,26 @@
 """One task's pass over its tiles. While one is computed, the next are on their way to shared memory."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from fp4_backend import formats
 from fp4_backend.kernels.gluon import attend, operands, tiles
 from fp4_backend.kernels.gluon.attend import RUN_PAGES, Running
 from fp4_backend.kernels.gluon.queries import Queries
 from fp4_backend.kernels.gluon.tasks import Task
 from fp4_backend.kernels.gluon.tiles import Buffers, Terms
 from fp4_backend.kernels.triton import layout
-from fp4_backend.kernels.triton.layout import PAGE, TILE, CacheArgs
-from fp4_backend.kernels.triton.softmax import MINUS_INFINITY
+from fp4_backend.kernels.triton.layout import PAGE, PAGE_TILES, TILE, CacheArgs
+from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, log_and_inverse
 
-PAGE_TILES = gl.constexpr(formats.PAGE_TOKENS // formats.TILE_TOKENS)
+
+class MassRows(NamedTuple):
+    """One KV head of one request, as [tile, row]."""
+
+    first: gl.tensor
+    rows: gl.tensor
 
 
 @gluon.jit
@@ -27,10 +33,17 @@ def look_up_pages(pages: gl.tensor, first_page: gl.tensor, last_page: gl.tensor)
 def load_anchors(
     cache: CacheArgs, task: Task, page_in_lane: gl.tensor, first_page: gl.tensor, HEAD_SIZE: gl.constexpr
 ) -> gl.tensor:
+    return anchors_in_lanes(cache, task.kv_head, page_in_lane, (task.stop - 1) // PAGE_TILES - first_page, HEAD_SIZE)
+
+
+@gluon.jit
+def anchors_in_lanes(
+    cache: CacheArgs, kv_head: gl.tensor, page_in_lane: gl.tensor, last_lane: gl.tensor, HEAD_SIZE: gl.constexpr
+) -> gl.tensor:
     """A run's, as [page, dim] in quarter rows."""
     QUARTERS: gl.constexpr = operands.quarter_rows(HEAD_SIZE)
-    lane = gl.minimum(gl.arange(0, RUN_PAGES, gl.SliceLayout(1, QUARTERS)), (task.stop - 1) // PAGE_TILES - first_page)
-    anchors = layout.anchor_of(layout.page_block(cache, gl.gather(page_in_lane, lane, 0), task.kv_head), HEAD_SIZE)
+    lane = gl.minimum(gl.arange(0, RUN_PAGES, gl.SliceLayout(1, QUARTERS)), last_lane)
+    anchors = layout.anchor_of(layout.page_block(cache, gl.gather(page_in_lane, lane, 0), kv_head), HEAD_SIZE)
     return gl.load(anchors[:, None] + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, QUARTERS))[None, :])
 
 
@@ -75,10 +88,14 @@ def stream_tiles(
     task: Task,
     window: gl.tensor,
     soft_cap: gl.tensor | None,
+    masses: MassRows | None,
     GROUP: gl.constexpr,
     RING_DEPTH: gl.constexpr,
 ) -> Running:
-    """Given the first run's pages and anchors, and with a copy started into every stage."""
+    """Given the first run's pages and anchors, and with a copy started into every stage.
+
+    `masses` receives the logarithm of each tile's weight in each row.
+    """
     STAGES: gl.constexpr = buffers.codes.shape[0]
     HEAD_SIZE: gl.constexpr = queries.operand.shape[0]
     ROWS: gl.constexpr = queries.operand.shape[1]
@@ -94,7 +111,7 @@ def stream_tiles(
             async_copy.wait_group(STAGES - 1)
             recent = (tile + 1) * TILE > task.kv_len - RING_DEPTH
 
-            products = attend.key_products(tiles.copied_side(buffers, stage, VALUES=False), queries)
+            products = attend.key_products(tiles.copied_side(buffers, stage, HEAD_SIZE, VALUES=False), queries)
             terms = tiles.copied_terms(buffers, stage)
             ring_row, held = 0, gl.full((TILE,), False, gl.int1, operands.BY_TOKEN)
             if recent:
@@ -108,10 +125,12 @@ def stream_tiles(
             scores = attend.to_scores(products, terms, on_anchors, tile // PAGE_TILES - run, queries, soft_cap)
             factors = layout.low_bfloat16(operands.value_factors(terms.of_values))
             if recent or tile * TILE < task.kv_len - window:
-                scores, factors = _mask(scores, factors, task, tile, window, GROUP)
-            state, weights = attend.advance_softmax(state, scores, factors)
+                scores, factors = mask(scores, factors, task, tile, task.cached_stop, window, GROUP)
+            state, weights, sums = attend.advance_softmax(state, scores, factors)
+            if masses is not None:
+                _store_masses(masses, task, tile, attend.row_totals(sums), state.top)
 
-            state = attend.add_values(state, tiles.copied_side(buffers, stage, VALUES=True), weights)
+            state = attend.add_values(state, tiles.copied_side(buffers, stage, HEAD_SIZE, VALUES=True), weights)
             if recent:
                 ring = layout.ring_block(cache, ring_row, task.kv_head)
                 residuals = tiles.load_side(ring, tile, HEAD_SIZE, RING_DEPTH, VALUES=True)
@@ -141,12 +160,24 @@ def _held_in_ring(
 
 
 @gluon.jit
-def _mask(
-    scores: gl.tensor, value_factors: gl.tensor, task: Task, tile: gl.tensor, window: gl.tensor, GROUP: gl.constexpr
+def _store_masses(masses: MassRows, task: Task, tile: gl.tensor, totals: gl.tensor, top: gl.tensor) -> None:
+    row = task.first_row + gl.arange(0, totals.shape[0], operands.BY_ROW)
+    gl.store(masses.first + (tile * masses.rows + row), top + log_and_inverse(totals)[0], row < masses.rows)
+
+
+@gluon.jit
+def mask(
+    scores: gl.tensor,
+    value_factors: gl.tensor,
+    task: Task,
+    tile: gl.tensor,
+    stop: gl.tensor,
+    window: gl.tensor,
+    GROUP: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Factors are masked too, since bytes that no query sees may never have been written."""
+    """To positions before `stop`. Factors too, since bytes that no query sees may never have been written."""
     position = tile * TILE + gl.arange(0, TILE, operands.BY_TOKEN)
-    read = (position < task.cached_stop) & (position > task.first_query - window)
+    read = (position < stop) & (position > task.first_query - window)
     query_position = task.first_query + (task.first_row + gl.arange(0, scores.shape[1], operands.BY_ROW)) // GROUP
     age = query_position[None, :] - position[:, None]
     visible = read[:, None] & (age >= 0) & (age < window)

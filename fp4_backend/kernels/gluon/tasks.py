@@ -5,7 +5,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4_backend.kernels.triton.decode_plan import DRAWN, PART_FIELDS
+from fp4_backend.kernels.triton.decode_plan import DRAWN, NO_STOP, PART_FIELDS
+from fp4_backend.kernels.triton.decode_sight import Lengths, seen_by
 from fp4_backend.metadata.task_list import TaskList
 
 
@@ -43,6 +44,26 @@ def read_part(
     fields = tasks.parts + gl.minimum(head_number // KV_HEADS, max_parts - 1) * PART_FIELDS
     request, start, stop, partial, first_page = [gl.load(fields + field) for field in (0, 1, 2, 3, 4)]
     return Part(request, start, stop, partial, first_page, head_number % KV_HEADS, row_set)
+
+
+@gluon.jit
+def cut_to_sight(part: Part, pages: gl.tensor, lengths: Lengths, ROWS: gl.constexpr) -> tuple[Task, gl.tensor]:
+    """Also the request's first token."""
+    seen = seen_by(lengths, part.request)
+    start, stop = gl.maximum(part.start, seen.first_tile), gl.minimum(part.stop, seen.stop_tile)
+    task = Task(pages, part.kv_head, part.row_set * ROWS, start, stop, seen.kv_len, seen.first_query, seen.cached_stop)
+    return task, seen.first_token
+
+
+@gluon.jit
+def has_work(task: Task, GROUP: gl.constexpr) -> gl.tensor:
+    return (task.start < task.stop) & (task.first_row < (task.kv_len - task.first_query) * GROUP)
+
+
+@gluon.jit
+def is_whole_result(part: Part, max_queries: gl.tensor) -> gl.tensor:
+    """A single query in a single part leaves nothing to combine."""
+    return (part.start == 0) & (part.stop == NO_STOP) & (max_queries == 1)
 
 
 @gluon.jit

@@ -25,6 +25,13 @@ class Buffers(NamedTuple):
     terms: gl.shared_memory_descriptor
 
 
+class ResidualBuffers(NamedTuple):
+    """`Buffers` for a residual plane, which may have keys alone."""
+
+    codes: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor
+
+
 class Side(NamedTuple):
     """A tile's keys or its values, as words in stored order."""
 
@@ -53,20 +60,36 @@ def allocate_buffers(HEAD_SIZE: gl.constexpr, STAGES: gl.constexpr) -> Buffers:
 
 
 @gluon.jit
+def allocate_residual_buffers(HEAD_SIZE: gl.constexpr, STAGES: gl.constexpr, SIDES: gl.constexpr) -> ResidualBuffers:
+    return ResidualBuffers(
+        gl.allocate_shared_memory(gl.int32, [STAGES, SIDES * TILE * HEAD_SIZE // 8], UNSWIZZLED),
+        gl.allocate_shared_memory(gl.int32, [STAGES, SIDES * HEAD_SIZE // 2], UNSWIZZLED),
+    )
+
+
+@gluon.jit
 def start_copy(buffers: Buffers, stage: gl.tensor, page: gl.tensor, tile: gl.tensor) -> None:
     """Through shared memory, since the assembler would move a prefetch into registers next to its use."""
     HEAD_SIZE: gl.constexpr = buffers.scales.shape[1]
     plane, terms = _locate(page, tile, HEAD_SIZE, PAGE)
-    async_copy.async_load(buffers.codes.index(stage), plane + gl.arange(0, buffers.codes.shape[1], lane_runs(4)))
-    scales = plane + layout.KEY_SCALES * HEAD_SIZE // 4 + gl.arange(0, HEAD_SIZE, lane_runs(4))
-    async_copy.async_load(buffers.scales.index(stage), scales)
+    _copy_plane(buffers, stage, plane)
     word = gl.arange(0, _TERM_WORDS, lane_runs(4))
     async_copy.async_load(buffers.terms.index(stage), terms + word, word // 4 < layout.TERMS_BYTES // 16)
 
 
 @gluon.jit
-def copied_side(buffers: Buffers, stage: gl.tensor, VALUES: gl.constexpr) -> Side:
-    HEAD_SIZE: gl.constexpr = buffers.scales.shape[1]
+def start_residual_copy(
+    buffers: ResidualBuffers, stage: gl.tensor, page: gl.tensor, tile: gl.tensor, HEAD_SIZE: gl.constexpr
+) -> None:
+    SIDES: gl.constexpr = 2 * buffers.scales.shape[1] // HEAD_SIZE
+    plane = layout.residuals_of(page, HEAD_SIZE) + layout.plane_start(tile & (PAGE // TILE - 1), HEAD_SIZE, SIDES)
+    _copy_plane(buffers, stage, plane.to(gl.pointer_type(gl.int32)))
+
+
+@gluon.jit
+def copied_side(
+    buffers: Buffers | ResidualBuffers, stage: gl.tensor, HEAD_SIZE: gl.constexpr, VALUES: gl.constexpr
+) -> Side:
     WORDS: gl.constexpr = TILE * HEAD_SIZE // 8
     codes = buffers.codes.index(stage).slice(WORDS * VALUES, WORDS).load(lane_runs(HEAD_SIZE // 32))
     if VALUES:
@@ -111,6 +134,15 @@ def prefetch(start: gl.tensor, BYTES: gl.constexpr) -> None:
     for first in gl.static_range(0, BYTES, 32 * _PREFETCH_BYTES):
         lines = start.to(gl.pointer_type(gl.uint8)) + gl.minimum(first + lane * _PREFETCH_BYTES, BYTES - 1)
         gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], gl.int32, False, 1)
+
+
+@gluon.jit
+def _copy_plane(buffers: Buffers | ResidualBuffers, stage: gl.tensor, plane: gl.tensor) -> None:
+    """Its scales follow its codes."""
+    CODES: gl.constexpr = buffers.codes.shape[1]
+    async_copy.async_load(buffers.codes.index(stage), plane + gl.arange(0, CODES, lane_runs(4)))
+    scales = plane + CODES + gl.arange(0, buffers.scales.shape[1], lane_runs(4))
+    async_copy.async_load(buffers.scales.index(stage), scales)
 
 
 @gluon.jit

@@ -119,8 +119,12 @@ def _append_rows(
     """Store the base plane, and what it loses of `rows`. Rows with anchor `weights` are keys."""
     page = layout.page_block(cache, place.slot // PAGE, place.head)
     _store_rows(page, place.slot % PAGE, place.written, base, factors, weights, PAGE)
-    if tl.max(place.held.to(tl.int32)) > 0:
+    IN_PAGE: tl.constexpr = cache.residual_sides > (1 if weights is None else 0)
+    if IN_PAGE or tl.max(place.held.to(tl.int32)) > 0:
         residual = quantize.quantize_plane(rows * quantize.reciprocal(factors) - base.kept, 0, 0)
+        if IN_PAGE:
+            planes = layout.residuals_of(page, rows.shape[1])
+            _store_plane(planes, place.slot % PAGE, place.written, residual, weights is None, cache.residual_sides)
         ring = layout.ring_block(cache, place.ring_row, place.head)
         _store_rows(ring, place.slot % RING_DEPTH, place.held, residual, factors, weights, RING_DEPTH)
 
@@ -135,6 +139,20 @@ def _store_rows(
     weights: tl.tensor | None,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
+    HEAD_SIZE: tl.constexpr = plane.codes.shape[1]
+    _store_plane(block, token, mask, plane, weights is None, SIDES=2)
+    factor_bits = factors.to(tl.int32, bitcast=True)
+    if weights is None:
+        tl.store(layout.value_factors(block, token, HEAD_SIZE, BLOCK_TOKENS), (factor_bits >> 16).to(tl.int16), mask)
+    else:
+        terms = factor_bits | weights.to(tl.int32, bitcast=True) >> 16 & 0xFFFF
+        tl.store(layout.key_terms(block, token, HEAD_SIZE, BLOCK_TOKENS), terms, mask)
+
+
+@triton.jit
+def _store_plane(
+    block: tl.tensor, token: tl.tensor, mask: tl.tensor, plane: Plane, VALUES: tl.constexpr, SIDES: tl.constexpr
+) -> None:
     """Codes go out four to a half word, so that no store touches a neighbouring token's bytes."""
     codes, scales = plane.codes, plane.scales
     HEAD_SIZE: tl.constexpr = codes.shape[1]
@@ -143,18 +161,14 @@ def _store_rows(
     quads = tl.sum((in_byte << (dim // 2 % 2 * 8)).reshape(codes.shape[0], HEAD_SIZE // 4, 4), 2).to(tl.int16)
     quad = tl.arange(0, HEAD_SIZE // 4)[None, :]
     group = tl.arange(0, HEAD_SIZE // GROUP_SIZE)[None, :]
-    factor_bits = factors.to(tl.int32, bitcast=True)
-    if weights is None:
+    if VALUES:
         words = layout.value_words(block, token, quad, HEAD_SIZE)
         tl.store(words.to(tl.pointer_type(tl.int16)) + token % 2, quads, mask)
         tl.store(layout.value_scales(block, token, group, HEAD_SIZE), scales.to(tl.uint8), mask)
-        tl.store(layout.value_factors(block, token, HEAD_SIZE, BLOCK_TOKENS), (factor_bits >> 16).to(tl.int16), mask)
     else:
-        words = layout.key_words(block, token, 0, HEAD_SIZE)
+        words = layout.key_words(block, token, 0, HEAD_SIZE, SIDES)
         tl.store(words.to(tl.pointer_type(tl.int16)) + quad, quads, mask)
-        tl.store(layout.key_scales(block, token, group, HEAD_SIZE), scales.to(tl.uint8), mask)
-        terms = factor_bits | weights.to(tl.int32, bitcast=True) >> 16 & 0xFFFF
-        tl.store(layout.key_terms(block, token, HEAD_SIZE, BLOCK_TOKENS), terms, mask)
+        tl.store(layout.key_scales(block, token, group, HEAD_SIZE, SIDES), scales.to(tl.uint8), mask)
 
 
 _launch = Relauncher(append_kernel)

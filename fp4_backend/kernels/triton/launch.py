@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
+import triton.language as tl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 
@@ -43,6 +44,8 @@ def _traits(arguments: Iterable[Any]) -> tuple[object, ...]:
             traits += argument.dtype, argument.data_ptr() % 16 == 0
         elif isinstance(argument, TensorDescriptor):
             traits += argument.base.dtype, *argument.block_shape
+        elif isinstance(argument, tl.constexpr):
+            traits.append(argument.value)
         else:
             traits.append(type(argument))
     return tuple(traits)

@@ -1,9 +1,10 @@
 """Addresses within pages and ring rows, as formats.py lays them out.
 
-A block is one KV head's page or ring row, and `token` counts from its start.
+A block is one KV head's page, its residual planes or a ring row, and `token` counts from its start.
+Planes have two SIDES, keys and values, except for residuals of keys alone.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 import triton
@@ -11,10 +12,12 @@ import triton.language as tl
 
 from fp4_backend import formats
 from fp4_backend.cache import PAGE_ROW_CELLS, PagedCache
+from fp4_backend.config import ResidualPlanes
 from fp4_backend.metadata.varlen import PagedBatch
 
 PAGE = tl.constexpr(formats.PAGE_TOKENS)
 TILE = tl.constexpr(formats.TILE_TOKENS)
+PAGE_TILES = tl.constexpr(formats.PAGE_TOKENS // formats.TILE_TOKENS)
 GROUP_SIZE = tl.constexpr(formats.GROUP_SIZE)
 KEY_CODES = tl.constexpr(formats.KEY_CODES)
 VALUE_CODES = tl.constexpr(formats.VALUE_CODES)
@@ -27,6 +30,7 @@ TERMS_BYTES = tl.constexpr(formats.TERMS_BYTES)
 MIN_SCALE_BITS = tl.constexpr(formats.MIN_SCALE_BITS)
 MAX_SCALE_BITS = tl.constexpr(formats.MAX_SCALE_BITS)
 ROW_CELLS = tl.constexpr(PAGE_ROW_CELLS)
+_SIDES = {planes: tl.constexpr(formats.residual_sides(planes)) for planes in (None, *get_args(ResidualPlanes))}
 
 
 class CacheArgs(NamedTuple):
@@ -41,6 +45,7 @@ class CacheArgs(NamedTuple):
     page_rows: torch.Tensor
     entry_slots: torch.Tensor
     smoothing: torch.Tensor | None
+    residual_sides: tl.constexpr  # of keys and values, how many have a residual plane in the page
 
 
 def cache_args(cache: PagedCache) -> CacheArgs:
@@ -55,6 +60,7 @@ def cache_args(cache: PagedCache) -> CacheArgs:
         ring.page_rows,
         ring.entry_slots,
         cache.smoothing,
+        _SIDES[cache.residual_planes],
     )
 
 
@@ -96,8 +102,8 @@ def ring_holds(cache: CacheArgs, row: tl.tensor, slot: tl.tensor, DEPTH: tl.cons
 
 
 @triton.jit
-def plane_start(tile: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
-    return tile * (PLANE_SIZE * HEAD_SIZE)
+def plane_start(tile: tl.tensor, HEAD_SIZE: tl.constexpr, SIDES: tl.constexpr = 2) -> tl.tensor:
+    return tile * (PLANE_SIZE // 2 * SIDES * HEAD_SIZE)
 
 
 @triton.jit
@@ -111,9 +117,16 @@ def anchor_of(page: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def key_words(block: tl.tensor, token: tl.tensor, word: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+def residuals_of(page: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+    return page + (PAGE // TILE * (PLANE_SIZE * HEAD_SIZE + TERMS_BYTES) + 2 * HEAD_SIZE)
+
+
+@triton.jit
+def key_words(
+    block: tl.tensor, token: tl.tensor, word: tl.tensor, HEAD_SIZE: tl.constexpr, SIDES: tl.constexpr
+) -> tl.tensor:
     """A word holds eight dims of one key."""
-    section = block + plane_start(token // TILE, HEAD_SIZE) + KEY_CODES * HEAD_SIZE
+    section = block + plane_start(token // TILE, HEAD_SIZE, SIDES) + KEY_CODES * HEAD_SIZE
     return section.to(tl.pointer_type(tl.int32)) + (token % TILE * (HEAD_SIZE // 8) + word)
 
 
@@ -127,9 +140,11 @@ def value_words(block: tl.tensor, token: tl.tensor, word: tl.tensor, HEAD_SIZE: 
 
 
 @triton.jit
-def key_scales(block: tl.tensor, token: tl.tensor, group: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+def key_scales(
+    block: tl.tensor, token: tl.tensor, group: tl.tensor, HEAD_SIZE: tl.constexpr, SIDES: tl.constexpr
+) -> tl.tensor:
     within = (token % 8 * (HEAD_SIZE // GROUP_SIZE) + group) * 4 + token // 8 % 4
-    return block + (plane_start(token // TILE, HEAD_SIZE) + KEY_SCALES * HEAD_SIZE + within)
+    return block + (plane_start(token // TILE, HEAD_SIZE, SIDES) + KEY_SCALES // 2 * SIDES * HEAD_SIZE + within)
 
 
 @triton.jit

@@ -34,6 +34,7 @@ _COST_RANGE = tl.constexpr(1 << 20)  # of a sort key; tasks beyond it count as e
 
 class Tiling(NamedTuple):
     sight: Sight
+    causal: tl.tensor
     group: tl.tensor
     rows: tl.tensor
     tile_tokens: tl.tensor
@@ -65,6 +66,7 @@ def make_plan(shape: PrefillShape, layout: Layout, device: torch.device, balance
         layout.round_pages,
         shape.window,
         int(shape.exact_chunks),
+        int(shape.causal),
         settings.rows,
         settings.tile_tokens,
         pages_in(settings.head_group_bytes, shape.head_size) * PAGE_TOKENS,
@@ -78,7 +80,7 @@ def make_plan(shape: PrefillShape, layout: Layout, device: torch.device, balance
     return PrefillPlan(shape, layout, table, parts, offsets, cut_tasks)
 
 
-@triton.jit(do_not_specialize=range(19))  # all of its arguments
+@triton.jit(do_not_specialize=range(20))  # all of its arguments
 def plan_prefill_kernel(
     table: tl.tensor,
     parts: tl.tensor,
@@ -92,6 +94,7 @@ def plan_prefill_kernel(
     round_pages: tl.tensor,
     window: tl.tensor,
     exact_chunks: tl.tensor,
+    causal: tl.tensor,
     rows: tl.tensor,
     tile_tokens: tl.tensor,
     head_group_tokens: tl.tensor,
@@ -115,7 +118,7 @@ def plan_prefill_kernel(
         tasks = parts
 
     # Blocks and head groups count from the end, so that the last has short tasks enough to level the workers.
-    tiling = Tiling(Sight(window, exact_chunks), group, rows, tile_tokens, head_group_tokens)
+    tiling = Tiling(Sight(window, exact_chunks), causal, group, rows, tile_tokens, head_group_tokens)
     total_cost = tl.zeros((), tl.int64)
     for from_end in range(0, stop_task - first_task, BLOCK):
         first = tl.maximum(stop_task - from_end - BLOCK, first_task)
@@ -151,7 +154,10 @@ def _describe(
     first_row = (units_first + units_tasks - 1 - task).to(tl.int32) * tiling.rows
     query_len = look_up(units, TABLE.query_lens, unit.request).to(tl.int32)
     kv_len = look_up(units, TABLE.kv_lens, unit.request).to(tl.int32)
-    seen = keys_seen(first_row, query_len, kv_len, tiling.sight, tiling.group, tiling.rows, tiling.tile_tokens)
+    like_row = tl.where(
+        tiling.causal != 0, first_row, query_len * tiling.group - 1
+    )  # or else all see what the last does
+    seen = keys_seen(like_row, query_len, kv_len, tiling.sight, tiling.group, tiling.rows, tiling.tile_tokens)
     request, cost = first_request + unit.request, seen.tiles * TILE_COST + TASK_COST
     room, room_pages = extent(units, unit, TABLE.pages_before)
     whole = Part(request, unit.kv_head, first_row, room - first_page, room_pages, 0, NO_STOP, -1, cost)

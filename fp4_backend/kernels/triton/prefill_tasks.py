@@ -3,7 +3,7 @@
 Kernels take the lengths from the batch, so a plan's own need only be upper bounds.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,17 +13,17 @@ from fp4_backend.metadata import prefill_plan
 from fp4_backend.metadata.prefill_plan import CutTask, Part, Table
 
 
-def _number_columns(table: type[Table | Part | CutTask]) -> tuple[tl.constexpr, tl.constexpr]:
-    """Each column's number under its name, and how many there are."""
+def number_columns(table: Any) -> tuple[tl.constexpr, tl.constexpr]:
+    """Of a named tuple: each column's number under its name, and how many there are."""
     numbers = {name: number for number, name in enumerate(table._fields)}
     columns = tl.constexpr(table(**numbers))
     vars(columns).update(numbers)  # the compiler looks inside a constexpr, and the interpreter does not
     return columns, tl.constexpr(len(numbers))
 
 
-TABLE, _ = _number_columns(Table)
-PART, PART_FIELDS = _number_columns(Part)
-CUT, CUT_FIELDS = _number_columns(CutTask)
+TABLE, _ = number_columns(Table)
+PART, PART_FIELDS = number_columns(Part)
+CUT, CUT_FIELDS = number_columns(CutTask)
 TILE_COST, TASK_COST = tl.constexpr(prefill_plan.TILE_COST), tl.constexpr(prefill_plan.TASK_COST)
 
 

@@ -92,9 +92,7 @@ def quantize_rows(rows: tl.tensor) -> tuple[tl.tensor, Plane]:
 def quantize_plane(rows: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.constexpr) -> Plane:
     groups = rows.reshape(rows.numel // GROUP_SIZE, GROUP_SIZE)
     sizes = tl.abs(groups)
-    target = tl.minimum(tl.maximum(tl.max(sizes, 1, keep_dims=True) * (1 / 6), 2.0**-6), 240.0)
-    target_bits = target.to(tl.int32, bitcast=True)
-    nearest = ((target_bits + 0x7FFFF + (target_bits >> 20 & 1)) >> 20) - E4M3_REBIAS
+    nearest = nearest_scale(tl.max(sizes, 1, keep_dims=True))
 
     best = _clamp_scale(nearest + FIRST_STEP)
     if FIRST_STEP < LAST_STEP:
@@ -105,14 +103,26 @@ def quantize_plane(rows: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.cons
             best = tl.where(error < least, candidate, best)
             least = tl.minimum(error, least)
 
-    scales = _scale_value(best)
-    rounded = _round_to_e2m1(tl.minimum(sizes * _scale_inverse(scales), 6.0))
-    # From 1 up, a code is the float's exponent and first mantissa bit.
-    magnitudes = tl.where(rounded < 1, (rounded * 2).to(tl.int32), (rounded.to(tl.int32, bitcast=True) >> 22) - 252)
+    scales = scale_value(best)
+    rounded = round_to_e2m1(tl.minimum(sizes * scale_inverse(scales), 6.0))
+    magnitudes = e2m1_magnitudes(rounded)
     codes = (magnitudes & 7) + tl.where((groups < 0) & (magnitudes > 0), 8, 0)
     values = tl.where(groups < 0, -rounded, rounded) * scales
     scale_bits = best.reshape(rows.shape[0], rows.shape[1] // GROUP_SIZE)
     return Plane(codes.reshape(rows.shape), scale_bits, values.reshape(rows.shape))
+
+
+@triton.jit
+def nearest_scale(largest: tl.tensor) -> tl.tensor:
+    """The E4M3 bits that bring a group's largest size nearest to 6."""
+    bits = tl.minimum(tl.maximum(largest * (1 / 6), 2.0**-6), 240.0).to(tl.int32, bitcast=True)
+    return ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - E4M3_REBIAS
+
+
+@triton.jit
+def e2m1_magnitudes(rounded: tl.tensor) -> tl.tensor:
+    """From 1 up, a code is the float's exponent and first mantissa bit."""
+    return tl.where(rounded < 1, (rounded * 2).to(tl.int32), (rounded.to(tl.int32, bitcast=True) >> 22) - 252)
 
 
 @triton.jit
@@ -121,12 +131,12 @@ def _clamp_scale(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_value(bits: tl.tensor) -> tl.tensor:
+def scale_value(bits: tl.tensor) -> tl.tensor:
     return ((bits + E4M3_REBIAS) << 20).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _scale_inverse(scales: tl.tensor) -> tl.tensor:
+def scale_inverse(scales: tl.tensor) -> tl.tensor:
     """Correctly rounded, by one Newton step. A division would branch, and keep candidates from overlapping."""
     if INTERPRETED:
         return reciprocal(scales)
@@ -136,16 +146,16 @@ def _scale_inverse(scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _squared_error(sizes: tl.tensor, scale_bits: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    scales = _scale_value(scale_bits)
-    scaled = sizes * _scale_inverse(scales)
+    scales = scale_value(scale_bits)
+    scaled = sizes * scale_inverse(scales)
     if STEP < 0:  # from the nearest scale up, nothing reaches 7, which would round to 8
         scaled = tl.minimum(scaled, 6.0)
-    misses = tl.fma(_round_to_e2m1(scaled), scales, -sizes)  # the product is exact, so fusing changes nothing
+    misses = tl.fma(round_to_e2m1(scaled), scales, -sizes)  # the product is exact, so fusing changes nothing
     return pairwise_sum(misses * misses)
 
 
 @triton.jit
-def _round_to_e2m1(sizes: tl.tensor) -> tl.tensor:
+def round_to_e2m1(sizes: tl.tensor) -> tl.tensor:
     """Adding a number whose last bit is worth the spacing of E2M1 rounds to it, ties to even."""
     power = (tl.maximum(sizes, 1.0).to(tl.int32, bitcast=True) & EXPONENT_MASK).to(tl.float32, bitcast=True)
     return tl.fma(power, -(2.0**22), tl.fma(power, 2.0**22, sizes))

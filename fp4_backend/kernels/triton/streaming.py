@@ -58,10 +58,12 @@ def streaming_attention(
     device: DeviceInfo,
     planned: PrefillPlan | None = None,
     head_tables: torch.Tensor | None = None,
+    picked_tiles: torch.Tensor | None = None,
 ) -> None:
     """Given the plan that a prefill kernel just ran, only the requests that have outgrown it are computed.
 
-    `head_tables`, as [request, KV head, page], replaces the batch's page table.
+    `head_tables`, as [request, KV head, page], replaces the batch's page table. `picked_tiles`, as
+    [request, KV head, tile], marks the only tiles to repair.
     """
     group = query.shape[1] // cache.kv_heads
     tiling = choose_tiling(device, cache.head_size, span.max_query_len * group)
@@ -82,6 +84,8 @@ def streaming_attention(
         batch.query_offsets,
         batch.kv_lens,
         *table_args(batch, head_tables)[:3],
+        picked_tiles,
+        None if picked_tiles is None else picked_tiles.shape[2],
         span.requests.start,
         span.requests.stop,
         planned.table if planned else batch.kv_lens.new_empty(0, dtype=torch.int64),
@@ -108,7 +112,10 @@ def streaming_attention(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "table_head_stride", "first_request", "request_stop", "only_outgrown", "window"],
+    do_not_specialize=[
+        *("table_stride", "table_head_stride", "most_tiles"),
+        *("first_request", "request_stop", "only_outgrown", "window"),
+    ],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "sinks", "lse"],
 )
 def streaming_kernel(
@@ -121,6 +128,8 @@ def streaming_kernel(
     page_table: tl.tensor,
     table_stride: tl.tensor,
     table_head_stride: tl.tensor | None,
+    picked_tiles: tl.tensor | None,
+    most_tiles: tl.tensor | None,
     first_request: tl.tensor,
     request_stop: tl.tensor,
     planned_table: tl.tensor,
@@ -180,6 +189,7 @@ def streaming_kernel(
             prefix_len + in_chunk,
             cache,
             table_row(page_table, table_stride, table_head_stride, request, kv_head),
+            None if picked_tiles is None else picked_tiles + (request * KV_HEADS + kv_head).to(tl.int64) * most_tiles,
             kv_head,
             cached_start,
             cached_stop,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fp4_backend.kernels.triton import softmax
-from fp4_backend.kernels.triton.layout import PAGE, CacheArgs
+from fp4_backend.kernels.triton.layout import PAGE, TILE, CacheArgs
 from fp4_backend.kernels.triton.rotation import rotate_queries
 from fp4_backend.kernels.triton.rows import Rows, row_pointers
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
@@ -28,6 +28,7 @@ def attend_to_pages(
     query_positions: tl.tensor,
     cache: CacheArgs,
     pages: tl.tensor,
+    picked_tiles: tl.tensor | None,
     kv_head: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
@@ -38,7 +39,10 @@ def attend_to_pages(
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The normalised output and log-sum-exp over positions `start:stop`."""
+    """The normalised output and log-sum-exp over positions `start:stop`.
+
+    `picked_tiles` has a byte for each tile, which says whether it is repaired. Without it, all are that can be.
+    """
     ROWS: tl.constexpr = queries.shape[0]
     HEAD_SIZE: tl.constexpr = queries.shape[1]
     queries, query_factors = rotated_operand(queries, cache.smoothing, kv_head, scale)
@@ -46,18 +50,22 @@ def attend_to_pages(
     output, top, totals = softmax.start(ROWS, HEAD_SIZE)
     plain_start = tl.maximum(tl.max(query_positions) - window + 1, start)
     plain_stop = tl.minimum(tl.minimum(tl.min(query_positions) + 1, stop), kv_len - RING_DEPTH)
+    first_seen = tl.maximum(tl.min(query_positions) - window + 1, 0)
     tiles = _split_tiles(start, stop, plain_start, plain_stop, TOKENS)
     for at_edge in tl.static_range(2):
         for step in tl.range(tiles.edges if at_edge else tiles.plain, num_stages=1):
             first = _nth_tile(tiles, step, at_edge) * TOKENS
             page = tl.load(pages + first // PAGE)
+            position, repaired = first + tl.arange(0, TOKENS), None
+            if picked_tiles is not None:
+                is_old = (position < kv_len - RING_DEPTH) & (position >= first_seen // TILE * TILE)
+                repaired = tl.load(picked_tiles + position // TILE, is_old, 0) != 0
             keys, key_factors, values, value_factors = load_rows(
-                cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, at_edge * RING_DEPTH
+                cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, at_edge * RING_DEPTH, repaired
             )
             scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
             if soft_cap is not None:
                 scores = softmax.cap_scores(scores, soft_cap)
-            position = first + tl.arange(0, TOKENS)
             if at_edge:
                 value_factors = tl.where(position < stop, value_factors, 1.0)
             factor_logs, factor_inverses = softmax.log_and_inverse(value_factors)

@@ -24,10 +24,12 @@ def load_rows(
     HEAD_SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
     RING_DEPTH: tl.constexpr,
+    repaired: tl.tensor | None = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Rotated keys and values as FP16 [token, dim], each followed by its FP32 factor a token.
 
     Values are finite even where the page was never written. A RING_DEPTH of 0 leaves the ring out.
+    The page's own residuals are added to the tokens marked as `repaired`, or else to all.
     """
     block = layout.page_block(cache, page, head)
     first = tl.multiple_of(first_position % PAGE, TOKENS)
@@ -43,6 +45,8 @@ def load_rows(
     keys = _key_plane(block, first, scale_factors, HEAD_SIZE, TOKENS)
     values = _value_plane(block, first, HEAD_SIZE, TOKENS)
 
+    if repaired is None:
+        repaired = tl.full((TOKENS,), True, tl.int1)
     if RING_DEPTH > 0:
         row = layout.ring_row_of(cache, page)
         ring = layout.ring_block(cache, row, head)
@@ -52,6 +56,14 @@ def load_rows(
         held &= tl.load(layout.value_factors(ring, token % RING_DEPTH, HEAD_SIZE, RING_DEPTH)) == factor_bits
         keys += tl.where(held[:, None], _key_plane(ring, first, scale_factors, HEAD_SIZE, TOKENS, RING_DEPTH), 0.0)
         values += tl.where(held[:, None], _value_plane(ring, first, HEAD_SIZE, TOKENS, RING_DEPTH), 0.0)
+        repaired &= ~held
+    SIDES: tl.constexpr = cache.residual_sides
+    if SIDES > 0:  # noqa: SIM102 - this test is made at compile time
+        if tl.max(repaired.to(tl.int32)) > 0:
+            planes, wanted = layout.residuals_of(block, HEAD_SIZE), repaired[:, None]
+            keys += tl.where(wanted, _key_plane(planes, first, scale_factors, HEAD_SIZE, TOKENS, PAGE, SIDES), 0.0)
+            if SIDES > 1:
+                values += tl.where(wanted, _value_plane(planes, first, HEAD_SIZE, TOKENS), 0.0)
 
     keys += (weights / key_factors).to(tl.float16)[:, None] * anchor[None, :]
     return keys, key_factors, values, layout.low_bfloat16(factor_bits) * PLANE_UNIT
@@ -65,12 +77,13 @@ def _key_plane(
     HEAD_SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr = PAGE,
+    SIDES: tl.constexpr = 2,
 ) -> tl.tensor:
     token = ((first + tl.arange(0, TOKENS)) % BLOCK_TOKENS)[:, None]
     word = tl.arange(0, HEAD_SIZE // 8)[None, :]
-    scales = _widen_scales(tl.load(layout.key_scales(block, token, word // 2, HEAD_SIZE)))
+    scales = _widen_scales(tl.load(layout.key_scales(block, token, word // 2, HEAD_SIZE, SIDES)))
     scales = (scales.to(tl.float32) * (scale_factors * 2.0**-8)).to(tl.float16)
-    words = tl.load(layout.key_words(block, token, word, HEAD_SIZE))
+    words = tl.load(layout.key_words(block, token, word, HEAD_SIZE, SIDES))
     return _unpack_words(words, scales, scales).reshape(TOKENS, HEAD_SIZE)
 
 
