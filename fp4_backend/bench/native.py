@@ -3,21 +3,31 @@
 from collections.abc import Sequence
 from functools import partial
 
+import torch
+
 from fp4_backend.bench.contender import Entry
 from fp4_backend.bench.labels import BF16_PREFILL_PEERS, OURS, PREFILL_HEADINGS
 from fp4_backend.bench.layer_report import optional, table
 from fp4_backend.bench.our_prefill import OurPrefill
 from fp4_backend.bench.prefill_report import PrefillResult
 from fp4_backend.bench.shares import write_share
+from fp4_backend.bench.workload import Heads
 from fp4_backend.config import Options
+from fp4_backend.device import DeviceInfo, describe
 from fp4_backend.metadata.native import Recipe, Repair
-from fp4_backend.ops.native import plan_native
+from fp4_backend.ops.native import check_support, plan_native
 
 LEGEND = "Unpacking a prefix, packing and selecting are counted. Errors are relative, from FA BF16's output."
 
 
 def preset() -> Options:
     return Options.parse({"preset": "native"})
+
+
+def checked_device(heads: Heads) -> DeviceInfo:
+    device = describe(torch.device("cuda"))
+    check_support(heads.size, device, "`fp4-backend bench prefill` times the default")
+    return device
 
 
 def entries(shares: Sequence[float], terms: int, ours: OurPrefill) -> dict[str, Entry]:

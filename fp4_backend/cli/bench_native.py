@@ -23,15 +23,10 @@ def add_command(benchmarks: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    import torch
-
     from fp4_backend.bench import native, prefill
-    from fp4_backend.device import describe
-    from fp4_backend.ops.native import check_support
 
     heads, attention, peers, title, report = bench_prefill.prepare(arguments)
-    device = describe(torch.device("cuda"))
-    check_support(heads.size, device, "`fp4-backend bench prefill` times the default")
+    device = native.checked_device(heads)
     if not device.multiplies_fp4:
         print(f"{device.name} emulates FP4 products, so these times say nothing of Blackwell's.", file=sys.stderr)
     shares = sorted({0.0, *(arguments.shares or [native.preset().native_repair])})

@@ -104,7 +104,7 @@ def _notes(evaluation: Evaluation) -> list[str]:
     for label, cache in evaluation.caches.items():
         if (cache["options"] or {}).get("native_prefill"):
             shown_by = f"only {' and '.join(prefilled)} can" if prefilled else "no task of this run can"
-            notes.append(f"{label} changes prefills alone, so {shown_by} show its loss.")
+            notes.append(f"In {label}, {shown_by} show what the all-FP4 prefill loses.")
     if "perplexity" in evaluation.tasks and evaluation.tasks["perplexity"].size["length"] < _SHORT_SAMPLE:
         notes.append(f"Samples below {_SHORT_SAMPLE} tokens flatter FP4_STREAM, whose latest tokens are finer.")
     return notes

@@ -89,10 +89,9 @@ class _Round:
         terms = recipe.scores.terms_used, recipe.values.terms_used
         smoothing = self._smooth()
         queries, marks = self._pack_queries(smoothing, terms[0] > 1), None
-        tiles = PackedTiles(
-            *(allocate_planes(self.sizes.tiles, self.query, count > 2) for count in terms),
-            *(self._floats(self.sizes.tiles, width) for width in (TILE_TOKENS, TILE_TOKENS, SLICES.value)),
-        )
+        keys, values = (allocate_planes(self.sizes.tiles, self.query, count > 2) for count in terms)
+        by_token = (self._floats(self.sizes.tiles, width) for width in (TILE_TOKENS, TILE_TOKENS, SLICES.value))
+        tiles = PackedTiles(keys, values, *by_token)
         for of_values in False, True:
             self._pack_tiles(smoothing, tiles, of_values, None)
         if max(terms) > 1:
@@ -155,7 +154,7 @@ class _Round:
             KV_HEADS=self.plan.shape.kv_heads,
             HEAD_SIZE=self.plan.shape.head_size,
             VALUES=of_values,
-            **_PACKING,
+            **_PACKING | ({"num_warps": self.plan.shape.head_size // 32} if of_values else {}),
         )
 
     def _select(self, energies: torch.Tensor) -> Selection:

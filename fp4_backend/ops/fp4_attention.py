@@ -1,23 +1,17 @@
 """Attention whose two products both run on NVFP4 operands, for tensors that are in no cache."""
 
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from fp4_backend.config import NATIVE_REPAIR, NATIVE_TERMS, Kernels
 from fp4_backend.metadata.native import TERMS, Recipe, Repair
-from fp4_backend.metadata.prefill_plan import PrefillShape
 from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
-from fp4_backend.metadata.upload import upload
-from fp4_backend.metadata.varlen import HostLengths, Span
 from fp4_backend.ops.checks import check_positive, device_for
-from fp4_backend.ops.native import check_support, plan_sequences
+from fp4_backend.ops.native import attend_to_sequences, check_support
 from fp4_backend.ops.prefill import is_capturing
-from fp4_backend.reference import native as reference_native
-from fp4_backend.tuning import native_settings
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_ROWS = 1 << 30  # tokens times heads
@@ -84,42 +78,22 @@ def _operator(
     smooth_k: bool,
     kernels: str,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    choice, place, (heads, head_size), kv_heads = cast(Kernels, kernels), q.device, q.shape[2:], k.shape[2]
-    device = device_for(place, choice)
-    check_support(head_size, device, "use paged_attention, or PyTorch's attention")
-    if is_capturing(place):
+    choice = cast(Kernels, kernels)
+    check_support(q.shape[3], device_for(q.device, choice), "use paged_attention, or PyTorch's attention")
+    if is_capturing(q.device):
         raise ValueError("fp4_attention plans on the host, so a CUDA graph cannot capture it; call it outside")
     of_queries, of_keys = _offsets(q, k, cu_seqlens, cu_seqlens_k, causal)
-    lengths, tokens = HostLengths(np.diff(of_queries), np.diff(of_keys)), int(of_queries[-1])
-    outputs = _allocate(q)
+    outputs, tokens = _allocate(q), int(of_queries[-1])
     out, lse = (whole.flatten(0, 1) for whole in outputs)
     out[tokens:], lse[tokens:] = 0, -torch.inf
     if not tokens:
         return outputs
 
-    query, key, value = (
-        rows.flatten(0, 1) if rows.stride(3) == 1 else rows.flatten(0, 1).contiguous() for rows in (q, k, v)
-    )
+    query, key, value = ((rows if rows.stride(3) == 1 else rows.contiguous()).flatten(0, 1) for rows in (q, k, v))
     recipe = Recipe(Repair(tuple(shares), terms), Repair(tuple(pv_shares), pv_terms), smooth_k)
-    scoring = Scoring(scale or head_size**-0.5, NO_WINDOW, None, None)
-    span = Span(range(len(lengths.kv_lens)), range(tokens), int(lengths.query_lens.max()))
-    shape = PrefillShape(
-        span, kv_heads, heads // kv_heads, head_size, NO_WINDOW, False, native_settings(device), causal
-    )
-    plan = plan_sequences(shape, lengths, recipe, place, choice)
-    if plan.tasks is None:
-        for queries, keys in zip(
-            *([slice(*ends) for ends in pairwise(offsets)] for offsets in (of_queries, of_keys)), strict=True
-        ):
-            out[queries], lse[queries] = reference_native.attend(
-                query[queries], key[keys], value[keys], scoring, causal, recipe
-            )
-    else:
-        from fp4_backend.kernels.native import Offsets, native_attention
-
-        offsets = Offsets(*(upload(array.astype(np.int32), place) for array in (of_queries, of_keys, lengths.kv_lens)))
-        with torch.cuda.device(place if place.type == "cuda" else -1):
-            native_attention(query, (key, value), None, offsets, plan, scoring, out, lse, device)
+    scoring = Scoring(scale or q.shape[3] ** -0.5, NO_WINDOW, None, None)
+    with torch.cuda.device(q.device if q.is_cuda else -1):
+        attend_to_sequences(query, key, value, of_queries, of_keys, scoring, causal, recipe, out, lse, choice)
     return outputs
 
 
@@ -152,10 +126,10 @@ def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
 def _shares(name: str, given: Shares, heads: int, kv_heads: int) -> list[float]:
     """One, or one for each KV head."""
     plain = given.tolist() if isinstance(given, torch.Tensor | np.ndarray | np.generic) else given
-    shares = list(plain) if isinstance(plain, list | tuple) else [plain]
+    shares: list[Any] = list(plain) if isinstance(plain, list | tuple) else [plain]
     if not all(isinstance(share, int | float) and not isinstance(share, bool) and 0 <= share <= 1 for share in shares):
         raise ValueError(f"{name} must be a share from 0 to 1, or a list of them, not {given!r}")
-    if len(shares) not in (1, kv_heads, heads):
+    if len(shares) != 1 and len(shares) != kv_heads and len(shares) != heads:  # torch.compile misjudges `in` on sizes
         raise ValueError(
             f"{name} has {len(shares)} shares; give one, or one for each of {heads} heads or {kv_heads} KV heads"
         )

@@ -1,5 +1,8 @@
-"""Planning all-FP4 attention, and running the prefills of a paged step through it."""
+"""Planning and running all-FP4 attention: for plain sequences, and for the prefills of a paged step."""
 
+from itertools import pairwise
+
+import numpy as np
 import torch
 
 from fp4_backend.cache import PagedCache
@@ -12,7 +15,7 @@ from fp4_backend.metadata.native import NativePlan, Recipe
 from fp4_backend.metadata.prefill_plan import PrefillShape, pages_in, workspace_bound
 from fp4_backend.metadata.scoring import Scoring
 from fp4_backend.metadata.upload import upload
-from fp4_backend.metadata.varlen import HostLengths, PagedBatch
+from fp4_backend.metadata.varlen import HostLengths, PagedBatch, Span
 from fp4_backend.ops.checks import check_batch, check_heads, device_for, window_reach
 from fp4_backend.ops.prefill import is_capturing, make_plan, split_batch
 from fp4_backend.reference import attention as reference_attention
@@ -40,6 +43,37 @@ def plan_sequences(
     if any(2 * this.tasks * this.slots > INT32_MAX for this in rounds):
         raise ValueError("these sequences select more tiles than int32 counts; pass fewer queries, or repair fewer")
     return NativePlan(shape, recipe, tasks, rounds, upload(native.round_table(rounds, recipe, shape.kv_heads), place))
+
+
+def attend_to_sequences(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    of_queries: np.ndarray,
+    of_keys: np.ndarray,
+    scoring: Scoring,
+    causal: bool,
+    recipe: Recipe,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    kernels: Kernels,
+) -> None:
+    """Of [token, head, dim] tensors, which the two arrays of offsets split."""
+    place, (_, heads, head_size), kv_heads = query.device, query.shape, key.shape[1]
+    device, lengths = device_for(place, kernels), HostLengths(np.diff(of_queries), np.diff(of_keys))
+    span = Span(range(len(lengths.kv_lens)), range(of_queries[-1]), int(lengths.query_lens.max()))
+    layer = kv_heads, heads // kv_heads, head_size, scoring.window, False
+    plan = plan_sequences(PrefillShape(span, *layer, native_settings(device), causal), lengths, recipe, place, kernels)
+    if plan.tasks is None:
+        for query_ends, key_ends in zip(pairwise(of_queries), pairwise(of_keys), strict=True):
+            queries, keys = slice(*query_ends), slice(*key_ends)
+            rows = query[queries], key[keys], value[keys]
+            out[queries], lse[queries] = reference_native.attend(*rows, scoring, causal, recipe)
+        return
+    from fp4_backend.kernels.native import Offsets, native_attention
+
+    offsets = Offsets(*(upload(array.astype(np.int32), place) for array in (of_queries, of_keys, lengths.kv_lens)))
+    native_attention(query, (key, value), None, offsets, plan, scoring, out, lse, device)
 
 
 def plan_native(

@@ -51,8 +51,9 @@ def warm_up(
     device = ring.page_rows.device
     sections: dict[str, Any] = {"summary_channels": summary_channels, "residual_planes": residual_planes}
     cache = PagedCache.allocate(1, kv_heads, head_size, ring, smoothing=smoothing, refit_keys=refit_keys, **sections)
-    query = torch.zeros(PAGE_TOKENS, heads, head_size, dtype=dtype, device=device)
-    key = torch.zeros(PAGE_TOKENS, kv_heads, head_size, dtype=dtype, device=device)
+    tokens = PAGE_TOKENS if residual_planes is None else max(PAGE_TOKENS, 2 * ring.rows)
+    query = torch.zeros(tokens, heads, head_size, dtype=dtype, device=device)
+    key = torch.zeros(tokens, kv_heads, head_size, dtype=dtype, device=device)
     chunk = key if exact_chunks else None
     table = torch.zeros(1, _KV_BOUNDS[-1] // PAGE_TOKENS, dtype=torch.int32, device=device)
 
@@ -80,6 +81,9 @@ def warm_up(
             attend(replace(batch, max_kv_len=bound))
 
     attend(PagedBatch.from_lengths([PAGE_TOKENS], [_PAGES_TO_CUT * PAGE_TOKENS], table))
+    if residual_planes is not None:  # the fullest batch selects its tiles by another variant
+        for query_lens in [1] * ring.rows, [2] * ring.rows:
+            attend(PagedBatch.from_lengths(query_lens, query_lens, table[:, :1].expand(ring.rows, 1)))
     if summary_channels is not None:
         for way, pages in product(SPARSE_PASSES, _PAGES_TO_SPLIT):
             batch = PagedBatch.from_lengths([1], [pages * PAGE_TOKENS], table)

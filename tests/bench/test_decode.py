@@ -94,6 +94,19 @@ def test_ours_runs_alone_and_a_shape_too_large_is_refused_first(tmp_path, capsys
     )
 
 
+@pytest.mark.usefixtures("on_the_cpu")
+def test_repair_is_timed_with_the_bytes_that_it_reads_again(tmp_path, capsys):
+    command = ["bench", "decode", "--shapes", "1x320", "--heads", "4", "--kv-heads", "2", "--head-size", "64"]
+    command += ["--peers", "fa-bf16", "--residual-planes", "both", "--json", str(tmp_path / "a.json")]
+    assert main(command) == 1
+    assert "--residual-planes would go unused" in capsys.readouterr().err
+    assert main([*command, "--repair", "1"]) == 0
+    assert "FP4 repairs 1 of its tiles (both)" in capsys.readouterr().out
+    (result,) = json.loads((tmp_path / "a.json").read_text())["results"]
+    assert result["relative_error"] < 0.02
+    assert result["terabytes_per_second"] * result["attention_us"] * 1e6 == pytest.approx(320 * 2 * (80 + 152))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", names.GPU_MODULES)
 def test_every_borrowed_kernel_is_where_we_expect_it(name):

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.engine
 
 LAYERS, SAMPLES, LENGTH = 4, 3, 96
 ENGINE = {"enforce_eager": True, "gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 1 << 28}
+BOTH_PRESETS = {"preset": "accurate", "native_prefill": True}  # one engine instead of two
 
 
 class Attention:
@@ -89,7 +90,7 @@ def evaluated(folder):
     sizes = f"--samples {SAMPLES} --length {LENGTH} --lookup-lengths 256 --lookup-samples 2 --max-tokens 4"
     process = run_command(
         *("eval", folder / "my model", *sizes.split(), "--gsm8k", folder / "problems.jsonl", "--parallel"),
-        *("--options", "{}", "--preset", folder / "off.toml"),
+        *("--options", "{}", "--preset", folder / "off.toml", "--options", json.dumps(BOTH_PRESETS)),
         *("--json", folder / "report.json", "--plot", folder / "plot.png", "--max-kl-ratio", "2"),
         *("--engine-args", json.dumps(ENGINE)),
     )
@@ -133,16 +134,27 @@ def test_fp8s_divergence_is_that_of_transformers(evaluated, transformers, prose,
 
 def test_smoothing_repairs_stretched_keys(evaluated):
     caches = evaluated[1]["caches"]
-    assert [cache["smoothing"] for cache in caches.values()] == [[], [], ["weights"], ["off"]]
-    _, fp8, weights, unsmoothed = caches
+    assert [cache["smoothing"] for cache in caches.values()] == [[], [], ["weights"], ["off"], ["weights"]]
+    _, fp8, weights, unsmoothed, _ = caches
     kl = {cache: figure(evaluated, "perplexity", cache, "kl") for cache in (fp8, weights, unsmoothed)}
     assert 0 < kl[weights] < min(kl[fp8], kl[unsmoothed] / 5)
+
+
+def test_repair_and_a_native_prefill_are_reported(evaluated):
+    label = "fp4 preset=accurate native_prefill=True"
+    assert evaluated[1]["caches"][label]["options"]["repair_share"] == 0.125
+    assert 0 < figure(evaluated, "perplexity", label, "kl") < figure(evaluated, "perplexity", "fp8", "kl") / 2
+    assert figure(evaluated, "lookup", label, "kl") > 0
+    assert f"In {label}, only lookup and gsm8k can show what the all-FP4 prefill loses." in evaluated[0].stdout
 
 
 def test_the_gate_sets_the_exit_status_and_everything_is_reported(evaluated, folder):
     process, report = evaluated
     unsmoothed = f"fp4 preset={folder / 'off.toml'}"
-    assert {gate["cache"] for gate in report["gates"] if not gate["passed"]} == {unsmoothed}
+    assert {gate["cache"] for gate in report["gates"] if not gate["passed"] and gate["task"] == "perplexity"} == {
+        unsmoothed
+    }
+    assert all(gate["passed"] for gate in report["gates"] if gate["cache"] == "fp4")
     assert (process.returncode, report["passed"], report["report"], report["version"]) == (3, False, "eval", 1)
     assert list(report["tasks"]) == ["perplexity", "lookup", "gsm8k"]
     assert process.stdout.startswith(str(folder / "my model"))

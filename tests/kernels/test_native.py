@@ -95,8 +95,8 @@ def test_split_keys_and_several_rounds(monkeypatch):
         return plans[-1]
 
     plans, plan_sequences = [], native_ops.plan_sequences
-    monkeypatch.setattr("fp4_backend.ops.fp4_attention.native_settings", crowded)
-    monkeypatch.setattr("fp4_backend.ops.fp4_attention.plan_sequences", spy)
+    monkeypatch.setattr(native_ops, "native_settings", crowded)
+    monkeypatch.setattr(native_ops, "plan_sequences", spy)
     check(draw(10, 1150, kv_heads=2), causal=True, repair=0.4)
     assert len(plans[-1].rounds) == 2
     assert (plans[-1].tasks.cut_tasks[:, 0, -1] > 1).all()

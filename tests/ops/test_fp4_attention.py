@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+import fp4_backend
 from fp4_backend import fp4_attention
 from fp4_backend.device import DeviceInfo
 from tests.steps import DEVICE
@@ -76,7 +77,7 @@ def test_a_needle_is_repaired_only_where_a_key_is_sampled_but_is_recalled_anywhe
 
 def test_it_is_an_operator_that_compiles_whole_for_any_length():
     def layer(q, k, v):
-        out, lse = fp4_attention(q * 2, k, v, causal=True, repair=[0.25, 0.5], return_lse=True)
+        out, lse = fp4_backend.fp4_attention(q * 2, k, v, causal=True, repair=[0.25, 0.5], return_lse=True)
         return out.float() + lse[..., None]
 
     compiled = torch.compile(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fp4_backend import formats
-from fp4_backend.integrations.vllm import cpu_sampling, names, plugin, support
+from fp4_backend.integrations.vllm import cpu_sampling, names, plugin
 from fp4_backend.integrations.vllm.names import CPU_BACKEND, CpuPlatform
 
 _PLAIN_BACKEND_CLASS = f"{__package__}.cpu_attention.PlainBackend"
@@ -87,6 +87,8 @@ def _longest_request_bytes(vllm_config: Any) -> int:
     plain, head_size = _is_plain(vllm_config.attention_config.backend), model.get_head_size()
     if plain:
         return int(1.1 * rows * 4 * head_size)
+    from fp4_backend.integrations.vllm import support  # it needs vLLM's config, which imports this platform
+
     planes = support.engine_options(vllm_config).stored_planes
     return int(1.1 * rows * formats.token_bytes(head_size, summaries=True, residual_planes=planes))
 

@@ -218,9 +218,8 @@ class Fp4StreamImpl(AttentionImpl):
         if self.has_summary_room:
             pages, room = pages.tensor_split([formats.page_bytes(self.head_size)], 2)
             summaries = None if channels is None else room
-        recipe = scales, self.options.refit_keys
-        sections = summaries, channels, self.options.stored_planes
-        return PagedCache(pages, owner.residuals, owner.ring, self.head_size, *recipe, *sections)
+        recipe, planes = (scales, self.options.refit_keys), self.options.stored_planes
+        return PagedCache(pages, owner.residuals, owner.ring, self.head_size, *recipe, summaries, channels, planes)
 
     def layer_name(self) -> str:
         return next(name for name, layer in self.layers.items() if getattr(layer, "impl", None) is self)

@@ -12,7 +12,7 @@ FEW_AT_ONCE, MANY_AT_ONCE = tl.constexpr(512), tl.constexpr(2048)  # in a short 
 _RANKS = tl.constexpr(sparsity.RANKS)
 _RANKS_PER_DOUBLING = tl.constexpr(sparsity.RANKS_PER_DOUBLING)
 _FEWEST_VOTES = tl.constexpr(2.0**-100)  # far below the lowest rank
-_SCORES_AT_ONCE = tl.constexpr(8192)
+_SCORES_IN_A_WARP = tl.constexpr(1024)
 
 
 class Cutoff(NamedTuple):
@@ -40,6 +40,7 @@ def rank_by_votes(
     votes: tl.tensor,
     rows: tl.tensor,
     AT_ONCE: tl.constexpr,
+    WARPS: tl.constexpr = 8,
     gains: tl.tensor | None = None,
 ) -> None:
     """Of base-2 `scores` as [count, rows]. Each row marked in `votes` shares one vote by a softmax.
@@ -47,7 +48,7 @@ def rank_by_votes(
     `gains`, of at most 1, multiply the votes.
     """
     ROWS: tl.constexpr = votes.shape[0]
-    BLOCK: tl.constexpr = min(_SCORES_AT_ONCE // ROWS, AT_ONCE)
+    BLOCK: tl.constexpr = max(min(_SCORES_IN_A_WARP * WARPS // ROWS, AT_ONCE), 1)
     top, totals = tl.full((ROWS,), NO_SCORE_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
     for first in range(0, count, BLOCK):
         some = _load_scores(scores, first + tl.arange(0, BLOCK), count, votes, rows)

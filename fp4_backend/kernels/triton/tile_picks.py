@@ -17,6 +17,9 @@ from fp4_backend.kernels.triton.ranking import FEW_AT_ONCE, MANY_AT_ONCE
 from fp4_backend.metadata import repair
 from fp4_backend.tuning import repair_bytes
 
+_PROGRAMS_PER_MULTIPROCESSOR = 2  # beyond which they are crowded
+# The tiles that a program takes at once in a short request and in a long one, and its warps.
+_ALONE, _CROWDED = (FEW_AT_ONCE.value, MANY_AT_ONCE.value, 8), (64, 512, 2)
 _SHARE_UNIT = tl.constexpr(repair.SHARE_UNIT)
 _FEWEST_PICKS, _QUARTER = tl.constexpr(repair.FEWEST_PICKS), tl.constexpr(repair.QUARTER)
 
@@ -59,8 +62,12 @@ def list_picks(step: DecodeStep, masses: Masses, share: float) -> Picks:
 def pick_tiles(step: DecodeStep, masses: Masses, share: float, marks: torch.Tensor, picks: Picks | None) -> None:
     """Without `picks`, the uint8 [request, KV head, tile] `marks` say which old tiles are picked."""
     batch, queries, device = step.batch, step.batch.short.max_query_len, step.device
+    requests = masses.request_stop - masses.first_request
+    # Many programs are bound by their instructions, and few by their latency.
+    crowded = requests * step.cache.kv_heads > _PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors
+    few, many, warps = _CROWDED if crowded else _ALONE
     _launch(
-        (masses.request_stop - masses.first_request, step.cache.kv_heads),
+        (requests, step.cache.kv_heads),
         marks.device,
         masses.logs,
         marks,
@@ -80,8 +87,11 @@ def pick_tiles(step: DecodeStep, masses: Masses, share: float, marks: torch.Tens
         GROUP=step.group,
         MOST_QUERIES=1 if queries == 1 else MAX_SHORT_QUERIES,
         RING_DEPTH=step.cache.ring.depth,
+        FEW_TILES=few,
+        MANY_TILES=many,
+        WARPS=warps,
         DEPENDENT_LAUNCH=device.has_dependent_launch,
-        num_warps=8,
+        num_warps=warps,
         launch_pdl=device.has_dependent_launch,
     )
 
@@ -119,6 +129,9 @@ def tile_picks_kernel(
     GROUP: tl.constexpr,
     MOST_QUERIES: tl.constexpr,
     RING_DEPTH: tl.constexpr,
+    FEW_TILES: tl.constexpr,
+    MANY_TILES: tl.constexpr,
+    WARPS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """The grid is (request of the slice, KV head). `marks` holds the ranks meanwhile."""
@@ -138,10 +151,10 @@ def tile_picks_kernel(
     pages, picks = page_table + request.to(tl.int64) * table_stride, None
     if listed is not None:
         picks = Picks(so_far + first, listed + (tl.program_id(0) * KV_HEADS + kv_head).to(tl.int64) * slots * 2)
-    if seen.stop_tile - seen.first_tile <= FEW_AT_ONCE:
-        _pick(masses + first * rows, rows, votes, marks + first, picks, pages, seen, old, budget, FEW_AT_ONCE)
+    if seen.stop_tile - seen.first_tile <= FEW_TILES:
+        _pick(masses + first * rows, rows, votes, marks + first, picks, pages, seen, old, budget, FEW_TILES, WARPS)
     else:
-        _pick(masses + first * rows, rows, votes, marks + first, picks, pages, seen, old, budget, MANY_AT_ONCE)
+        _pick(masses + first * rows, rows, votes, marks + first, picks, pages, seen, old, budget, MANY_TILES, WARPS)
 
 
 @triton.jit
@@ -156,9 +169,10 @@ def _pick(
     old: tl.tensor,
     budget: tl.tensor,
     TILES: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     """Arrays by tile start at the first that is seen."""
-    ranking.rank_by_votes(marks, masses, seen.stop_tile - seen.first_tile, votes, rows, TILES)
+    ranking.rank_by_votes(marks, masses, seen.stop_tile - seen.first_tile, votes, rows, TILES, WARPS)
     tl.debug_barrier()
     cutoff = ranking.find_cutoff(marks, 0, old, budget, TILES)
     for first in range(0, old, TILES):

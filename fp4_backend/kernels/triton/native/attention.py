@@ -65,7 +65,7 @@ def native_attention_kernel(
         room = rooms.room_of(step, unit, KV_HEADS, HAS_CACHE=False)
         span, number = rooms.span_of(step, room, task.first_row, GROUP), room.first_task + task.first_row // ROWS
         first_query = number * (ROWS * HEAD_SIZE)
-        query = nvfp4.load(queries.planes.base, first_query, ROWS, HEAD_SIZE, HEAD_SIZE)
+        held = nvfp4.load(queries.planes.base, first_query, ROWS, HEAD_SIZE, HEAD_SIZE)
         query_factors = tl.load(queries.factors + number * ROWS + row)
         shifts = tl.load(queries.shifts + number * ROWS + row)
         output, top, totals = softmax.start(ROWS, HEAD_SIZE)
@@ -76,6 +76,7 @@ def native_attention_kernel(
             start, back = span.stop_tile * TOKENS - (turn + 1) * _KEYS, turn // _TURNS
             first_token = room.first_tile * TOKENS + start
             first_key = first_token * HEAD_SIZE
+            query = held if FP4_HARDWARE else _load_again(queries, first_query, turn, HEAD_SIZE)
             keys = nvfp4.load(tiles.of_keys.base, first_key, _KEYS, HEAD_SIZE, HEAD_SIZE)
             products = nvfp4.product(query, keys, zeros)
             if SCORE_TERMS > 1:  # noqa: SIM102 - this test is made at compile time
@@ -112,6 +113,12 @@ def native_attention_kernel(
             store_partial(results, task, row[:, None], dim, output, GROUP, ROWS)
         else:
             store_output(results, task, row[:, None], dim, output, GROUP)
+
+
+@triton.jit
+def _load_again(queries: PackedQueries, first: tl.tensor, turn: tl.tensor, HEAD_SIZE: tl.constexpr) -> Packed:
+    """From an address that seems to change: on Hopper, ptxas overwrites a `wgmma` operand held over the loop."""
+    return nvfp4.load(queries.planes.base, first + (turn >> 30) * HEAD_SIZE, ROWS, HEAD_SIZE, HEAD_SIZE)
 
 
 @triton.jit

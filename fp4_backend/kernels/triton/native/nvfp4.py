@@ -64,8 +64,8 @@ def product(left: Packed, right: Packed, addend: tl.tensor | None) -> tl.tensor:
     """`left` times the transpose of `right`. The interpreter would read the scales as powers of two."""
     if INTERPRETED:
         return tl.dot(decode(left), decode(right).T, addend)
-    left_scales = left.scales.to(tl.float8e4nv, bitcast=True)
-    right_scales = right.scales.to(tl.float8e4nv, bitcast=True)
+    left_scales = tl.cast(left.scales, tl.float8e4nv, bitcast=True)
+    right_scales = tl.cast(right.scales, tl.float8e4nv, bitcast=True)
     return tl.dot_scaled(left.codes, left_scales, "e2m1", right.codes.T, right_scales, "e2m1", addend, fast_math=True)
 
 

@@ -131,7 +131,7 @@ def pack_tiles_kernel(
     room = rooms.room_of_tile(step, tile, KV_HEADS, source.unpacked is not None)
     first_token = tl.program_id(0).to(tl.int64) * SLICE
     token = first_token + tl.arange(0, SLICE)[:, None]
-    rows = rooms.load_tokens(source, room, token - room.first_tile * TOKENS, HEAD_SIZE).to(tl.float32)
+    rows = rooms.load_tokens(source, room, token - room.first_tile * TOKENS, HEAD_SIZE, VALUES).to(tl.float32)
     if VALUES:
         planes, all_factors, first = (
             packed.of_values,

@@ -113,13 +113,20 @@ def load_queries(query: Rows, room: Room, row: tl.tensor, GROUP: tl.constexpr, H
 
 
 @triton.jit
-def load_tokens(source: Source, room: Room, position: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
-    """`position` is [token, 1]. Tokens past the last are zeros."""
+def load_tokens(
+    source: Source, room: Room, position: tl.tensor, HEAD_SIZE: tl.constexpr, BY_DIM: tl.constexpr = False
+) -> tl.tensor:
+    """`position` is [token, 1]. Tokens past the last are zeros.
+
+    BY_DIM keeps the load narrow, so that with a thread for each dim, each holds whole groups of tokens.
+    """
     if source.given is not None:
         pointers = row_pointers(source.given, room.first_given + position - room.cached, room.kv_head, HEAD_SIZE)
     if source.unpacked is not None:
         unpacked = row_pointers(source.unpacked, room.first_tile * TOKENS + position, room.kv_head * 0, HEAD_SIZE)
         pointers = unpacked if source.given is None else tl.where(position < room.cached, unpacked, pointers)
+    if BY_DIM:
+        pointers = tl.max_contiguous(tl.multiple_of(pointers, (2, 2)), (1, 2))
     return tl.load(pointers, position < room.length, 0.0)
 
 

@@ -63,7 +63,7 @@ def select_tiles_kernel(
         for product in tl.static_range(2):
             marks = selection.marks + (2 * task + product) * most_tiles
             weights = sizes if product == VALUES else None
-            ranking.rank_by_votes(marks, masses, tiles, every_row, _SAMPLED_ROWS, _TILES_RANKED, weights)
+            ranking.rank_by_votes(marks, masses, tiles, every_row, _SAMPLED_ROWS, _TILES_RANKED, 4, weights)
             tl.debug_barrier()
             share = tl.load(step.round + ROUND_FIELDS + 2 * room.kv_head + product)
             picks = tl.cdiv(tiles.to(tl.int64) * share, _SHARE_UNIT).to(tl.int32)
