@@ -22,6 +22,7 @@ TILE_PAGES = TILE_TOKENS // PAGE_TOKENS
 SMOOTHING_SAMPLES = 64  # of a unit's keys, and of its query rows
 SMOOTHING_DEPTH, MAX_SMOOTHING_LEVEL = 20, 8  # in doublings: of the powers that count, and of a scale
 SAMPLED_ROWS, SAMPLED_KEYS = 16, 8  # of a tile
+KEY_STEP = TILE_TOKENS // SAMPLED_KEYS  # samples lie mid-step, so an attention sink, which needs no repair, is none
 ROW_STEP = 139  # between sampled rows, around the tile: a prime, so that they differ and meet every head of a group
 TERMS = (2, 3, 4)
 SELECTORS_PER_MULTIPROCESSOR = 4

@@ -84,7 +84,7 @@ class _Unit:
         causal: bool,
         recipe: Recipe,
     ) -> None:
-        self.scoring, self.recipe, self.length = scoring, recipe, len(keys)
+        self.scoring, self.recipe, self.causal = scoring, recipe, causal
         centre, scales = smoothing(query, keys) if recipe.smooth_keys else (keys.new_zeros(keys.shape[1]), 1.0)
         position = torch.arange(len(keys) - len(query), len(keys), device=keys.device).repeat_interleave(query.shape[1])
         self.position = position if causal else torch.full_like(position, len(keys) - 1)
@@ -135,19 +135,18 @@ class _Unit:
 
     def _select(
         self, rows: slice, tiles: slice, seen: slice, hidden: torch.Tensor, parts: tuple[int, int], ranking: Ranking
-    ) -> list[torch.Tensor]:
+    ) -> torch.Tensor:
         """For each product, the keys whose tile is repaired."""
-        count, step = len(hidden), TILE_TOKENS // native.SAMPLED_KEYS
+        count, keys = len(hidden), slice(native.KEY_STEP // 2, None, native.KEY_STEP)
         sampled = count - 1 - torch.arange(native.SAMPLED_ROWS, device=hidden.device) * native.ROW_STEP % count
-        scores = self._capped(self.query[rows][sampled] @ self.keys[seen][::step].T * self.scoring.scale)
-        weights = scores.masked_fill(hidden[sampled, ::step], -torch.inf).softmax(-1)
+        scores = self._capped(self.query[rows][sampled] @ self.keys[seen][keys].T * self.scoring.scale)
+        weights = scores.masked_fill(hidden[sampled, keys], -torch.inf).softmax(-1)
         masses, sizes = weights.mean(0).view(-1, native.SAMPLED_KEYS).sum(1), self.sizes[tiles]
-        return [
-            best_ranked(ranking(shares).flip(0), native.budget(len(shares), share))
-            .flip(0)
-            .repeat_interleave(TILE_TOKENS)
-            for shares, share in zip((masses, masses * sizes / sizes.max()), parts, strict=True)
-        ]
+        shares = torch.stack([masses, masses * sizes / sizes.max()])
+        if self.causal:  # samples miss the queries' own neighbours, which weigh much
+            shares[:, -1] = 1
+        picks = torch.tensor([[native.budget(len(masses), share)] for share in parts], device=hidden.device)
+        return best_ranked(ranking(shares).flip(1), picks).flip(1).repeat_interleave(TILE_TOKENS, 1)
 
     def _capped(self, scores: torch.Tensor) -> torch.Tensor:
         cap = self.scoring.soft_cap

@@ -64,7 +64,7 @@ def test_sequences_are_apart_and_padding_and_keyless_queries_give_zeros():
     assert not fp4_attention(*draw(keys=0)).any()
 
 
-@pytest.mark.parametrize(("offset", "found"), [(32, True), (37, False)])
+@pytest.mark.parametrize(("offset", "found"), [(40, True), (37, False)])
 def test_a_needle_is_repaired_only_where_a_key_is_sampled_but_is_recalled_anywhere(offset, found):
     q, k, v = draw(queries=16, keys=2048, heads=1, kv_heads=1, batch=1)
     q[..., 0], k[..., 0] = 8, -(torch.arange(2048, device=DEVICE) // 128)[:, None] / 4

@@ -24,6 +24,9 @@ def test_the_error_falls_as_the_share_and_the_terms_rise(layers):
             assert errors[-1] < 0.02
 
 
-def test_selection_beats_as_many_tiles_at_random(layers):
+@pytest.mark.parametrize("length", [384, 1280])
+def test_a_quarter_beats_as_many_tiles_at_random_and_halves_the_error(layers, length):
+    layers = [[rows[:, :length] for rows in layer] for layer in layers]
     selected = mean(selected_error(layer, 0.25) for layer in layers)
     assert selected < 0.8 * mean(random_error(layer, 0.25) for layer in layers)
+    assert selected < 0.5 * mean(selected_error(layer, 0) for layer in layers)

@@ -13,10 +13,12 @@ from fp4_backend.kernels.triton.native.rooms import ROUND, ROUND_FIELDS, ROWS, T
 from fp4_backend.kernels.triton.rows import Rows
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET
 from fp4_backend.metadata import native
+from fp4_backend.metadata.sparsity import RANKS
 
 SCORES, VALUES = tl.constexpr(0), tl.constexpr(1)  # the products
 _SAMPLED_ROWS, _SAMPLED_KEYS = tl.constexpr(native.SAMPLED_ROWS), tl.constexpr(native.SAMPLED_KEYS)
 _ROW_STEP, _SHARE_UNIT = tl.constexpr(native.ROW_STEP), tl.constexpr(native.SHARE_UNIT)
+_KEY_STEP, _BEST_RANK = tl.constexpr(native.KEY_STEP), tl.constexpr(RANKS - 1)
 _TILES_SCORED, _TILES_RANKED = tl.constexpr(16), tl.constexpr(256)  # at once
 
 
@@ -65,6 +67,8 @@ def select_tiles_kernel(
             weights = sizes if product == VALUES else None
             ranking.rank_by_votes(marks, masses, tiles, every_row, _SAMPLED_ROWS, _TILES_RANKED, 4, weights)
             tl.debug_barrier()
+            tl.store(marks, _BEST_RANK, tl.load(step.round + ROUND.causal) != 0)  # the queries' own tile
+            tl.debug_barrier()
             share = tl.load(step.round + ROUND_FIELDS + 2 * room.kv_head + product)
             picks = tl.cdiv(tiles.to(tl.int64) * share, _SHARE_UNIT).to(tl.int32)
             last_tile = (room.first_tile + span.stop_tile - 1).to(tl.int32)
@@ -97,7 +101,7 @@ def _estimate_masses(
     column = tl.arange(0, _TILES_SCORED * _SAMPLED_KEYS)[:, None]
     for first in tl.range(0, tiles, _TILES_SCORED, num_stages=1):
         tile = tl.maximum(span.stop_tile - 1 - first - column // _SAMPLED_KEYS, 0)
-        position = tile * TOKENS + column % _SAMPLED_KEYS * (TOKENS // _SAMPLED_KEYS)
+        position = tile * TOKENS + column % _SAMPLED_KEYS * _KEY_STEP + _KEY_STEP // 2
         scores = softmax.product(rooms.load_tokens(key, room, position, HEAD_SIZE), queries.T, None) * scale
         if soft_cap is not None:
             scores = softmax.cap_scores(scores, soft_cap)
