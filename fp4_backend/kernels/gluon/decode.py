@@ -158,12 +158,10 @@ def decode_kernel(
         pages = table_row(page_table, table_stride, table_head_stride, part.request, part.kv_head)
         page_in_lane = stream.look_up_pages(pages, part.first_page, table_width - 1)
         task, first_token = cut_to_sight(part, pages, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
-        start, stop, served = task.start, task.stop, has_work(task, GROUP)
-        if masses is not None:
-            in_slice = (part.request >= first_request) & (part.request < request_stop)
-            served &= in_slice
+        start, stop = task.start, task.stop
+        in_slice = True if masses is None else (part.request >= first_request) & (part.request < request_stop)
 
-        if served:
+        if has_work(task, GROUP) & in_slice:
             first_page = start // PAGE_TILES
             if first_page != part.first_page:
                 page_in_lane = stream.look_up_pages(pages, first_page, table_width - 1)
@@ -192,13 +190,11 @@ def decode_kernel(
             state = attend.start_softmax(HEAD_SIZE, ROWS)
 
         output, log_sums = attend.finish_softmax(state)
-        if masses is not None:
-            if in_slice:
-                results.store_partial(output, log_sums, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
-        elif is_whole_result(part, max_queries):
+        if masses is None and is_whole_result(part, max_queries):
             results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
-        else:
-            results.store_partial(output, log_sums, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
+        elif in_slice:
+            place = results.partial_place(output, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
+            results.store_partial(place, output, log_sums)
         number = draw(tasks, num_tasks)
         if number < num_tasks:
             part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)

@@ -142,14 +142,13 @@ def repair_kernel(
 
             if (count > 0) | is_whole_result(part, max_queries):
                 changes = operands.output_rows(state.output)
-                output, log_sums = results.load_partial(
-                    changes, task, partials, part.partial, max_parts, KV_HEADS, GROUP
-                )
+                place = results.partial_place(changes, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
+                output, log_sums = results.load_partial(place)
                 output, log_sums = _apply(output, log_sums, changes, attend.row_totals(state.totals), state.top)
                 if is_whole_result(part, max_queries):
                     results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
                 else:
-                    results.store_partial(output, log_sums, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
+                    results.store_partial(place, output, log_sums)
         number = draw(tasks, num_tasks)
 
 

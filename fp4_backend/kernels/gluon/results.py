@@ -1,5 +1,7 @@
 """Storing what a decode task found: a partial result for the combine, or the request's whole output."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -11,71 +13,46 @@ from fp4_backend.kernels.triton.rows import Rows, row_starts
 from fp4_backend.kernels.triton.softmax import LOG2_E
 
 
+class PartialPlace(NamedTuple):
+    """Pointers to a task's partial result, each followed by which rows exist."""
+
+    outputs: gl.tensor
+    output_rows: gl.tensor
+    log_sums: gl.tensor
+    log_sum_rows: gl.tensor
+
+
 @gluon.jit
-def store_partial(
+def partial_place(
     output: gl.tensor,
-    log_sums: gl.tensor,
     task: Task,
     partials: Partials,
     partial: gl.tensor,
     max_parts: gl.tensor,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
-) -> None:
-    outputs, real = _partial_outputs(output, task, partials, partial, max_parts, KV_HEADS, GROUP)
-    gl.store(outputs, output, real)
-    sums, real = _partial_log_sums(output, task, partials, partial, max_parts, KV_HEADS, GROUP)
-    gl.store(sums, log_sums, real)
-
-
-@gluon.jit
-def load_partial(
-    like: gl.tensor,
-    task: Task,
-    partials: Partials,
-    partial: gl.tensor,
-    max_parts: gl.tensor,
-    KV_HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """What `store_partial` stored of an output `like` this one."""
-    outputs, real_rows = _partial_outputs(like, task, partials, partial, max_parts, KV_HEADS, GROUP)
-    sums, real = _partial_log_sums(like, task, partials, partial, max_parts, KV_HEADS, GROUP)
-    return gl.load(outputs, real_rows, 0.0), gl.load(sums, real, 0.0)
-
-
-@gluon.jit
-def _partial_outputs(
-    like: gl.tensor,
-    task: Task,
-    partials: Partials,
-    partial: gl.tensor,
-    max_parts: gl.tensor,
-    KV_HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """They lie as [query of the request, part, head, stored place]."""
-    LAYOUT: gl.constexpr = like.type.layout
-    in_chunk, head, real = name_rows(task, gl.arange(0, like.shape[0], gl.SliceLayout(1, LAYOUT))[:, None], GROUP)
+) -> PartialPlace:
+    """Outputs lie as [query of the request, part, head, stored place], and log-sums as [query, head, part]."""
+    LAYOUT: gl.constexpr = output.type.layout
+    in_chunk, head, real = name_rows(task, gl.arange(0, output.shape[0], gl.SliceLayout(1, LAYOUT))[:, None], GROUP)
     row = (in_chunk * max_parts + partial).to(gl.int64) * (KV_HEADS * GROUP) + head
-    return partials.outputs + row * like.shape[1] + gl.arange(0, like.shape[1], gl.SliceLayout(0, LAYOUT))[
-        None, :
-    ], real
+    place = gl.arange(0, output.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    outputs = partials.outputs + row * output.shape[1] + place
+
+    in_chunk, head, real_sums = name_rows(task, gl.arange(0, output.shape[0], BY_ROW), GROUP)
+    row = (in_chunk * (KV_HEADS * GROUP) + head).to(gl.int64)
+    return PartialPlace(outputs, real, partials.log_sums + row * max_parts + partial, real_sums)
 
 
 @gluon.jit
-def _partial_log_sums(
-    like: gl.tensor,
-    task: Task,
-    partials: Partials,
-    partial: gl.tensor,
-    max_parts: gl.tensor,
-    KV_HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """They lie as [query of the request, head, part]."""
-    in_chunk, head, real = name_rows(task, gl.arange(0, like.shape[0], BY_ROW), GROUP)
-    return partials.log_sums + (in_chunk * (KV_HEADS * GROUP) + head).to(gl.int64) * max_parts + partial, real
+def store_partial(place: PartialPlace, output: gl.tensor, log_sums: gl.tensor) -> None:
+    gl.store(place.outputs, output, place.output_rows)
+    gl.store(place.log_sums, log_sums, place.log_sum_rows)
+
+
+@gluon.jit
+def load_partial(place: PartialPlace) -> tuple[gl.tensor, gl.tensor]:
+    return gl.load(place.outputs, place.output_rows, 0.0), gl.load(place.log_sums, place.log_sum_rows, 0.0)
 
 
 @gluon.jit
