@@ -57,7 +57,7 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         (["generate", "Hello", "--model", "./no/such/model"], "does not exist; give --model a folder"),
         (["eval", "./no/such/model", "--tasks", "lookup"], "does not exist; give MODEL a folder"),
         (["eval", "any", "--text", "no-such.txt"], "'no-such.txt' is not a file"),
-        (["eval", "any", "--preset", "fast"], "valid values: 'default', 'sparse', a .toml file"),
+        (["eval", "any", "--preset", "fast"], "valid values: 'default', 'accurate', 'sparse', 'native', a .toml file"),
         (["eval", "any", "--options", '{"smoothing": "no.safetensors"}'], "No such file or directory; write one with"),
         (["eval", "any", "--peer", "fp4_stream"], "add a row for it with --options"),
         (["eval", "any", "--tasks", "gsm8k", "--max-kl", "1"], "--max-kl has nothing to judge; add perplexity"),
@@ -73,6 +73,7 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         (["bench", "decode", "--soft-cap", "0"], "leave it out for no cap"),
         (["bench", "decode", "--shapes", "999999999x1"], "more than 16384 requests"),
         (["bench", "decode", "--json", "a.png", "--plot", "a.png"], "--plot would overwrite --json"),
+        (["bench", "decode", "--residual-planes", "both"], "would go unused; add --repair"),
         (["bench", "prefill", "--shapes", "1x2k+4x8-64@1k"], "time them with `fp4-backend bench decode --queries N`"),
         (["bench", "prefill", "--shapes", "999999999x9"], "more than 16384 requests"),
         (["bench", "prefill", "--shapes", "1x9@999999999k", "--window", "9"], "a request of more than"),
@@ -93,6 +94,7 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         pytest.param(["bench", "decode"], "no GPU was found", marks=WITHOUT_GPU),
         pytest.param(["bench", "prefill"], "no GPU was found", marks=WITHOUT_GPU),
         pytest.param(["bench", "sparse"], "no GPU was found", marks=WITHOUT_GPU),
+        pytest.param(["bench", "native"], "no GPU was found", marks=WITHOUT_GPU),
     ],
 )
 def test_impossible_requests_get_one_line(arguments, message, capsys):

@@ -40,7 +40,8 @@ def test_every_borrowed_name_is_where_we_expect_it(name):
 
 
 def test_everything_that_the_backend_overrides_still_exists():
-    ours = {name for name in vars(Fp4StreamBackend) if not name.startswith("_")} - {"has_summaries", "with_summaries"}
+    additions = {"has_summaries", "with_summaries", "residual_planes", "with_residuals"}
+    ours = {name for name in vars(Fp4StreamBackend) if not name.startswith("_")} - additions
     assert ours <= set(dir(names.AttentionBackend))
     assert hasattr(names.AttentionMetadataBuilder, "_cudagraph_support")
     theirs = list(inspect.signature(names.AttentionImpl.__init__).parameters)
