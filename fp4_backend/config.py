@@ -22,7 +22,7 @@ SPARSE_PASSES: tuple[SparsePass, ...] = ("queries", "keys")  # what "auto" choos
 ResidualPlanes = Literal["keys", "both"]
 RING_DEPTHS = (32, 64)
 DENSE_BELOW = 4096
-REPAIR_SHARE = 0.125
+REPAIR_SHARE = 0.0625
 NATIVE_REPAIR, NATIVE_TERMS = 0.25, 4
 MAX_SHORT_QUERIES = 8  # a token and its drafts: what the decode kernel takes of one request
 

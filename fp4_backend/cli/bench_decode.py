@@ -24,7 +24,7 @@ def add_command(benchmarks: Any) -> None:
         help=f"a range draws lengths log-uniformly, and + joins groups (default: {_DEFAULT_SHAPES})",
     )
     bench_layer.add_peers_flag(parser, labels.PEERS)
-    meaning = "repair this share of the tiles, as the accurate preset does with 1/8 (default: the plain cache)"
+    meaning = "repair this share of the tiles, as the accurate preset does with 1/16 (default: the plain cache)"
     parser.add_argument("--repair", type=kinds.parsed_by(parse_share), metavar="SHARE", help=meaning)
     meaning = "with --repair: what the pages keep (default: keys)"
     parser.add_argument("--residual-planes", type=str.lower, choices=valid_values("residual_planes"), help=meaning)

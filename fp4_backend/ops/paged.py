@@ -140,7 +140,7 @@ def paged_attention(
     this step's `plan` from `plan_decode`, and `prefill_plan` from `plan_prefill`, the call makes
     its own, which costs launches.
 
-    On a cache with residual planes, a decode repairs the share `repair` of its tiles, an eighth by
+    On a cache with residual planes, a decode repairs the share `repair` of its tiles, 1/16 by
     default, and a prefill all of them.
     """
     device = device_for(cache.device, kernels)

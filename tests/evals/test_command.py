@@ -142,7 +142,7 @@ def test_smoothing_repairs_stretched_keys(evaluated):
 
 def test_repair_and_a_native_prefill_are_reported(evaluated):
     label = "fp4 preset=accurate native_prefill=True"
-    assert evaluated[1]["caches"][label]["options"]["repair_share"] == 0.125
+    assert evaluated[1]["caches"][label]["options"]["repair_share"] == 0.0625
     assert 0 < figure(evaluated, "perplexity", label, "kl") < figure(evaluated, "perplexity", "fp8", "kl") / 2
     assert figure(evaluated, "lookup", label, "kl") > 0
     assert f"In {label}, only lookup and gsm8k can show what the all-FP4 prefill loses." in evaluated[0].stdout

@@ -109,7 +109,7 @@ def test_the_accurate_preset_finds_a_fact_also_after_a_prefix_hit(tmp_path):
     assert report["cached"] > 300
     assert report["cache"] == ["torch.uint8", 3, 64, 116]
     assert "(2.21x BF16's tokens)" in report["log"]
-    assert "repairs the keys of 12.5% of a decode's tiles" in report["log"]
+    assert "repairs the keys of 6.25% of a decode's tiles" in report["log"]
 
 
 def test_the_native_preset_runs_the_builders_plan_and_packs_only_the_residuals_in_the_csr(tmp_path):

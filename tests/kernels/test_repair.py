@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4_backend import PagedBatch, PagedCache, RingIndex, TaskList, formats, paged_attention, plan_decode
+from fp4_backend.config import REPAIR_SHARE
 from fp4_backend.metadata.repair import budget
 from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
 from fp4_backend.reference.attention import attend
@@ -18,7 +19,7 @@ SCORING = Scoring(64**-0.5, NO_WINDOW, None, None)
 each_kernel = pytest.mark.parametrize("kernels", KERNELS)
 
 
-def heavy_step(query_lens, kv_lens, share=0.125, window=None, residual_planes="keys", **shape):
+def heavy_step(query_lens, kv_lens, share=REPAIR_SHARE, window=None, residual_planes="keys", **shape):
     """A step in which as many tiles clearly outweigh the rest as the budget has, so that rounding picks no others."""
     sequences = Sequences(kv_lens, residual_planes=residual_planes, **shape)
     cache, heavy = sequences.cache, torch.zeros(sequences.keys.shape[:3], dtype=torch.bool)
