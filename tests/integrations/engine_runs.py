@@ -44,8 +44,8 @@ class CacheProbe:
 
         read, self.ring_hits = pages.read, []
 
-        def counting_read(cache, slots, recent):
-            fine, base = read(cache, slots, recent), read(cache, slots, recent & False)
+        def counting_read(cache, slots, recent, repaired):
+            fine, base = read(cache, slots, recent, repaired), read(cache, slots, recent & False, repaired)
             if recent.sum() == cache.ring.depth:
                 self.ring_hits += (fine[1] != base[1]).flatten(1).any(1)[-16:].tolist()
             return fine
