@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    from tests import quick_interpreter  # Triton reads the variable as it is imported
+
+    quick_interpreter.install()
 
 settings.register_profile(
     "quick",

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.engine
 
 def run_session(folder, session, *arguments, **environment):
     report = folder / "report.json"
+    if not HAS_GPU and not environment:  # a second process would import vLLM again
+        environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     process = subprocess.run(
         [sys.executable, "-m", "tests.integrations.engine_runs", session, str(report), *arguments],
         env=engine_environment(**environment),
