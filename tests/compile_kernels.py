@@ -24,7 +24,6 @@ from fp4_backend.metadata.native import Recipe
 from fp4_backend.ops.warm_up import warm_up
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
-NATIVE_MODULES = re.compile("native|block_csr")  # the preset's other kernels are the default's
 
 
 def resources(kernel):
@@ -47,8 +46,6 @@ def compile_all(capability, head_size, plain, sparse=False, residual_planes=None
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
-        if native and not NATIVE_MODULES.search(self.fn.__module__):
-            return
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         compiled[kernel.hash] = kernel
 

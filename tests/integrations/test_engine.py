@@ -16,9 +16,12 @@ from tests.models import HAS_GPU, engine_environment
 pytestmark = pytest.mark.engine
 
 
-def run_session(folder, session, *arguments, **environment):
+def run_session(folder, session, *arguments, start_method=None):
     report = folder / "report.json"
-    if not HAS_GPU and not environment:  # a second process would import vLLM again
+    environment = {}
+    if start_method:
+        environment = {"VLLM_WORKER_MULTIPROC_METHOD": start_method}
+    elif not HAS_GPU:  # a second process would import vLLM again
         environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     process = subprocess.run(
         [sys.executable, "-m", "tests.integrations.engine_runs", session, str(report), *arguments],
@@ -35,7 +38,7 @@ def run_session(folder, session, *arguments, **environment):
 # vLLM always spawns on the CPU.
 @pytest.fixture(scope="module", params=["spawn", pytest.param("fork", marks=pytest.mark.gpu)])
 def real_model(request, tmp_path_factory):
-    return run_session(tmp_path_factory.mktemp("engine"), "real_model", VLLM_WORKER_MULTIPROC_METHOD=request.param)
+    return run_session(tmp_path_factory.mktemp("engine"), "real_model", start_method=request.param)
 
 
 def test_answers_depend_on_facts_in_chunked_prompts(real_model):
