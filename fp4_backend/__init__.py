@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fp4_backend.cache import PagedCache, RingIndex
+    from fp4_backend.cache import LatentCache, PagedCache, RingIndex
     from fp4_backend.metadata.block_csr import BlockCsr
+    from fp4_backend.metadata.latent_plan import LatentPlan, LatentShares
     from fp4_backend.metadata.prefill_plan import PrefillPlan
     from fp4_backend.metadata.schedule import lpt_schedule
     from fp4_backend.metadata.sparse_plan import SparseBuffers, SparsePlan
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from fp4_backend.metadata.varlen import PagedBatch
     from fp4_backend.ops.block_csr import block_csr
     from fp4_backend.ops.fp4_attention import fp4_attention
+    from fp4_backend.ops.fused_a import fused_a_gemm
+    from fp4_backend.ops.latent import gather_latents, latent_append, latent_decode, plan_latent_decode
     from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
     from fp4_backend.ops.prefill import plan_prefill
     from fp4_backend.ops.sparse import plan_sparse, slow_channels, sparse_attention
@@ -21,6 +24,9 @@ if TYPE_CHECKING:
 __all__ = [
     "BlockCsr",
     "DecodePlan",
+    "LatentCache",
+    "LatentPlan",
+    "LatentShares",
     "PagedBatch",
     "PagedCache",
     "PrefillPlan",
@@ -31,10 +37,15 @@ __all__ = [
     "TaskList",
     "block_csr",
     "fp4_attention",
+    "fused_a_gemm",
+    "gather_latents",
+    "latent_append",
+    "latent_decode",
     "lpt_schedule",
     "paged_append",
     "paged_attention",
     "plan_decode",
+    "plan_latent_decode",
     "plan_prefill",
     "plan_ring",
     "plan_sparse",
@@ -45,6 +56,9 @@ __all__ = [
 _MODULES = {
     "BlockCsr": "metadata.block_csr",
     "DecodePlan": "metadata.task_list",
+    "LatentCache": "cache",
+    "LatentPlan": "metadata.latent_plan",
+    "LatentShares": "metadata.latent_plan",
     "PagedBatch": "metadata.varlen",
     "PagedCache": "cache",
     "PrefillPlan": "metadata.prefill_plan",
@@ -55,10 +69,15 @@ _MODULES = {
     "TaskList": "metadata.task_list",
     "block_csr": "ops.block_csr",
     "fp4_attention": "ops.fp4_attention",
+    "fused_a_gemm": "ops.fused_a",
+    "gather_latents": "ops.latent",
+    "latent_append": "ops.latent",
+    "latent_decode": "ops.latent",
     "lpt_schedule": "metadata.schedule",
     "paged_append": "ops.paged",
     "paged_attention": "ops.paged",
     "plan_decode": "ops.paged",
+    "plan_latent_decode": "ops.latent",
     "plan_prefill": "ops.prefill",
     "plan_ring": "ops.paged",
     "plan_sparse": "ops.sparse",

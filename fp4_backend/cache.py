@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from fp4_backend import formats
+from fp4_backend import formats, latent_format
 from fp4_backend.config import RING_DEPTHS, ResidualPlanes, check_choice
 
 # Pages this far apart share a cell of RingIndex.page_rows, which can cost a miss and nothing worse.
@@ -76,18 +76,14 @@ class PagedCache:
         _check_blocks("pages", pages, _page_bytes(self.head_size, self.residual_planes))
         if pages.shape[0] > MAX_PAGES:
             raise ValueError(f"a cache holds at most {MAX_PAGES} pages, not {pages.shape[0]}")
-        shape: tuple[int, ...] = (self.ring.rows, self.kv_heads, formats.tiles_bytes(self.head_size, self.ring.depth))
+        shape = (self.ring.rows, self.kv_heads, formats.tiles_bytes(self.head_size, self.ring.depth))
         residuals = self.residuals
         if residuals.dtype != torch.uint8 or residuals.shape != shape or not residuals.is_contiguous():
             raise ValueError(f"residuals must be contiguous uint8 {shape}, not {residuals.dtype} {residuals.shape}")
         if not pages.device == residuals.device == self.ring.page_rows.device:
             raise ValueError("the pages, the residuals and the ring index must be on one device")
-        scales, shape = self.smoothing, (self.kv_heads, self.head_size)
-        if scales is not None and not (
-            (scales.dtype, scales.shape, scales.device) == (torch.float32, shape, pages.device)
-            and scales.is_contiguous()
-        ):
-            raise ValueError(f"smoothing must be contiguous float32 {list(shape)} on {pages.device}")
+        if self.smoothing is not None:
+            _check_whole("smoothing", self.smoothing, torch.float32, (self.kv_heads, self.head_size), self.device)
         if self.summaries is not None or self.summary_channels is not None:
             self._check_summaries()
 
@@ -100,11 +96,7 @@ class PagedCache:
         _check_blocks("summaries", summaries, formats.summary_bytes(self.head_size))
         if summaries.shape[:2] != self.pages.shape[:2] or summaries.device != self.device:
             raise ValueError(f"there must be a summary for each page and KV head, on {self.device}")
-        if not (
-            (channels.dtype, channels.shape, channels.device) == (torch.int32, (count,), self.device)
-            and channels.is_contiguous()
-        ):
-            raise ValueError(f"summary_channels must be contiguous int32 [{count}] on {self.device}")
+        _check_whole("summary_channels", channels, torch.int32, (count,), self.device)
 
     @classmethod
     def allocate(
@@ -145,6 +137,48 @@ class PagedCache:
     @property
     def device(self) -> torch.device:
         return self.pages.device
+
+
+@dataclass(frozen=True)
+class LatentCache:
+    """One MLA layer's latents and RoPE keys, which all heads share. Slots are numbered as in `PagedCache`."""
+
+    pages: torch.Tensor  # [pages, page bytes] uint8; the first stride is free
+    residuals: torch.Tensor  # [ring rows, ring row bytes] uint8
+    ring: RingIndex
+    smoothing: torch.Tensor | None = None  # FP32 [512]: latents are stored divided by it. Fixed while pages hold tokens.
+
+    def __post_init__(self) -> None:
+        pages, size = self.pages, latent_format.PAGE_BYTES
+        if pages.dtype != torch.uint8 or pages.shape[1:] != (size,) or len(pages) > MAX_PAGES:
+            raise ValueError(f"pages must be uint8 [up to {MAX_PAGES}, {size}], not {pages.dtype} {list(pages.shape)}")
+        if pages.stride(1) != 1 or pages.stride(0) % 16 or pages.data_ptr() % 16:
+            raise ValueError(f"each page must be contiguous and 16-byte aligned; they have strides {pages.stride()}")
+        if self.ring.page_rows.device != self.device:
+            raise ValueError("the pages and the ring index must be on one device")
+        ring_shape = self.ring.rows, latent_format.ring_bytes(self.ring.depth)
+        _check_whole("residuals", self.residuals, torch.uint8, ring_shape, self.device)
+        if self.smoothing is not None:
+            _check_whole("smoothing", self.smoothing, torch.float32, (latent_format.LATENT_SIZE,), self.device)
+
+    @classmethod
+    def allocate(cls, num_pages: int, ring: RingIndex, *, smoothing: torch.Tensor | None = None) -> Self:
+        """An empty cache on the device of `ring`."""
+        if smoothing is not None:
+            formats.check_smoothing(smoothing)
+        pages = torch.zeros(num_pages, latent_format.PAGE_BYTES, dtype=torch.uint8, device=ring.page_rows.device)
+        return cls(pages, pages.new_zeros(ring.rows, latent_format.ring_bytes(ring.depth)), ring, smoothing)
+
+    @property
+    def device(self) -> torch.device:
+        return self.pages.device
+
+
+def _check_whole(
+    name: str, tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device
+) -> None:
+    if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, device) or not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous {str(dtype).removeprefix('torch.')} {list(shape)} on {device}")
 
 
 def _page_bytes(head_size: int, residual_planes: ResidualPlanes | None) -> int:

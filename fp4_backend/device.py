@@ -75,3 +75,8 @@ def choose_kernels(device: DeviceInfo, head_size: int, kernels: Kernels = "auto"
     general = choose_general(device, kernels)
     tuned = device.is_gpu and kernels == "auto" and head_size in GLUON_HEAD_SIZES
     return KernelChoice("gluon" if tuned else general, general, tuned_prefill=tuned and device.capability == HOPPER)
+
+
+def choose_latent_decode(device: DeviceInfo, kernels: Kernels = "auto") -> Implementation:
+    general = choose_general(device, kernels)
+    return "gluon" if kernels == "auto" and device.capability == HOPPER else general

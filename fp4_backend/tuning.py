@@ -9,6 +9,7 @@ from typing import Any
 from fp4_backend import formats
 from fp4_backend.device import DeviceInfo
 
+FUSED_A_DEPTH = 256
 _NARROW_ROWS, _WIDE_ROWS = 8, 16
 _LANE_REGISTERS = 512  # of one of a multiprocessor's four schedulers
 _MAX_REGISTERS = 255
@@ -46,6 +47,26 @@ class SparseSettings:
     selection_bytes: int
     round_bytes: int
     key_pass_tiles: int
+
+
+@dataclass(frozen=True)
+class LatentSettings:
+    tuned: bool  # for the Hopper kernel, or else the portable one
+    rows: int  # query rows of a task
+    warps: int
+    step_tokens: int  # that a worker attends to at once
+    registers: int
+    programs: int  # on the whole GPU, all resident at once
+
+
+@dataclass(frozen=True)
+class FusedASettings:
+    outputs: int  # of one block
+    tokens: int  # 8 or 16
+    depth: int  # of one stage
+    stages: int
+    prefetch: int
+    early: bool
 
 
 @cache
@@ -90,6 +111,28 @@ def _prefill_settings(device: DeviceInfo, entry: dict[str, Any], tuned: bool) ->
     workers = kernel.pop("programs") * device.multiprocessors
     sizes = {"round_bytes": table["round_mib"] << 20, "head_group_bytes": table["head_group_mib"] << 20}
     return PrefillSettings(tuned, workers=workers, **kernel, **sizes)
+
+
+@cache
+def latent_settings(device: DeviceInfo, query_rows: int, tuned: bool) -> LatentSettings:
+    """The narrowest kernel that holds a request's queries times heads, or else the widest."""
+    kernels = _table()["latent"]["hopper" if tuned else "portable"]
+    kernel = next((kernel for kernel in kernels if kernel["rows"] >= query_rows), kernels[-1])
+    rows, warps, programs = kernel["rows"], kernel["warps"], kernel["programs"]
+    return LatentSettings(
+        tuned, rows, warps, kernel["step_tokens"], registers_for(warps * programs), programs * device.multiprocessors
+    )
+
+
+@cache
+def fused_a_settings(device: DeviceInfo, outputs: int, depth: int, wide: bool) -> FusedASettings:
+    """Blocks are as narrow as still gives each a multiprocessor. `wide` is for more than 8 tokens."""
+    table, tokens = _table()["fused_a"], 16 if wide else 8
+    widths = [width for width in table["outputs"] if outputs % width == 0]
+    width = next((width for width in widths if width * device.multiprocessors >= outputs), widths[-1])
+    shared_bytes = min(table["ring_kib"] << 10, device.shared_memory_bytes - 16 * width * tokens - 2048)
+    stages = min(shared_bytes // (2 * (width + tokens) * FUSED_A_DEPTH), depth // FUSED_A_DEPTH)
+    return FusedASettings(width, tokens, FUSED_A_DEPTH, stages, 2048, False)
 
 
 @cache

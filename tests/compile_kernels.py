@@ -1,6 +1,7 @@
 """Compiles every kernel for a named GPU, with none present, and prints what each one needs as JSON.
 
     python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain] [sparse | keys | both | native]
+    python -m tests.compile_kernels CAPABILITY HEADS latent
 
 The real launchers run, through the warm-up, so the variants are those that serving would use.
 """
@@ -21,7 +22,7 @@ from fp4_backend import RingIndex, slow_channels
 from fp4_backend.config import Options
 from fp4_backend.device import DeviceInfo
 from fp4_backend.metadata.native import Recipe
-from fp4_backend.ops.warm_up import warm_up
+from fp4_backend.ops.warm_up import warm_up, warm_up_latent
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
@@ -37,7 +38,7 @@ def resources(kernel):
     return {"name": kernel.name, **needs, "products": products, "register_cap": kernel.metadata.maxnreg}
 
 
-def compile_all(capability, head_size, plain, sparse=False, residual_planes=None, native=False):
+def compile_all(capability, size, plain, sparse=False, residual_planes=None, native=False, latent=False):
     device = DeviceInfo(f"sm_{capability}", divmod(capability, 10), 132, SHARED_MEMORY[capability])
     driver = mock.Mock()
     driver.get_current_device.return_value = 0
@@ -50,21 +51,24 @@ def compile_all(capability, head_size, plain, sparse=False, residual_planes=None
         compiled[kernel.hash] = kernel
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
-    recipe = {"smoothing": torch.ones(8, head_size), "refit_keys": True, "residual_planes": residual_planes}
+    recipe = {"smoothing": torch.ones(8, size), "refit_keys": True, "residual_planes": residual_planes}
     if native:
         recipe["native"] = Recipe.from_options(Options.parse({"preset": "native"}))
     if sparse:
-        recipe["summary_channels"] = slow_channels(head_size)
+        recipe["summary_channels"] = slow_channels(size)
     with (
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("fp4_backend.ops.checks.describe", return_value=device),
     ):
-        warm_up(32, 8, head_size, torch.bfloat16, RingIndex.allocate(256), **recipe, **features)
+        if latent:
+            warm_up_latent(size, torch.bfloat16, RingIndex.allocate(256), smoothing=torch.ones(512))
+        else:
+            warm_up(32, 8, size, torch.bfloat16, RingIndex.allocate(256), **recipe, **features)
     return list(compiled.values())
 
 
 if __name__ == "__main__":
     planes = next((planes for planes in ("keys", "both") if planes in sys.argv), None)
-    modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native")}
+    modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native", "latent")}
     kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), residual_planes=planes, **modes)
     print(json.dumps([resources(kernel) for kernel in kernels]))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fp4_backend import (
+    LatentCache,
     PagedBatch,
     PagedCache,
     RingIndex,
@@ -25,7 +26,7 @@ def moved(value, device):
     """A copy of a tensor, or of a dataclass's tensors, on a device."""
     if isinstance(value, torch.Tensor):
         return value.to(device, copy=True)
-    if isinstance(value, PagedCache | RingIndex | PagedBatch):
+    if isinstance(value, PagedCache | LatentCache | RingIndex | PagedBatch):
         return replace(value, **{field.name: moved(getattr(value, field.name), device) for field in fields(value)})
     return value
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 from fp4_backend import formats
-from fp4_backend.cache import PagedCache
+from fp4_backend.cache import LatentCache, PagedCache
 from fp4_backend.config import REPAIR_SHARE, Kernels
 from fp4_backend.device import DeviceInfo, describe
 from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
@@ -28,9 +28,19 @@ def check_rows(name: str, rows: torch.Tensor, tokens: int, heads: int, head_size
     """`rows` must be [token, head, dim], and may be padded with further tokens."""
     if rows.dim() != 3 or rows.shape[0] < tokens or rows.shape[1:] != (heads, head_size):
         raise ValueError(f"{name} must have shape [{tokens}, {heads}, {head_size}], not {list(rows.shape)}")
+    _check_storage(name, rows, device)
+
+
+def check_matrix(name: str, rows: torch.Tensor, tokens: int, size: int, device: torch.device) -> None:
+    if rows.dim() != 2 or rows.shape[0] < tokens or rows.shape[1] != size:
+        raise ValueError(f"{name} must have shape [{tokens or 'rows'}, {size}], not {list(rows.shape)}")
+    _check_storage(name, rows, device)
+
+
+def _check_storage(name: str, rows: torch.Tensor, device: torch.device) -> None:
     if rows.dtype not in DTYPES:
         raise ValueError(f"{name} must be bfloat16 or float16, not {rows.dtype}")
-    if rows.stride(2) != 1:
+    if rows.stride(-1) != 1:
         raise ValueError(f"the last axis of {name} must be contiguous; call {name}.contiguous()")
     if rows.device != device:
         raise ValueError(f"{name} is on {rows.device}, but the cache is on {device}")
@@ -44,17 +54,21 @@ def check_vector(name: str, vector: torch.Tensor, dtype: torch.dtype, length: in
 
 
 def check_batch(batch: PagedBatch, device: torch.device) -> None:
-    requests, table = batch.num_requests, batch.page_table
+    requests = batch.num_requests
     check_vector("query_offsets", batch.query_offsets, torch.int32, requests + 1, device)
     check_vector("kv_lens", batch.kv_lens, torch.int32, requests, device)
     check_vector("slots", batch.slots, torch.int64, batch.num_tokens, device)
+    check_page_table(batch.page_table, requests, device)
+
+
+def check_page_table(table: torch.Tensor, requests: int, device: torch.device) -> None:
     if table.dim() != 2 or table.shape[0] < requests or table.dtype != torch.int32 or table.device != device:
         raise ValueError(f"page_table must be int32 [{requests}, pages] on {device}")
     if table.shape[1] > 1 and table.stride(1) != 1:
         raise ValueError("the rows of page_table must be contiguous")
 
 
-def check_pages(batch: PagedBatch, cache: PagedCache) -> None:
+def check_pages(batch: PagedBatch, cache: PagedCache | LatentCache) -> None:
     if batch.last_page is not None and batch.last_page >= cache.pages.shape[0]:
         raise ValueError(f"page_table names page {batch.last_page}, but the cache has {cache.pages.shape[0]}")
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from fp4_backend.cache import PagedCache, RingIndex
+from fp4_backend.cache import LatentCache, PagedCache, RingIndex
 from fp4_backend.config import MAX_SHORT_QUERIES, SPARSE_PASSES, Kernels, ResidualPlanes
 from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.latent_format import LATENT_SIZE, ROW_SIZE
 from fp4_backend.metadata.native import Recipe
 from fp4_backend.metadata.sparsity import Sparsity
 from fp4_backend.metadata.varlen import PagedBatch, Span
+from fp4_backend.ops.latent import gather_latents, latent_append, latent_decode
 from fp4_backend.ops.native import plan_native
 from fp4_backend.ops.paged import append_to_slots, paged_append, paged_attention, plan_ring
 from fp4_backend.ops.prefill import forget_prefill_plans
@@ -92,3 +94,20 @@ def warm_up(
     forget_prefill_plans()  # an engine may discard the memory that it loaded weights in
     many = key.new_zeros(-(-MANY_VALUES // (kv_heads * head_size)), kv_heads, head_size)
     append_to_slots(many, many, cache, torch.full((len(many),), -1, device=device), kernels=kernels)
+
+
+def warm_up_latent(
+    heads: int, dtype: torch.dtype, ring: RingIndex, *, smoothing: torch.Tensor | None = None, kernels: Kernels = "auto"
+) -> None:
+    """`warm_up` for an MLA layer."""
+    device, cache = ring.page_rows.device, LatentCache.allocate(1, ring, smoothing=smoothing)
+    table = torch.zeros(ring.rows, 1, dtype=torch.int32, device=device)
+    # Query lengths reach each width of the kernel, and numbers of requests each combine.
+    for queries, requests in product([1 << power for power in range(ring.depth.bit_length())], (1, ring.rows)):
+        lengths = [queries] * min(requests, 2) + [0] * (requests - 2)
+        batch = PagedBatch.from_lengths(lengths, lengths, table[:requests])
+        rows = torch.zeros(batch.num_tokens, heads, ROW_SIZE, dtype=dtype, device=device)
+        plan_ring(ring, batch, kernels=kernels)
+        latent_append(*rows[:, 0].tensor_split([LATENT_SIZE], 1), cache, batch, kernels=kernels)
+        latent_decode(*rows.tensor_split([LATENT_SIZE], 2), cache, batch, scale=1, kernels=kernels)
+    gather_latents(cache, table, table[0], batch.query_offsets, rows[:, 0], kernels=kernels)

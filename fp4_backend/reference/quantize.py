@@ -111,10 +111,14 @@ def quantize_keys(rotated_keys: torch.Tensor, anchors: torch.Tensor, refit: bool
     return torch.cat([weights, factors], -1), base, _quantize_residual(rest, factors, base)
 
 
+def largest_size(rows: torch.Tensor) -> torch.Tensor:
+    """Infinite beside a NaN, so that it reaches the output instead of being rounded away."""
+    return rows.abs().nan_to_num(torch.inf, torch.inf).amax(-1, keepdim=True)
+
+
 def row_factors(rows: torch.Tensor) -> torch.Tensor:
-    """BF16. A NaN makes the factor infinite, so that it reaches the output instead of being rounded away."""
-    largest = rows.abs().nan_to_num(torch.inf, torch.inf).amax(-1, keepdim=True)
-    return (largest * (1 / formats.ROW_TARGET)).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
+    """BF16."""
+    return (largest_size(rows) * (1 / formats.ROW_TARGET)).clamp_min(formats.MIN_ROW_FACTOR).bfloat16()
 
 
 def two_planes(scaled: torch.Tensor) -> tuple[Plane, Plane]:

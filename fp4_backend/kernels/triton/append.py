@@ -156,9 +156,7 @@ def _store_plane(
     """Codes go out four to a half word, so that no store touches a neighbouring token's bytes."""
     codes, scales = plane.codes, plane.scales
     HEAD_SIZE: tl.constexpr = codes.shape[1]
-    dim = tl.arange(0, HEAD_SIZE)[None, :]
-    in_byte = tl.where(dim % 2 == 0, (codes & 8) << 4 | (codes & 7) << 1, (codes & 7) << 4 | codes >> 3)
-    quads = tl.sum((in_byte << (dim // 2 % 2 * 8)).reshape(codes.shape[0], HEAD_SIZE // 4, 4), 2).to(tl.int16)
+    quads = quantize.pack_quads(codes)
     quad = tl.arange(0, HEAD_SIZE // 4)[None, :]
     group = tl.arange(0, HEAD_SIZE // GROUP_SIZE)[None, :]
     if VALUES:

@@ -68,9 +68,14 @@ def split_off_anchor(rotated_keys: tl.tensor, anchors: tl.tensor) -> tuple[tl.te
 
 
 @triton.jit
+def largest_size(rows: tl.tensor) -> tl.tensor:
+    """Each row's largest size; infinite beside a NaN."""
+    return tl.max(tl.where(rows == rows, tl.abs(rows), INFINITY), 1, keep_dims=True)
+
+
+@triton.jit
 def row_factors(rows: tl.tensor) -> tl.tensor:
-    largest = tl.max(tl.where(rows == rows, tl.abs(rows), INFINITY), 1, keep_dims=True)
-    return round_to_bfloat16(tl.maximum(largest * (1 / ROW_TARGET), MIN_ROW_FACTOR))
+    return round_to_bfloat16(tl.maximum(largest_size(rows) * (1 / ROW_TARGET), MIN_ROW_FACTOR))
 
 
 @triton.jit
@@ -110,6 +115,14 @@ def quantize_plane(rows: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.cons
     values = tl.where(groups < 0, -rounded, rounded) * scales
     scale_bits = best.reshape(rows.shape[0], rows.shape[1] // GROUP_SIZE)
     return Plane(codes.reshape(rows.shape), scale_bits, values.reshape(rows.shape))
+
+
+@triton.jit
+def pack_quads(codes: tl.tensor) -> tl.tensor:
+    """[row, dim] codes, four to a half word."""
+    dim = tl.arange(0, codes.shape[1])[None, :]
+    in_byte = tl.where(dim % 2 == 0, (codes & 8) << 4 | (codes & 7) << 1, (codes & 7) << 4 | codes >> 3)
+    return tl.sum((in_byte << (dim // 2 % 2 * 8)).reshape(codes.shape[0], codes.shape[1] // 4, 4), 2).to(tl.int16)
 
 
 @triton.jit

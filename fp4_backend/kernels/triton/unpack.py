@@ -81,10 +81,10 @@ def _key_plane(
 ) -> tl.tensor:
     token = ((first + tl.arange(0, TOKENS)) % BLOCK_TOKENS)[:, None]
     word = tl.arange(0, HEAD_SIZE // 8)[None, :]
-    scales = _widen_scales(tl.load(layout.key_scales(block, token, word // 2, HEAD_SIZE, SIDES)))
+    scales = widen_scales(tl.load(layout.key_scales(block, token, word // 2, HEAD_SIZE, SIDES)))
     scales = (scales.to(tl.float32) * (scale_factors * 2.0**-8)).to(tl.float16)
     words = tl.load(layout.key_words(block, token, word, HEAD_SIZE, SIDES))
-    return _unpack_words(words, scales, scales).reshape(TOKENS, HEAD_SIZE)
+    return unpack_words(words, scales, scales).reshape(TOKENS, HEAD_SIZE)
 
 
 @triton.jit
@@ -93,20 +93,20 @@ def _value_plane(
 ) -> tl.tensor:
     even = ((first + 2 * tl.arange(0, TOKENS // 2)) % BLOCK_TOKENS)[:, None]
     word = tl.arange(0, HEAD_SIZE // 4)[None, :]
-    even_scales = _widen_scales(tl.load(layout.value_scales(block, even, word // 4, HEAD_SIZE)))
-    odd_scales = _widen_scales(tl.load(layout.value_scales(block, even + 1, word // 4, HEAD_SIZE)))
+    even_scales = widen_scales(tl.load(layout.value_scales(block, even, word // 4, HEAD_SIZE)))
+    odd_scales = widen_scales(tl.load(layout.value_scales(block, even + 1, word // 4, HEAD_SIZE)))
     words = tl.load(layout.value_words(block, even, word, HEAD_SIZE))
-    return _unpack_words(words, even_scales, odd_scales).permute(0, 2, 1, 3, 4).reshape(TOKENS, HEAD_SIZE)
+    return unpack_words(words, even_scales, odd_scales).permute(0, 2, 1, 3, 4).reshape(TOKENS, HEAD_SIZE)
 
 
 @triton.jit
-def _widen_scales(bits: tl.tensor) -> tl.tensor:
+def widen_scales(bits: tl.tensor) -> tl.tensor:
     """E4M3 bytes to FP16, times 2^8. The clamp keeps unwritten bytes finite."""
     return (tl.minimum(bits.to(tl.int32), MAX_SCALE_BITS) << 7 | 0x4000).to(tl.int16).to(tl.float16, bitcast=True)
 
 
 @triton.jit
-def _unpack_words(words: tl.tensor, low_scales: tl.tensor, high_scales: tl.tensor) -> tl.tensor:
+def unpack_words(words: tl.tensor, low_scales: tl.tensor, high_scales: tl.tensor) -> tl.tensor:
     """[row, word] to scaled FP16 [row, word, half of the word, byte, code of the byte]."""
     seconds = (words >> 3 & ~SIGN_BITS) | (words << 7 & SIGN_BITS)
     pairs = tl.join(tl.join(words << 8, words), tl.join(seconds << 8, seconds)) & CODE_MASK

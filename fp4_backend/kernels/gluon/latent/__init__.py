@@ -1,0 +1,1 @@
+"""The latent decode on Hopper."""

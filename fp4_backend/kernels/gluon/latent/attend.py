@@ -1,0 +1,139 @@
+"""One step's attention, with the cache as the left operand: scores are [token, row] and the output [dim, row].
+
+So 16 query rows waste nothing of the tensor cores. Each chunk is unpacked while the one before is multiplied.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from fp4_backend.kernels.gluon.latent import operands
+from fp4_backend.kernels.gluon.latent.loads import CHUNK_DIMS
+from fp4_backend.kernels.gluon.latent.operands import Stage, accumulator_layout
+from fp4_backend.kernels.triton import layout, softmax
+from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, STRIP
+from fp4_backend.kernels.triton.layout import PAGE
+from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
+
+# Whether any thread's log-weight is above 15; FP16 ends just below 2^16.
+_VOTE = gl.constexpr("setp.gt.f32 too_heavy, $1, 15.0; barrier.red.or.aligned.pred too_heavy, 0, too_heavy;")
+
+
+import os
+KNOB = gl.constexpr(int(os.environ.get("KNOB", 0)))
+
+class Running(NamedTuple):
+    output: gl.tensor  # [dim, row]
+    totals: gl.tensor  # [strip, token % 8, row]; summed across threads only at the end
+    top: gl.tensor  # [row]
+
+
+@gluon.jit
+def declare_vote() -> None:
+    """A reduction to a scalar would go through shared memory, so the vote is handed over in a named register."""
+    gl.inline_asm_elementwise(".reg .pred too_heavy;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def start(ROWS: gl.constexpr, TOKENS: gl.constexpr) -> Running:
+    MMA: gl.constexpr = accumulator_layout(ROWS, gl.num_warps())
+    return Running(
+        gl.zeros((LATENT_SIZE, ROWS), gl.float32, MMA),
+        _sum_within_threads(gl.zeros((TOKENS, ROWS), gl.float32, MMA)),
+        gl.full((ROWS,), NO_SCORE_YET, gl.float32, gl.SliceLayout(0, MMA)),
+    )
+
+
+@gluon.jit
+def add_step(
+    state: Running,
+    stage: Stage,
+    queries: gl.shared_memory_descriptor,
+    query_factors: gl.shared_memory_descriptor,
+    weights: gl.shared_memory_descriptor,
+    tokens_left: gl.tensor,
+) -> Running:
+    MMA: gl.constexpr = state.output.type.layout
+    # Whatever lies past the end gets a finite product, and no weight.
+    seen = gl.arange(0, weights.shape[0], gl.SliceLayout(1, MMA)) < tokens_left
+    terms = gl.where(seen, stage.terms.load(gl.SliceLayout(1, MMA)), 0)
+    products = _key_products(stage, terms.to(gl.int16).to(gl.float16, bitcast=True), queries, MMA)
+    factors = layout.high_bfloat16(terms)
+    logs, inverses = softmax.log_and_inverse(gl.where(seen, factors, 1.0))
+    scores = products * query_factors.load(gl.SliceLayout(0, MMA))[None, :]
+    scores = scores * factors[:, None] + gl.where(seen, logs, MINUS_INFINITY)[:, None]
+
+    output, totals, top = state.output, state.totals, state.top
+    log_weights = scores - top[None, :]
+    if _any_too_heavy(log_weights):  # rare after a task's first step
+        top = gl.maximum(state.top, gl.max(scores, 0) - WEIGHT_HEADROOM)
+        decay, log_weights = gl.exp2(state.top - top), scores - top[None, :]
+        output *= decay[None, :]
+        totals *= _sum_within_threads(decay[None, :].broadcast_to(scores.shape) * 0.5)
+    tile_weights = gl.exp2(log_weights)
+    weights.store(tile_weights.to(gl.float16))
+    fence_async_shared()
+    gl.barrier()
+    totals += _sum_within_threads(tile_weights * inverses[:, None])
+    return Running(_add_values(output, stage, weights), totals, top)
+
+
+@gluon.jit
+def finish(state: Running) -> tuple[gl.tensor, gl.tensor]:
+    """The normalised output as BF16 [row, dim], and the log-sum-exp."""
+    totals = gl.convert_layout(gl.sum(gl.sum(state.totals, 1), 0), state.top.type.layout)
+    inverses, log_sums = softmax.normalize(totals, state.top)
+    return operands.output_rows(state.output * inverses[None, :]).to(gl.bfloat16), log_sums
+
+
+@gluon.jit
+def _key_products(
+    stage: Stage, rope_steps: gl.tensor, queries: gl.shared_memory_descriptor, MMA: gl.constexpr
+) -> gl.tensor:
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
+    CHUNKS: gl.constexpr = LATENT_SIZE // CHUNK_DIMS
+    in_flight = operands.rope_keys(stage, rope_steps, LEFT)
+    products = gl.zeros((in_flight.shape[0], queries.shape[1]), gl.float32, MMA)
+    products = warpgroup_mma(in_flight, queries.index(CHUNKS).permute((1, 0)), products, use_acc=False, is_async=True)
+    for chunk in gl.static_range(CHUNKS):
+        keys = operands.keys(stage, chunk, LEFT)
+        products = warpgroup_mma(keys, queries.index(chunk).permute((1, 0)), products, is_async=True)
+        warpgroup_mma_wait(1, [in_flight])
+        in_flight = keys
+    return warpgroup_mma_wait(0, [products, in_flight])[0]
+
+
+@gluon.jit
+def _add_values(output: gl.tensor, stage: Stage, weights: gl.shared_memory_descriptor) -> gl.tensor:
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, output.type.layout, 2)
+    OVERLAP: gl.constexpr = gl.num_warps() == 8 or KNOB == 0
+    for strip in gl.static_range(weights.shape[0] // STRIP):
+        if strip * STRIP % PAGE == 0:
+            anchors = operands.value_anchors(stage, strip * STRIP // PAGE, LEFT)
+        values = operands.values(stage, anchors, strip, LEFT)
+        output = warpgroup_mma(values, weights.slice(strip * STRIP, STRIP), output, is_async=True)
+        if strip > 0:
+            if OVERLAP:
+                warpgroup_mma_wait(1, [in_flight])  # noqa: F821
+        in_flight = values
+        if not OVERLAP:
+            output = warpgroup_mma_wait(0, [output, in_flight])[0]
+    if OVERLAP:
+        output = warpgroup_mma_wait(0, [output, in_flight])[0]
+    return output
+
+
+@gluon.jit
+def _any_too_heavy(log_weights: gl.tensor) -> gl.tensor:
+    ROWS: gl.constexpr = log_weights.shape[1]
+    by_thread = log_weights.reshape(log_weights.shape[0] // STRIP, 2, 8, ROWS // 8, 4, 2)
+    largest = gl.max(gl.max(gl.max(by_thread, 5), 1), 2)
+    gl.inline_asm_elementwise(_VOTE, "=r,f", [largest], gl.int32, False, 1)
+    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, too_heavy;", "=r", [], gl.int32, False, 1) != 0
+
+
+@gluon.jit
+def _sum_within_threads(tile: gl.tensor) -> gl.tensor:
+    return gl.sum(tile.reshape(tile.shape[0] // STRIP, 2, 8, tile.shape[1]), 1)

@@ -1,0 +1,155 @@
+"""From pages in shared memory to the left operands of `wgmma`, in registers.
+
+The same half words are unpacked twice: as keys, with a warp for each strip of tokens, and transposed
+as values, with a warp for each range of dims. bits.py explains the notation.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fp4_backend.kernels.gluon.latent.bits import Holder, held, rearrange, repeat
+
+# Two half words' codes, each masked into an FP16 worth code * 2^-14.
+_SPREAD_CODES = gl.constexpr("""{
+.reg .b32 seconds, signs;
+shr.u32 seconds, $4, 3; shl.b32 signs, $4, 7; lop3.b32 seconds, signs, seconds, 0x80808080, 0xE4;
+shl.b32 $0, $4, 8; and.b32 $0, $0, 0x8E008E00; shl.b32 $1, seconds, 8; and.b32 $1, $1, 0x8E008E00;
+and.b32 $2, $4, 0x8E008E00; and.b32 $3, seconds, 0x8E008E00;
+}""")
+# Two half words' E4M3 bytes as FP16, times 2^8. The minimum keeps unwritten ones finite.
+_WIDEN_SCALES = gl.constexpr("""{
+.reg .b32 low, high, most, exponent; mov.b32 most, 0x7B807B80; mov.b32 exponent, 0x40004000;
+shl.b32 low, $2, 7; lop3.b32 low, low, 0x3F803F80, exponent, 0xEA; min.f16x2 $0, low, most;
+shr.u32 high, $2, 1; lop3.b32 high, high, 0x3F803F80, exponent, 0xEA; min.f16x2 $1, high, most;
+}""")
+# Under the high byte 0x64, a byte is the FP16 number 1024 + byte. 0x6480 is 1024 + 128.
+_WIDEN_BYTES = gl.constexpr("""{
+.reg .b32 even, odd, zero; mov.b32 zero, 0x64806480;
+prmt.b32 even, $2, 0x64, 0x4240; sub.f16x2 even, even, zero; mul.rn.f16x2 $0, even, $3;
+prmt.b32 odd, $2, 0x64, 0x4341; sub.f16x2 odd, odd, zero; mul.rn.f16x2 $1, odd, $3;
+}""")
+_VALUE_DIMS = gl.constexpr("c1 c0 r1 o1 o0 r0 g2 g1 g0")
+
+
+class Stage(NamedTuple):
+    """A step's pages in shared memory."""
+
+    codes: gl.shared_memory_descriptor  # int16 [strip, half word]
+    scales: gl.shared_memory_descriptor  # int16 [strip, half word]
+    rope: gl.shared_memory_descriptor  # int16 [strip, half word]
+    anchors: gl.shared_memory_descriptor  # FP16 [page, place]
+    terms: gl.shared_memory_descriptor  # int32 [token]
+
+
+@gluon.constexpr_function
+def accumulator_layout(rows: int, warps: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, rows, 16])
+
+
+@gluon.constexpr_function
+def _paged(axes: str, warps: int) -> str:
+    return axes if warps == 8 else axes.replace("p", "")
+
+
+@gluon.constexpr_function
+def _of_keys(warps: int) -> Holder:
+    return Holder("g0 t3 c0 c1 r0 r1", "g1 g2 t0 t1 t2", _paged("s0 s1 p", warps))
+
+
+@gluon.constexpr_function
+def _of_values(warps: int, registers: str = "t0 r0 t3 c0 c1") -> Holder:
+    if warps == 8:
+        return Holder(registers, "t1 t2 g0 g1 g2", "o0 o1 r1")
+    return Holder(f"{registers} r1", "t1 t2 g0 g1 g2", "o0 o1")
+
+
+@gluon.jit
+def keys(stage: Stage, CHUNK: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
+    """[token, 64 places in operand order]: two runs of eight groups."""
+    WARPS: gl.constexpr = gl.num_warps()
+    CODES: gl.constexpr = _paged("p s1 s0, r0 t3 t2 t1 t0 g2 g1 g0", WARPS)
+    SCALES: gl.constexpr = _paged("p s1 s0, t2 t1 t0 g2 g1 g0", WARPS)
+    ANCHORS: gl.constexpr = _paged("p, r0 g2 g1 c1 c0 g0", WARPS)
+    KEYS: gl.constexpr = _paged("p s1 s0 t3 t2 t1 t0, c1 c0 r0 g2 g1 g0", WARPS)
+    codes = stage.codes.slice(CHUNK * 256, 256, 1).load(held(CODES, _of_keys(WARPS)))
+    scales = stage.scales.slice(CHUNK // 2 * 64, 64, 1).load(held(SCALES, _of_keys(WARPS)))
+    anchors = stage.anchors.slice(CHUNK * 64, 64, 1).load(held(ANCHORS, _of_keys(WARPS)))
+    return _scale_and_add(
+        rearrange(_spread_codes(codes), CODES + " c1 c0", KEYS, LEFT),
+        repeat(_widen_scales(scales), SCALES + " t3", KEYS, _of_keys(WARPS), LEFT),
+        repeat(anchors, ANCHORS, KEYS, _of_keys(WARPS), LEFT),
+    )
+
+
+@gluon.jit
+def rope_keys(stage: Stage, steps: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
+    """[token, even dims then odd ones]. A dim is r1 r0 g2 g1 g0 c0 here."""
+    WARPS: gl.constexpr = gl.num_warps()
+    PAIRS: gl.constexpr = _paged("p s1 s0, r1 r0 t3 t2 t1 t0 g2 g1 g0", WARPS)
+    BY_TOKEN: gl.constexpr = _paged("p s1 s0 t3 t2 t1 t0, r1 r0 g2 g1 g0", WARPS)
+    pairs = rearrange(stage.rope.load(held(PAIRS, _of_keys(WARPS))), PAIRS, BY_TOKEN, LEFT)
+    steps = gl.convert_layout(steps, gl.SliceLayout(1, LEFT), assert_trivial=True)[:, None]
+    even, odd = gl.inline_asm_elementwise(_WIDEN_BYTES, "=r,=r,r,r", [pairs, steps], (gl.float16,) * 2, True, 2)
+    KEYS: gl.constexpr = _paged("p s1 s0 t3 t2 t1 t0, c0 r1 r0 g2 g1 g0", WARPS)
+    return rearrange(gl.join(even, odd), BY_TOKEN + " c0", KEYS, LEFT)
+
+
+@gluon.jit
+def value_anchors(stage: Stage, PAGE: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
+    STORED: gl.constexpr = ", o1 o0 r1 r0 g2 g1 c1 c0 g0"
+    anchors = stage.anchors.slice(PAGE, 1, 0).load(held(STORED, _of_values(gl.num_warps())))
+    return rearrange(anchors, STORED, _VALUE_DIMS, gl.SliceLayout(1, LEFT))
+
+
+@gluon.jit
+def values(stage: Stage, anchors: gl.tensor, STRIP: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
+    """[dim in output order, 16 tokens]"""
+    CODES: gl.constexpr = ", o1 o0 r1 r0 t3 t2 t1 t0 g2 g1 g0"
+    SCALES: gl.constexpr = ", o1 o0 t2 t1 t0 g2 g1 g0"
+    VALUES: gl.constexpr = _VALUE_DIMS + ", t3 t2 t1 t0"
+    codes = stage.codes.slice(STRIP, 1, 0).load(held(CODES, _of_values(gl.num_warps())))
+    scales = stage.scales.slice(STRIP, 1, 0).load(held(SCALES, _of_values(gl.num_warps())))
+    return _scale_and_add(
+        rearrange(_spread_codes(codes), CODES + " c1 c0", VALUES, LEFT),
+        repeat(_widen_scales(scales), SCALES + " t3", VALUES, _of_values(gl.num_warps()), LEFT),
+        anchors[:, None],
+    )
+
+
+@gluon.constexpr_function
+def _row_bits(rows: int) -> str:
+    return " ".join(f"n{bit}" for bit in reversed(range(rows.bit_length() - 1)))
+
+
+@gluon.constexpr_function
+def _of_output(warps: int) -> Holder:
+    values = _of_values(warps, "c0 c1 r0")
+    return Holder(f"{values.registers} n0 n3 n4 n5", "n1 n2 g0 g1 g2", values.warps)
+
+
+@gluon.jit
+def output_rows(accumulator: gl.tensor) -> gl.tensor:
+    """[dim in output order, row] to [row, dim], where a lane holds neighbouring dims."""
+    ROW: gl.constexpr = _row_bits(accumulator.shape[1])
+    OUTPUT: gl.constexpr = ROW + ", o1 o0 g2 g1 g0 r1 r0 c1 c0"
+    return rearrange(accumulator, _VALUE_DIMS + ", " + ROW, OUTPUT, held(OUTPUT, _of_output(gl.num_warps())))
+
+
+@gluon.jit
+def _spread_codes(half_words: gl.tensor) -> gl.tensor:
+    code = gl.inline_asm_elementwise(_SPREAD_CODES, "=r,=r,=r,=r,r", [half_words], (gl.float16,) * 4, True, 2)
+    return gl.join(gl.join(code[0], code[2]), gl.join(code[1], code[3]))
+
+
+@gluon.jit
+def _widen_scales(half_words: gl.tensor) -> gl.tensor:
+    low, high = gl.inline_asm_elementwise(_WIDEN_SCALES, "=r,=r,r", [half_words], (gl.float16,) * 2, True, 2)
+    return gl.join(low, high)
+
+
+@gluon.jit
+def _scale_and_add(codes: gl.tensor, scales: gl.tensor, anchors: gl.tensor) -> gl.tensor:
+    FMA: gl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(FMA, "=r,r,r,r", [codes, scales, anchors], gl.float16, True, 2)

@@ -1,0 +1,1 @@
+"""The portable kernels of the latent cache."""

@@ -1,0 +1,150 @@
+"""Addresses within latent pages and ring rows, as latent_format.py lays them out, and reading rows from them.
+
+A block is a page or a ring row of BLOCK_TOKENS tokens, and `token` counts from its start.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend import latent_format
+from fp4_backend.cache import LatentCache
+from fp4_backend.kernels.triton import layout
+from fp4_backend.kernels.triton.layout import GROUP_SIZE, PAGE
+from fp4_backend.kernels.triton.rotation import rotate
+from fp4_backend.kernels.triton.unpack import unpack_words, widen_scales
+
+LATENT_SIZE = tl.constexpr(latent_format.LATENT_SIZE)
+ROPE_SIZE = tl.constexpr(latent_format.ROPE_SIZE)
+ROW_SIZE = tl.constexpr(latent_format.ROW_SIZE)
+ROTATED_BLOCK = tl.constexpr(latent_format.ROTATED_BLOCK)
+STRIP = tl.constexpr(latent_format.STRIP_TOKENS)
+ROPE_ZERO = tl.constexpr(latent_format.ROPE_ZERO)
+SCALES = tl.constexpr(latent_format.SCALES)
+TERMS = tl.constexpr(latent_format.TERMS)
+ROPE = tl.constexpr(latent_format.ROPE)
+ANCHOR = tl.constexpr(latent_format.ANCHOR)
+
+
+class LatentArgs(NamedTuple):
+    """A LatentCache as one kernel argument."""
+
+    pages: torch.Tensor
+    page_stride: int
+    residuals: torch.Tensor
+    page_rows: torch.Tensor
+    entry_slots: torch.Tensor
+    smoothing: torch.Tensor | None
+
+
+class Tile(NamedTuple):
+    """Rotated FP16 rows, before their factors."""
+
+    latents: tl.tensor
+    rope: tl.tensor
+    factors: tl.tensor
+
+
+def latent_args(cache: LatentCache) -> LatentArgs:
+    ring = cache.ring
+    return LatentArgs(
+        cache.pages, cache.pages.stride(0), cache.residuals, ring.page_rows, ring.entry_slots, cache.smoothing
+    )
+
+
+@triton.jit
+def page_block(cache: LatentArgs, page: tl.tensor) -> tl.tensor:
+    return cache.pages + page.to(tl.int64) * cache.page_stride
+
+
+@triton.jit
+def ring_block(cache: LatentArgs, row: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    return cache.residuals + row * (DEPTH * ROPE)
+
+
+@triton.jit
+def code_lines(block: tl.tensor, token: tl.tensor, line: tl.tensor) -> tl.tensor:
+    """A token has 16 lines of 16 bytes. Each holds four dims of eight groups."""
+    return block + (token // STRIP * (STRIP * SCALES) + line * (STRIP * 16) + token % STRIP * 16)
+
+
+@triton.jit
+def scales(block: tl.tensor, token: tl.tensor, group: tl.tensor, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+    within = token // STRIP * 512 + group // 8 * 128 + token % 8 * 16 + group % 8 * 2 + token // 8 % 2
+    return block + (SCALES * BLOCK_TOKENS + within)
+
+
+@triton.jit
+def terms(block: tl.tensor, token: tl.tensor, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+    """A word a token: the RoPE key's FP16 step in its low half, the BF16 factor in its high half."""
+    return (block + TERMS * BLOCK_TOKENS).to(tl.pointer_type(tl.int32)) + token
+
+
+@triton.jit
+def rope_bytes(page: tl.tensor, token: tl.tensor) -> tl.tensor:
+    dim = tl.arange(0, ROPE_SIZE)[None, :]
+    within = token // STRIP * (STRIP * ROPE_SIZE) + dim // 16 * (STRIP * 16) + token % STRIP * 16 + dim % 16
+    return page + (ROPE * PAGE + within)
+
+
+@triton.jit
+def anchor_numbers(page: tl.tensor) -> tl.tensor:
+    """[row, place]"""
+    return (page + ANCHOR * PAGE).to(tl.pointer_type(tl.float16)) + tl.arange(0, LATENT_SIZE)[None, :]
+
+
+@triton.jit
+def anchors_by_dim(stored: tl.tensor) -> tl.tensor:
+    return stored.reshape(stored.shape[0], 4, 4, 4, 4, 2).permute(0, 1, 3, 5, 2, 4).reshape(stored.shape)
+
+
+@triton.jit
+def anchors_as_stored(anchors: tl.tensor) -> tl.tensor:
+    return anchors.reshape(anchors.shape[0], 4, 4, 2, 4, 4).permute(0, 1, 4, 2, 5, 3).reshape(anchors.shape)
+
+
+@triton.jit
+def rotate_blocks(rows: tl.tensor) -> tl.tensor:
+    blocks = rows.to(tl.float32).reshape(rows.numel // ROTATED_BLOCK, ROTATED_BLOCK)
+    dims = tl.broadcast_to(tl.arange(0, ROTATED_BLOCK)[None, :], blocks.shape)
+    return rotate(blocks, dims).reshape(rows.shape)
+
+
+@triton.jit
+def rotate_operand(rows: tl.tensor, signs: tl.tensor) -> tl.tensor:
+    """`rotate_blocks` of FP16 rows, on the tensor cores."""
+    blocks = rows.reshape(rows.numel // ROTATED_BLOCK, ROTATED_BLOCK)
+    return (tl.dot(blocks, signs) * ROTATED_BLOCK**-0.5).reshape(rows.shape)
+
+
+@triton.jit
+def load_tile(
+    cache: LatentArgs, page: tl.tensor, token: tl.tensor, wanted: tl.tensor, RING_DEPTH: tl.constexpr
+) -> Tile:
+    """Of [row, 1] tokens, whose pages may differ. Unwanted rows are finite. A RING_DEPTH of 0 leaves the ring out."""
+    block = page_block(cache, page)
+    own_terms = tl.load(terms(block, token, PAGE), wanted, 0)
+    latents = _load_plane(block, token, wanted, PAGE)
+    if RING_DEPTH > 0:
+        row = layout.ring_row_of(cache, page)
+        ring, entry = ring_block(cache, row, RING_DEPTH), token % RING_DEPTH
+        held = wanted & layout.ring_holds(cache, row, page * PAGE + token, RING_DEPTH)
+        held &= tl.load(terms(ring, entry, RING_DEPTH)) == own_terms
+        latents += tl.where(held, _load_plane(ring, entry, wanted, RING_DEPTH), 0.0)
+    latents += anchors_by_dim(tl.load(anchor_numbers(block), wanted, 0.0))
+    steps = own_terms.to(tl.int16).to(tl.float16, bitcast=True)
+    rope = (tl.load(rope_bytes(block, token), wanted, 0).to(tl.float16) - ROPE_ZERO) * steps
+    return Tile(latents, rope, layout.high_bfloat16(own_terms).reshape(token.shape[0]))
+
+
+@triton.jit
+def _load_plane(block: tl.tensor, token: tl.tensor, wanted: tl.tensor, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+    word = tl.arange(0, LATENT_SIZE // 8)[None, :]
+    words = tl.load(code_lines(block, token, word // 4).to(tl.pointer_type(tl.int32)) + word % 4, wanted, 0)
+    group = word // GROUP_SIZE * 8 + word % 4 * 2
+    low = widen_scales(tl.load(scales(block, token, group, BLOCK_TOKENS), wanted, 0))
+    high = widen_scales(tl.load(scales(block, token, group + 1, BLOCK_TOKENS), wanted, 0))
+    stored = unpack_words(words, low, high).reshape(token.shape[0], 4, 4, 8, 4)
+    return stored.permute(0, 1, 3, 2, 4).reshape(token.shape[0], LATENT_SIZE)

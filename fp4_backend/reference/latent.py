@@ -1,0 +1,110 @@
+"""Writing an MLA model's tokens into pages and the ring, reading them back, and attending to them."""
+
+import torch
+
+from fp4_backend import formats, latent_format
+from fp4_backend.cache import LatentCache
+from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.latent_format import LATENT_SIZE, LatentOffsets, anchor_places, row_offsets
+from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.reference import latent_quantize as arithmetic
+from fp4_backend.reference.quantize import Plane
+from fp4_backend.reference.ring import find_entries
+
+_TOKENS_AT_ONCE = 256  # bounds the memory of the scale search
+
+
+def append(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor) -> None:
+    written = (slots >= 0).nonzero().squeeze(1)
+    for tokens in written.split(_TOKENS_AT_ONCE) if len(written) else ():
+        _append_tokens(latent[tokens], rope_key[tokens], cache, slots[tokens])
+
+
+def read(cache: LatentCache, slots: torch.Tensor, recent: torch.Tensor | None = None) -> torch.Tensor:
+    """FP32 [token, latent then RoPE key], as the model gave them. Tokens marked `recent` use the ring."""
+    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, row_offsets(PAGE_TOKENS, cache.device)
+    planes, terms = _read_plane(cache.pages, page, offset, in_page)
+    if recent is not None:
+        held, row = find_entries(cache.ring, slots)
+        in_ring = row_offsets(cache.ring.depth, cache.device)
+        residuals, ring_terms = _read_plane(cache.residuals, row, slots % cache.ring.depth, in_ring)
+        planes += residuals.where((recent & held & (terms == ring_terms).all(-1))[:, None], 0)
+    steps, factors = terms.view(torch.float16)[:, :1].float(), terms.view(torch.bfloat16)[:, 1:].float()
+    latents = arithmetic.restore_latents(planes, factors, _read_anchors(cache, page))
+    rope = (cache.pages[page[:, None], in_page.rope[offset]].float() - latent_format.ROPE_ZERO) * steps * factors
+    return torch.cat([arithmetic.unrotate_latents(latents, cache.smoothing), arithmetic.rotate_blocks(rope)], -1)
+
+
+def gather(
+    cache: LatentCache, page_table: torch.Tensor, starts: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor
+) -> None:
+    bounds = offsets.tolist()
+    for request, first in enumerate(starts.tolist()):
+        start, stop = bounds[request : request + 2]
+        position = first + torch.arange(stop - start, device=cache.device)
+        out[start:stop] = read(cache, _slots_at(page_table[request], position))
+
+
+def decode(query: torch.Tensor, cache: LatentCache, batch: PagedBatch, scale: float, out: torch.Tensor) -> None:
+    """`query` is [token, head, latent then RoPE dims]."""
+    offsets = batch.query_offsets.tolist()
+    out[: batch.num_tokens] = 0
+    for request, kv_len in enumerate(batch.kv_lens[: batch.num_requests].tolist()):
+        tokens, position = slice(*offsets[request : request + 2]), torch.arange(kv_len, device=cache.device)
+        rows = read(cache, _slots_at(batch.page_table[request], position), position >= kv_len - cache.ring.depth)
+        out[tokens] = attend(query[tokens].float(), rows, scale)
+
+
+def attend(query: torch.Tensor, rows: torch.Tensor, scale: float) -> torch.Tensor:
+    """Causal attention of queries that align with the last rows. A row is the key, and its latent the value."""
+    own = torch.arange(len(rows) - len(query), len(rows), device=rows.device)
+    unseen = torch.arange(len(rows), device=rows.device) > own[:, None, None]
+    return (query @ rows.T * scale).masked_fill(unseen, -torch.inf).softmax(-1) @ rows[:, :LATENT_SIZE]
+
+
+def _slots_at(page_row: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+    return page_row[position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
+
+
+def _append_tokens(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor) -> None:
+    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, row_offsets(PAGE_TOKENS, cache.device)
+    rotated, opens = arithmetic.rotate_latents(latent, cache.smoothing), offset == 0
+    _anchors(cache)[page[opens, None], anchor_places(cache.device)] = arithmetic.make_latent_anchor(rotated[opens])
+    rows = arithmetic.quantize_latents(rotated, arithmetic.rotate_blocks(rope_key), _read_anchors(cache, page))
+    terms = torch.cat([rows.rope_steps.view(torch.uint8), rows.factors.view(torch.uint8)], -1)
+    _write_plane(cache.pages, page, offset, in_page, rows.base, terms)
+    cache.pages[page[:, None], in_page.rope[offset]] = (rows.rope + latent_format.ROPE_ZERO).byte()
+
+    held, row = find_entries(cache.ring, slots)
+    residual, depth = Plane(rows.residual.codes[held], rows.residual.scales[held]), cache.ring.depth
+    in_ring = row_offsets(depth, cache.device)
+    _write_plane(cache.residuals, row[held], slots[held] % depth, in_ring, residual, terms[held])
+
+
+def _anchors(cache: LatentCache) -> torch.Tensor:
+    return cache.pages[:, latent_format.ANCHOR * PAGE_TOKENS :].view(torch.float16)
+
+
+def _read_anchors(cache: LatentCache, page: torch.Tensor) -> torch.Tensor:
+    return _anchors(cache)[page[:, None], anchor_places(cache.device)]
+
+
+def _write_plane(
+    storage: torch.Tensor,
+    block: torch.Tensor,
+    token: torch.Tensor,
+    offsets: LatentOffsets,
+    plane: Plane,
+    terms: torch.Tensor,
+) -> None:
+    storage[block[:, None], offsets.codes[token]] = formats.pack_codes(plane.codes)
+    storage[block[:, None], offsets.scales[token]] = plane.scales
+    storage[block[:, None], offsets.terms[token]] = terms
+
+
+def _read_plane(
+    storage: torch.Tensor, block: torch.Tensor, token: torch.Tensor, offsets: LatentOffsets
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The plane's values, and the bytes of the row terms."""
+    codes, scales, terms = (storage[block[:, None], at[token]] for at in (offsets.codes, offsets.scales, offsets.terms))
+    return Plane(formats.unpack_codes(codes), scales).values(), terms
