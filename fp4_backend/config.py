@@ -25,6 +25,7 @@ DENSE_BELOW = 4096
 REPAIR_SHARE = 0.0625
 NATIVE_REPAIR, NATIVE_TERMS = 0.25, 4
 MAX_SHORT_QUERIES = 8  # a token and its drafts: what the decode kernel takes of one request
+MAX_FUSED_A_TOKENS = 16
 
 
 @cache
@@ -68,6 +69,7 @@ class Options:
     native_prefill: bool = False
     native_repair: float = NATIVE_REPAIR
     native_terms: int = NATIVE_TERMS
+    dequantize_fused_a: bool = False
 
     def __post_init__(self) -> None:
         for option in fields(self):

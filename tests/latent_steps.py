@@ -52,7 +52,9 @@ class LatentSequences:
         self.lens, shape = [0] * len(max_lens), (len(max_lens), width * 64)
         # Rows share a component, for the anchor, and they and their blocks differ in size, for the scales.
         blocks = torch.rand(*shape, 9).add(0.2).repeat_interleave(64, -1)
-        self.rows = ((torch.randn(*shape, 576) * blocks + torch.randn(576) / 2) * (torch.rand(*shape, 1) + 0.5)).to(dtype)
+        self.rows = ((torch.randn(*shape, 576) * blocks + torch.randn(576) / 2) * (torch.rand(*shape, 1) + 0.5)).to(
+            dtype
+        )
 
     def prepare(self, query_lens):
         """The next step, not yet planned or appended."""

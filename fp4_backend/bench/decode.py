@@ -65,7 +65,7 @@ def check_fits(shape: Shape, heads: Heads, attention: Attention, bf16_caches: in
         raise too_large(shape)
 
 
-def _measurement(race: Race, name: str, times: dict[Runner, float]) -> Measurement:
+def measure(race: Race, name: str, times: dict[Runner, float]) -> Measurement:
     time, setting = race.fastest(name, times)
     return Measurement(time, race.entries[name].bytes_read / time / 1e6, race.errors[name, setting], setting)
 
@@ -84,7 +84,7 @@ def _bench(shape: Shape, work: Workload, peers: Sequence[str], options: Options 
         race.add_peer(BF16_WITH_WRITE, partial(flash_attention.with_write, work, race.entries[BF16]))
 
     times = time_in_turns(race.recordings)
-    found = {name: _measurement(race, name, times) for name in race.entries}
+    found = {name: measure(race, name, times) for name in race.entries}
     bandwidth = found[OURS].terabytes_per_second
     return DecodeResult(
         batch=len(work.lengths),

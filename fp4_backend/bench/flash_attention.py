@@ -27,7 +27,7 @@ def _with_and_without_schedule(name: str, splits: int) -> dict[str, Setting]:
 
 _PLAIN = Setting(splits=0, scheduled=False)  # all that FlashAttention-2 gets
 PREFILL_SETTINGS = _with_and_without_schedule("automatic splits", 0) | _with_and_without_schedule("unsplit", 1)
-_DECODE_SETTINGS = PREFILL_SETTINGS | _with_and_without_schedule(f"{_GRAPH_SPLITS} splits", _GRAPH_SPLITS)
+DECODE_SETTINGS = PREFILL_SETTINGS | _with_and_without_schedule(f"{_GRAPH_SPLITS} splits", _GRAPH_SPLITS)
 
 
 def flash_attention_version() -> int:
@@ -42,7 +42,7 @@ def exact_output(work: Workload) -> torch.Tensor:
 
 def enter(work: Workload, dtype: torch.dtype) -> Entry:
     """With its own choice of splits, with none and with vLLM's, each with and without a schedule made beforehand."""
-    return _enter_paged(work, dtype, _DECODE_SETTINGS, copies_to_overflow_l2)
+    return _enter_paged(work, dtype, DECODE_SETTINGS, copies_to_overflow_l2)
 
 
 def enter_prefill(work: Workload, dtype: torch.dtype, settings: Mapping[str, Setting]) -> Entry:

@@ -1,4 +1,4 @@
-"""Contenders on one workload: recorded, checked against FlashAttention's BF16 output, and excused if they fail."""
+"""Contenders on one workload: recorded, checked against an exact output, and excused if they fail."""
 
 import math
 import sys
@@ -13,7 +13,6 @@ from fp4_backend.bench import flash_attention
 from fp4_backend.bench.contender import Call, Entry
 from fp4_backend.bench.labels import BF16
 from fp4_backend.bench.timing import Timed
-from fp4_backend.bench.workload import Workload
 from fp4_backend.integrations.vllm.messages import cause_of
 
 Runner = tuple[str, str]  # a contender, and one of its settings
@@ -25,15 +24,23 @@ _COMPARED_AT_ONCE = 1 << 26  # bounds the FP32 copies
 class Race:
     """The recordings that are timed together, and what is known of each contender."""
 
-    def __init__(self, work: Workload, recorder: Callable[[Call, Sequence[Any]], Timed]) -> None:
-        self.out, self.recorder = work.out, recorder
+    def __init__(
+        self, work: Any, recorder: Callable[[Call, Sequence[Any]], Timed], exact: torch.Tensor | None = None
+    ) -> None:
+        """Contenders leave their output in `work.out`. With no `exact` one, FlashAttention's is taken."""
+        self.work, self.recorder = work, recorder
         self.recordings: dict[Runner, Timed] = {}
         self.errors: dict[Runner, float | None] = {}
         self.entries: dict[str, Entry] = {}
         self.failures: dict[str, str] = {}
-        self.exact: torch.Tensor | None = None
-        with self._excusing(BF16):
-            self.exact = flash_attention.exact_output(work)
+        self.exact = exact
+        if exact is None:
+            with self._excusing(BF16):
+                self.exact = flash_attention.exact_output(work)
+
+    @property
+    def out(self) -> torch.Tensor:
+        return self.work.out
 
     def add(self, name: str, entry: Entry) -> None:
         """One of ours, whose failure ends the run."""

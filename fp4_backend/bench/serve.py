@@ -47,10 +47,12 @@ def bench_serve(settings: ServeSettings) -> Iterator[tuple[str, EngineResult]]:
     model, shapes = settings.model or DEFAULT_MODEL, list(dict.fromkeys(settings.shapes))
     memory = local.prepare(model, "MODEL")
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # greedy decoding would compile it and never call it
-    if any(BACKENDS[label]["attention_backend"] == "FLASHINFER" for label in backends):
-        print("FlashInfer compiles its kernels on first use, for minutes.", file=sys.stderr)
     with _loadable(model) as (location, loading):
         config = local.model_config(location, loading | dict(settings.engine_arguments))
+        if config.use_mla and not settings.backends:
+            backends = [label for label in backends if label in (CPU_BACKENDS if local.uses_gpu() else [OURS])]
+        if any(BACKENDS[label]["attention_backend"] == "FLASHINFER" for label in backends):
+            print("FlashInfer compiles its kernels on first use, for minutes.", file=sys.stderr)
         defaults = loading | engine_defaults(shapes, settings.steps, config.max_model_len)
         defaults["skip_tokenizer_init"] = not config.is_multimodal_model
         if settings.cache_bytes:
@@ -60,6 +62,8 @@ def bench_serve(settings: ServeSettings) -> Iterator[tuple[str, EngineResult]]:
             arguments = _arguments(settings, defaults, location, label)
             if label == BF16:  # a checkpoint can turn "auto" into FP8
                 arguments["kv_cache_dtype"] = str(config.dtype).removeprefix("torch.")
+            if config.use_mla and label in (BF16, "fp8") and local.uses_gpu():
+                arguments["attention_backend"] = None  # FLASH_ATTN has no MLA, so vLLM chooses
             job = partial(time_engine, label, arguments, shapes, settings.steps)
             try:
                 result = run_in_processes({label: job}, together=False, remedy="lower --cache-memory")[label]

@@ -91,22 +91,17 @@ class Workload:
         device: torch.device | str,
         query_lens: list[int] | None = None,
     ) -> Self:
-        """Gaussian data. As in vLLM, pages that the window has left are given up, and point at page 0."""
+        """Gaussian data."""
         torch.manual_seed(0)
         query_lens = query_lens or [attention.queries] * len(lengths)
         seen, ends = list(map(attention.tokens_seen, lengths, query_lens)), torch.tensor(lengths)
         first_pages = (ends - torch.tensor(seen)) // PAGE_TOKENS
-        columns = torch.arange(-(-max(lengths) // PAGE_TOKENS))
-        held = (columns >= first_pages[:, None]) & (columns * PAGE_TOKENS < ends[:, None])
-        count = int(held.sum())
-        table = torch.zeros(held.shape, dtype=torch.int32)
-        table[held] = 1 + torch.randperm(count, dtype=torch.int32)
-        table = table.to(device)
+        table = shuffled_page_table(lengths, seen).to(device)
 
         def gaussian(*size: int) -> torch.Tensor:
             return torch.randn(size, dtype=torch.bfloat16, device=device)
 
-        pages = gaussian(1 + count, PAGE_TOKENS, heads.kv, 2 * heads.size)
+        pages = gaussian(1 + int(table.max()), PAGE_TOKENS, heads.kv, 2 * heads.size)
         cached = ends - torch.tensor(query_lens)
         return cls(
             heads,
@@ -155,6 +150,15 @@ class Workload:
     def rows_at(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         keys, values = keys_and_values(self.pages.flatten(0, 1))
         return keys[slots].contiguous(), values[slots].contiguous()
+
+
+def shuffled_page_table(lengths: list[int], seen: list[int]) -> torch.Tensor:
+    """As in vLLM, pages before a request's last `seen` tokens are given up, and point at page 0."""
+    ends, columns = torch.tensor(lengths)[:, None], torch.arange(-(-max(lengths) // PAGE_TOKENS))
+    held = (columns >= (ends - torch.tensor(seen)[:, None]) // PAGE_TOKENS) & (columns * PAGE_TOKENS < ends)
+    table = torch.zeros(held.shape, dtype=torch.int32)
+    table[held] = 1 + torch.randperm(int(held.sum()), dtype=torch.int32)
+    return table
 
 
 def keys_and_values(pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,7 +5,16 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from fp4_backend.cli import bench_decode, bench_native, bench_prefill, bench_serve, bench_sparse, calibrate, evaluate
+from fp4_backend.cli import (
+    bench_decode,
+    bench_fused_a,
+    bench_native,
+    bench_prefill,
+    bench_serve,
+    bench_sparse,
+    calibrate,
+    evaluate,
+)
 from fp4_backend.cli.arguments import REPORT_VERSION, add_report_flag, positive, write_report
 
 __all__ = ["DEFAULT_MODEL", "REPORT_VERSION", "main"]
@@ -48,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     bench_prefill.add_command(benchmarks)
     bench_sparse.add_command(benchmarks)
     bench_native.add_command(benchmarks)
+    bench_fused_a.add_command(benchmarks)
     bench_serve.add_command(benchmarks)
     return parser
 

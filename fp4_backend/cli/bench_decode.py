@@ -1,6 +1,7 @@
 """`fp4-backend bench decode`."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 from fp4_backend.bench import labels
@@ -11,6 +12,7 @@ from fp4_backend.cli import bench_layer
 from fp4_backend.config import Options, valid_values
 
 _DEFAULT_SHAPES = "1x512 8x512 64x512 1x8k 1x128k 16x8k 64x4k 64x16k 256x1k 512x1k 64x128-128k 1x128k+63x1k"
+_DENSE_FLAGS = ("kv_heads", "head_size", "window", "sinks", "soft_cap", "repair", "residual_planes", "plot")
 
 
 def add_command(benchmarks: Any) -> None:
@@ -23,7 +25,9 @@ def add_command(benchmarks: Any) -> None:
         metavar="BATCHxCONTEXT",
         help=f"a range draws lengths log-uniformly, and + joins groups (default: {_DEFAULT_SHAPES})",
     )
-    bench_layer.add_peers_flag(parser, labels.PEERS)
+    bench_layer.add_peers_flag(parser, labels.PEERS + labels.MLA_PEERS)
+    meaning = "an MLA layer, whose --heads share 512 + 64 dims a token, beside FlashMLA and FlashAttention-3"
+    parser.add_argument("--mla", action="store_true", help=meaning)
     meaning = "repair this share of the tiles, as the accurate preset does with 1/16 (default: the plain cache)"
     parser.add_argument("--repair", type=kinds.parsed_by(parse_share), metavar="SHARE", help=meaning)
     meaning = "with --repair: what the pages keep (default: keys)"
@@ -31,10 +35,45 @@ def add_command(benchmarks: Any) -> None:
     kinds.add_report_flag(parser)
     kinds.add_plot_flag(parser)
     bench_layer.add_queries_flag(bench_layer.add_layer_flags(parser))
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=partial(_run, parser))
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    own_peers = labels.MLA_PEERS if arguments.mla else labels.PEERS
+    if arguments.peers != parser.get_default("peers") and (strays := set(arguments.peers) - set(own_peers)):
+        raise ValueError(f"{min(strays)} is no peer of this layer; choose --peers from {', '.join(own_peers)}")
+    peers = [name for name in own_peers if name in arguments.peers]
+    if not arguments.mla:
+        return _run_dense(arguments, peers)
+    for name in _DENSE_FLAGS:
+        if getattr(arguments, name) != parser.get_default(name):
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to --mla; leave it out")
+    return _run_latent(arguments, peers)
+
+
+def _run_latent(arguments: argparse.Namespace, peers: list[str]) -> int:
+    from fp4_backend.bench.flash_attention import flash_attention_version
+    from fp4_backend.bench.workload import Attention
+
+    heads, queries = arguments.heads, arguments.queries
+    for shape in arguments.shapes:
+        Attention(queries).check(shape)
+    flash_attention_version()  # refuses a machine without a GPU
+
+    from fp4_backend.bench import latent_decode
+    from fp4_backend.bench.machine import describe_machine
+
+    for shape in arguments.shapes:
+        latent_decode.check_fits(shape)
+    report = {**describe_machine(), "heads": heads, "queries": queries, "peers": peers}
+    title = f"{report['device']}; MLA with {heads} heads{f', {queries} queries a request' if queries > 1 else ''}"
+    print(title, latent_decode.LEGEND, latent_decode.HEADER, sep="\n", flush=True)
+    coming = (latent_decode.bench_shape(shape, heads, queries, peers) for shape in arguments.shapes)
+    bench_layer.report_each(coming, labels.MLA_HEADINGS, arguments.json, "bench decode mla", report)
+    return 0
+
+
+def _run_dense(arguments: argparse.Namespace, peers: list[str]) -> int:
     bench_layer.check_distinct({"--json": arguments.json, "--plot": arguments.plot})
     if arguments.residual_planes and not arguments.repair:
         raise ValueError("--residual-planes would go unused; add --repair")
@@ -51,7 +90,6 @@ def _run(arguments: argparse.Namespace) -> int:
 
     for shape in arguments.shapes:
         decode.check_fits(shape, heads, attention)
-    peers = [name for name in labels.PEERS if name in arguments.peers]
     bench_layer.warn_of_compiling((labels.BF16, labels.FP8), peers)
     title, report = bench_layer.describe_run(heads, attention, peers)
     report |= {"repair_share": options.repair_share, "residual_planes": options.stored_planes}

@@ -13,11 +13,13 @@ from fp4_backend.config import MAX_SHORT_QUERIES
 
 if TYPE_CHECKING:
     from fp4_backend.bench.decode_report import DecodeResult
+    from fp4_backend.bench.fused_a import GemmResult
+    from fp4_backend.bench.latent_decode import LatentResult
     from fp4_backend.bench.prefill_report import PrefillResult
     from fp4_backend.bench.sparse_report import SparseResult
     from fp4_backend.bench.workload import Attention, Heads
 
-Result = TypeVar("Result", "DecodeResult", "PrefillResult", "SparseResult")
+Result = TypeVar("Result", "DecodeResult", "GemmResult", "LatentResult", "PrefillResult", "SparseResult")
 
 
 def add_peers_flag(parser: argparse.ArgumentParser, peers: Sequence[str]) -> None:

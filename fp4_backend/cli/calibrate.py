@@ -50,6 +50,8 @@ def _run(arguments: argparse.Namespace) -> int:
     prose = inputs.read_prose(arguments.text)
     memory = local.prepare(arguments.model, "MODEL")
     model = local.describe_model(arguments.model, arguments.engine_args)
+    if model.is_mla:
+        raise ValueError("MLA models are smoothed from their weights, and take no calibration file; serve it as it is")
     if (arguments.length or 0) > model.max_length:
         raise ValueError(f"--length {arguments.length} is beyond the model's {model.max_length} tokens; lower it")
     length = min(arguments.length or _LENGTH, model.max_length - 1)  # the engine generates one more

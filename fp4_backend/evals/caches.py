@@ -46,10 +46,10 @@ def peer_caches(peers: Sequence[str]) -> dict[str, Cache]:
     return caches
 
 
-def baseline_caches(model_dtype: str) -> dict[str, Cache]:
+def baseline_caches(model_dtype: str, is_mla: bool = False) -> dict[str, Cache]:
     """The reference names its type, since a checkpoint can turn "auto" into FP8."""
     backend = fp8_backend = None if uses_gpu() else names.CPU_BACKEND
-    if uses_gpu() and model_dtype == "float16":
+    if uses_gpu() and model_dtype == "float16" and not is_mla:
         fp8_backend = "TRITON_ATTN"  # from an FP8 cache, FlashAttention-3 writes only BF16
     return {
         "bf16" if model_dtype == "bfloat16" else "fp16": Cache(backend, model_dtype),

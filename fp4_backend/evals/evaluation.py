@@ -65,6 +65,8 @@ def evaluate(settings: Settings) -> Evaluation:
     model = local.describe_model(settings.model, users)
     for cache in peers.values():
         local.check_backend(cache.backend, cache.dtype)
+    if model.is_mla and not local.uses_gpu():
+        raise ValueError("the CPU mode has no 16-bit or FP8 cache for MLA models to compare with; use a GPU")
     sizes = (GPU_SIZES if local.uses_gpu() else CPU_SIZES).fitted(settings.sizes, model.max_length)
     wanted = [name for name in TASKS if name in (settings.tasks or TASKS) and name not in skipped]
     tasks = {name: _make_task(name, settings, sizes, model, prose, problems) for name in wanted}
@@ -76,7 +78,7 @@ def evaluate(settings: Settings) -> Evaluation:
         "max_num_seqs": min(len(requests), 128),
         "hf_overrides": {"head_dtype": "float32"},  # 16-bit logits would add noise that is not the cache's
     }
-    caches = baseline_caches(model.dtype) | peers | ours
+    caches = baseline_caches(model.dtype, model.is_mla) | peers | ours
     arguments = {label: _engine_arguments(settings, cache, defaults) for label, cache in caches.items()}
     runs = run_engines(arguments, requests, parallel=settings.parallel)
 

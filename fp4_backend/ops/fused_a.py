@@ -2,11 +2,11 @@
 
 import torch
 
+from fp4_backend.config import MAX_FUSED_A_TOKENS
 from fp4_backend.device import HOPPER, describe
 from fp4_backend.ops.checks import DTYPES
 from fp4_backend.tuning import FUSED_A_DEPTH, fused_a_settings
 
-MAX_TOKENS = 16
 _NARROW_TOKENS, _OUTPUTS_MULTIPLE = 8, 16
 
 
@@ -39,7 +39,7 @@ def why_matmul(b: torch.Tensor) -> str | None:
 
 def warm_up_fused_a(b: torch.Tensor) -> None:
     """Compile and load both kernels for this shape."""
-    for tokens in _NARROW_TOKENS, MAX_TOKENS:
+    for tokens in _NARROW_TOKENS, MAX_FUSED_A_TOKENS:
         fused_a_gemm(b.new_zeros(tokens, len(b)), b)
 
 
@@ -69,7 +69,7 @@ _product_into.register_fake(lambda a, b, out: None)
 def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
     """The choice is made within the operation, since torch.compile would freeze one side of it."""
     tokens = a.shape[0]
-    if not 0 < tokens <= MAX_TOKENS or out.stride(1) != 1 or why_matmul(b):
+    if not 0 < tokens <= MAX_FUSED_A_TOKENS or out.stride(1) != 1 or why_matmul(b):
         torch.mm(a, b, out=out)
         return
     from fp4_backend.kernels.cute.fused_a import compile_gemm

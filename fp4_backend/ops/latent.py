@@ -91,7 +91,11 @@ def latent_decode(
     device, tokens = device_for(cache.device, kernels), batch.num_tokens
     heads = latent_query.shape[1] if latent_query.dim() == 3 else 1
     out = torch.empty_like(latent_query, memory_format=torch.contiguous_format) if out is None else out
-    sized = ("latent_query", latent_query, LATENT_SIZE), ("rope_query", rope_query, ROPE_SIZE), ("out", out, LATENT_SIZE)
+    sized = (
+        ("latent_query", latent_query, LATENT_SIZE),
+        ("rope_query", rope_query, ROPE_SIZE),
+        ("out", out, LATENT_SIZE),
+    )
     for name, rows, size in sized:
         check_rows(name, rows, tokens, heads, size, cache.device)
     _check_decodes(batch, heads, cache.ring)

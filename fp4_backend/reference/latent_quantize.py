@@ -41,7 +41,8 @@ def quantize_latents(rotated: torch.Tensor, rotated_rope: torch.Tensor, anchors:
     norms = pairwise_sum(anchors * anchors)
     weights = pairwise_sum(rotated * anchors) / norms.where(norms != 0, 1)
     least = torch.maximum(
-        largest_size(rotated) * (1 / latent_format.LATENT_REACH), largest_size(rotated_rope) * (1 / latent_format.ROPE_REACH)
+        largest_size(rotated) * (1 / latent_format.LATENT_REACH),
+        largest_size(rotated_rope) * (1 / latent_format.ROPE_REACH),
     ).clamp_min(MIN_ROW_FACTOR)
     factors = torch.where(weights > least, weights, least).bfloat16()
     inverses = factors.float().reciprocal()

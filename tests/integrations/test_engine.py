@@ -16,7 +16,7 @@ from tests.models import HAS_GPU, engine_environment
 pytestmark = pytest.mark.engine
 
 
-def run_session(folder, session, *arguments, start_method=None):
+def run_session(folder, session, *arguments, start_method=None, module="engine_runs"):
     report = folder / "report.json"
     environment = {}
     if start_method:
@@ -24,7 +24,7 @@ def run_session(folder, session, *arguments, start_method=None):
     elif not HAS_GPU:  # a second process would import vLLM again
         environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     process = subprocess.run(
-        [sys.executable, "-m", "tests.integrations.engine_runs", session, str(report), *arguments],
+        [sys.executable, "-m", f"tests.integrations.{module}", session, str(report), *arguments],
         env=engine_environment(**environment),
         cwd=Path(__file__).parents[2],
         stdout=subprocess.PIPE,

@@ -40,7 +40,7 @@ def test_every_borrowed_name_is_where_we_expect_it(name):
 
 
 def test_everything_that_the_backend_overrides_still_exists():
-    additions = {"has_summaries", "with_summaries", "residual_planes", "with_residuals"}
+    additions = {"has_summaries", "with_summaries", "residual_planes", "with_residuals", "token_bytes"}
     ours = {name for name in vars(Fp4StreamBackend) if not name.startswith("_")} - additions
     assert ours <= set(dir(names.AttentionBackend))
     assert hasattr(names.AttentionMetadataBuilder, "_cudagraph_support")
@@ -93,7 +93,6 @@ def test_another_vllm_is_refused_by_name_only_when_the_backend_is_used(monkeypat
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"use_mla": True, "head_size": 576}, "MLA"),
         ({"head_size": 80}, "head size 80, only (64, 128, 256)"),
         ({"dtype": torch.float32}, "--dtype bfloat16"),
         ({"block_size": 16}, "a multiple of 64"),

@@ -33,7 +33,9 @@ def several_workers_on_poisoned_workspaces():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Workspace, "allocate", lambda *shape: Workspace(*(x.fill_(torch.nan) for x in allocate(*shape))))
         if not ON_GPU:
-            patch.setattr("fp4_backend.ops.latent.latent_settings", lambda *of: replace(latent_settings(*of), programs=6))
+            patch.setattr(
+                "fp4_backend.ops.latent.latent_settings", lambda *of: replace(latent_settings(*of), programs=6)
+            )
         yield
 
 

@@ -12,7 +12,9 @@ SHAPES = [(2112, 7168), (6144, 7168), (2624, 6144), (2112, 5120), (16, 256), (90
 
 
 def operands(tokens, outputs, depth, dtype=torch.bfloat16):
-    return torch.randn(tokens, depth, dtype=dtype, device=DEVICE), torch.randn(outputs, depth, device=DEVICE).to(dtype).T
+    return torch.randn(tokens, depth, dtype=dtype, device=DEVICE), torch.randn(outputs, depth, device=DEVICE).to(
+        dtype
+    ).T
 
 
 def error(out, a, b):

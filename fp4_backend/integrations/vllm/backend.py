@@ -58,10 +58,15 @@ class Fp4StreamBackend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        return replace(
+            spec, dtype=torch.uint8, state_content_bytes=cls.token_bytes(spec), kv_quant_mode=KVQuantMode.NONE
+        )
+
+    @classmethod
+    def token_bytes(cls, spec: AttentionSpec) -> int:
         if spec.head_size_v != spec.head_size:
             raise ValueError(support.refusal(f"V head size {spec.head_size_v} beside K head size {spec.head_size}"))
-        content = formats.token_bytes(spec.head_size, summaries=cls.has_summaries, residual_planes=cls.residual_planes)
-        return replace(spec, dtype=torch.uint8, state_content_bytes=content, kv_quant_mode=KVQuantMode.NONE)
+        return formats.token_bytes(spec.head_size, summaries=cls.has_summaries, residual_planes=cls.residual_planes)
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,16 +62,7 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         self.sparse_buffers = {kind: SparseBuffers.allocate(rows, device=device) for kind in self.sparse_impls}
         # Layers that only read another's cache use that layer's ring, which its builder plans.
         writers = [layers[name].impl for name in layer_names if not layers[name].kv_sharing_target_layer_name]
-        self.ring: RingIndex | None = None
-        if not writers:
-            return
-        # vLLM may make several builders for the same layers, and they must plan the same ring.
-        group = frozenset(layer_names)
-        if writers[0].ring_group != group:
-            ring = RingIndex.allocate(rows, ring_tokens=self.options.ring_tokens, device=device)
-            for impl in writers:
-                impl.ring, impl.ring_group = ring, group
-        self.ring = writers[0].ring
+        self.ring = share_ring(writers, layer_names, vllm_config, device) if writers else None
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -119,14 +110,28 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         return plan_prefill(batch, **kind._asdict(), kernels=self.options.kernels)
 
 
-def step_batch(step: CommonAttentionMetadata, *, needs_host_lengths: bool = False) -> PagedBatch:
+def share_ring(writers: list[Any], layer_names: list[str], config: VllmConfig, device: torch.device) -> RingIndex:
+    """vLLM may make several builders for the same layers, and they must plan the same ring."""
+    group = frozenset(layer_names)
+    if writers[0].ring_group != group:
+        rows, depth = config.scheduler_config.max_num_seqs, support.engine_options(config).ring_tokens
+        ring = RingIndex.allocate(rows, ring_tokens=depth, device=device)
+        for impl in writers:
+            impl.ring, impl.ring_group = ring, group
+    return writers[0].ring
+
+
+def step_batch(
+    step: CommonAttentionMetadata, *, needs_host_lengths: bool = False, requests: int | None = None
+) -> PagedBatch:
+    """Of all requests, or of so many leading ones."""
     if step.causal is not True:
         raise ValueError(support.refusal("non-causal attention"))
     bounds = step.seq_lens_cpu_upper_bound
     if bounds is None and needs_host_lengths:
         bounds = torch.full((step.num_reqs,), step.max_seq_len, device="cpu")
     return PagedBatch.from_offsets(
-        step.query_start_loc_cpu[: step.num_reqs + 1],
+        step.query_start_loc_cpu[: (requests or step.num_reqs) + 1],
         step.query_start_loc,
         step.seq_lens,
         step.block_table_tensor,

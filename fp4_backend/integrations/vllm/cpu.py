@@ -38,12 +38,14 @@ class Fp4CpuPlatform(CpuPlatform):
     ) -> str:
         ours = plugin.backend_member()
         if _is_plain(selected_backend):
+            if attn_selector_config.use_mla:
+                raise ValueError(f"FP4_BACKEND_CPU=1 runs MLA models only with {ours.name}; use a GPU for other caches")
             return _PLAIN_BACKEND_CLASS
         if selected_backend not in (None, ours):
             raise ValueError(f"FP4_BACKEND_CPU=1 runs only {ours.name} and {CPU_BACKEND}, not {selected_backend.name}")
         if reasons := ours.get_class().validate_configuration(device_capability=None, **attn_selector_config._asdict()):
             raise ValueError(". ".join(reasons))
-        return ours.get_path()
+        return ".".join(ours.get_class().full_cls_name())
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
@@ -59,9 +61,18 @@ class Fp4CpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        executor = vllm_config.parallel_config.distributed_executor_backend
+        # The parent would start another process, and restrict MLA models to what its own kernels take.
+        kept = [
+            (vllm_config.parallel_config, "distributed_executor_backend"),
+            (vllm_config.cache_config, "block_size"),
+            (vllm_config.cache_config, "enable_prefix_caching"),
+            (vllm_config.scheduler_config, "enable_chunked_prefill"),
+            (vllm_config.scheduler_config, "max_num_batched_tokens"),
+        ]
+        values = [getattr(*setting) for setting in kept]
         super().check_and_update_config(vllm_config)
-        vllm_config.parallel_config.distributed_executor_backend = executor  # saves a process
+        for setting, value in zip(kept, values, strict=True):
+            setattr(*setting, value)
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

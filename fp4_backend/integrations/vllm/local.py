@@ -22,6 +22,7 @@ class ModelFacts:
     max_length: int
     dtype: str  # "bfloat16" or "float16"
     tokenizer: Any
+    is_mla: bool = False
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -71,7 +72,7 @@ def describe_model(model: str, engine_arguments: dict[str, Any]) -> ModelFacts:
         if tokenizer is None or not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("it has no tokenizer")
         logging.getLogger(_TOKENIZER_LOGGER).setLevel(logging.ERROR)  # it warns of long texts, which we cut later
-        return ModelFacts(config.max_model_len, str(config.dtype).removeprefix("torch."), tokenizer)
+        return ModelFacts(config.max_model_len, str(config.dtype).removeprefix("torch."), tokenizer, config.use_mla)
 
 
 def check_backend(backend: str | None, cache_dtype: str) -> None:

@@ -12,6 +12,7 @@ from packaging.version import Version
 
 SUPPORTED_RELEASE = (0, 35)
 
+_MLA = "vllm.model_executor.layers.attention.mla_attention"
 MODULES = {
     "AttentionBackend": "vllm.v1.attention.backend",
     "AttentionCGSupport": "vllm.v1.attention.backend",
@@ -25,10 +26,22 @@ MODULES = {
     "CompilationMode": "vllm.config",
     "VllmConfig": "vllm.config",
     "get_current_vllm_config": "vllm.config",
+    "set_current_vllm_config": "vllm.config",
     "VLLMClientError": "vllm.exceptions",
     "get_tensor_model_parallel_rank": "vllm.distributed",
     "get_tensor_model_parallel_world_size": "vllm.distributed",
     "QKVParallelLinear": "vllm.model_executor.layers.linear",
+    "UnquantizedLinearMethod": "vllm.model_executor.layers.linear",
+    "DequantLinearMethod": "vllm.model_executor.layers.quantization.dequant_linear",
+    "get_and_maybe_dequant_weights": "vllm.model_executor.layers.quantization.utils.quant_utils",
+    "AttentionLayerBase": "vllm.model_executor.layers.attention_layer_base",
+    "MLACommonDecodeMetadata": _MLA,
+    "MLACommonImpl": _MLA,
+    "MLACommonMetadata": _MLA,
+    "MLACommonMetadataBuilder": _MLA,
+    "QueryLenSupport": _MLA,
+    "accumulate_mla_context_chunk": _MLA,
+    "init_mla_context_partial": _MLA,
     "RequestOutputKind": "vllm.sampling_params",
     "cached_tokenizer_from_config": "vllm.tokenizers.registry",
     "init_logger": "vllm.logger",
@@ -44,6 +57,18 @@ GPU_MODULES = {
     "get_scheduler_metadata": "vllm.vllm_flash_attn",
     "reshape_and_cache_flash": "vllm._custom_ops",
 }
+MLA_PEER_MODULES = {
+    "flash_mla_with_kvcache": "vllm.v1.attention.ops.flashmla",
+    "flash_mla_with_kvcache_fp8": "vllm.v1.attention.ops.flashmla",
+    "get_mla_metadata": "vllm.v1.attention.ops.flashmla",
+    "get_mla_metadata_dense_fp8": "vllm.v1.attention.ops.flashmla",
+    "dsv3_fused_a_gemm": "vllm._custom_ops",
+    "init_fp8_linear_kernel": "vllm.model_executor.kernels.linear",
+    "kFp8Dynamic128Sym": "vllm.model_executor.layers.quantization.utils.quant_utils",
+    "kFp8Static128BlockSym": "vllm.model_executor.layers.quantization.utils.quant_utils",
+}
+# While this attribute of DeepSeek's fused down-projection is true, it bypasses its linear method.
+FUSED_A_SWITCH = "_use_min_latency_gemm"
 # Resolved in any vLLM version, so that selecting the backend can report the mismatch.
 REGISTRY_MODULE = "vllm.v1.attention.backends.registry"
 LLM_MODULE = "vllm.entrypoints.llm"
@@ -73,7 +98,7 @@ def version_problem() -> str | None:
 
 
 def __getattr__(name: str) -> Any:
-    if not (module := MODULES.get(name) or GPU_MODULES.get(name)):
+    if not (module := MODULES.get(name) or GPU_MODULES.get(name) or MLA_PEER_MODULES.get(name)):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if problem := version_problem():
         raise RuntimeError(problem)

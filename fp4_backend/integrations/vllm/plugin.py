@@ -8,7 +8,7 @@ from typing import Any
 from fp4_backend.config import BACKEND_NAME, cpu_mode_requested
 from fp4_backend.integrations.vllm import names
 
-BACKEND_CLASS = f"{__package__}.backend.Fp4StreamBackend"
+BACKEND_CLASS = f"{__package__}.selector.Fp4StreamSelector"
 CPU_PLATFORM_CLASS = f"{__package__}.cpu.Fp4CpuPlatform"
 
 

@@ -184,7 +184,8 @@ def _stack(request: Replay, steps: list[Any]) -> Predictions:
 def _describe_layers(worker: Any) -> tuple[list[str], list[str]]:
     layers = worker.vllm_config.compilation_config.static_forward_context.values()
     backends = [layer.attn_backend.get_name() for layer in layers if hasattr(layer, "attn_backend")]
-    return backends, [impl.smoothing.source for impl in our_layers(worker).values()]
+    impls = [getattr(layer, "impl", None) for layer in layers]
+    return backends, [impl.smoothing.source for impl in impls if impl and hasattr(impl, "smoothing")]
 
 
 def _start_tally(worker: Any) -> None:

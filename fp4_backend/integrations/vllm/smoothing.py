@@ -5,13 +5,20 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import try_to_load_from_cache
+from torch import nn
 
 from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.integrations.vllm.parents import parent_of
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
-from fp4_backend.integrations.vllm.weights import LayerShape, UnreadableWeightsError, find_rope, scales_from_weights
+from fp4_backend.integrations.vllm.weights import (
+    LayerShape,
+    UnreadableWeightsError,
+    find_rope,
+    latent_scales_from_weights,
+    scales_from_weights,
+)
 from fp4_backend.smoothing.calibration import REMEDY, Calibration, checkpoint_digest
 
 logger = names.init_logger("vllm.fp4_backend")
@@ -22,6 +29,11 @@ _CHECKPOINT_FILES = ("model.safetensors.index.json", "model.safetensors", "conso
 class LayerSmoothing:
     """The scales are set once, by the first real weights, since cached keys depend on them."""
 
+    unreadable = (
+        "%s cannot read the Q and K weights (%s), so keys are not smoothed and outliers cost accuracy. "
+        f'Run `fp4-backend calibrate MODEL`, and set the {OPTIONS_KEY} option "smoothing" to the file that it writes.'
+    )
+
     def __init__(self, config: VllmConfig, options: Options) -> None:
         self.config, self.options = config, options
         self.scales: torch.Tensor | None = None
@@ -30,6 +42,11 @@ class LayerSmoothing:
         self.calibration = _load_calibration(config, options.calibration_file) if options.calibration_file else None
 
     def settle(self, layer_name: str, shape: LayerShape) -> None:
+        block = parent_of(self.config.compilation_config.static_forward_context[layer_name])
+        self.settle_from(block, shape, layer_name)
+
+    def settle_from(self, block: nn.Module | None, shape: LayerShape, layer_name: str = "") -> None:
+        """`block` holds the layer's projections. Only a calibration file needs the name."""
         if self.options.smoothing == "off" or self.source not in ("off", "pending"):
             return
         first_load = self.scales is None
@@ -42,7 +59,7 @@ class LayerSmoothing:
         elif first_load and self.config.load_config.load_format == "dummy":
             self.source = "pending"  # a trainer may send the real weights later
         else:
-            self._set_from_weights(self.scales, layer_name, shape)
+            self._set_from_weights(self.scales, block, shape)
 
     def _from_calibration(self, layer_name: str, shape: LayerShape) -> torch.Tensor | None:
         if self.calibration is None:
@@ -60,27 +77,30 @@ class LayerSmoothing:
             raise ValueError(f"{refusal} has no scales that fit {layer_name}; {REMEDY}, with these engine arguments")
         return shape.local(measured, shape.kv_heads)
 
-    def _set_from_weights(self, scales: torch.Tensor, layer_name: str, shape: LayerShape) -> None:
-        block = parent_of(self.config.compilation_config.static_forward_context[layer_name])
+    def _set_from_weights(self, scales: torch.Tensor, block: nn.Module | None, shape: LayerShape) -> None:
         try:
             if block is None:
                 raise UnreadableWeightsError("no module holds the attention layer")
             if self.config.offload_config.prefetch.offload_group_size:
                 raise UnreadableWeightsError("they are offloaded")
-            rope = find_rope(block, self.config.model_config.hf_text_config, shape.head_size)
-            scales.copy_(scales_from_weights(block, shape, rope))
+            scales.copy_(self._read_weights(block, shape))
         except (ValueError, TypeError, RuntimeError, AttributeError, AssertionError) as error:  # any model's code ran
             self.source = "unreadable"
-            logger.warning_once(
-                "%s cannot read the Q and K weights (%s), so keys are not smoothed and outliers cost accuracy. "
-                'Run `fp4-backend calibrate MODEL`, and set the %s option "smoothing" to the file that it writes.',
-                BACKEND_NAME,
-                str(error),
-                OPTIONS_KEY,
-            )
+            logger.warning_once(self.unreadable, BACKEND_NAME, str(error))
         else:
             self.source = "weights"
             logger.info_once("%s smooths keys with scales from the model's weights.", BACKEND_NAME)
+
+    def _read_weights(self, block: nn.Module, shape: LayerShape) -> torch.Tensor:
+        rope = find_rope(block, self.config.model_config.hf_text_config, shape.head_size)
+        return scales_from_weights(block, shape, rope)
+
+
+class LatentSmoothing(LayerSmoothing):
+    unreadable = "%s cannot read the latent's projections (%s), so it is not smoothed and outliers cost accuracy."
+
+    def _read_weights(self, block: nn.Module, shape: LayerShape) -> torch.Tensor:
+        return latent_scales_from_weights(block, shape)
 
 
 @once_per_engine

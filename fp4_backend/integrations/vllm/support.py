@@ -7,8 +7,9 @@ from typing import Any
 from fp4_backend.cache import MAX_RING_ROWS
 from fp4_backend.config import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
 from fp4_backend.formats import HEAD_SIZES, PAGE_TOKENS
-from fp4_backend.integrations.vllm.names import VllmConfig, resolve_kv_cache_dtype_string
+from fp4_backend.integrations.vllm.names import AttentionLayerBase, VllmConfig, resolve_kv_cache_dtype_string
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
+from fp4_backend.latent_format import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
 from fp4_backend.metadata.sparsity import VOTING_ROWS
 
 USE_ANOTHER_BACKEND = "serve this model with another --attention-backend"
@@ -33,7 +34,7 @@ def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
     """Fuller reasons than vLLM's, for the arguments of `validate_configuration` that users meet most."""
     reasons = []
     if layer["use_mla"]:
-        reasons.append(refusal("MLA (multi-head latent attention) models"))
+        reasons += _latent_refusals(layer)
     elif layer["head_size"] not in HEAD_SIZES:
         reasons.append(refusal(f"head size {layer['head_size']}, only {HEAD_SIZES}"))
     if layer["dtype"].itemsize != 2:
@@ -46,6 +47,30 @@ def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
     if layer.get("use_batch_invariant"):
         reasons.append(refusal("batch-invariant mode", "unset VLLM_BATCH_INVARIANT"))
     return reasons
+
+
+def _latent_refusals(layer: Mapping[str, Any]) -> list[str]:
+    unsupported = {
+        "sparse MLA, as in DeepSeek-V3.2": layer["use_sparse"],
+        "MLA with sliding windows or sinks": layer["has_sliding_window"] or layer["has_sink"],
+        f"MLA with {layer['head_size']} dims a token, only {LATENT_SIZE} + {ROPE_SIZE}": layer["head_size"] != ROW_SIZE,
+    }
+    return [refusal(what) for what, applies in unsupported.items() if applies]
+
+
+def check_latent_layer(config: VllmConfig, layer: Mapping[str, Any], block: object) -> None:
+    """For the arguments of an MLA layer's implementation, and the module that holds its projections."""
+    options = _given_options(config)
+    if isinstance(block, AttentionLayerBase):
+        raise ValueError(refusal(f"{type(block).__name__}, whose own code writes the MLA cache"))
+    if (sizes := (layer["kv_lora_rank"], layer["qk_rope_head_dim"])) != (LATENT_SIZE, ROPE_SIZE):
+        raise ValueError(refusal("MLA with {} + {} dims a token, only {} + {}".format(*sizes, LATENT_SIZE, ROPE_SIZE)))
+    if layer["kv_sharing_target_layer_name"] is not None:
+        raise ValueError(refusal("MLA layers that share a cache"))
+    if options.sparse_share != "off" or options.repair_share != "off" or options.native_prefill:
+        raise ValueError(refusal("sparse attention, repair or all-FP4 prefill for MLA", "use the default preset"))
+    if options.calibration_file:
+        raise ValueError(refusal("calibration files for MLA", 'set smoothing to "weights"'))
 
 
 def check_engine(config: VllmConfig) -> None:

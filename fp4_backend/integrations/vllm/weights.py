@@ -13,7 +13,8 @@ from torch import nn
 
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.parents import parent_of
-from fp4_backend.smoothing.scales import Channels, Rope, first_local_head, scales_from_channels
+from fp4_backend.latent_format import ROPE_SIZE, ROW_SIZE
+from fp4_backend.smoothing.scales import Channels, Rope, balance, first_local_head, scales_from_channels
 
 _PROBE_ROWS = 512
 _INPUT_NORMS = ("input_layernorm", "ln_1", "ln_attn", "attention_norm", "attn_norm", "self_attn_layer_norm")
@@ -49,8 +50,7 @@ class LayerShape:
 @torch.no_grad()
 def scales_from_weights(block: nn.Module, shape: LayerShape, rope: Rope) -> torch.Tensor:
     """`block` holds the attention layer, its projections and its QK-norm."""
-    if any(parameter.device.type != shape.device.type for parameter in block.parameters()):
-        raise UnreadableWeightsError("they are offloaded")
+    _check_present(block, shape)
     projected = _read_projections(block, shape)
     norms = _find_norm(block, _QUERY_NORMS), _find_norm(block, _KEY_NORMS)
     if projected is None and None in norms:
@@ -63,6 +63,21 @@ def scales_from_weights(block: nn.Module, shape: LayerShape, rope: Rope) -> torc
             channels = channels.normalized(*(shape.local(part, heads) for part in _read_norm(norm, shape)))
         sides.append(channels)
     return scales_from_channels(sides[0], sides[1], rope)
+
+
+@torch.no_grad()
+def latent_scales_from_weights(block: Any, shape: LayerShape) -> torch.Tensor:
+    """For an MLA layer. A channel's size comes from the down-projection and its norm, and its weight from the next."""
+    _check_present(block, shape)
+    down = getattr(block, "fused_qkv_a_proj", None) or block.kv_a_proj_with_mqa
+    mean, variance = _read_linear(down, _find_norm(parent_of(block), _INPUT_NORMS), shape)[
+        :, None, -ROW_SIZE:-ROPE_SIZE
+    ]
+    if not variance.any():
+        raise UnreadableWeightsError("the down-projection answers a probe with zeros")
+    latents = Channels(mean, variance).normalized(*_read_norm(block.kv_a_layernorm, shape))
+    up = names.get_and_maybe_dequant_weights(block.kv_b_proj, shape.dtype)
+    return balance(up.float().square().sum(0, keepdim=True).cpu(), latents.variance)
 
 
 def find_rope(block: nn.Module | None, text_config: Any, head_size: int) -> Rope:
@@ -79,6 +94,11 @@ def find_rope(block: nn.Module | None, text_config: Any, head_size: int) -> Rope
     turn = getattr(sys.modules[type(block).__module__], "rotate_half", None)
     interleaved = turn is not None and abs(turn(torch.arange(4, device="cpu"))[0].item()) == 1
     return Rope.describe(head_size, rotary_size, settings.get("rope_theta", 1e4), interleaved=interleaved)
+
+
+def _check_present(block: nn.Module, shape: LayerShape) -> None:
+    if any(parameter.device.type != shape.device.type for parameter in block.parameters()):
+        raise UnreadableWeightsError("they are offloaded")
 
 
 def _read_projections(block: nn.Module, shape: LayerShape) -> tuple[Channels, Channels] | None:

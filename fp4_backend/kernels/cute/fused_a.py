@@ -116,7 +116,9 @@ class FusedAGemm:
         """Rows past the last token are left as they are: what comes of them is never stored."""
         depth, stages = self.settings.depth, self.settings.stages
         copy = cute.make_tiled_copy_tv(
-            cute.make_copy_atom(cpasync.CopyG2SOp(cute.nvgpu.LoadCacheMode.GLOBAL), ring.element_type, num_bits_per_copy=128),
+            cute.make_copy_atom(
+                cpasync.CopyG2SOp(cute.nvgpu.LoadCacheMode.GLOBAL), ring.element_type, num_bits_per_copy=128
+            ),
             cute.make_layout((_LOADER_WARPS, 32), stride=(32, 1)),
             cute.make_layout((1, _COPIED)),
         )

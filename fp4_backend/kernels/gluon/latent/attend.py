@@ -22,7 +22,9 @@ _VOTE = gl.constexpr("setp.gt.f32 too_heavy, $1, 15.0; barrier.red.or.aligned.pr
 
 
 import os
+
 KNOB = gl.constexpr(int(os.environ.get("KNOB", 0)))
+
 
 class Running(NamedTuple):
     output: gl.tensor  # [dim, row]

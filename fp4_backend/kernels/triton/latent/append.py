@@ -104,7 +104,9 @@ def _load_rotated(starts: tl.tensor, mask: tl.tensor, smoothing: tl.tensor | Non
 def _fit_factors(rotated: tl.tensor, rope: tl.tensor, anchors: tl.tensor) -> tl.tensor:
     norms = quantize.pairwise_sum(anchors * anchors)
     weights = tl.div_rn(quantize.pairwise_sum(rotated * anchors), tl.where(norms == 0, 1.0, norms))
-    least = tl.maximum(quantize.largest_size(rotated) * (1 / _LATENT_REACH), quantize.largest_size(rope) * (1 / _ROPE_REACH))
+    least = tl.maximum(
+        quantize.largest_size(rotated) * (1 / _LATENT_REACH), quantize.largest_size(rope) * (1 / _ROPE_REACH)
+    )
     least = tl.maximum(least, MIN_ROW_FACTOR)
     return quantize.round_to_bfloat16(tl.where(weights > least, weights, least))
 

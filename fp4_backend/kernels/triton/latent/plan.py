@@ -115,7 +115,10 @@ def next_task(work: Work, cursor: Cursor) -> tuple[Task, Cursor]:
     request = _describe(work, tl.load(offsets), tl.load(offsets + 1), tl.load(work.kv_lens + cursor.request))
     first_query, start = cursor.done // (request.steps + 1) * work.pass_queries, cursor.done % (request.steps + 1)
     taken = tl.minimum(cursor.left, request.steps + 1 - start)
-    queries, stop = tl.minimum(request.queries - first_query, work.pass_queries), tl.minimum(start + taken, request.steps)
+    queries, stop = (
+        tl.minimum(request.queries - first_query, work.pass_queries),
+        tl.minimum(start + taken, request.steps),
+    )
     task = Task(cursor.request, request.first_token + first_query, queries, request.old_tokens, start, stop)
     finished = cursor.done + taken >= request.cost
     return task, Cursor(cursor.request + finished, tl.where(finished, 0, cursor.done + taken), cursor.left - taken)
@@ -135,7 +138,9 @@ def _describe(work: Work, first_token: tl.tensor, stop_token: tl.tensor, kv_len:
 def _read_block(work: Work, first: tl.tensor, num_requests: tl.tensor) -> Request:
     number = first + tl.arange(0, _REQUESTS)
     real, offsets = number < num_requests, work.query_offsets + number
-    block = _describe(work, tl.load(offsets, real, 0), tl.load(offsets + 1, real, 0), tl.load(work.kv_lens + number, real, 0))
+    block = _describe(
+        work, tl.load(offsets, real, 0), tl.load(offsets + 1, real, 0), tl.load(work.kv_lens + number, real, 0)
+    )
     return Request(block.first_token, block.queries, block.old_tokens, block.steps, tl.where(real, block.cost, 0))
 
 

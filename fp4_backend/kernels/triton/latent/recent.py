@@ -95,7 +95,9 @@ def latent_recent_kernel(
     queries = _prepare(latent_query, rope_query, token, head[:, None], real[:, None], cache.smoothing, scale)
     targets = workspace.queries + row[:, None] * ROW_SIZE
     tl.store(targets + tl.arange(0, LATENT_SIZE)[None, :], latents_in_operand_order(queries.latents), real[:, None])
-    tl.store(targets + LATENT_SIZE + tl.arange(0, ROPE_SIZE)[None, :], rope_in_operand_order(queries.rope), real[:, None])
+    tl.store(
+        targets + LATENT_SIZE + tl.arange(0, ROPE_SIZE)[None, :], rope_in_operand_order(queries.rope), real[:, None]
+    )
     tl.store(workspace.query_factors + row, queries.factors, real)
 
     state = attend.start(ROWS)

@@ -1,0 +1,85 @@
+"""engine_runs.py for an MLA model, checked by test_mla.py."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from vllm import LLM, SamplingParams
+
+from tests.integrations.engine_runs import SHARE_THE_GPU
+from tests.models import HAS_GPU
+
+# The last repeats itself, so that n-gram drafts are made.
+PROMPTS = [[5 + (token * token + seed) % 241 for token in range(length)] for seed, length in ((0, 330), (7, 150))]
+PROMPTS += [[9, 8, 7], [5 + token % 12 for token in range(70)]]
+
+
+class MlaProbe:
+    def layers(self):
+        return list(self.vllm_config.compilation_config.static_forward_context.values())
+
+    def shrink_prefill_workspace(self):
+        """So that a short context takes several rounds."""
+        for groups in self.model_runner.attn_groups:
+            for builder in (builder for group in groups for builder in group.metadata_builders):
+                builder.chunked_prefill_workspace_size = 128
+
+    def probe(self):
+        layer, block = self.layers()[0], self.get_model().model.layers[0].self_attn
+        method = getattr(block, "fused_qkv_a_proj", block.o_proj).quant_method
+        found = {"cache": [str(layer.kv_cache.dtype), *layer.kv_cache.shape[1:]], "blocks": len(layer.kv_cache)}
+        found["projection"] = type(getattr(method, "bf16_method", method)).__name__
+        if hasattr(layer.impl, "ring"):
+            found["ring_entries"] = (layer.impl.ring.entry_slots >= 0).sum(1).max().item()
+            found["scales"] = layer.impl.smoothing.scales[0].tolist()
+        return found
+
+    def start_profile(self):
+        activities = [torch.profiler.ProfilerActivity.CPU] + [torch.profiler.ProfilerActivity.CUDA] * HAS_GPU
+        self.mla_profile = torch.profiler.profile(activities=activities)
+        self.mla_profile.start()
+
+    def stop_profile(self):
+        """The names of all operations and kernels, and of the kernels that a CUDA graph launched."""
+        self.mla_profile.stop()
+        events = self.mla_profile.profiler.kineto_results.events()
+        replays = {event.correlation_id() for event in events if "GraphLaunch" in event.name()}
+        kernels = [event for event in events if event.device_type().name == "CUDA"]
+        captured = {event.name() for event in kernels if event.correlation_id() in replays}
+        return {"ran": sorted({event.name() for event in events}), "captured": sorted(captured)}
+
+
+def answers(outputs):
+    return [
+        {
+            "tokens": output.outputs[0].token_ids,
+            "logprobs": [{token: at.logprob for token, at in step.items()} for step in output.outputs[0].logprobs],
+        }
+        for output in outputs
+    ]
+
+
+def serve(folder, arguments="{}"):
+    settings = {"attention_backend": "FP4_STREAM", "max_num_seqs": 4, "max_num_batched_tokens": 100}
+    settings |= {"worker_extension_cls": f"{__spec__.name}.MlaProbe", "max_logprobs": 256, **SHARE_THE_GPU}
+    llm = LLM(folder, skip_tokenizer_init=True, **settings | json.loads(arguments))
+    llm.collective_rpc("shrink_prefill_workspace")
+    prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+    greedy = SamplingParams(temperature=0, max_tokens=8, logprobs=256, ignore_eos=True)
+    fresh, probed = llm.generate(prompts, greedy), llm.collective_rpc("probe")[0]
+    again = llm.generate(prompts, greedy)
+    llm.collective_rpc("start_profile")
+    llm.generate(prompts[2], SamplingParams(max_tokens=3, ignore_eos=True))
+    return {
+        "fresh": answers(fresh),
+        "again": answers(again),
+        "cached": [output.num_cached_tokens for output in again],
+        **llm.collective_rpc("stop_profile")[0],
+        **probed,
+    }
+
+
+if __name__ == "__main__":
+    session, report, *arguments = sys.argv[1:]
+    Path(report).write_text(json.dumps(globals()[session](*arguments)))

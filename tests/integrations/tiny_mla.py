@@ -1,0 +1,43 @@
+"""A small random DeepSeek-V3 whose predictions depend strongly on what its attention reads."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
+
+LAYERS = 2
+
+
+@torch.no_grad()
+def make_model(heads=4, **settings):
+    """One latent channel in 16 is stretched, and shrunk again by the next projection."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "q_lora_rank": 128}
+    sizes |= {"num_hidden_layers": LAYERS, "first_k_dense_replace": LAYERS, "max_position_embeddings": 4096}
+    config = DeepseekV3Config(num_attention_heads=heads, num_key_value_heads=heads, **sizes | settings)
+    model = DeepseekV3ForCausalLM(config).eval()
+    for weight in model.parameters():
+        if weight.dim() == 2:
+            weight.normal_(std=weight.shape[1] ** -0.5)
+    stretch = torch.where(torch.arange(512) % 16 == 3, 16.0, 1.0)
+    for layer in model.model.layers:
+        layer.self_attn.kv_a_layernorm.weight *= stretch
+        layer.self_attn.kv_b_proj.weight /= stretch
+    return model.bfloat16()
+
+
+def store_down_projections_in_fp8(folder):
+    """In blocks of 128, as DeepSeek ships them. Every other weight stays as it is."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("q_a_proj.weight", "kv_a_proj_with_mqa.weight"))]:
+        weight = tensors[name].float()
+        scales = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
+        spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(weight)]
+        tensors[name], tensors[f"{name}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    others = [name.removesuffix(".weight") for name in tensors if "proj" in name and "_a_proj" not in name]
+    quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = quantization | {"ignored_layers": others}
+    (folder / "config.json").write_text(json.dumps(config))
