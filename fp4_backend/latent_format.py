@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -21,14 +22,23 @@ ANCHOR_SIZE = 0.25  # an anchor's largest value lies between this and twice this
 LATENT_REACH, ROPE_REACH = 11.0, 2.0**14
 ROPE_STEPS, ROPE_ZERO = 127, 128
 
-# Where each section starts, in bytes for each token of the page or ring row. A ring row ends with its terms.
-CODES, SCALES, TERMS, ROPE, ANCHOR = 0, 256, 288, 292, 356
-PAGE_BYTES = PAGE_TOKENS * ANCHOR + 2 * LATENT_SIZE
-TOKEN_BYTES = PAGE_BYTES // PAGE_TOKENS
+
+class Sections(NamedTuple):
+    """Where each starts, in bytes for each token of the page or ring row. The codes come first."""
+
+    scales: int
+    terms: int
+    end: int
+
+
+IN_PAGE, IN_RING = Sections(scales=320, terms=368, end=372), Sections(scales=256, terms=288, end=292)
+ROPE, ANCHOR = 256, 352  # sections of pages alone
+TOKEN_BYTES = IN_PAGE.end
+PAGE_BYTES = PAGE_TOKENS * TOKEN_BYTES
 
 
 def ring_bytes(depth: int) -> int:
-    return depth * ROPE
+    return depth * IN_RING.end
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,7 @@ class LatentOffsets:
 
 
 @cache
-def row_offsets(tokens: int, device: torch.device) -> LatentOffsets:
+def row_offsets(sections: Sections, tokens: int, device: torch.device) -> LatentOffsets:
     """Sections are cut into the 8 x 8 matrices of half words that `ldmatrix` reads, either way round."""
     strips, eights = tokens // STRIP_TOKENS, LATENT_SIZE // GROUP_SIZE // 8
 
@@ -52,10 +62,10 @@ def row_offsets(tokens: int, device: torch.device) -> LatentOffsets:
 
     return LatentOffsets(
         # [token / 16][group / 8][4 dims of the group][token % 16][group % 8][byte]
-        codes=section(CODES, (strips, eights, 4, 16, 8, 2), (0, 3, 1, 4, 2, 5)),
+        codes=section(0, (strips, eights, 4, 16, 8, 2), (0, 3, 1, 4, 2, 5)),
         # [token / 16][group / 8][token % 8][group % 8][token / 8 % 2]
-        scales=section(SCALES, (strips, eights, 8, 8, 2), (0, 4, 2, 1, 3)),
-        terms=section(TERMS, (tokens, 4), (0, 1)),
+        scales=section(sections.scales, (strips, eights, 8, 8, 2), (0, 4, 2, 1, 3)),
+        terms=section(sections.terms, (tokens, 4), (0, 1)),
         # [token / 16][dim / 16][token % 16][dim % 16]
         rope=section(ROPE, (strips, ROPE_SIZE // 16, 16, 16), (0, 2, 1, 3)),
     )

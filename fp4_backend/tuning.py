@@ -66,7 +66,7 @@ class FusedASettings:
     depth: int  # of one stage
     stages: int
     prefetch: int
-    early: bool
+    stagger: int
 
 
 @cache
@@ -131,8 +131,9 @@ def fused_a_settings(device: DeviceInfo, outputs: int, depth: int, wide: bool) -
     widths = [width for width in table["outputs"] if outputs % width == 0]
     width = next((width for width in widths if width * device.multiprocessors >= outputs), widths[-1])
     shared_bytes = min(table["ring_kib"] << 10, device.shared_memory_bytes - 16 * width * tokens - 2048)
-    stages = min(shared_bytes // (2 * (width + tokens) * FUSED_A_DEPTH), depth // FUSED_A_DEPTH)
-    return FusedASettings(width, tokens, FUSED_A_DEPTH, stages, 2048, False)
+    stage_depth = 2 * FUSED_A_DEPTH if width == widths[0] and depth % (2 * FUSED_A_DEPTH) == 0 else FUSED_A_DEPTH
+    stages = min(shared_bytes // (2 * (width + tokens) * stage_depth), depth // stage_depth)
+    return FusedASettings(width, tokens, stage_depth, stages, 0, 0)
 
 
 @cache

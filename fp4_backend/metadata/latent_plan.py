@@ -1,8 +1,7 @@
 """A step's latent decodes, laid end to end and cut into one equal share for each worker.
 
 A request is served in passes, each of as many queries as a task's rows hold. A pass costs its steps
-through the pages, and one more for its queries and results. The tokens that the ring can hold are
-left out, since the kernel that prepares the queries attends to them.
+through the pages, and two more for its queries, the ring and its results.
 """
 
 from dataclasses import dataclass
@@ -42,7 +41,6 @@ class LatentShape:
     """What the host knows of a step. A captured launch depends on nothing else, so no length is here."""
 
     heads: int
-    ring_depth: int
     settings: LatentSettings
 
     @property

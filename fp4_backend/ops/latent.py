@@ -67,7 +67,7 @@ def plan_latent_decode(
     from fp4_backend.kernels.triton.latent.plan import plan_decode
 
     shares = shares or LatentShares.allocate(batch.num_requests, device=place)
-    plan = LatentPlan(_decode_shape(batch, heads, ring, device, choice), shares)
+    plan = LatentPlan(_decode_shape(batch, heads, device, choice), shares)
     plan_decode(plan, batch)
     return plan
 
@@ -107,15 +107,15 @@ def latent_decode(
     if choice == "reference" or not tokens:
         return out
 
-    from fp4_backend.kernels.triton.latent import combine, pages, recent
+    from fp4_backend.kernels.triton.latent import combine, pages, queries
     from fp4_backend.kernels.triton.latent.workspace import LatentStep, Workspace
 
     plan = plan or plan_latent_decode(batch, heads, cache.ring, kernels=kernels)
-    shape = _decode_shape(batch, heads, cache.ring, device, choice)
+    shape = _decode_shape(batch, heads, device, choice)
     if plan is None or plan.shape != shape or plan.shares.tokens.device != cache.device:
         raise ValueError("plan was made for another batch or other heads; call plan_latent_decode for this step")
     step = LatentStep(cache, batch, plan, Workspace.allocate(tokens, shape, cache.device), device)
-    recent.attend_to_recent(step, latent_query, rope_query, scale * math.log2(math.e))
+    queries.prepare(step, latent_query, rope_query, scale * math.log2(math.e))
     if choice == "gluon":
         from fp4_backend.kernels.gluon.latent import decode
 
@@ -166,9 +166,9 @@ def _check_decodes(batch: PagedBatch, heads: int, ring: RingIndex) -> None:
 
 
 def _decode_shape(
-    batch: PagedBatch, heads: int, ring: RingIndex, device: DeviceInfo, choice: Implementation
+    batch: PagedBatch, heads: int, device: DeviceInfo, choice: Implementation
 ) -> LatentShape:
     """A few drafts among many decodes take several passes, and do not widen the kernel."""
     mostly_single = 2 * len(batch.decodes.requests) > batch.num_requests
     queries = 1 if mostly_single else max(batch.prefills.max_query_len, 1)
-    return LatentShape(heads, ring.depth, latent_settings(device, queries * heads, choice == "gluon"))
+    return LatentShape(heads, latent_settings(device, queries * heads, choice == "gluon"))

@@ -5,7 +5,7 @@ import torch
 from fp4_backend import formats, latent_format
 from fp4_backend.cache import LatentCache
 from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.latent_format import LATENT_SIZE, LatentOffsets, anchor_places, row_offsets
+from fp4_backend.latent_format import IN_PAGE, IN_RING, LATENT_SIZE, LatentOffsets, anchor_places, row_offsets
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.reference import latent_quantize as arithmetic
 from fp4_backend.reference.quantize import Plane
@@ -22,11 +22,11 @@ def append(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slo
 
 def read(cache: LatentCache, slots: torch.Tensor, recent: torch.Tensor | None = None) -> torch.Tensor:
     """FP32 [token, latent then RoPE key], as the model gave them. Tokens marked `recent` use the ring."""
-    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, row_offsets(PAGE_TOKENS, cache.device)
+    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, row_offsets(IN_PAGE, PAGE_TOKENS, cache.device)
     planes, terms = _read_plane(cache.pages, page, offset, in_page)
     if recent is not None:
         held, row = find_entries(cache.ring, slots)
-        in_ring = row_offsets(cache.ring.depth, cache.device)
+        in_ring = row_offsets(IN_RING, cache.ring.depth, cache.device)
         residuals, ring_terms = _read_plane(cache.residuals, row, slots % cache.ring.depth, in_ring)
         planes += residuals.where((recent & held & (terms == ring_terms).all(-1))[:, None], 0)
     steps, factors = terms.view(torch.float16)[:, :1].float(), terms.view(torch.bfloat16)[:, 1:].float()
@@ -67,7 +67,7 @@ def _slots_at(page_row: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
 
 
 def _append_tokens(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor) -> None:
-    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, row_offsets(PAGE_TOKENS, cache.device)
+    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, row_offsets(IN_PAGE, PAGE_TOKENS, cache.device)
     rotated, opens = arithmetic.rotate_latents(latent, cache.smoothing), offset == 0
     _anchors(cache)[page[opens, None], anchor_places(cache.device)] = arithmetic.make_latent_anchor(rotated[opens])
     rows = arithmetic.quantize_latents(rotated, arithmetic.rotate_blocks(rope_key), _read_anchors(cache, page))
@@ -77,12 +77,12 @@ def _append_tokens(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCa
 
     held, row = find_entries(cache.ring, slots)
     residual, depth = Plane(rows.residual.codes[held], rows.residual.scales[held]), cache.ring.depth
-    in_ring = row_offsets(depth, cache.device)
+    in_ring = row_offsets(IN_RING, depth, cache.device)
     _write_plane(cache.residuals, row[held], slots[held] % depth, in_ring, residual, terms[held])
 
 
 def _anchors(cache: LatentCache) -> torch.Tensor:
-    return cache.pages[:, latent_format.ANCHOR * PAGE_TOKENS :].view(torch.float16)
+    return cache.pages[:, latent_format.ANCHOR * PAGE_TOKENS : IN_PAGE.terms * PAGE_TOKENS].view(torch.float16)
 
 
 def _read_anchors(cache: LatentCache, page: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,7 @@ _COMPUTE_WARPS, _LOADER_WARPS = 4, 2  # the loaders of each operand
 _COMPUTE_THREADS, _LOADER_THREADS = 32 * _COMPUTE_WARPS, 32 * _LOADER_WARPS
 _COPIED = 8  # elements in 16 bytes
 _LINE = 64  # elements in 128 bytes
+_FETCHED = 128  # elements that one load draws into L2
 _REDUCTION_BARRIER = 1
 _ELEMENTS = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
 
@@ -76,13 +77,14 @@ class FusedAGemm:
 
         loader = thread % _LOADER_THREADS
         if role < _COMPUTE_WARPS:
+            if cutlass.const_expr(settings.prefetch > 0):
+                self.warm_l2(weight, full, thread)
+                cute.arch.sync_warp()
             self.multiply(weight_ring, token_ring, full, empty, sums, role, weight.shape[1] // settings.depth)
             cute.arch.barrier(barrier_id=_REDUCTION_BARRIER, number_of_threads=_COMPUTE_THREADS)
             self.store(sums, out, block * settings.outputs, thread)
         elif role < _COMPUTE_WARPS + _LOADER_WARPS:
-            if cutlass.const_expr(not settings.early):
-                self.prefetch(weight, loader)
-                cute.arch.griddepcontrol_wait()
+            cute.arch.griddepcontrol_wait()
             self.load(weight, weight_ring, full, empty, loader)
         else:
             cute.arch.griddepcontrol_wait()
@@ -96,13 +98,21 @@ class FusedAGemm:
         return shared.allocate_tensor(element, layout, 1024, cute.make_swizzle(3, 4, 3))
 
     @cute.jit
-    def prefetch(self, weight: cute.Tensor, loader: cutlass.Int32) -> None:
-        """Into L2, which is safe even if the kernel before is still writing the weight."""
-        if cutlass.const_expr(self.settings.prefetch > 0):
-            if loader < self.settings.outputs:
-                start = weight[loader, None].iterator.toint()
-                size = 2 * min(self.settings.prefetch, weight.shape[1])
-                cute.arch.inline_ptx(f"cp.async.bulk.prefetch.L2.global [{{$r0}}], {size};", read_only_args=[start])
+    def warm_l2(self, weight: cute.Tensor, full: cute.Pointer, thread: cutlass.Int32) -> None:
+        """Until the first stage arrives, draw the weight's far end into L2, one round trip at a time.
+
+        That uses the time in which the kernel before ends, and is safe even if it is writing the weight.
+        """
+        row, line = thread % self.settings.outputs, thread // self.settings.outputs
+        lines = self.settings.prefetch // self.settings.outputs
+        left = cutlass.Int32(weight.shape[1] // _FETCHED)
+        if line < lines:
+            while left > line and not cute.arch.mbarrier_test_wait(full, 0):
+                address = (weight[row, None].iterator + (left - 1 - line) * _FETCHED).toint()
+                zero = cute.arch.inline_ptx(
+                    "ld.volatile.global.L2::256B.u32 {$w0}, [{$r0}];", write_only_types=[cutlass.Int32], read_only_args=[address]
+                )
+                left -= lines + (zero == 0x7FFF7FFF)
 
     @cute.jit
     def load(
@@ -130,12 +140,12 @@ class FusedAGemm:
         sources, targets = copy.get_slice(loader).partition_S(block), copy.get_slice(loader).partition_D(ring)
         rows_left = rows if cute.is_static(source.shape) else source.shape[0] - loader // 32
         for tile in range(source.shape[1] // depth):
-            stage = tile % stages
+            stage, at = tile % stages, (tile + cute.arch.block_idx()[0] * self.settings.stagger) % (source.shape[1] // depth)
             if tile >= stages:
                 cute.arch.mbarrier_wait(empty + stage, (tile // stages - 1) % 2)
             for turn in cutlass.range_constexpr(rows // _LOADER_WARPS):
                 if turn * _LOADER_WARPS < rows_left:
-                    cute.copy(copy, sources[None, turn, None, tile], targets[None, turn, None, stage])
+                    cute.copy(copy, sources[None, turn, None, at], targets[None, turn, None, stage])
             cute.arch.cp_async_mbarrier_arrive_noinc(full + stage)
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fp4_backend.kernels.gluon.latent import operands
 from fp4_backend.kernels.gluon.latent.loads import CHUNK_DIMS
 from fp4_backend.kernels.gluon.latent.operands import Stage, accumulator_layout
-from fp4_backend.kernels.triton import layout, softmax
+from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, STRIP
 from fp4_backend.kernels.triton.layout import PAGE
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
@@ -32,6 +32,23 @@ class Running(NamedTuple):
     top: gl.tensor  # [row]
 
 
+class Room(NamedTuple):
+    """A task's shared memory, beside its pages."""
+
+    queries: gl.shared_memory_descriptor
+    query_factors: gl.shared_memory_descriptor
+    weights: gl.shared_memory_descriptor  # [1, token, row]
+    zero: gl.tensor  # one that the compiler cannot foresee, or it keeps every operand's address in a register
+
+
+class Recent(NamedTuple):
+    """What a step needs that reaches the request's latest tokens. Positions count from its first."""
+
+    residuals: Stage
+    tokens: gl.tensor
+    own: gl.tensor  # each row's position
+
+
 @gluon.jit
 def declare_vote() -> None:
     """A reduction to a scalar would go through shared memory, so the vote is handed over in a named register."""
@@ -49,23 +66,17 @@ def start(ROWS: gl.constexpr, TOKENS: gl.constexpr) -> Running:
 
 
 @gluon.jit
-def add_step(
-    state: Running,
-    stage: Stage,
-    queries: gl.shared_memory_descriptor,
-    query_factors: gl.shared_memory_descriptor,
-    weights: gl.shared_memory_descriptor,
-    tokens_left: gl.tensor,
-) -> Running:
+def add_step(state: Running, stage: Stage, room: Room, recent: Recent | None) -> Running:
     MMA: gl.constexpr = state.output.type.layout
-    # Whatever lies past the end gets a finite product, and no weight.
-    seen = gl.arange(0, weights.shape[0], gl.SliceLayout(1, MMA)) < tokens_left
-    terms = gl.where(seen, stage.terms.load(gl.SliceLayout(1, MMA)), 0)
-    products = _key_products(stage, terms.to(gl.int16).to(gl.float16, bitcast=True), queries, MMA)
-    factors = layout.high_bfloat16(terms)
-    logs, inverses = softmax.log_and_inverse(gl.where(seen, factors, 1.0))
-    scores = products * query_factors.load(gl.SliceLayout(0, MMA))[None, :]
-    scores = scores * factors[:, None] + gl.where(seen, logs, MINUS_INFINITY)[:, None]
+    rope_steps, factors = operands.terms(stage, gl.SliceLayout(1, MMA))
+    if recent is not None:  # whatever lies past the end gets a finite product, and no weight
+        token = gl.arange(0, factors.shape[0], factors.type.layout)
+        rope_steps, factors = gl.where(token < recent.tokens, rope_steps, 0), gl.where(token < recent.tokens, factors, 1)
+    logs, inverses = softmax.log_and_inverse(factors)
+    products = _key_products(stage, rope_steps, room, recent, MMA)
+    scores = products * room.query_factors.load(gl.SliceLayout(0, MMA))[None, :] * factors[:, None] + logs[:, None]
+    if recent is not None:
+        scores = gl.where(token[:, None] <= recent.own[None, :], scores, MINUS_INFINITY)
 
     output, totals, top = state.output, state.totals, state.top
     log_weights = scores - top[None, :]
@@ -75,11 +86,9 @@ def add_step(
         output *= decay[None, :]
         totals *= _sum_within_threads(decay[None, :].broadcast_to(scores.shape) * 0.5)
     tile_weights = gl.exp2(log_weights)
-    weights.store(tile_weights.to(gl.float16))
-    fence_async_shared()
-    gl.barrier()
     totals += _sum_within_threads(tile_weights * inverses[:, None])
-    return Running(_add_values(output, stage, weights), totals, top)
+    room.weights.index(room.zero).store(tile_weights.to(gl.float16))
+    return Running(_add_values(output, stage, room.weights.index(room.zero), recent), totals, top)
 
 
 @gluon.jit
@@ -92,36 +101,60 @@ def finish(state: Running) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def _key_products(
-    stage: Stage, rope_steps: gl.tensor, queries: gl.shared_memory_descriptor, MMA: gl.constexpr
+    stage: Stage, rope_steps: gl.tensor, room: Room, recent: Recent | None, MMA: gl.constexpr
 ) -> gl.tensor:
     LEFT: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
     CHUNKS: gl.constexpr = LATENT_SIZE // CHUNK_DIMS
-    in_flight = operands.rope_keys(stage, rope_steps, LEFT)
-    products = gl.zeros((in_flight.shape[0], queries.shape[1]), gl.float32, MMA)
-    products = warpgroup_mma(in_flight, queries.index(CHUNKS).permute((1, 0)), products, use_acc=False, is_async=True)
+    in_flight, queries = operands.rope_keys(stage, rope_steps, LEFT), room.queries.index(room.zero + CHUNKS)
+    anchors, codes, scales = operands.key_anchors(stage, 0, LEFT), operands.key_codes(stage, 0), operands.key_scales(stage, 0)
+    products = gl.zeros((in_flight.shape[0], queries.shape[0]), gl.float32, MMA)
+    products = warpgroup_mma(in_flight, queries.permute((1, 0)), products, use_acc=False, is_async=True)
     for chunk in gl.static_range(CHUNKS):
-        keys = operands.keys(stage, chunk, LEFT)
-        products = warpgroup_mma(keys, queries.index(chunk).permute((1, 0)), products, is_async=True)
-        warpgroup_mma_wait(1, [in_flight])
+        keys = operands.add_keys(anchors, codes, scales)
+        if recent is not None:
+            residuals = recent.residuals
+            keys = operands.add_keys(keys, operands.key_codes(residuals, chunk), operands.key_scales(residuals, chunk))
+        if chunk + 1 < CHUNKS:
+            anchors, codes = operands.key_anchors(stage, chunk + 1, LEFT), operands.key_codes(stage, chunk + 1)
+            if chunk % 2:
+                scales = operands.key_scales(stage, chunk + 1)
+        if not KNOB & 2:
+            warpgroup_mma_wait(0, [in_flight])
+        products = warpgroup_mma(keys, room.queries.index(room.zero + chunk).permute((1, 0)), products, is_async=True)
+        if KNOB & 2:
+            warpgroup_mma_wait(1, [in_flight])
         in_flight = keys
     return warpgroup_mma_wait(0, [products, in_flight])[0]
 
 
 @gluon.jit
-def _add_values(output: gl.tensor, stage: Stage, weights: gl.shared_memory_descriptor) -> gl.tensor:
+def _add_values(
+    output: gl.tensor, stage: Stage, weights: gl.shared_memory_descriptor, recent: Recent | None
+) -> gl.tensor:
+    """The weights have just been stored."""
     LEFT: gl.constexpr = gl.DotOperandLayout(0, output.type.layout, 2)
-    OVERLAP: gl.constexpr = gl.num_warps() == 8 or KNOB == 0
-    for strip in gl.static_range(weights.shape[0] // STRIP):
-        if strip * STRIP % PAGE == 0:
-            anchors = operands.value_anchors(stage, strip * STRIP // PAGE, LEFT)
-        values = operands.values(stage, anchors, strip, LEFT)
+    STRIPS: gl.constexpr = weights.shape[0] // STRIP
+    OVERLAP: gl.constexpr = (KNOB & 1) == 0 and recent is None
+    anchors, packed = operands.value_anchors(stage, 0, LEFT), operands.value_strip(stage, 0)
+    for strip in gl.static_range(STRIPS):
+        values = operands.add_values(anchors, *packed)
+        if recent is not None:
+            values = operands.add_values(values, *operands.value_strip(recent.residuals, strip))
+        if strip + 1 < STRIPS:
+            packed = operands.value_strip(stage, strip + 1)
+            if (strip + 1) * STRIP % PAGE == 0:
+                anchors = operands.value_anchors(stage, (strip + 1) * STRIP // PAGE, LEFT)
+        if strip == 0:
+            fence_async_shared()
+            gl.barrier()
+        elif OVERLAP and not KNOB & 2:
+            warpgroup_mma_wait(0, [in_flight])  # noqa: F821
         output = warpgroup_mma(values, weights.slice(strip * STRIP, STRIP), output, is_async=True)
-        if strip > 0:
-            if OVERLAP:
-                warpgroup_mma_wait(1, [in_flight])  # noqa: F821
-        in_flight = values
         if not OVERLAP:
-            output = warpgroup_mma_wait(0, [output, in_flight])[0]
+            output = warpgroup_mma_wait(0, [output, values])[0]
+        elif strip > 0 and KNOB & 2:
+            warpgroup_mma_wait(1, [in_flight])  # noqa: F821
+        in_flight = values
     if OVERLAP:
         output = warpgroup_mma_wait(0, [output, in_flight])[0]
     return output

@@ -1,15 +1,18 @@
 """A latent decode's pass over the pages on Hopper: persistent workers of one or two warp groups."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from fp4_backend.kernels.gluon.latent import attend, loads
-from fp4_backend.kernels.gluon.latent.attend import Running
+from fp4_backend.kernels.gluon.latent.attend import Recent, Room, Running
+from fp4_backend.kernels.gluon.latent.loads import CHUNK_DIMS, Stages
 from fp4_backend.kernels.gluon.tiles import UNSWIZZLED
 from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
-from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, LatentArgs
+from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, ROW_SIZE, LatentArgs
 from fp4_backend.kernels.triton.latent.pages import launch_workers
 from fp4_backend.kernels.triton.latent.plan import Task, Work, next_task, open_share
 from fp4_backend.kernels.triton.latent.workspace import LatentStep, TaskRows, Workspace, rows_of
@@ -18,8 +21,15 @@ from fp4_backend.kernels.triton.layout import PAGE
 from fp4_backend.metadata.latent_plan import LatentShares
 
 
+class Feed(NamedTuple):
+    source: tma.tensor_descriptor
+    stages: Stages
+    cache: LatentArgs
+    workspace: Workspace
+
+
 def attend_to_pages(step: LatentStep) -> None:
-    launch_workers(_launch, step)
+    launch_workers(_launch, step, loads.page_descriptor(step.cache.pages))
 
 
 @gluon.jit(
@@ -27,6 +37,7 @@ def attend_to_pages(step: LatentStep) -> None:
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
 )
 def latent_decode_kernel(
+    source: tma.tensor_descriptor,
     cache: LatentArgs,
     shares: LatentShares,
     query_offsets: gl.tensor,
@@ -43,48 +54,84 @@ def latent_decode_kernel(
 ) -> None:
     """The kernel before it only prepares queries, and has waited for the append, so pages are read at once."""
     attend.declare_vote()
-    cursor = open_share(shares, gl.program_id(1))
+    feed = Feed(source, loads.allocate_stages(STEP_TOKENS // PAGE), cache, workspace)
+    cursor, use = open_share(shares, gl.program_id(1)), gl.to_tensor(0)
     while cursor.left > 0:
-        task, cursor = next_task(Work(query_offsets, kv_lens, PASS_QUERIES, STEP_TOKENS, RING_DEPTH), cursor)
+        task, cursor = next_task(Work(query_offsets, kv_lens, PASS_QUERIES, STEP_TOKENS), cursor)
         if task.start < task.stop:
             rows, pages = rows_of(task, num_tokens, HEADS, ROWS), page_table + task.request.to(gl.int64) * table_stride
-            _store_partial(_attend(cache, pages, task, workspace, rows, ROWS, STEP_TOKENS), workspace, rows)
+            state = _attend(feed, use, pages, task, rows, HEADS, ROWS, STEP_TOKENS, RING_DEPTH)
+            _store_partial(state, workspace, rows)
+            use += task.stop - task.start
     follow_previous_kernel(DEPENDENT_LAUNCH=True)  # the combine waits for this kernel alone
 
 
 @gluon.jit
 def _attend(
-    cache: LatentArgs,
+    feed: Feed,
+    use: gl.tensor,
     pages: gl.tensor,
     task: Task,
-    workspace: Workspace,
     rows: TaskRows,
+    HEADS: gl.constexpr,
     ROWS: gl.constexpr,
     TOKENS: gl.constexpr,
+    RING_DEPTH: gl.constexpr,
 ) -> Running:
-    stages, state = loads.allocate_stages(TOKENS // PAGE), attend.start(ROWS, TOKENS)
-    weights = gl.allocate_shared_memory(
-        gl.float16, [TOKENS, ROWS], gl.NVMMASharedLayout.get_default_for([TOKENS, ROWS], gl.float16)
-    )
-    loads.start_pages(loads.stage_at(stages, task.start), cache, loads.look_up(pages, task.start, task.old_tokens))
-    next_page = loads.look_up(pages, task.start + 1, task.old_tokens)
+    """`use` counts the steps before this task."""
+    PAGES: gl.constexpr = TOKENS // PAGE
+    stages, state = feed.stages, attend.start(ROWS, TOKENS)
+    loads.start_pages(stages, use, feed.source, loads.look_up(pages, task.start, task.kv_len, PAGES), True)
+    next_pages = loads.look_up(pages, task.start + 1, task.kv_len, PAGES)
     follow_previous_kernel(DEPENDENT_LAUNCH=True)
-    queries = loads.start_queries(workspace, rows, ROWS)
+    queries, query_factors = _load_queries(feed.workspace, rows, ROWS)
+    weights = gl.allocate_shared_memory(gl.float16, [1, TOKENS, ROWS], _operand_layout(TOKENS, ROWS))
+
+    first_recent = gl.minimum(gl.maximum((task.kv_len - RING_DEPTH) // TOKENS, task.start), task.stop)
+    for step in range(task.start, first_recent):
+        mbarrier.wait(stages.arrived, use & 1)
+        gl.barrier()  # every warp has seen this arrival, and is done with the other stage
+        loads.start_pages(stages, use + 1, feed.source, next_pages, step + 1 < task.stop)
+        next_pages = loads.look_up(pages, step + 2, task.kv_len, PAGES)
+        room = Room(queries, query_factors, weights, step >> 30)
+        state = attend.add_step(state, loads.stage_at(stages, use), room, None)
+        use += 1
+
+    # The other stage now takes the residuals, so the next pages wait for their turn.
+    for step in range(first_recent, task.stop):
+        gl.barrier()
+        own_pages, first, residuals = loads.look_up(pages, step, task.kv_len, PAGES), step * TOKENS, loads.stage_at(stages, use + 1)
+        if step > first_recent:
+            loads.start_pages(stages, use, feed.source, own_pages, True)
+        loads.start_residuals(residuals, feed.cache, own_pages, first, task.kv_len, RING_DEPTH)
+        async_copy.wait_group(0)
+        mbarrier.wait(stages.arrived, use & 1)
+        gl.barrier()
+        row = gl.minimum(gl.arange(0, ROWS, state.top.type.layout), rows.number - 1)
+        recent = Recent(residuals, task.kv_len - first, task.first_position - first + row // HEADS)
+        state = attend.add_step(state, loads.stage_at(stages, use), Room(queries, query_factors, weights, step >> 30), recent)
+        use += 1
+    return state
+
+
+@gluon.jit
+def _load_queries(
+    workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr
+) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
+    SHAPE: gl.constexpr = [ROW_SIZE // CHUNK_DIMS, ROWS, CHUNK_DIMS]
+    queries = gl.allocate_shared_memory(gl.float16, SHAPE, _operand_layout(ROWS, CHUNK_DIMS))
+    loads.start_queries(queries, workspace, rows)
     row = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     factors = gl.load(workspace.query_factors + rows.first + gl.minimum(row, rows.number - 1))
-    query_factors = gl.allocate_shared_memory(gl.float32, [ROWS], UNSWIZZLED, factors)
+    shared_factors = gl.allocate_shared_memory(gl.float32, [ROWS], UNSWIZZLED, factors)
     async_copy.wait_group(0)
     fence_async_shared()  # the queries came by plain copies
+    return queries, shared_factors
 
-    for step in range(task.start, task.stop):
-        async_copy.wait_group(0)
-        gl.barrier()
-        if step + 1 < task.stop:
-            loads.start_pages(loads.stage_at(stages, step + 1), cache, next_page)
-        next_page = loads.look_up(pages, step + 2, task.old_tokens)
-        stage = loads.stage_at(stages, step)
-        state = attend.add_step(state, stage, queries, query_factors, weights, task.old_tokens - step * TOKENS)
-    return state
+
+@gluon.constexpr_function
+def _operand_layout(rows: int, columns: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for([rows, columns], gl.float16)
 
 
 @gluon.jit

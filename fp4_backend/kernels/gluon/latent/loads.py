@@ -1,89 +1,121 @@
-"""Copying a step's pages, and a task's queries, into shared memory."""
+"""Copying a step's pages, their residuals and a task's queries into shared memory.
 
+A page arrives as three equal boxes of 32 lines: two of codes, and the rest, which TMA pads with zeros.
+"""
+
+from typing import NamedTuple
+
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fp4_backend.kernels.gluon.latent.operands import Stage
 from fp4_backend.kernels.triton.latent import layout
-from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, ROPE_SIZE, ROW_SIZE, STRIP, LatentArgs
+from fp4_backend.kernels.triton.latent.layout import ROW_SIZE, STRIP, LatentArgs
 from fp4_backend.kernels.triton.latent.workspace import TaskRows, Workspace
-from fp4_backend.kernels.triton.layout import GROUP_SIZE, PAGE
+from fp4_backend.kernels.triton.layout import PAGE
 
 STAGES = gl.constexpr(2)
 CHUNK_DIMS = gl.constexpr(64)
-_FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_BY_ROWS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_BOX_LINES, _LINE = gl.constexpr(32), gl.constexpr(128)  # in half words
+_BOX = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3))
+_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
+
+
+class Stages(NamedTuple):
+    """Boxes, by stage and then by page."""
+
+    codes: gl.shared_memory_descriptor
+    rest: gl.shared_memory_descriptor
+    arrived: gl.shared_memory_descriptor  # a barrier that every copy completes, as only one is in flight
+
+
+def page_descriptor(pages: torch.Tensor) -> TensorDescriptor:
+    lines = pages.view(torch.int16).unflatten(1, (-1, _LINE.value))
+    return TensorDescriptor.from_tensor(lines, [1, _BOX_LINES.value, _LINE.value], _BOX.value)
 
 
 @gluon.jit
-def allocate_stages(PAGES: gl.constexpr) -> Stage:
-    STRIPS: gl.constexpr = PAGES * PAGE // STRIP
-    return Stage(
-        gl.allocate_shared_memory(gl.int16, [STAGES, STRIPS, STRIP * LATENT_SIZE // 4], _BY_ROWS),
-        gl.allocate_shared_memory(gl.int16, [STAGES, STRIPS, STRIP * LATENT_SIZE // GROUP_SIZE // 2], _BY_ROWS),
-        gl.allocate_shared_memory(gl.int16, [STAGES, STRIPS, STRIP * ROPE_SIZE // 2], _BY_ROWS),
-        gl.allocate_shared_memory(gl.float16, [STAGES, PAGES, LATENT_SIZE], _BY_ROWS),
-        gl.allocate_shared_memory(gl.int32, [STAGES, PAGES * PAGE], _FLAT),
+def allocate_stages(PAGES: gl.constexpr) -> Stages:
+    arrived = mbarrier.allocate_mbarrier()
+    mbarrier.init(arrived, 1)
+    fence_async_shared()
+    return Stages(
+        gl.allocate_shared_memory(gl.int16, [STAGES * PAGES * 2, 1, _BOX_LINES, _LINE], _BOX),
+        gl.allocate_shared_memory(gl.int16, [STAGES * PAGES, 1, _BOX_LINES, _LINE], _BOX),
+        arrived,
     )
 
 
 @gluon.jit
-def stage_at(stages: Stage, number: gl.tensor) -> Stage:
-    at = number % STAGES
-    return Stage(
-        stages.codes.index(at),
-        stages.scales.index(at),
-        stages.rope.index(at),
-        stages.anchors.index(at),
-        stages.terms.index(at),
-    )
+def stage_at(stages: Stages, use: gl.tensor) -> Stage:
+    PAGES: gl.constexpr = stages.rest.shape[0] // STAGES
+    codes = stages.codes._reinterpret(gl.int16, [STAGES, PAGES, PAGE // STRIP, 2048], _UNSWIZZLED).index(use & 1)
+    rest = stages.rest._reinterpret(gl.int16, [STAGES, PAGES, 16, 256], _UNSWIZZLED).index(use & 1)
+    return Stage(codes, rest.slice(0, 8, 1), rest.slice(8, 4, 1), rest.slice(12, 2, 1), rest.slice(14, 1, 1))
 
 
 @gluon.jit
-def look_up(pages: gl.tensor, step: gl.tensor, old_tokens: gl.tensor) -> gl.tensor:
-    """For each thread, the page that its warp group copies. Past the end, the last page stands in."""
-    WARPS: gl.constexpr = gl.num_warps()
-    group = gl.arange(0, WARPS // 4, gl.SliceLayout(1, _copying(WARPS, 8)))
-    return gl.load(pages + gl.minimum(step * (WARPS // 4) + group, (old_tokens - 1) // PAGE))
+def look_up(pages: gl.tensor, step: gl.tensor, kv_len: gl.tensor, PAGES: gl.constexpr) -> gl.tuple:
+    """A step's first and last page. Past the request's end, its last stands in."""
+    last = (kv_len - 1) // PAGE
+    return gl.load(pages + gl.minimum(step * PAGES, last)), gl.load(pages + gl.minimum(step * PAGES + PAGES - 1, last))
 
 
 @gluon.jit
-def start_pages(stage: Stage, cache: LatentArgs, page: gl.tensor) -> None:
-    block = layout.page_block(cache, page)
-    _copy(stage.codes, block, 8)
-    _copy(stage.scales, block + layout.SCALES * PAGE, 8)
-    _copy(stage.terms, block + layout.TERMS * PAGE, 1)
-    _copy(stage.rope, block + layout.ROPE * PAGE, 8)
-    _copy(stage.anchors, block + layout.ANCHOR * PAGE, 4)
+def start_pages(stages: Stages, use: gl.tensor, source: tma.tensor_descriptor, pages: gl.tuple, wanted: gl.tensor) -> None:
+    PAGES: gl.constexpr = stages.rest.shape[0] // STAGES
+    mbarrier.expect(stages.arrived, PAGES * 3 * source.block_type.nbytes, wanted)
+    for page in gl.static_range(PAGES):
+        place = (use & 1) * PAGES + page
+        for box in gl.static_range(3):
+            target = stages.codes.index(2 * place + box) if box < 2 else stages.rest.index(place)
+            tma.async_load(source, [pages[page], box * _BOX_LINES, 0], stages.arrived, target, wanted)
+
+
+@gluon.jit
+def start_residuals(
+    stage: Stage, cache: LatentArgs, pages: gl.tuple, first_position: gl.tensor, kv_len: gl.tensor, DEPTH: gl.constexpr
+) -> None:
+    """Lays the ring's entries out as the pages are. Tokens that have none get codes of zero."""
+    PAGES: gl.constexpr = stage.codes.shape[0]
+    LINES: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 1, 32], [PAGES, 4, 1], [2, 1, 0])
+    number, strip = _along(0, PAGES, LINES), _along(1, PAGE // STRIP, LINES)
+    page, first = gl.where(number == 0, pages[0], pages[1]), strip * STRIP % DEPTH
+
+    # Each thread's copies of codes all belong to one token.
+    token = strip * STRIP + _along(2, stage.codes.shape[2], LINES) // 8 % STRIP
+    position = first_position + number * PAGE + token
+    ring, held = layout.find_residuals(cache, page, token, (position >= kv_len - DEPTH) & (position < kv_len), DEPTH)
+    _copy_strips(stage.codes, layout.code_lines(ring, first, 0), gl.max_constancy(held, [1, 1, 8]))
+    _copy_strips(stage.scales, layout.scales(ring, first, 0, DEPTH), None)
     async_copy.commit_group()
 
 
 @gluon.jit
-def start_queries(workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr) -> gl.shared_memory_descriptor:
-    """As [chunk, row, place], with the RoPE dims last."""
+def start_queries(queries: gl.shared_memory_descriptor, workspace: Workspace, rows: TaskRows) -> None:
+    """Into [chunk, row, place], with the RoPE dims last."""
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
-    SHARED: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, CHUNK_DIMS], gl.float16)
-    queries = gl.allocate_shared_memory(gl.float16, [ROW_SIZE // CHUNK_DIMS, ROWS, CHUNK_DIMS], SHARED)
-    row = gl.minimum(gl.arange(0, ROWS, gl.SliceLayout(1, LINES)), rows.number - 1)
+    row = gl.minimum(gl.arange(0, queries.shape[1], gl.SliceLayout(1, LINES)), rows.number - 1)
     sources = workspace.queries + rows.first * ROW_SIZE
     sources += row[:, None] * ROW_SIZE + gl.arange(0, CHUNK_DIMS, gl.SliceLayout(0, LINES))[None, :]
     for chunk in gl.static_range(ROW_SIZE // CHUNK_DIMS):
         async_copy.async_load(queries.index(chunk), sources + chunk * CHUNK_DIMS)
     async_copy.commit_group()
-    return queries
-
-
-@gluon.constexpr_function
-def _copying(warps: int, run: int) -> gl.BlockedLayout:
-    """[page, element]"""
-    return gl.BlockedLayout([1, run], [1, 32], [warps // 4, 4], [1, 0])
 
 
 @gluon.jit
-def _copy(target: gl.shared_memory_descriptor, starts: gl.tensor, RUN: gl.constexpr) -> None:
-    LAYOUT: gl.constexpr = _copying(gl.num_warps(), RUN)
-    SIZE: gl.constexpr = target.numel // starts.shape[0]
-    starts = gl.convert_layout(starts, gl.SliceLayout(1, LAYOUT), assert_trivial=True).to(gl.pointer_type(target.dtype))
-    sources = starts[:, None] + gl.arange(0, SIZE, gl.SliceLayout(0, LAYOUT))[None, :]
-    async_copy.async_load(target, sources.reshape(target.shape))
+def _copy_strips(target: gl.shared_memory_descriptor, starts: gl.tensor, mask: gl.tensor | None) -> None:
+    sources = starts.to(gl.pointer_type(gl.int16)) + _along(2, target.shape[2], starts.type.layout)
+    async_copy.async_load(target, gl.max_contiguous(gl.multiple_of(sources, [1, 1, 16]), [1, 1, 8]), mask)
+
+
+@gluon.jit
+def _along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """A range along one of three axes."""
+    LOW: gl.constexpr = 1 if AXIS == 0 else 0
+    HIGH: gl.constexpr = 1 if AXIS == 2 else 2
+    return gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT))).expand_dims(LOW).expand_dims(HIGH)

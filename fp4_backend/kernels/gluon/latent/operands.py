@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fp4_backend.kernels.gluon.latent.bits import Holder, held, rearrange, repeat
+from fp4_backend.kernels.triton.layout import low_bfloat16
 
 # Two half words' codes, each masked into an FP16 worth code * 2^-14.
 _SPREAD_CODES = gl.constexpr("""{
@@ -31,16 +32,22 @@ prmt.b32 even, $2, 0x64, 0x4240; sub.f16x2 even, even, zero; mul.rn.f16x2 $0, ev
 prmt.b32 odd, $2, 0x64, 0x4341; sub.f16x2 odd, odd, zero; mul.rn.f16x2 $1, odd, $3;
 }""")
 _VALUE_DIMS = gl.constexpr("c1 c0 r1 o1 o0 r0 g2 g1 g0")
+_VALUES = gl.constexpr(f"{_VALUE_DIMS.value}, t3 t2 t1 t0")
+_KEYS = gl.constexpr("p s1 s0 t3 t2 t1 t0, c1 c0 r0 g2 g1 g0")
+_KEY_CODES = gl.constexpr("p, s1 s0, r0 t3 t2 t1 t0 g2 g1 g0")
+_KEY_SCALES = gl.constexpr("p, s1 s0, t2 t1 t0 g2 g1 g0")
+_VALUE_CODES = gl.constexpr(", , o1 o0 r1 r0 t3 t2 t1 t0 g2 g1 g0")
+_VALUE_SCALES = gl.constexpr(", , o1 o0 t2 t1 t0 g2 g1 g0")
 
 
 class Stage(NamedTuple):
-    """A step's pages in shared memory."""
+    """A step's pages in shared memory. Each section is int16 [page, block, half word]."""
 
-    codes: gl.shared_memory_descriptor  # int16 [strip, half word]
-    scales: gl.shared_memory_descriptor  # int16 [strip, half word]
-    rope: gl.shared_memory_descriptor  # int16 [strip, half word]
-    anchors: gl.shared_memory_descriptor  # FP16 [page, place]
-    terms: gl.shared_memory_descriptor  # int32 [token]
+    codes: gl.shared_memory_descriptor
+    rope: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor
+    anchors: gl.shared_memory_descriptor
+    terms: gl.shared_memory_descriptor
 
 
 @gluon.constexpr_function
@@ -66,20 +73,47 @@ def _of_values(warps: int, registers: str = "t0 r0 t3 c0 c1") -> Holder:
 
 
 @gluon.jit
-def keys(stage: Stage, CHUNK: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
-    """[token, 64 places in operand order]: two runs of eight groups."""
+def terms(stage: Stage, BY_TOKEN: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Each token's FP16 RoPE step, and its FP32 factor."""
     WARPS: gl.constexpr = gl.num_warps()
-    CODES: gl.constexpr = _paged("p s1 s0, r0 t3 t2 t1 t0 g2 g1 g0", WARPS)
-    SCALES: gl.constexpr = _paged("p s1 s0, t2 t1 t0 g2 g1 g0", WARPS)
-    ANCHORS: gl.constexpr = _paged("p, r0 g2 g1 c1 c0 g0", WARPS)
-    KEYS: gl.constexpr = _paged("p s1 s0 t3 t2 t1 t0, c1 c0 r0 g2 g1 g0", WARPS)
-    codes = stage.codes.slice(CHUNK * 256, 256, 1).load(held(CODES, _of_keys(WARPS)))
-    scales = stage.scales.slice(CHUNK // 2 * 64, 64, 1).load(held(SCALES, _of_keys(WARPS)))
-    anchors = stage.anchors.slice(CHUNK * 64, 64, 1).load(held(ANCHORS, _of_keys(WARPS)))
+    STORED: gl.constexpr = _paged("p, , s1 s0 t3 t2 t1 t0 c0", WARPS)
+    halves = stage.terms.slice(0, 128, 2).load(held(STORED, _of_keys(WARPS)))
+    steps, factors = gl.split(halves.reshape(halves.numel // 2, 2))
+    steps = gl.convert_layout(steps, BY_TOKEN, assert_trivial=True).to(gl.float16, bitcast=True)
+    return steps, low_bfloat16(gl.convert_layout(factors, BY_TOKEN, assert_trivial=True))
+
+
+@gluon.jit
+def key_anchors(stage: Stage, CHUNK: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
+    WARPS: gl.constexpr = gl.num_warps()
+    STORED: gl.constexpr = _paged("p, , r0 g2 g1 c1 c0 g0", WARPS)
+    anchors = stage.anchors.slice(CHUNK // 4, 1, 1).slice(CHUNK % 4 * 64, 64, 2).load(held(STORED, _of_keys(WARPS)))
+    return repeat(anchors.to(gl.float16, bitcast=True), STORED, _paged(_KEYS, WARPS), _of_keys(WARPS), LEFT)
+
+
+@gluon.jit
+def key_codes(stage: Stage, CHUNK: gl.constexpr) -> gl.tensor:
+    """A chunk is two runs of eight groups."""
+    LAYOUT: gl.constexpr = held(_paged(_KEY_CODES, gl.num_warps()), _of_keys(gl.num_warps()))
+    return stage.codes.slice(CHUNK * 256, 256, 2).load(LAYOUT)
+
+
+@gluon.jit
+def key_scales(stage: Stage, CHUNK: gl.constexpr) -> gl.tensor:
+    """An even chunk's serve the next too."""
+    LAYOUT: gl.constexpr = held(_paged(_KEY_SCALES, gl.num_warps()), _of_keys(gl.num_warps()))
+    return stage.scales.slice(CHUNK // 2 * 64, 64, 2).load(LAYOUT)
+
+
+@gluon.jit
+def add_keys(addend: gl.tensor, codes: gl.tensor, scales: gl.tensor) -> gl.tensor:
+    """[token, 64 places in operand order]"""
+    WARPS: gl.constexpr = gl.num_warps()
+    KEYS: gl.constexpr = _paged(_KEYS, WARPS)
     return _scale_and_add(
-        rearrange(_spread_codes(codes), CODES + " c1 c0", KEYS, LEFT),
-        repeat(_widen_scales(scales), SCALES + " t3", KEYS, _of_keys(WARPS), LEFT),
-        repeat(anchors, ANCHORS, KEYS, _of_keys(WARPS), LEFT),
+        rearrange(_spread_codes(codes), _paged(_KEY_CODES + " c1 c0", WARPS), KEYS, addend.type.layout),
+        repeat(_widen_scales(scales), _paged(_KEY_SCALES + " t3", WARPS), KEYS, _of_keys(WARPS), addend.type.layout),
+        addend,
     )
 
 
@@ -87,7 +121,7 @@ def keys(stage: Stage, CHUNK: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
 def rope_keys(stage: Stage, steps: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
     """[token, even dims then odd ones]. A dim is r1 r0 g2 g1 g0 c0 here."""
     WARPS: gl.constexpr = gl.num_warps()
-    PAIRS: gl.constexpr = _paged("p s1 s0, r1 r0 t3 t2 t1 t0 g2 g1 g0", WARPS)
+    PAIRS: gl.constexpr = _paged("p, s1 s0 r1, r0 t3 t2 t1 t0 g2 g1 g0", WARPS)
     BY_TOKEN: gl.constexpr = _paged("p s1 s0 t3 t2 t1 t0, r1 r0 g2 g1 g0", WARPS)
     pairs = rearrange(stage.rope.load(held(PAIRS, _of_keys(WARPS))), PAIRS, BY_TOKEN, LEFT)
     steps = gl.convert_layout(steps, gl.SliceLayout(1, LEFT), assert_trivial=True)[:, None]
@@ -98,23 +132,27 @@ def rope_keys(stage: Stage, steps: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def value_anchors(stage: Stage, PAGE: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
-    STORED: gl.constexpr = ", o1 o0 r1 r0 g2 g1 c1 c0 g0"
+    STORED: gl.constexpr = ", o1, o0 r1 r0 g2 g1 c1 c0 g0"
     anchors = stage.anchors.slice(PAGE, 1, 0).load(held(STORED, _of_values(gl.num_warps())))
-    return rearrange(anchors, STORED, _VALUE_DIMS, gl.SliceLayout(1, LEFT))
+    return repeat(anchors.to(gl.float16, bitcast=True), STORED, _VALUES, _of_values(gl.num_warps()), LEFT)
 
 
 @gluon.jit
-def values(stage: Stage, anchors: gl.tensor, STRIP: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
+def value_strip(stage: Stage, STRIP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The codes and scales of a step's strip."""
+    codes = stage.codes.slice(STRIP // 4, 1, 0).slice(STRIP % 4, 1, 1)
+    scales = stage.scales.slice(STRIP // 4, 1, 0).slice(STRIP % 4, 1, 1)
+    HOLDER: gl.constexpr = _of_values(gl.num_warps())
+    return codes.load(held(_VALUE_CODES, HOLDER)), scales.load(held(_VALUE_SCALES, HOLDER))
+
+
+@gluon.jit
+def add_values(addend: gl.tensor, codes: gl.tensor, scales: gl.tensor) -> gl.tensor:
     """[dim in output order, 16 tokens]"""
-    CODES: gl.constexpr = ", o1 o0 r1 r0 t3 t2 t1 t0 g2 g1 g0"
-    SCALES: gl.constexpr = ", o1 o0 t2 t1 t0 g2 g1 g0"
-    VALUES: gl.constexpr = _VALUE_DIMS + ", t3 t2 t1 t0"
-    codes = stage.codes.slice(STRIP, 1, 0).load(held(CODES, _of_values(gl.num_warps())))
-    scales = stage.scales.slice(STRIP, 1, 0).load(held(SCALES, _of_values(gl.num_warps())))
     return _scale_and_add(
-        rearrange(_spread_codes(codes), CODES + " c1 c0", VALUES, LEFT),
-        repeat(_widen_scales(scales), SCALES + " t3", VALUES, _of_values(gl.num_warps()), LEFT),
-        anchors[:, None],
+        rearrange(_spread_codes(codes), _VALUE_CODES + " c1 c0", _VALUES, addend.type.layout),
+        repeat(_widen_scales(scales), _VALUE_SCALES + " t3", _VALUES, _of_values(gl.num_warps()), addend.type.layout),
+        addend,
     )
 
 

@@ -26,7 +26,7 @@ _INTERPRETED_TOKENS = 32  # the interpreter's time goes by programs, not by elem
 def append(
     latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor, device: DeviceInfo
 ) -> None:
-    tokens = 2 if device.is_gpu else _INTERPRETED_TOKENS
+    tokens = 1 if device.is_gpu else _INTERPRETED_TOKENS
     _launch(
         (-(-len(slots) // tokens),),
         slots.device,
@@ -66,17 +66,19 @@ def latent_append_kernel(
     slot = tl.maximum(slot, 0)
     page, offset, ring_row = layout.page_block(cache, slot // PAGE), slot % PAGE, ring_row_of(cache, slot // PAGE)
     held = written & ring_holds(cache, ring_row, slot, RING_DEPTH)
-    rotated = _load_rotated(latent + token * latent_stride, written, cache.smoothing)
-    rope = tl.load(rope_key + token * rope_stride + tl.arange(0, ROPE_SIZE)[None, :], written, 0.0)
+    stored = tl.load(layout.anchor_numbers(page), written, 0.0)
+    rope = tl.load(rope_key + token * rope_stride + tl.arange(0, ROPE_SIZE)[None, :], token < num_tokens, 0.0)
+    rotated = _load_rotated(latent + token * latent_stride, token < num_tokens, cache.smoothing)
     rope = layout.rotate_blocks(rope)
 
     # Another program may be writing the page's anchor, so take it from the batch if it is there.
     opens_here = tl.load(slots + token - offset, written & (token >= offset), -1) == slot - offset
-    first = _load_rotated(latent + (token - offset) * latent_stride, opens_here, cache.smoothing)
-    anchors = (quantize.make_anchor(first).to(tl.float32) * _ANCHOR_SIZE).to(tl.float16)
-    stored = layout.anchors_by_dim(tl.load(layout.anchor_numbers(page), written & ~opens_here, 0.0))
-    tl.store(layout.anchor_numbers(page), layout.anchors_as_stored(anchors), written & (offset == 0))
-    anchors = tl.where(opens_here, anchors, stored).to(tl.float32)
+    anchors = layout.anchors_by_dim(stored)
+    if tl.max(opens_here.to(tl.int32)) > 0:
+        first = _load_rotated(latent + (token - offset) * latent_stride, opens_here, cache.smoothing)
+        anchors = tl.where(opens_here, (quantize.make_anchor(first).to(tl.float32) * _ANCHOR_SIZE).to(tl.float16), anchors)
+        tl.store(layout.anchor_numbers(page), layout.anchors_as_stored(anchors), written & (offset == 0))
+    anchors = anchors.to(tl.float32)
 
     factors = _fit_factors(rotated, rope, anchors)
     steps, whole = _quantize_rope(rope * quantize.reciprocal(factors))
@@ -84,7 +86,7 @@ def latent_append_kernel(
     terms = factors.to(tl.int32, bitcast=True) | steps.to(tl.int16, bitcast=True).to(tl.int32) & 0xFFFF
     rest = (rotated * quantize.reciprocal(factors) - anchors) * PLANE_UNIT
     base = quantize.quantize_plane(rest, FIRST_SCALE_STEP, LAST_SCALE_STEP)
-    _store_plane(page, offset, written, base, terms, PAGE)
+    _store_plane(page, offset, written, base, terms, 0)
     if tl.max(held.to(tl.int32)) > 0:
         residual = quantize.quantize_plane(rest - base.kept, 0, 0)
         ring = layout.ring_block(cache, ring_row, RING_DEPTH)
@@ -121,13 +123,13 @@ def _quantize_rope(rope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _store_plane(
-    block: tl.tensor, token: tl.tensor, mask: tl.tensor, plane: Plane, terms: tl.tensor, BLOCK_TOKENS: tl.constexpr
+    block: tl.tensor, token: tl.tensor, mask: tl.tensor, plane: Plane, terms: tl.tensor, RING_DEPTH: tl.constexpr
 ) -> None:
     quad, group = tl.arange(0, LATENT_SIZE // 4)[None, :], tl.arange(0, LATENT_SIZE // GROUP_SIZE)[None, :]
     lines = layout.code_lines(block, token, quad // 32 * 4 + quad % 4)
     tl.store(lines.to(tl.pointer_type(tl.int16)) + quad // 4 % 8, quantize.pack_quads(plane.codes), mask)
-    tl.store(layout.scales(block, token, group, BLOCK_TOKENS), plane.scales.to(tl.uint8), mask)
-    tl.store(layout.terms(block, token, BLOCK_TOKENS), terms, mask)
+    tl.store(layout.scales(block, token, group, RING_DEPTH), plane.scales.to(tl.uint8), mask)
+    tl.store(layout.terms(block, token, RING_DEPTH), terms, mask)
 
 
 _launch = Relauncher(latent_append_kernel)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
-from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, ROTATED_BLOCK, rotate_blocks
+from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, ROTATED_BLOCK, rotate_quickly
 from fp4_backend.kernels.triton.latent.plan import TOKEN_FIELDS
 from fp4_backend.kernels.triton.latent.workspace import LatentStep, Workspace
 from fp4_backend.kernels.triton.launch import Relauncher
@@ -14,7 +14,6 @@ from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET
 from fp4_backend.metadata.latent_plan import LatentShares
 
 _FEW_PARTS = 12  # of a token, on average
-_IN_FLIGHT = tl.constexpr(4)  # parts that a thread loads at once
 
 
 def combine(step: LatentStep, out: torch.Tensor) -> None:
@@ -38,6 +37,7 @@ def combine(step: LatentStep, out: torch.Tensor) -> None:
         PASS_QUERIES=shape.pass_queries,
         OWN_HEADS=heads,
         LANES=lanes,
+        IN_FLIGHT=2 if lanes == 1 else 4,
         DIMS=dims,
         DEPENDENT_LAUNCH=device.has_dependent_launch,
         num_warps=4,
@@ -56,6 +56,7 @@ def latent_combine_kernel(
     PASS_QUERIES: tl.constexpr,
     OWN_HEADS: tl.constexpr,
     LANES: tl.constexpr,
+    IN_FLIGHT: tl.constexpr,
     DIMS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
@@ -66,17 +67,17 @@ def latent_combine_kernel(
     head = tl.program_id(1) * OWN_HEADS + row // LANES
     real, fields = token < tl.load(shares.num_tokens), shares.tokens + token * TOKEN_FIELDS
     request, first_worker = tl.load(fields, real, 0), tl.load(fields + 1, real, 0)
-    parts = tl.load(fields + 2, real, -1) + 1
+    parts = tl.load(fields + 2, real, 0)
     in_pass = (token - tl.load(query_offsets + request)) % PASS_QUERIES * HEADS + head
     follow_previous_kernel(DEPENDENT_LAUNCH)
 
     output = tl.zeros((ROWS, DIMS), tl.float32)
     top, totals = tl.full((ROWS, 1), NO_SCORE_YET, tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    for first in range(0, parts, _IN_FLIGHT * LANES):
-        for turn in tl.static_range(_IN_FLIGHT):
+    for first in range(0, parts, IN_FLIGHT * LANES):
+        for turn in tl.static_range(IN_FLIGHT):
             part = first + turn * LANES + row % LANES
-            of_worker = 2 * num_rows + (first_worker + part - 1) * (PASS_QUERIES * HEADS) + in_pass
-            partial = tl.where(part < 2, part * num_rows + token.to(tl.int64) * HEADS + head, of_worker)
+            of_worker = num_rows + (first_worker + part) * (PASS_QUERIES * HEADS) + in_pass
+            partial = tl.where(part == 0, token.to(tl.int64) * HEADS + head, of_worker)
             written = (part < parts) & (head < HEADS)
             log_sums = tl.load(workspace.log_sums + partial, written, MINUS_INFINITY)
             outputs = tl.load(workspace.outputs + partial * LATENT_SIZE + dim, written, 0.0).to(tl.float32)
@@ -86,7 +87,7 @@ def latent_combine_kernel(
     if LANES > 1:
         decay = tl.exp2(top - tl.max(top))
         output, totals = tl.sum(output * decay, 0, keep_dims=True), tl.sum(totals * decay, 0, keep_dims=True)
-    output = rotate_blocks(output / tl.where(totals == 0, 1.0, totals))
+    output = rotate_quickly(output / tl.where(totals == 0, 1.0, totals))
     head = tl.program_id(1) * OWN_HEADS + tl.arange(0, OWN_HEADS)[:, None]
     if smoothing is not None:
         output *= tl.load(smoothing + dim)

@@ -45,7 +45,7 @@ def latent_gather_kernel(
     wanted = (row >= tl.load(offsets)) & (row < tl.minimum(tl.load(offsets + num_requests), num_rows))
     position = tl.load(starts + request) + row - tl.load(offsets + request)
     page = tl.load(page_table + request.to(tl.int64) * table_stride + position // PAGE, wanted, 0)
-    tile = layout.load_tile(cache, page, position & (PAGE - 1), wanted, RING_DEPTH=0)
+    tile = layout.load_tile(cache, page, position & (PAGE - 1), wanted)
 
     signs, dim = hadamard_signs(ROTATED_BLOCK), tl.arange(0, LATENT_SIZE)[None, :]
     latents = layout.rotate_operand(tile.latents, signs) * tile.factors[:, None]

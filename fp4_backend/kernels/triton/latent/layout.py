@@ -1,6 +1,6 @@
 """Addresses within latent pages and ring rows, as latent_format.py lays them out, and reading rows from them.
 
-A block is a page or a ring row of BLOCK_TOKENS tokens, and `token` counts from its start.
+A block is a ring row of RING_DEPTH tokens, or a page where that is 0, and `token` counts from its start.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from fp4_backend import latent_format
 from fp4_backend.cache import LatentCache
 from fp4_backend.kernels.triton import layout
 from fp4_backend.kernels.triton.layout import GROUP_SIZE, PAGE
-from fp4_backend.kernels.triton.rotation import rotate
+from fp4_backend.kernels.triton.rotation import log2, rotate
 from fp4_backend.kernels.triton.unpack import unpack_words, widen_scales
 
 LATENT_SIZE = tl.constexpr(latent_format.LATENT_SIZE)
@@ -22,8 +22,8 @@ ROW_SIZE = tl.constexpr(latent_format.ROW_SIZE)
 ROTATED_BLOCK = tl.constexpr(latent_format.ROTATED_BLOCK)
 STRIP = tl.constexpr(latent_format.STRIP_TOKENS)
 ROPE_ZERO = tl.constexpr(latent_format.ROPE_ZERO)
-SCALES = tl.constexpr(latent_format.SCALES)
-TERMS = tl.constexpr(latent_format.TERMS)
+PAGE_SCALES, PAGE_TERMS, _ = map(tl.constexpr, latent_format.IN_PAGE)
+RING_SCALES, RING_TERMS, RING_END = map(tl.constexpr, latent_format.IN_RING)
 ROPE = tl.constexpr(latent_format.ROPE)
 ANCHOR = tl.constexpr(latent_format.ANCHOR)
 
@@ -61,25 +61,25 @@ def page_block(cache: LatentArgs, page: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def ring_block(cache: LatentArgs, row: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    return cache.residuals + row * (DEPTH * ROPE)
+    return cache.residuals + row * (DEPTH * RING_END)
 
 
 @triton.jit
 def code_lines(block: tl.tensor, token: tl.tensor, line: tl.tensor) -> tl.tensor:
     """A token has 16 lines of 16 bytes. Each holds four dims of eight groups."""
-    return block + (token // STRIP * (STRIP * SCALES) + line * (STRIP * 16) + token % STRIP * 16)
+    return block + (token // STRIP * (STRIP * LATENT_SIZE // 2) + line * (STRIP * 16) + token % STRIP * 16)
 
 
 @triton.jit
-def scales(block: tl.tensor, token: tl.tensor, group: tl.tensor, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+def scales(block: tl.tensor, token: tl.tensor, group: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
     within = token // STRIP * 512 + group // 8 * 128 + token % 8 * 16 + group % 8 * 2 + token // 8 % 2
-    return block + (SCALES * BLOCK_TOKENS + within)
+    return block + ((RING_SCALES * RING_DEPTH if RING_DEPTH else PAGE_SCALES * PAGE) + within)
 
 
 @triton.jit
-def terms(block: tl.tensor, token: tl.tensor, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+def terms(block: tl.tensor, token: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
     """A word a token: the RoPE key's FP16 step in its low half, the BF16 factor in its high half."""
-    return (block + TERMS * BLOCK_TOKENS).to(tl.pointer_type(tl.int32)) + token
+    return (block + (RING_TERMS * RING_DEPTH if RING_DEPTH else PAGE_TERMS * PAGE)).to(tl.pointer_type(tl.int32)) + token
 
 
 @triton.jit
@@ -120,31 +120,45 @@ def rotate_operand(rows: tl.tensor, signs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_tile(
-    cache: LatentArgs, page: tl.tensor, token: tl.tensor, wanted: tl.tensor, RING_DEPTH: tl.constexpr
-) -> Tile:
-    """Of [row, 1] tokens, whose pages may differ. Unwanted rows are finite. A RING_DEPTH of 0 leaves the ring out."""
+def rotate_quickly(rows: tl.tensor) -> tl.tensor:
+    """`rotate_blocks` with half the shuffles, and other rounding: a difference is the sum less twice one term."""
+    SHAPE: tl.constexpr = rows.shape
+    for level in tl.static_range(log2(ROTATED_BLOCK)):
+        rows = rows.reshape(rows.numel >> (level + 1), 2, 1 << level)
+        rows = tl.sum(rows, 1)[:, None, :] - rows * (2.0 * tl.arange(0, 2))[None, :, None]
+    return rows.reshape(SHAPE) * ROTATED_BLOCK**-0.5
+
+
+@triton.jit
+def find_residuals(
+    cache: LatentArgs, page: tl.tensor, token: tl.tensor, recent: tl.tensor, RING_DEPTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The page's ring row, and which of the `recent` tokens it holds. Terms that differ expose a replaced page."""
+    row = layout.ring_row_of(cache, page)
+    ring = ring_block(cache, row, RING_DEPTH)
+    own_terms = tl.load(terms(page_block(cache, page), token, 0))
+    current = tl.load(terms(ring, token % RING_DEPTH, RING_DEPTH)) == own_terms
+    return ring, recent & current & layout.ring_holds(cache, row, page * PAGE + token, RING_DEPTH)
+
+
+@triton.jit
+def load_tile(cache: LatentArgs, page: tl.tensor, token: tl.tensor, wanted: tl.tensor) -> Tile:
+    """Of [row, 1] tokens, whose pages may differ. Unwanted rows are finite, and have a factor of 0."""
     block = page_block(cache, page)
-    own_terms = tl.load(terms(block, token, PAGE), wanted, 0)
-    latents = _load_plane(block, token, wanted, PAGE)
-    if RING_DEPTH > 0:
-        row = layout.ring_row_of(cache, page)
-        ring, entry = ring_block(cache, row, RING_DEPTH), token % RING_DEPTH
-        held = wanted & layout.ring_holds(cache, row, page * PAGE + token, RING_DEPTH)
-        held &= tl.load(terms(ring, entry, RING_DEPTH)) == own_terms
-        latents += tl.where(held, _load_plane(ring, entry, wanted, RING_DEPTH), 0.0)
-    latents += anchors_by_dim(tl.load(anchor_numbers(block), wanted, 0.0))
+    own_terms = tl.load(terms(block, token, 0), wanted, 0)
+    latents = load_plane(block, token, wanted, 0)
+    latents += anchors_by_dim(tl.load(anchor_numbers(block)))
     steps = own_terms.to(tl.int16).to(tl.float16, bitcast=True)
     rope = (tl.load(rope_bytes(block, token), wanted, 0).to(tl.float16) - ROPE_ZERO) * steps
     return Tile(latents, rope, layout.high_bfloat16(own_terms).reshape(token.shape[0]))
 
 
 @triton.jit
-def _load_plane(block: tl.tensor, token: tl.tensor, wanted: tl.tensor, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+def load_plane(block: tl.tensor, token: tl.tensor, wanted: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
     word = tl.arange(0, LATENT_SIZE // 8)[None, :]
     words = tl.load(code_lines(block, token, word // 4).to(tl.pointer_type(tl.int32)) + word % 4, wanted, 0)
     group = word // GROUP_SIZE * 8 + word % 4 * 2
-    low = widen_scales(tl.load(scales(block, token, group, BLOCK_TOKENS), wanted, 0))
-    high = widen_scales(tl.load(scales(block, token, group + 1, BLOCK_TOKENS), wanted, 0))
+    low = widen_scales(tl.load(scales(block, token, group, RING_DEPTH), wanted, 0))
+    high = widen_scales(tl.load(scales(block, token, group + 1, RING_DEPTH), wanted, 0))
     stored = unpack_words(words, low, high).reshape(token.shape[0], 4, 4, 8, 4)
     return stored.permute(0, 1, 3, 2, 4).reshape(token.shape[0], LATENT_SIZE)

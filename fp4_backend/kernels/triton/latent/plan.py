@@ -10,6 +10,7 @@ from fp4_backend.metadata.latent_plan import LatentPlan, LatentShares
 from fp4_backend.metadata.varlen import PagedBatch
 
 SHARE_FIELDS, TOKEN_FIELDS = tl.constexpr(latent_plan.SHARE_FIELDS), tl.constexpr(latent_plan.TOKEN_FIELDS)
+_OVERHEAD = tl.constexpr(2)
 _MIN_SHARE = tl.constexpr(2)  # below this, a partial result costs more than the steps that it saves
 _REQUESTS, _WORKERS = tl.constexpr(64), tl.constexpr(64)  # at once
 
@@ -19,13 +20,12 @@ class Work(NamedTuple):
     kv_lens: tl.tensor
     pass_queries: tl.tensor
     step_tokens: tl.tensor
-    ring_depth: tl.tensor
 
 
 class Request(NamedTuple):
     first_token: tl.tensor
     queries: tl.tensor
-    old_tokens: tl.tensor  # those before the ring's, which every query sees
+    kv_len: tl.tensor
     steps: tl.tensor  # of each pass
     cost: tl.tensor
 
@@ -44,7 +44,8 @@ class Task(NamedTuple):
     request: tl.tensor
     first_token: tl.tensor
     queries: tl.tensor
-    old_tokens: tl.tensor
+    kv_len: tl.tensor
+    first_position: tl.tensor  # of the first query
     start: tl.tensor
     stop: tl.tensor
 
@@ -59,12 +60,11 @@ def plan_decode(plan: LatentPlan, batch: PagedBatch) -> None:
         shape.workers,
         shape.pass_queries,
         shape.settings.step_tokens,
-        shape.ring_depth,
     )
 
 
 @triton.jit(
-    do_not_specialize=["num_requests", "num_workers", "pass_queries", "step_tokens", "ring_depth"],
+    do_not_specialize=["num_requests", "num_workers", "pass_queries", "step_tokens"],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens"],
 )
 def latent_plan_kernel(
@@ -75,10 +75,9 @@ def latent_plan_kernel(
     num_workers: tl.tensor,
     pass_queries: tl.tensor,
     step_tokens: tl.tensor,
-    ring_depth: tl.tensor,
 ) -> None:
     """Each program places some workers, and the first also the tokens."""
-    work = Work(query_offsets, kv_lens, pass_queries, step_tokens, ring_depth)
+    work = Work(query_offsets, kv_lens, pass_queries, step_tokens)
     total = tl.zeros((), tl.int64)
     for first in range(0, num_requests, _REQUESTS):
         total += tl.sum(_read_block(work, first, num_requests).cost.to(tl.int64))
@@ -113,13 +112,14 @@ def open_share(shares: LatentShares, worker: tl.tensor) -> Cursor:
 def next_task(work: Work, cursor: Cursor) -> tuple[Task, Cursor]:
     offsets = work.query_offsets + cursor.request
     request = _describe(work, tl.load(offsets), tl.load(offsets + 1), tl.load(work.kv_lens + cursor.request))
-    first_query, start = cursor.done // (request.steps + 1) * work.pass_queries, cursor.done % (request.steps + 1)
-    taken = tl.minimum(cursor.left, request.steps + 1 - start)
+    first_query, start = cursor.done // (request.steps + _OVERHEAD) * work.pass_queries, cursor.done % (request.steps + _OVERHEAD)
+    taken = tl.minimum(cursor.left, request.steps + _OVERHEAD - start)
     queries, stop = (
         tl.minimum(request.queries - first_query, work.pass_queries),
         tl.minimum(start + taken, request.steps),
     )
-    task = Task(cursor.request, request.first_token + first_query, queries, request.old_tokens, start, stop)
+    position = request.kv_len - request.queries + first_query
+    task = Task(cursor.request, request.first_token + first_query, queries, request.kv_len, position, start, stop)
     finished = cursor.done + taken >= request.cost
     return task, Cursor(cursor.request + finished, tl.where(finished, 0, cursor.done + taken), cursor.left - taken)
 
@@ -128,10 +128,9 @@ def next_task(work: Work, cursor: Cursor) -> tuple[Task, Cursor]:
 def _describe(work: Work, first_token: tl.tensor, stop_token: tl.tensor, kv_len: tl.tensor) -> Request:
     """Even padding has a cost, or one worker would have to walk through all of it."""
     queries = stop_token - first_token
-    old_tokens = tl.where(queries > 0, tl.maximum(kv_len - work.ring_depth, 0), 0)
-    steps = (old_tokens + work.step_tokens - 1) // work.step_tokens
+    steps = tl.where(queries > 0, (kv_len + work.step_tokens - 1) // work.step_tokens, 0)
     passes = tl.maximum((queries + work.pass_queries - 1) // work.pass_queries, 1)
-    return Request(first_token, queries, old_tokens, steps, passes * (steps + 1))
+    return Request(first_token, queries, kv_len, steps, passes * (steps + _OVERHEAD))
 
 
 @triton.jit
@@ -141,7 +140,7 @@ def _read_block(work: Work, first: tl.tensor, num_requests: tl.tensor) -> Reques
     block = _describe(
         work, tl.load(offsets, real, 0), tl.load(offsets + 1, real, 0), tl.load(work.kv_lens + number, real, 0)
     )
-    return Request(block.first_token, block.queries, block.old_tokens, block.steps, tl.where(real, block.cost, 0))
+    return Request(block.first_token, block.queries, block.kv_len, block.steps, tl.where(real, block.cost, 0))
 
 
 @triton.jit
@@ -154,7 +153,7 @@ def _place_tokens(
     pass_queries: tl.tensor,
 ) -> None:
     for query in range(tl.max(block.queries)):
-        begin = begins + query // pass_queries * (block.steps + 1)
+        begin = begins + query // pass_queries * (block.steps + _OVERHEAD)
         workers = tl.where(block.steps > 0, (begin + block.steps - 1) // share - begin // share + 1, 0)
         fields, targets = (number, begin // share, workers), shares.tokens + (block.first_token + query) * TOKEN_FIELDS
         for field in tl.static_range(TOKEN_FIELDS):

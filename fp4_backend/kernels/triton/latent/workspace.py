@@ -16,10 +16,7 @@ from fp4_backend.metadata.varlen import PagedBatch
 
 
 class Workspace(NamedTuple):
-    """Partial results lie in three runs: each row's recent tokens, its pass's first part, and each worker's own.
-
-    A worker that starts within a pass uses its own.
-    """
+    """Partial results lie in two runs: one for each row, and one for each worker that may start within a pass."""
 
     queries: torch.Tensor  # FP16 [row, latent then RoPE places], rotated and in operand order
     query_factors: torch.Tensor  # FP32 [row], which make the products base-2 scores
@@ -29,7 +26,7 @@ class Workspace(NamedTuple):
     @classmethod
     def allocate(cls, tokens: int, shape: LatentShape, device: torch.device) -> "Workspace":
         rows = tokens * shape.heads
-        partials = 2 * rows + shape.workers * shape.pass_queries * shape.heads
+        partials = rows + shape.workers * shape.pass_queries * shape.heads
         return cls(
             torch.empty(rows, latent_format.ROW_SIZE, dtype=torch.float16, device=device),
             torch.empty(rows, dtype=torch.float32, device=device),
@@ -59,7 +56,7 @@ def rows_of(task: Task, num_tokens: tl.tensor, HEADS: tl.constexpr, ROWS: tl.con
     in_pass = tl.program_id(0) * ROWS
     first = task.first_token.to(tl.int64) * HEADS + in_pass
     own = num_tokens.to(tl.int64) * HEADS + (tl.program_id(1) * PASS_ROWS + in_pass)
-    partial = num_tokens.to(tl.int64) * HEADS + tl.where(task.start == 0, first, own)
+    partial = tl.where(task.start == 0, first, own)
     return TaskRows(first, tl.minimum(task.queries * HEADS - in_pass, ROWS), partial)
 
 
