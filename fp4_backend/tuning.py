@@ -9,7 +9,7 @@ from typing import Any
 from fp4_backend import formats
 from fp4_backend.device import DeviceInfo
 
-FUSED_A_DEPTH = 256
+FUSED_A_DEPTH = 256  # of its smallest stage
 _NARROW_ROWS, _WIDE_ROWS = 8, 16
 _LANE_REGISTERS = 512  # of one of a multiprocessor's four schedulers
 _MAX_REGISTERS = 255
@@ -65,8 +65,7 @@ class FusedASettings:
     tokens: int  # 8 or 16
     depth: int  # of one stage
     stages: int
-    prefetch: int
-    stagger: int
+    constant_weight: bool
 
 
 @cache
@@ -125,15 +124,18 @@ def latent_settings(device: DeviceInfo, query_rows: int, tuned: bool) -> LatentS
 
 
 @cache
-def fused_a_settings(device: DeviceInfo, outputs: int, depth: int, wide: bool) -> FusedASettings:
-    """Blocks are as narrow as still gives each a multiprocessor. `wide` is for more than 8 tokens."""
+def fused_a_settings(device: DeviceInfo, outputs: int, depth: int, wide: bool, constant_weight: bool) -> FusedASettings:
+    """`wide` is for more than 8 tokens."""
     table, tokens = _table()["fused_a"], 16 if wide else 8
+    ring = table["constant" if constant_weight else "waiting"][str(tokens)]
     widths = [width for width in table["outputs"] if outputs % width == 0]
     width = next((width for width in widths if width * device.multiprocessors >= outputs), widths[-1])
-    shared_bytes = min(table["ring_kib"] << 10, device.shared_memory_bytes - 16 * width * tokens - 2048)
-    stage_depth = 2 * FUSED_A_DEPTH if width == widths[0] and depth % (2 * FUSED_A_DEPTH) == 0 else FUSED_A_DEPTH
-    stages = min(shared_bytes // (2 * (width + tokens) * stage_depth), depth // stage_depth)
-    return FusedASettings(width, tokens, stage_depth, stages, 0, 0)
+    sums_bytes = 4 * 4 * width * tokens  # FP32, of four warps
+    room = min(ring["kib"] << 10, device.shared_memory_bytes - sums_bytes - 2048) // (2 * (width + tokens))
+    stage_depth = ring["depth"]
+    while stage_depth > FUSED_A_DEPTH and (depth % stage_depth or room < 3 * stage_depth):
+        stage_depth //= 2
+    return FusedASettings(width, tokens, stage_depth, min(room, depth) // stage_depth, constant_weight)
 
 
 @cache

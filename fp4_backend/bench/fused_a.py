@@ -1,4 +1,4 @@
-"""`bench fused-a`: the fused Q and KV down-projection beside cuBLAS and vLLM's kernels, on weights that are not in L2."""
+"""`bench fused-a`: the fused Q and KV down-projection beside cuBLAS and vLLM's kernels, on weights outside L2."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,17 +10,18 @@ import torch
 from fp4_backend.bench.contender import Entry
 from fp4_backend.bench.decode import measure
 from fp4_backend.bench.decode_report import Measurement
-from fp4_backend.bench.labels import CUBLAS, GEMM_HEADINGS, GEMM_PEERS, OURS, VLLM_FP8, VLLM_GEMM
+from fp4_backend.bench.labels import CUBLAS, GEMM_HEADINGS, GEMM_PEERS, OURS, VLLM_EARLY, VLLM_FP8, VLLM_GEMM, WAITING
 from fp4_backend.bench.layer_report import line
 from fp4_backend.bench.race import Race
 from fp4_backend.bench.timing import Recording, copies_to_overflow_l2, time_in_turns
 from fp4_backend.integrations.vllm import names
 from fp4_backend.ops.fused_a import fused_a_gemm, why_matmul
 
-_COLUMNS = {"shape": 10, "tokens": 6, "ours, us": 8, "TB/s": 4, "error": 7, "cuBLAS's": 8}
+_COLUMNS = {"shape": 10, "tokens": 6, "ours, us": 8, "TB/s": 4, "waiting": 7, "error": 7, "cuBLAS's": 8}
 _COLUMNS |= {GEMM_HEADINGS[name]: 11 for name in GEMM_PEERS}
-LEGEND = "Peers: microseconds, and our speed-up. Errors are relative, from the product in FP64."
+LEGEND = "Peers: microseconds, and our speed-up. waiting: ours without constant_b. Errors are relative, from FP64."
 HEADER = line(_COLUMNS, _COLUMNS)
+_CALLS = 64  # in a graph, whose own start would otherwise count
 _FP8_BLOCK, _FP8_MAX = 128, 448
 
 Multiply = Callable[[torch.Tensor, Any], torch.Tensor]  # the rows, by one copy of the weight
@@ -35,12 +36,12 @@ class GemmResult:
     skipped: dict[str, str]
 
     def render(self) -> str:
-        ours, cublas = self.contenders[OURS], self.contenders.get(CUBLAS)
-        own = f"{ours.microseconds:.2f}", f"{ours.terabytes_per_second:.2f}", f"{ours.relative_error:.5f}"
+        ours, waiting, cublas = self.contenders[OURS], self.contenders[WAITING], self.contenders.get(CUBLAS)
+        own = f"{ours.microseconds:.2f}", f"{ours.terabytes_per_second:.2f}", f"{waiting.microseconds:.2f}"
         peers = [self.contenders.get(name) for name in GEMM_PEERS]
         theirs = [f"{at.microseconds:.2f} {at.microseconds / ours.microseconds:4.2f}x" if at else "-" for at in peers]
-        error = f"{cublas.relative_error:.5f}" if cublas else "-"
-        return line([f"{self.outputs}x{self.depth}", str(self.tokens), *own, error, *theirs], _COLUMNS)
+        errors = (f"{found.relative_error:.5f}" if found else "-" for found in (ours, cublas))
+        return line([f"{self.outputs}x{self.depth}", str(self.tokens), *own, *errors, *theirs], _COLUMNS)
 
 
 class Projection:
@@ -74,15 +75,16 @@ def draw_weight(outputs: int, depth: int, device: str = "cuda") -> torch.Tensor:
 
 def bench_gemm(weight: torch.Tensor, tokens: int, peers: Sequence[str], after_norm: bool = False) -> GemmResult:
     work = Projection(weight, tokens, after_norm)
-    race = Race(work, Recording, work.inputs().double() @ weight.double().T)
+    race = Race(work, partial(Recording, calls=_CALLS), work.inputs().double() @ weight.double().T)
     copies = [weight.clone().T for _ in range(copies_to_overflow_l2(weight.nbytes))]
-    vllm_settings = {"plain": partial(_by_vllm, False), "dependent launch": partial(_by_vllm, True)}
     enter: dict[str, Callable[[], Entry]] = {
         CUBLAS: partial(work.entry, {"default": torch.mm}, copies, weight.nbytes),
-        VLLM_GEMM: partial(work.entry, vllm_settings, copies, weight.nbytes),
+        VLLM_GEMM: partial(work.entry, {"default": partial(_by_vllm, False)}, copies, weight.nbytes),
+        VLLM_EARLY: partial(work.entry, {"dependent launch": partial(_by_vllm, True)}, copies, weight.nbytes),
         VLLM_FP8: partial(_enter_fp8, work),
     }
-    race.add(OURS, work.entry({"default": fused_a_gemm}, copies, weight.nbytes))
+    race.add(OURS, work.entry({"constant_b": partial(fused_a_gemm, constant_b=True)}, copies, weight.nbytes))
+    race.add(WAITING, work.entry({"default": fused_a_gemm}, copies, weight.nbytes))
     for peer in peers:
         race.add_peer(peer, enter[peer])
     times = time_in_turns(race.recordings)

@@ -31,7 +31,8 @@ PREFILL_HEADINGS = {
 FLASHMLA, FA_MLA, FLASHMLA_FP8 = MLA_PEERS = "flashmla-bf16", "fa-mla-bf16", "flashmla-fp8"
 MLA_HEADINGS = {OURS: HEADINGS[OURS], FLASHMLA: "FlashMLA BF16", FA_MLA: "FA3 MLA BF16", FLASHMLA_FP8: "FlashMLA FP8"}
 
-CUBLAS, VLLM_GEMM, VLLM_FP8 = GEMM_PEERS = "cublas", "vllm", "vllm-fp8"
-GEMM_HEADINGS = {CUBLAS: "cuBLAS", VLLM_GEMM: "vLLM", VLLM_FP8: "vLLM FP8"}
+CUBLAS, VLLM_GEMM, VLLM_EARLY, VLLM_FP8 = GEMM_PEERS = "cublas", "vllm", "vllm-pdl", "vllm-fp8"
+WAITING = "fp4-waiting"  # ours without `constant_b`
+GEMM_HEADINGS = {CUBLAS: "cuBLAS", VLLM_GEMM: "vLLM", VLLM_EARLY: "vLLM PDL", VLLM_FP8: "vLLM FP8"}
 
 DECODE, PREFILL = "decode", "prefill"  # the phases of `bench sparse`

@@ -10,16 +10,20 @@ from fp4_backend.tuning import FUSED_A_DEPTH, fused_a_settings
 _NARROW_TOKENS, _OUTPUTS_MULTIPLE = 8, 16
 
 
-def fused_a_gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+def fused_a_gemm(
+    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None, *, constant_b: bool = False
+) -> torch.Tensor:
     """`a @ b` for [tokens, K] and [K, N] in BF16 or FP16, summed in FP32, and written straight into any `out`.
 
     The kernel takes 1 to 16 tokens on sm_90 or later, where `b` is the transpose of a contiguous
     weight, N is a multiple of 16, and K of 256. Everything else takes torch's matmul.
+
+    `constant_b` promises that the kernel launched just before does not write `b`, which is then read sooner.
     """
     _check(a, b, out)
     if out is None:
-        return _product(a, b)
-    _product_into(a, b, out)
+        return _product(a, b, constant_b)
+    _product_into(a, b, out, constant_b)
     return out
 
 
@@ -38,35 +42,35 @@ def why_matmul(b: torch.Tensor) -> str | None:
 
 
 def warm_up_fused_a(b: torch.Tensor) -> None:
-    """Compile and load both kernels for this shape."""
+    """Compile and load both kernels for this constant weight."""
     for tokens in _NARROW_TOKENS, MAX_FUSED_A_TOKENS:
-        fused_a_gemm(b.new_zeros(tokens, len(b)), b)
+        fused_a_gemm(b.new_zeros(tokens, len(b)), b, constant_b=True)
 
 
 @torch.library.custom_op("fp4_backend::fused_a_gemm", mutates_args=())
-def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _product(a: torch.Tensor, b: torch.Tensor, constant_b: bool = False) -> torch.Tensor:
     out = _product_shape(a, b)
-    _multiply(a, b, out)
+    _multiply(a, b, out, constant_b)
     return out
 
 
 @torch.library.custom_op("fp4_backend::fused_a_gemm_into", mutates_args=("out",))
-def _product_into(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+def _product_into(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, constant_b: bool = False) -> None:
     if _overlap(out, a) or _overlap(out, b):
         raise ValueError("out must not share memory with a or b")
-    _multiply(a, b, out)
+    _multiply(a, b, out, constant_b)
 
 
-def _product_shape(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _product_shape(a: torch.Tensor, b: torch.Tensor, constant_b: bool = False) -> torch.Tensor:
     _check(a, b, None)
     return a.new_empty(a.shape[0], b.shape[1])
 
 
 _product.register_fake(_product_shape)
-_product_into.register_fake(lambda a, b, out: None)
+_product_into.register_fake(lambda a, b, out, constant_b=False: None)
 
 
-def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, constant_b: bool) -> None:
     """The choice is made within the operation, since torch.compile would freeze one side of it."""
     tokens = a.shape[0]
     if not 0 < tokens <= MAX_FUSED_A_TOKENS or out.stride(1) != 1 or why_matmul(b):
@@ -77,7 +81,7 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
     if a.stride(1) != 1 or a.stride(0) % 8 or a.data_ptr() % 16:
         a = a.clone(memory_format=torch.contiguous_format)
     device, (depth, outputs) = describe(b.device), b.shape
-    settings = fused_a_settings(device, outputs, depth, tokens > _NARROW_TOKENS)
+    settings = fused_a_settings(device, outputs, depth, tokens > _NARROW_TOKENS, constant_b)
     compile_gemm(b.dtype, outputs, depth, settings, device.capability)(a.detach(), b.detach().T, out.detach())
 
 

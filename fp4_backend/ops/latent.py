@@ -165,9 +165,7 @@ def _check_decodes(batch: PagedBatch, heads: int, ring: RingIndex) -> None:
         )
 
 
-def _decode_shape(
-    batch: PagedBatch, heads: int, device: DeviceInfo, choice: Implementation
-) -> LatentShape:
+def _decode_shape(batch: PagedBatch, heads: int, device: DeviceInfo, choice: Implementation) -> LatentShape:
     """A few drafts among many decodes take several passes, and do not widen the kernel."""
     mostly_single = 2 * len(batch.decodes.requests) > batch.num_requests
     queries = 1 if mostly_single else max(batch.prefills.max_query_len, 1)

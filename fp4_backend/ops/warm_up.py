@@ -107,7 +107,8 @@ def warm_up_latent(
         lengths = [queries] * min(requests, 2) + [0] * (requests - 2)
         batch = PagedBatch.from_lengths(lengths, lengths, table[:requests])
         rows = torch.zeros(batch.num_tokens, heads, ROW_SIZE, dtype=dtype, device=device)
+        latent, rope = rows[..., :LATENT_SIZE], rows[..., LATENT_SIZE:]
         plan_ring(ring, batch, kernels=kernels)
-        latent_append(*rows[:, 0].tensor_split([LATENT_SIZE], 1), cache, batch, kernels=kernels)
-        latent_decode(*rows.tensor_split([LATENT_SIZE], 2), cache, batch, scale=1, kernels=kernels)
+        latent_append(latent[:, 0], rope[:, 0], cache, batch, kernels=kernels)
+        latent_decode(latent, rope, cache, batch, scale=1, kernels=kernels)
     gather_latents(cache, table, table[0], batch.query_offsets, rows[:, 0], kernels=kernels)

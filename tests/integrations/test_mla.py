@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,6 @@ from tests.integrations.test_engine import run_session
 from tests.models import HAS_GPU
 
 HEADS = 16 if HAS_GPU else 4
-NO_LATE_COMPILING = {"jit_monitor_mode": "error"} if HAS_GPU else {}
 
 
 def serve(folder, model, in_fp8=False, **arguments):
@@ -40,7 +40,7 @@ def distances(model, answers, prompts=PROMPTS):
 
 @pytest.fixture(scope="module")
 def ours(tmp_path_factory):
-    return serve(tmp_path_factory.mktemp("mla"), tiny_mla.make_model(HEADS), **NO_LATE_COMPILING)
+    return serve(tmp_path_factory.mktemp("mla"), tiny_mla.make_model(HEADS))
 
 
 @pytest.mark.engine
@@ -74,6 +74,14 @@ def test_the_down_projection_runs_through_our_gemm(ours):
     for kernel in "fused_a_kernel", "latent_append_kernel", "latent_decode_kernel":
         assert any(kernel in name for name in ours["captured"])
     assert "down-projection (704 x 256) on its own kernel" in ours["log"]
+
+
+@pytest.mark.engine
+@pytest.mark.gpu
+def test_none_of_our_kernels_compiles_while_serving(ours):
+    late = re.findall(r"JIT compilation during inference: (\S+)", ours["log"])
+    assert late  # vLLM's own kernel for this many log-probabilities, which shows that it is watching
+    assert not [name for name in late if re.search("latent|ring|fused_?a", name, re.IGNORECASE)]
 
 
 @pytest.mark.engine

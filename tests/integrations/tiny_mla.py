@@ -1,10 +1,14 @@
-"""A small random DeepSeek-V3 whose predictions depend strongly on what its attention reads."""
+"""A small random DeepSeek-V3 whose predictions depend strongly on what its attention reads.
+
+python -m tests.integrations.tiny_mla FOLDER TOKENIZER writes a larger one, for `fp4-backend eval`.
+"""
 
 import json
+import sys
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
+from transformers import AutoTokenizer, DeepseekV3Config, DeepseekV3ForCausalLM
 
 LAYERS = 2
 
@@ -41,3 +45,10 @@ def store_down_projections_in_fp8(folder):
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = quantization | {"ignored_layers": others}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+if __name__ == "__main__":
+    tokenizer = AutoTokenizer.from_pretrained(sys.argv[2])
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 1024, "intermediate_size": 2048, "q_lora_rank": 512}
+    for part in tokenizer, make_model(16, **sizes, num_hidden_layers=4, first_k_dense_replace=4):
+        part.save_pretrained(sys.argv[1])

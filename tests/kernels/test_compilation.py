@@ -3,11 +3,15 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import pytest
+import torch
 
+from fp4_backend.device import DeviceInfo
 from fp4_backend.formats import HEAD_SIZES
+from fp4_backend.tuning import fused_a_settings
 from tests.compile_kernels import SHARED_MEMORY
 
 CORES = len(os.sched_getaffinity(0))
@@ -21,6 +25,9 @@ REPAIR_TARGETS = [(*target, planes) for target in TARGETS for planes in ("keys",
 NATIVE_TARGETS = [(capability, head_size) for capability in (90, 100, 120) for head_size in (64, 128)]
 if CORES < 4:
     REPAIR_TARGETS, NATIVE_TARGETS = [(89, 256, "both")], [(100, 128), (120, 128)]
+LATENT_TARGETS = [(capability, heads) for capability in SHARED_MEMORY for heads in (16, 128)]
+if CORES < 4:
+    LATENT_TARGETS = [(89, 20), (90, 16)]
 BLOCK_SCALED_MMA = {
     100: "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale",
     120: "m16n8k64.row.col.kind::mxf4nvf4.block_scale",
@@ -44,6 +51,7 @@ def compilations():
     pool = ThreadPoolExecutor(min(CORES, 8))
     targets = [*TARGETS, *((*target, "sparse") for target in SPARSE_TARGETS)]
     targets += [*REPAIR_TARGETS, *((*target, "native", "plain") for target in NATIVE_TARGETS)]
+    targets += [(*target, "latent") for target in LATENT_TARGETS]
     yield {target: pool.submit(compile_in_a_process, *target) for target in targets}
     pool.shutdown(cancel_futures=True)
 
@@ -110,3 +118,30 @@ def test_hopper_fits_exactly_the_decode_workers_that_are_launched(compilations, 
         warps = 4 * (512 // kernel["register_cap"])
         assert 4 * (512 // (-(-kernel["registers"] // 8) * 8)) == warps
         assert warps * (kernel["shared"] + 1024) <= SHARED_MEMORY[90]
+
+
+@pytest.mark.parametrize(("capability", "heads"), LATENT_TARGETS)
+def test_the_latent_kernels_compile_and_their_workers_fit(compilations, capability, heads):
+    process = compilations[capability, heads, "latent"].result()
+    assert process.returncode == 0, process.stderr
+    kernels = json.loads(process.stdout)
+    expected = {"plan_ring", *(f"latent_{name}" for name in ("append", "plan", "queries", "combine", "gather"))}
+    expected.add("latent_decode" if capability == 90 else "portable_latent")
+    assert {kernel["name"].removesuffix("_kernel") for kernel in kernels} == expected
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+    shared = sorted(kernel["shared"] + 1024 for kernel in kernels if kernel["name"] == "latent_decode_kernel")
+    assert [(228 << 10) // size for size in shared] == ([] if capability != 90 else [3, 2, 1] if heads == 16 else [1])
+
+
+@pytest.mark.parametrize("capability", [90, 100, 120])
+def test_the_fused_a_gemm_compiles_within_shared_memory(capability):
+    from fp4_backend.kernels.cute.fused_a import compile_gemm
+
+    device = DeviceInfo("GPU", divmod(capability, 10), 132, SHARED_MEMORY[capability])
+    for outputs, wide, constant in product((2112, 6144, 2624), (False, True), (False, True)):
+        settings = fused_a_settings(device, outputs, 7168, wide, constant)
+        ring = 2 * (settings.outputs + settings.tokens) * settings.depth * settings.stages
+        assert ring + 16 * settings.outputs * settings.tokens + 1024 < device.shared_memory_bytes
+        assert (outputs % settings.outputs, 7168 % settings.depth) == (0, 0)
+        assert settings.stages >= 2
+    assert callable(compile_gemm(torch.bfloat16, outputs, 7168, settings, device.capability))

@@ -31,12 +31,13 @@ def kernels_of(call):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("outputs", "depth"), SHAPES)
-def test_every_token_count_is_as_accurate_as_cublas(outputs, depth):
+@pytest.mark.parametrize("constant_b", [False, True])
+def test_every_token_count_is_as_accurate_as_cublas(outputs, depth, constant_b):
     rows, b = operands(16, outputs, depth)
     for tokens in range(1, 17):
         room = torch.full((tokens + 1, outputs + 3), torch.nan, dtype=b.dtype, device=DEVICE)
         a, out = rows[:tokens], room[:tokens, 1 : outputs + 1]
-        assert fused_a_gemm(a, b, out) is out
+        assert fused_a_gemm(a, b, out, constant_b=constant_b) is out
         assert error(out, a, b) <= 1.0001 * error(a @ b, a, b)
         assert room.isnan().sum() == room.numel() - out.numel()
 
@@ -52,17 +53,17 @@ def test_the_kernel_is_the_only_launch_for_up_to_16_tokens():
 
 @pytest.mark.gpu
 def test_a_graph_of_products_that_feed_each_other():
-    """Dependent launches must wait for both operands."""
+    """Dependent launches must wait for the tokens, and for any weight that is not constant."""
     a, b = operands(16, 2048, 2048)
     b /= 45
 
-    def chain(multiply):
-        rows = multiply(multiply(a, b), b)
+    def chain(multiply, **promise):
+        rows = multiply(multiply(a, b, **promise), b, **promise)
         return multiply(a, multiply(rows, b).T)
 
-    chain(fused_a_gemm)
+    chain(fused_a_gemm, constant_b=True)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = chain(fused_a_gemm)
+        out = chain(fused_a_gemm, constant_b=True)
     for _ in range(20):
         a.normal_()
         graph.replay()

@@ -27,7 +27,7 @@ class FusedAMethod(UnquantizedLinearMethod):
         )
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        out = fused_a_gemm(x.reshape(-1, x.shape[-1]), layer.weight.T).unflatten(0, x.shape[:-1])
+        out = fused_a_gemm(x.reshape(-1, x.shape[-1]), layer.weight.T, constant_b=True).unflatten(0, x.shape[:-1])
         return out if bias is None else out + bias
 
 

@@ -1,8 +1,10 @@
 """A GEMM for up to 16 tokens, whose time is that of reading the weight once.
 
 The operands are swapped: weight rows fill the wide side of m16n8k16, and the tokens its 8 or 16
-columns. In each block, two warps copy weights and two copy tokens into a ring of stages, and four
+columns. In each block, four warps copy weights and four copy tokens into a ring of stages, and four
 multiply a quarter of each stage.
+
+It is a dependent launch. A constant weight is fetched while the kernel before ends; the tokens always wait.
 """
 
 from collections.abc import Callable
@@ -17,11 +19,13 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 from fp4_backend.tuning import FusedASettings
 
-_COMPUTE_WARPS, _LOADER_WARPS = 4, 2  # the loaders of each operand
+_COMPUTE_WARPS, _LOADER_WARPS = 4, 4  # the loaders of each operand
 _COMPUTE_THREADS, _LOADER_THREADS = 32 * _COMPUTE_WARPS, 32 * _LOADER_WARPS
 _COPIED = 8  # elements in 16 bytes
 _LINE = 64  # elements in 128 bytes
-_FETCHED = 128  # elements that one load draws into L2
+# A loader keeps to one row of the swizzle's pattern, and its loop is unrolled, so a copy needs no address arithmetic.
+_SWIZZLED_ROWS, _UNROLLED_TILES = 8, 64
+_ROW_THREADS = _LOADER_THREADS // _SWIZZLED_ROWS
 _REDUCTION_BARRIER = 1
 _ELEMENTS = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
 
@@ -41,6 +45,13 @@ def compile_gemm(
         make_fake_stream(use_tvm_ffi_env_stream=True),
         options="--enable-tvm-ffi --gpu-arch sm_{}{}a".format(*capability),
     )
+
+
+@cute.jit
+def _spin(barrier: cute.Pointer, phase: cutlass.Int32) -> None:
+    """`mbarrier_wait` may put the warp to sleep, and wakes it late."""
+    while not cute.arch.mbarrier_test_wait(barrier, phase):
+        pass
 
 
 class FusedAGemm:
@@ -72,19 +83,17 @@ class FusedAGemm:
         empty = full + settings.stages
         if thread < settings.stages:
             cute.arch.mbarrier_init(full + thread, 2 * _LOADER_THREADS)
-            cute.arch.mbarrier_init(empty + thread, _COMPUTE_THREADS)
+            cute.arch.mbarrier_init(empty + thread, _COMPUTE_WARPS)
         cute.arch.sync_threads()
 
         loader = thread % _LOADER_THREADS
         if role < _COMPUTE_WARPS:
-            if cutlass.const_expr(settings.prefetch > 0):
-                self.warm_l2(weight, full, thread)
-                cute.arch.sync_warp()
             self.multiply(weight_ring, token_ring, full, empty, sums, role, weight.shape[1] // settings.depth)
             cute.arch.barrier(barrier_id=_REDUCTION_BARRIER, number_of_threads=_COMPUTE_THREADS)
             self.store(sums, out, block * settings.outputs, thread)
         elif role < _COMPUTE_WARPS + _LOADER_WARPS:
-            cute.arch.griddepcontrol_wait()
+            if cutlass.const_expr(not settings.constant_weight):
+                cute.arch.griddepcontrol_wait()
             self.load(weight, weight_ring, full, empty, loader)
         else:
             cute.arch.griddepcontrol_wait()
@@ -94,25 +103,8 @@ class FusedAGemm:
     def allocate_ring(self, shared: cutlass.utils.SmemAllocator, element: type, rows: int) -> cute.Tensor:
         """[row, depth, stage]. The swizzle spreads eight rows' 16 bytes over all banks."""
         shape = rows, self.settings.depth, self.settings.stages
-        layout = cute.tile_to_shape(cute.make_layout((8, _LINE), stride=(_LINE, 1)), shape, (1, 0, 2))
+        layout = cute.tile_to_shape(cute.make_layout((_SWIZZLED_ROWS, _LINE), stride=(_LINE, 1)), shape, (1, 0, 2))
         return shared.allocate_tensor(element, layout, 1024, cute.make_swizzle(3, 4, 3))
-
-    @cute.jit
-    def warm_l2(self, weight: cute.Tensor, full: cute.Pointer, thread: cutlass.Int32) -> None:
-        """Until the first stage arrives, draw the weight's far end into L2, one round trip at a time.
-
-        That uses the time in which the kernel before ends, and is safe even if it is writing the weight.
-        """
-        row, line = thread % self.settings.outputs, thread // self.settings.outputs
-        lines = self.settings.prefetch // self.settings.outputs
-        left = cutlass.Int32(weight.shape[1] // _FETCHED)
-        if line < lines:
-            while left > line and not cute.arch.mbarrier_test_wait(full, 0):
-                address = (weight[row, None].iterator + (left - 1 - line) * _FETCHED).toint()
-                zero = cute.arch.inline_ptx(
-                    "ld.volatile.global.L2::256B.u32 {$w0}, [{$r0}];", write_only_types=[cutlass.Int32], read_only_args=[address]
-                )
-                left -= lines + (zero == 0x7FFF7FFF)
 
     @cute.jit
     def load(
@@ -124,28 +116,26 @@ class FusedAGemm:
         loader: cutlass.Int32,
     ) -> None:
         """Rows past the last token are left as they are: what comes of them is never stored."""
-        depth, stages = self.settings.depth, self.settings.stages
+        depth, stages, rows = self.settings.depth, self.settings.stages, cute.size(ring, [0])
+        atom = cute.make_copy_atom(
+            cpasync.CopyG2SOp(cute.nvgpu.LoadCacheMode.GLOBAL), ring.element_type, num_bits_per_copy=128
+        )
         copy = cute.make_tiled_copy_tv(
-            cute.make_copy_atom(
-                cpasync.CopyG2SOp(cute.nvgpu.LoadCacheMode.GLOBAL), ring.element_type, num_bits_per_copy=128
-            ),
-            cute.make_layout((_LOADER_WARPS, 32), stride=(32, 1)),
+            atom,
+            cute.make_layout((_SWIZZLED_ROWS, _ROW_THREADS), stride=(_ROW_THREADS, 1)),
             cute.make_layout((1, _COPIED)),
         )
-        rows = cute.size(ring, [0])
-        block = cute.make_tensor(
-            source.iterator,
-            cute.make_layout((rows, depth, source.shape[1] // depth), stride=(source.stride[0], 1, depth)),
-        )
-        sources, targets = copy.get_slice(loader).partition_S(block), copy.get_slice(loader).partition_D(ring)
-        rows_left = rows if cute.is_static(source.shape) else source.shape[0] - loader // 32
-        for tile in range(source.shape[1] // depth):
-            stage, at = tile % stages, (tile + cute.arch.block_idx()[0] * self.settings.stagger) % (source.shape[1] // depth)
+        tiles = cute.make_layout((rows, depth, source.shape[1] // depth), stride=(source.stride[0], 1, depth))
+        sources = copy.get_slice(loader).partition_S(cute.make_tensor(source.iterator, tiles))
+        targets = copy.get_slice(loader).partition_D(ring)
+        rows_left = rows if cute.is_static(source.shape) else source.shape[0] - loader // _ROW_THREADS
+        for tile in cutlass.range(tiles.shape[2], unroll_full=tiles.shape[2] <= _UNROLLED_TILES):
+            stage = tile % stages
             if tile >= stages:
-                cute.arch.mbarrier_wait(empty + stage, (tile // stages - 1) % 2)
-            for turn in cutlass.range_constexpr(rows // _LOADER_WARPS):
-                if turn * _LOADER_WARPS < rows_left:
-                    cute.copy(copy, sources[None, turn, None, at], targets[None, turn, None, stage])
+                _spin(empty + stage, (tile // stages - 1) % 2)
+            for turn in cutlass.range_constexpr(rows // _SWIZZLED_ROWS):
+                if turn * _SWIZZLED_ROWS < rows_left:
+                    cute.copy(copy, sources[None, turn, None, tile], targets[None, turn, None, stage])
             cute.arch.cp_async_mbarrier_arrive_noinc(full + stage)
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)
@@ -178,10 +168,12 @@ class FusedAGemm:
 
         for tile in range(tiles):
             stage = tile % settings.stages
-            cute.arch.mbarrier_wait(full + stage, tile // settings.stages % 2)
+            _spin(full + stage, tile // settings.stages % 2)
             cute.copy(copy_weights, my_weights[None, None, None, stage], left_copies)
             cute.copy(copy_tokens, my_tokens[None, None, None, stage], right_copies)
-            cute.arch.mbarrier_arrive(empty + stage)
+            cute.arch.sync_warp()
+            if lane == 0:
+                cute.arch.mbarrier_arrive(empty + stage)
             for step in cutlass.range_constexpr(share // 16):
                 cute.gemm(mma, products, left[None, None, step], right[None, None, step], products)
         cute.autovec_copy(products, mma.get_slice(lane).partition_C(sums[None, None, quarter]))

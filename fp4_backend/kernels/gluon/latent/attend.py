@@ -1,6 +1,7 @@
 """One step's attention, with the cache as the left operand: scores are [token, row] and the output [dim, row].
 
-So 16 query rows waste nothing of the tensor cores. Each chunk is unpacked while the one before is multiplied.
+So 16 query rows waste nothing of the tensor cores. A chunk's bytes are loaded before the product of
+the chunk before is issued, since loads from shared memory queue behind `wgmma`.
 """
 
 from typing import NamedTuple
@@ -21,15 +22,17 @@ from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET, WEI
 _VOTE = gl.constexpr("setp.gt.f32 too_heavy, $1, 15.0; barrier.red.or.aligned.pred too_heavy, 0, too_heavy;")
 
 
-import os
-
-KNOB = gl.constexpr(int(os.environ.get("KNOB", 0)))
-
-
 class Running(NamedTuple):
     output: gl.tensor  # [dim, row]
     totals: gl.tensor  # [strip, token % 8, row]; summed across threads only at the end
     top: gl.tensor  # [row]
+
+
+class Product(NamedTuple):
+    """One that the tensor cores may still be working on."""
+
+    total: gl.tensor
+    left: gl.tensor  # its latest operand, whose registers must stay as they are
 
 
 class Room(NamedTuple):
@@ -71,9 +74,12 @@ def add_step(state: Running, stage: Stage, room: Room, recent: Recent | None) ->
     rope_steps, factors = operands.terms(stage, gl.SliceLayout(1, MMA))
     if recent is not None:  # whatever lies past the end gets a finite product, and no weight
         token = gl.arange(0, factors.shape[0], factors.type.layout)
-        rope_steps, factors = gl.where(token < recent.tokens, rope_steps, 0), gl.where(token < recent.tokens, factors, 1)
+        rope_steps, factors = (
+            gl.where(token < recent.tokens, rope_steps, 0),
+            gl.where(token < recent.tokens, factors, 1),
+        )
     logs, inverses = softmax.log_and_inverse(factors)
-    products = _key_products(stage, rope_steps, room, recent, MMA)
+    products = _key_products(stage, rope_steps, room, recent)
     scores = products * room.query_factors.load(gl.SliceLayout(0, MMA))[None, :] * factors[:, None] + logs[:, None]
     if recent is not None:
         scores = gl.where(token[:, None] <= recent.own[None, :], scores, MINUS_INFINITY)
@@ -100,15 +106,14 @@ def finish(state: Running) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _key_products(
-    stage: Stage, rope_steps: gl.tensor, room: Room, recent: Recent | None, MMA: gl.constexpr
-) -> gl.tensor:
+def _key_products(stage: Stage, rope_steps: gl.tensor, room: Room, recent: Recent | None) -> gl.tensor:
+    MMA: gl.constexpr = accumulator_layout(room.queries.shape[1], gl.num_warps())
     LEFT: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
     CHUNKS: gl.constexpr = LATENT_SIZE // CHUNK_DIMS
-    in_flight, queries = operands.rope_keys(stage, rope_steps, LEFT), room.queries.index(room.zero + CHUNKS)
-    anchors, codes, scales = operands.key_anchors(stage, 0, LEFT), operands.key_codes(stage, 0), operands.key_scales(stage, 0)
-    products = gl.zeros((in_flight.shape[0], queries.shape[0]), gl.float32, MMA)
-    products = warpgroup_mma(in_flight, queries.permute((1, 0)), products, use_acc=False, is_async=True)
+    keys, queries = operands.rope_keys(stage, rope_steps, LEFT), room.queries.index(room.zero + CHUNKS)
+    anchors, codes = operands.key_anchors(stage, 0, LEFT), operands.key_codes(stage, 0)
+    scales, unused = operands.key_scales(stage, 0), gl.zeros((keys.shape[0], queries.shape[0]), gl.float32, MMA)
+    product = Product(warpgroup_mma(keys, queries.permute((1, 0)), unused, use_acc=False, is_async=True), keys)
     for chunk in gl.static_range(CHUNKS):
         keys = operands.add_keys(anchors, codes, scales)
         if recent is not None:
@@ -118,13 +123,8 @@ def _key_products(
             anchors, codes = operands.key_anchors(stage, chunk + 1, LEFT), operands.key_codes(stage, chunk + 1)
             if chunk % 2:
                 scales = operands.key_scales(stage, chunk + 1)
-        if not KNOB & 2:
-            warpgroup_mma_wait(0, [in_flight])
-        products = warpgroup_mma(keys, room.queries.index(room.zero + chunk).permute((1, 0)), products, is_async=True)
-        if KNOB & 2:
-            warpgroup_mma_wait(1, [in_flight])
-        in_flight = keys
-    return warpgroup_mma_wait(0, [products, in_flight])[0]
+        product = _multiply(keys, room.queries.index(room.zero + chunk).permute((1, 0)), product)
+    return _finish(product)
 
 
 @gluon.jit
@@ -134,7 +134,6 @@ def _add_values(
     """The weights have just been stored."""
     LEFT: gl.constexpr = gl.DotOperandLayout(0, output.type.layout, 2)
     STRIPS: gl.constexpr = weights.shape[0] // STRIP
-    OVERLAP: gl.constexpr = (KNOB & 1) == 0 and recent is None
     anchors, packed = operands.value_anchors(stage, 0, LEFT), operands.value_strip(stage, 0)
     for strip in gl.static_range(STRIPS):
         values = operands.add_values(anchors, *packed)
@@ -147,17 +146,25 @@ def _add_values(
         if strip == 0:
             fence_async_shared()
             gl.barrier()
-        elif OVERLAP and not KNOB & 2:
-            warpgroup_mma_wait(0, [in_flight])  # noqa: F821
-        output = warpgroup_mma(values, weights.slice(strip * STRIP, STRIP), output, is_async=True)
-        if not OVERLAP:
-            output = warpgroup_mma_wait(0, [output, values])[0]
-        elif strip > 0 and KNOB & 2:
-            warpgroup_mma_wait(1, [in_flight])  # noqa: F821
-        in_flight = values
-    if OVERLAP:
-        output = warpgroup_mma_wait(0, [output, in_flight])[0]
-    return output
+            product = Product(output, values)
+        product = _multiply(values, weights.slice(strip * STRIP, STRIP), product)
+    return _finish(product)
+
+
+@gluon.jit
+def _multiply(left: gl.tensor, right: gl.shared_memory_descriptor, product: Product) -> Product:
+    """A worker that has its multiprocessor to itself unpacks on meanwhile. Others save the registers, and wait."""
+    total = warpgroup_mma(left, right, product.total, is_async=True)
+    if gl.num_warps() == 8:
+        warpgroup_mma_wait(1, [product.left])
+    else:
+        warpgroup_mma_wait(0, [product.left, left])
+    return Product(total, left)
+
+
+@gluon.jit
+def _finish(product: Product) -> gl.tensor:
+    return warpgroup_mma_wait(0, [product.total, product.left])[0]
 
 
 @gluon.jit

@@ -22,14 +22,14 @@ from fp4_backend.metadata.latent_plan import LatentShares
 
 
 class Feed(NamedTuple):
-    source: tma.tensor_descriptor
+    source: tuple[tma.tensor_descriptor, tma.tensor_descriptor]
     stages: Stages
     cache: LatentArgs
     workspace: Workspace
 
 
 def attend_to_pages(step: LatentStep) -> None:
-    launch_workers(_launch, step, loads.page_descriptor(step.cache.pages))
+    launch_workers(_launch, step, *loads.page_descriptors(step.cache.pages))
 
 
 @gluon.jit(
@@ -37,7 +37,8 @@ def attend_to_pages(step: LatentStep) -> None:
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
 )
 def latent_decode_kernel(
-    source: tma.tensor_descriptor,
+    codes: tma.tensor_descriptor,
+    rest: tma.tensor_descriptor,
     cache: LatentArgs,
     shares: LatentShares,
     query_offsets: gl.tensor,
@@ -54,7 +55,7 @@ def latent_decode_kernel(
 ) -> None:
     """The kernel before it only prepares queries, and has waited for the append, so pages are read at once."""
     attend.declare_vote()
-    feed = Feed(source, loads.allocate_stages(STEP_TOKENS // PAGE), cache, workspace)
+    feed = Feed((codes, rest), loads.allocate_stages(STEP_TOKENS // PAGE), cache, workspace)
     cursor, use = open_share(shares, gl.program_id(1)), gl.to_tensor(0)
     while cursor.left > 0:
         task, cursor = next_task(Work(query_offsets, kv_lens, PASS_QUERIES, STEP_TOKENS), cursor)
@@ -100,7 +101,11 @@ def _attend(
     # The other stage now takes the residuals, so the next pages wait for their turn.
     for step in range(first_recent, task.stop):
         gl.barrier()
-        own_pages, first, residuals = loads.look_up(pages, step, task.kv_len, PAGES), step * TOKENS, loads.stage_at(stages, use + 1)
+        own_pages, first, residuals = (
+            loads.look_up(pages, step, task.kv_len, PAGES),
+            step * TOKENS,
+            loads.stage_at(stages, use + 1),
+        )
         if step > first_recent:
             loads.start_pages(stages, use, feed.source, own_pages, True)
         loads.start_residuals(residuals, feed.cache, own_pages, first, task.kv_len, RING_DEPTH)
@@ -109,7 +114,9 @@ def _attend(
         gl.barrier()
         row = gl.minimum(gl.arange(0, ROWS, state.top.type.layout), rows.number - 1)
         recent = Recent(residuals, task.kv_len - first, task.first_position - first + row // HEADS)
-        state = attend.add_step(state, loads.stage_at(stages, use), Room(queries, query_factors, weights, step >> 30), recent)
+        state = attend.add_step(
+            state, loads.stage_at(stages, use), Room(queries, query_factors, weights, step >> 30), recent
+        )
         use += 1
     return state
 

@@ -1,6 +1,6 @@
 """Copying a step's pages, their residuals and a task's queries into shared memory.
 
-A page arrives as three equal boxes of 32 lines: two of codes, and the rest, which TMA pads with zeros.
+A page arrives as two boxes: its 64 lines of codes, and the rest, which TMA pads with zeros to 32 lines.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,8 @@ from fp4_backend.kernels.triton.layout import PAGE
 
 STAGES = gl.constexpr(2)
 CHUNK_DIMS = gl.constexpr(64)
-_BOX_LINES, _LINE = gl.constexpr(32), gl.constexpr(128)  # in half words
+_CODE_LINES, _OTHER_LINES = gl.constexpr(64), gl.constexpr(32)
+_LINE = gl.constexpr(128)  # in half words
 _BOX = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3))
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
 
@@ -33,9 +34,10 @@ class Stages(NamedTuple):
     arrived: gl.shared_memory_descriptor  # a barrier that every copy completes, as only one is in flight
 
 
-def page_descriptor(pages: torch.Tensor) -> TensorDescriptor:
+def page_descriptors(pages: torch.Tensor) -> list[TensorDescriptor]:
     lines = pages.view(torch.int16).unflatten(1, (-1, _LINE.value))
-    return TensorDescriptor.from_tensor(lines, [1, _BOX_LINES.value, _LINE.value], _BOX.value)
+    boxes = ([1, count.value, _LINE.value] for count in (_CODE_LINES, _OTHER_LINES))
+    return [TensorDescriptor.from_tensor(lines, box, _BOX.value) for box in boxes]
 
 
 @gluon.jit
@@ -44,8 +46,8 @@ def allocate_stages(PAGES: gl.constexpr) -> Stages:
     mbarrier.init(arrived, 1)
     fence_async_shared()
     return Stages(
-        gl.allocate_shared_memory(gl.int16, [STAGES * PAGES * 2, 1, _BOX_LINES, _LINE], _BOX),
-        gl.allocate_shared_memory(gl.int16, [STAGES * PAGES, 1, _BOX_LINES, _LINE], _BOX),
+        gl.allocate_shared_memory(gl.int16, [STAGES * PAGES, 1, _CODE_LINES, _LINE], _BOX),
+        gl.allocate_shared_memory(gl.int16, [STAGES * PAGES, 1, _OTHER_LINES, _LINE], _BOX),
         arrived,
     )
 
@@ -66,14 +68,13 @@ def look_up(pages: gl.tensor, step: gl.tensor, kv_len: gl.tensor, PAGES: gl.cons
 
 
 @gluon.jit
-def start_pages(stages: Stages, use: gl.tensor, source: tma.tensor_descriptor, pages: gl.tuple, wanted: gl.tensor) -> None:
+def start_pages(stages: Stages, use: gl.tensor, source: gl.tuple, pages: gl.tuple, wanted: gl.tensor) -> None:
     PAGES: gl.constexpr = stages.rest.shape[0] // STAGES
-    mbarrier.expect(stages.arrived, PAGES * 3 * source.block_type.nbytes, wanted)
+    mbarrier.expect(stages.arrived, PAGES * (_CODE_LINES + _OTHER_LINES) * _LINE * 2, wanted)
     for page in gl.static_range(PAGES):
         place = (use & 1) * PAGES + page
-        for box in gl.static_range(3):
-            target = stages.codes.index(2 * place + box) if box < 2 else stages.rest.index(place)
-            tma.async_load(source, [pages[page], box * _BOX_LINES, 0], stages.arrived, target, wanted)
+        tma.async_load(source[0], [pages[page], 0, 0], stages.arrived, stages.codes.index(place), wanted)
+        tma.async_load(source[1], [pages[page], _CODE_LINES, 0], stages.arrived, stages.rest.index(place), wanted)
 
 
 @gluon.jit

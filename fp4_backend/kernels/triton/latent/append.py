@@ -76,7 +76,9 @@ def latent_append_kernel(
     anchors = layout.anchors_by_dim(stored)
     if tl.max(opens_here.to(tl.int32)) > 0:
         first = _load_rotated(latent + (token - offset) * latent_stride, opens_here, cache.smoothing)
-        anchors = tl.where(opens_here, (quantize.make_anchor(first).to(tl.float32) * _ANCHOR_SIZE).to(tl.float16), anchors)
+        anchors = tl.where(
+            opens_here, (quantize.make_anchor(first).to(tl.float32) * _ANCHOR_SIZE).to(tl.float16), anchors
+        )
         tl.store(layout.anchor_numbers(page), layout.anchors_as_stored(anchors), written & (offset == 0))
     anchors = anchors.to(tl.float32)
 

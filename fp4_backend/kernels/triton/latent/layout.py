@@ -79,7 +79,9 @@ def scales(block: tl.tensor, token: tl.tensor, group: tl.tensor, RING_DEPTH: tl.
 @triton.jit
 def terms(block: tl.tensor, token: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
     """A word a token: the RoPE key's FP16 step in its low half, the BF16 factor in its high half."""
-    return (block + (RING_TERMS * RING_DEPTH if RING_DEPTH else PAGE_TERMS * PAGE)).to(tl.pointer_type(tl.int32)) + token
+    return (block + (RING_TERMS * RING_DEPTH if RING_DEPTH else PAGE_TERMS * PAGE)).to(
+        tl.pointer_type(tl.int32)
+    ) + token
 
 
 @triton.jit

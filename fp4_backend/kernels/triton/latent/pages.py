@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
 from fp4_backend.kernels.triton.latent import layout
-from fp4_backend.kernels.triton import softmax
-from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, WEIGHT_HEADROOM
 from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, ROPE_SIZE, ROW_SIZE, LatentArgs, Tile, latent_args
 from fp4_backend.kernels.triton.latent.plan import Work, next_task, open_share
 from fp4_backend.kernels.triton.latent.workspace import LatentStep, Workspace, latents_by_dim, rope_by_dim, rows_of
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import PAGE
+from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, WEIGHT_HEADROOM
 from fp4_backend.metadata.latent_plan import LatentShares
 
 

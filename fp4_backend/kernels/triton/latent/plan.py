@@ -112,7 +112,10 @@ def open_share(shares: LatentShares, worker: tl.tensor) -> Cursor:
 def next_task(work: Work, cursor: Cursor) -> tuple[Task, Cursor]:
     offsets = work.query_offsets + cursor.request
     request = _describe(work, tl.load(offsets), tl.load(offsets + 1), tl.load(work.kv_lens + cursor.request))
-    first_query, start = cursor.done // (request.steps + _OVERHEAD) * work.pass_queries, cursor.done % (request.steps + _OVERHEAD)
+    first_query, start = (
+        cursor.done // (request.steps + _OVERHEAD) * work.pass_queries,
+        cursor.done % (request.steps + _OVERHEAD),
+    )
     taken = tl.minimum(cursor.left, request.steps + _OVERHEAD - start)
     queries, stop = (
         tl.minimum(request.queries - first_query, work.pass_queries),

@@ -22,7 +22,7 @@ _QUERY_SIZE = tl.constexpr(256.0)  # rotating makes a row's largest value at mos
 def prepare(step: LatentStep, latent_query: torch.Tensor, rope_query: torch.Tensor, scale: float) -> None:
     """`scale` makes base-2 scores."""
     cache, batch, plan, workspace, device = step
-    rows = 1 if device.is_gpu else triton.next_power_of_2(plan.shape.heads)  # the interpreter's time goes by programs
+    rows = 2 if device.is_gpu else triton.next_power_of_2(plan.shape.heads)  # the interpreter's time goes by programs
     _launch(
         (batch.num_tokens, -(-plan.shape.heads // rows)),
         cache.device,
