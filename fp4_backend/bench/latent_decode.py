@@ -16,7 +16,7 @@ from fp4_backend.bench.latent_workload import SCALE, LatentWorkload, halves
 from fp4_backend.bench.layer_report import line
 from fp4_backend.bench.race import Race, too_large
 from fp4_backend.bench.shapes import Shape
-from fp4_backend.bench.timing import Recording, copies_to_overflow_l2, time_in_turns
+from fp4_backend.bench.timing import Recording, copies_to_overflow_l2, time_in_shuffled_turns
 from fp4_backend.cache import LatentCache, RingIndex
 from fp4_backend.ops.latent import latent_append, latent_decode, plan_latent_decode
 from fp4_backend.ops.paged import plan_ring
@@ -25,6 +25,7 @@ _COLUMNS = {"shape": 12, "FP4, us": 7, "TB/s": 4, "+append": 7, "plan": 5, "erro
 _COLUMNS |= {MLA_HEADINGS[name]: 13 for name in MLA_PEERS}
 LEGEND = "Peers: microseconds, and FP4's speed-up. error: relative, from attention in FP32."
 HEADER = line(_COLUMNS, _COLUMNS)
+_ROUNDS = 21
 _WITH_APPEND, _PLANS = (OURS, "with append"), (OURS, "plans")
 
 
@@ -96,6 +97,6 @@ def bench_shape(
     race.recordings[_PLANS] = Recording(ours.make_plans, ours.caches[:1])
     for peer in peers:
         race.add_peer(peer, partial(latent_peers.enter, peer, work))
-    times = time_in_turns(race.recordings)
+    times = time_in_shuffled_turns(race.recordings, _ROUNDS)
     found = {name: measure(race, name, times) for name in race.entries}
     return LatentResult(str(shape), sum(work.lengths), times[_WITH_APPEND], times[_PLANS], found, race.skipped())

@@ -29,11 +29,11 @@ def vllm_gemm(out, rows, weight, dependent_launch):
 
 @pytest.fixture
 def on_the_cpu(monkeypatch, pretend_hopper):
-    for module in fused_a, latent_decode:
+    for module, clock in (fused_a, "time_in_turns"), (latent_decode, "time_in_shuffled_turns"):
         monkeypatch.setattr(
             module, "Recording", lambda call, inputs, **_: SimpleNamespace(microseconds=partial(call, inputs[0]))
         )
-        monkeypatch.setattr(module, "time_in_turns", lambda named: {name: 1.0 + at for at, name in enumerate(named)})
+        monkeypatch.setattr(module, clock, lambda named, *_: {name: 1.0 + at for at, name in enumerate(named)})
     monkeypatch.setattr(latent_decode, "bench_shape", partial(latent_decode.bench_shape, device="cpu"))
     monkeypatch.setattr(fused_a, "draw_weight", partial(fused_a.draw_weight, device="cpu"))
     monkeypatch.setattr(fused_a, "why_matmul", lambda weight: None)
