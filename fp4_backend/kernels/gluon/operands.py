@@ -28,7 +28,7 @@ and.b32 pair, $8, 0x8E008E00;      mul.rn.f16x2 pair, pair, scales; mov.b32 {$2,
 and.b32 pair, seconds, 0x8E008E00; mul.rn.f16x2 pair, pair, scales; mov.b32 {$3, $7}, pair;
 }""")
 # The minimum of a NaN and 240 * 2^8 is the number.
-_CAP_SCALES = gl.constexpr("{.reg .b32 most; mov.b32 most, 0x7B807B80; min.f16x2 $0, $1, most;}")
+CAP_SCALES = gl.constexpr("{.reg .b32 most; mov.b32 most, 0x7B807B80; min.f16x2 $0, $1, most;}")
 
 
 @gluon.constexpr_function
@@ -145,7 +145,7 @@ def _widen_scales(words: gl.tensor, MAKE_FINITE: gl.constexpr) -> tuple[gl.tenso
 @gluon.jit
 def _halves(pairs: gl.tensor, MAKE_FINITE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     if MAKE_FINITE:
-        pairs = gl.inline_asm_elementwise(_CAP_SCALES, "=r,r", [pairs], gl.int32, True, 1)
+        pairs = gl.inline_asm_elementwise(CAP_SCALES, "=r,r", [pairs], gl.int32, True, 1)
     return gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.float16,) * 2, True, 1)
 
 

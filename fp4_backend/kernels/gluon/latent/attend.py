@@ -11,8 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from fp4_backend.kernels.gluon.latent import operands
-from fp4_backend.kernels.gluon.latent.loads import CHUNK_DIMS
-from fp4_backend.kernels.gluon.latent.operands import Stage, accumulator_layout
+from fp4_backend.kernels.gluon.latent.operands import Stage, accumulator_layout, chunk_dims
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, STRIP
 from fp4_backend.kernels.triton.layout import PAGE
@@ -38,7 +37,8 @@ class Product(NamedTuple):
 class Room(NamedTuple):
     """A task's shared memory, beside its pages."""
 
-    queries: gl.shared_memory_descriptor
+    queries: gl.shared_memory_descriptor  # [chunk, row, place]
+    rope_queries: gl.shared_memory_descriptor  # [1, row, place]
     query_factors: gl.shared_memory_descriptor
     weights: gl.shared_memory_descriptor  # [1, token, row]
     zero: gl.tensor  # one that the compiler cannot foresee, or it keeps every operand's address in a register
@@ -50,6 +50,11 @@ class Recent(NamedTuple):
     residuals: Stage
     tokens: gl.tensor
     own: gl.tensor  # each row's position
+
+
+@gluon.jit
+def at_step(room: Room, step: gl.tensor) -> Room:
+    return Room(room.queries, room.rope_queries, room.query_factors, room.weights, step >> 30)
 
 
 @gluon.jit
@@ -74,10 +79,8 @@ def add_step(state: Running, stage: Stage, room: Room, recent: Recent | None) ->
     rope_steps, factors = operands.terms(stage, gl.SliceLayout(1, MMA))
     if recent is not None:  # whatever lies past the end gets a finite product, and no weight
         token = gl.arange(0, factors.shape[0], factors.type.layout)
-        rope_steps, factors = (
-            gl.where(token < recent.tokens, rope_steps, 0),
-            gl.where(token < recent.tokens, factors, 1),
-        )
+        written = token < recent.tokens
+        rope_steps, factors = gl.where(written, rope_steps, 0), gl.where(written, factors, 1)
     logs, inverses = softmax.log_and_inverse(factors)
     products = _key_products(stage, rope_steps, room, recent)
     scores = products * room.query_factors.load(gl.SliceLayout(0, MMA))[None, :] * factors[:, None] + logs[:, None]
@@ -109,19 +112,19 @@ def finish(state: Running) -> tuple[gl.tensor, gl.tensor]:
 def _key_products(stage: Stage, rope_steps: gl.tensor, room: Room, recent: Recent | None) -> gl.tensor:
     MMA: gl.constexpr = accumulator_layout(room.queries.shape[1], gl.num_warps())
     LEFT: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
-    CHUNKS: gl.constexpr = LATENT_SIZE // CHUNK_DIMS
-    keys, queries = operands.rope_keys(stage, rope_steps, LEFT), room.queries.index(room.zero + CHUNKS)
+    CHUNKS: gl.constexpr = LATENT_SIZE // chunk_dims(gl.num_warps())
+    keys, queries = operands.rope_keys(stage, rope_steps, LEFT), room.rope_queries.index(room.zero)
     anchors, codes = operands.key_anchors(stage, 0, LEFT), operands.key_codes(stage, 0)
     scales, unused = operands.key_scales(stage, 0), gl.zeros((keys.shape[0], queries.shape[0]), gl.float32, MMA)
     product = Product(warpgroup_mma(keys, queries.permute((1, 0)), unused, use_acc=False, is_async=True), keys)
     for chunk in gl.static_range(CHUNKS):
-        keys = operands.add_keys(anchors, codes, scales)
+        keys = operands.add_keys(anchors, codes, scales, recent is None)
         if recent is not None:
-            residuals = recent.residuals
-            keys = operands.add_keys(keys, operands.key_codes(residuals, chunk), operands.key_scales(residuals, chunk))
+            residuals = operands.key_codes(recent.residuals, chunk), operands.key_scales(recent.residuals, chunk)
+            keys = operands.add_keys(keys, *residuals, False)
         if chunk + 1 < CHUNKS:
             anchors, codes = operands.key_anchors(stage, chunk + 1, LEFT), operands.key_codes(stage, chunk + 1)
-            if chunk % 2:
+            if (chunk + 1) * keys.shape[1] % 128 == 0:
                 scales = operands.key_scales(stage, chunk + 1)
         product = _multiply(keys, room.queries.index(room.zero + chunk).permute((1, 0)), product)
     return _finish(product)
@@ -136,9 +139,9 @@ def _add_values(
     STRIPS: gl.constexpr = weights.shape[0] // STRIP
     anchors, packed = operands.value_anchors(stage, 0, LEFT), operands.value_strip(stage, 0)
     for strip in gl.static_range(STRIPS):
-        values = operands.add_values(anchors, *packed)
+        values = operands.add_values(anchors, *packed, recent is None)
         if recent is not None:
-            values = operands.add_values(values, *operands.value_strip(recent.residuals, strip))
+            values = operands.add_values(values, *operands.value_strip(recent.residuals, strip), False)
         if strip + 1 < STRIPS:
             packed = operands.value_strip(stage, strip + 1)
             if (strip + 1) * STRIP % PAGE == 0:

@@ -9,10 +9,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from fp4_backend.kernels.gluon.latent import attend, loads
 from fp4_backend.kernels.gluon.latent.attend import Recent, Room, Running
-from fp4_backend.kernels.gluon.latent.loads import CHUNK_DIMS, Stages
+from fp4_backend.kernels.gluon.latent.loads import Stages
+from fp4_backend.kernels.gluon.latent.operands import chunk_dims
 from fp4_backend.kernels.gluon.tiles import UNSWIZZLED
 from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
-from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, ROW_SIZE, LatentArgs
+from fp4_backend.kernels.triton.latent.layout import LATENT_SIZE, ROPE_SIZE, LatentArgs
 from fp4_backend.kernels.triton.latent.pages import launch_workers
 from fp4_backend.kernels.triton.latent.plan import Task, Work, next_task, open_share
 from fp4_backend.kernels.triton.latent.workspace import LatentStep, TaskRows, Workspace, rows_of
@@ -85,8 +86,7 @@ def _attend(
     loads.start_pages(stages, use, feed.source, loads.look_up(pages, task.start, task.kv_len, PAGES), True)
     next_pages = loads.look_up(pages, task.start + 1, task.kv_len, PAGES)
     follow_previous_kernel(DEPENDENT_LAUNCH=True)
-    queries, query_factors = _load_queries(feed.workspace, rows, ROWS)
-    weights = gl.allocate_shared_memory(gl.float16, [1, TOKENS, ROWS], _operand_layout(TOKENS, ROWS))
+    room = _set_up_room(feed.workspace, rows, ROWS, TOKENS)
 
     first_recent = gl.minimum(gl.maximum((task.kv_len - RING_DEPTH) // TOKENS, task.start), task.stop)
     for step in range(task.start, first_recent):
@@ -94,51 +94,39 @@ def _attend(
         gl.barrier()  # every warp has seen this arrival, and is done with the other stage
         loads.start_pages(stages, use + 1, feed.source, next_pages, step + 1 < task.stop)
         next_pages = loads.look_up(pages, step + 2, task.kv_len, PAGES)
-        room = Room(queries, query_factors, weights, step >> 30)
-        state = attend.add_step(state, loads.stage_at(stages, use), room, None)
+        state = attend.add_step(state, loads.stage_at(stages, use), attend.at_step(room, step), None)
         use += 1
 
     # The other stage now takes the residuals, so the next pages wait for their turn.
     for step in range(first_recent, task.stop):
         gl.barrier()
-        own_pages, first, residuals = (
-            loads.look_up(pages, step, task.kv_len, PAGES),
-            step * TOKENS,
-            loads.stage_at(stages, use + 1),
-        )
+        own_pages, first = loads.look_up(pages, step, task.kv_len, PAGES), step * TOKENS
         if step > first_recent:
             loads.start_pages(stages, use, feed.source, own_pages, True)
+        residuals = loads.stage_at(stages, use + 1)
         loads.start_residuals(residuals, feed.cache, own_pages, first, task.kv_len, RING_DEPTH)
         async_copy.wait_group(0)
         mbarrier.wait(stages.arrived, use & 1)
         gl.barrier()
         row = gl.minimum(gl.arange(0, ROWS, state.top.type.layout), rows.number - 1)
         recent = Recent(residuals, task.kv_len - first, task.first_position - first + row // HEADS)
-        state = attend.add_step(
-            state, loads.stage_at(stages, use), Room(queries, query_factors, weights, step >> 30), recent
-        )
+        state = attend.add_step(state, loads.stage_at(stages, use), attend.at_step(room, step), recent)
         use += 1
     return state
 
 
 @gluon.jit
-def _load_queries(
-    workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr
-) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
-    SHAPE: gl.constexpr = [ROW_SIZE // CHUNK_DIMS, ROWS, CHUNK_DIMS]
-    queries = gl.allocate_shared_memory(gl.float16, SHAPE, _operand_layout(ROWS, CHUNK_DIMS))
-    loads.start_queries(queries, workspace, rows)
+def _set_up_room(workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr, TOKENS: gl.constexpr) -> Room:
+    CHUNK_DIMS: gl.constexpr = chunk_dims(gl.num_warps())
+    queries = loads.start_queries(workspace, rows, 0, [LATENT_SIZE // CHUNK_DIMS, ROWS, CHUNK_DIMS])
+    rope_queries = loads.start_queries(workspace, rows, LATENT_SIZE, [1, ROWS, ROPE_SIZE])
     row = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     factors = gl.load(workspace.query_factors + rows.first + gl.minimum(row, rows.number - 1))
     shared_factors = gl.allocate_shared_memory(gl.float32, [ROWS], UNSWIZZLED, factors)
+    weights = gl.allocate_shared_memory(gl.float16, [1, TOKENS, ROWS], loads.operand_layout(TOKENS, ROWS))
     async_copy.wait_group(0)
     fence_async_shared()  # the queries came by plain copies
-    return queries, shared_factors
-
-
-@gluon.constexpr_function
-def _operand_layout(rows: int, columns: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout.get_default_for([rows, columns], gl.float16)
+    return Room(queries, rope_queries, shared_factors, weights, gl.to_tensor(0))
 
 
 @gluon.jit

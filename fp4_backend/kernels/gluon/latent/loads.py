@@ -19,7 +19,6 @@ from fp4_backend.kernels.triton.latent.workspace import TaskRows, Workspace
 from fp4_backend.kernels.triton.layout import PAGE
 
 STAGES = gl.constexpr(2)
-CHUNK_DIMS = gl.constexpr(64)
 _CODE_LINES, _OTHER_LINES = gl.constexpr(64), gl.constexpr(32)
 _LINE = gl.constexpr(128)  # in half words
 _BOX = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3))
@@ -97,15 +96,24 @@ def start_residuals(
 
 
 @gluon.jit
-def start_queries(queries: gl.shared_memory_descriptor, workspace: Workspace, rows: TaskRows) -> None:
-    """Into [chunk, row, place], with the RoPE dims last."""
+def start_queries(
+    workspace: Workspace, rows: TaskRows, FIRST_PLACE: gl.constexpr, SHAPE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """As [chunk, row, place]."""
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
-    row = gl.minimum(gl.arange(0, queries.shape[1], gl.SliceLayout(1, LINES)), rows.number - 1)
-    sources = workspace.queries + rows.first * ROW_SIZE
-    sources += row[:, None] * ROW_SIZE + gl.arange(0, CHUNK_DIMS, gl.SliceLayout(0, LINES))[None, :]
-    for chunk in gl.static_range(ROW_SIZE // CHUNK_DIMS):
-        async_copy.async_load(queries.index(chunk), sources + chunk * CHUNK_DIMS)
+    queries = gl.allocate_shared_memory(gl.float16, SHAPE, operand_layout(SHAPE[1], SHAPE[2]))
+    row = gl.minimum(gl.arange(0, SHAPE[1], gl.SliceLayout(1, LINES)), rows.number - 1)
+    sources = workspace.queries + rows.first * ROW_SIZE + FIRST_PLACE
+    sources += row[:, None] * ROW_SIZE + gl.arange(0, SHAPE[2], gl.SliceLayout(0, LINES))[None, :]
+    for chunk in gl.static_range(SHAPE[0]):
+        async_copy.async_load(queries.index(chunk), sources + chunk * SHAPE[2])
     async_copy.commit_group()
+    return queries
+
+
+@gluon.constexpr_function
+def operand_layout(rows: int, columns: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for([rows, columns], gl.float16)
 
 
 @gluon.jit

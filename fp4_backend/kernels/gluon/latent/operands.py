@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fp4_backend.kernels.gluon.latent.bits import Holder, held, rearrange, repeat
+from fp4_backend.kernels.gluon.operands import CAP_SCALES
 from fp4_backend.kernels.triton.layout import low_bfloat16
 
 # Two half words' codes, each masked into an FP16 worth code * 2^-14.
@@ -19,11 +20,10 @@ shr.u32 seconds, $4, 3; shl.b32 signs, $4, 7; lop3.b32 seconds, signs, seconds, 
 shl.b32 $0, $4, 8; and.b32 $0, $0, 0x8E008E00; shl.b32 $1, seconds, 8; and.b32 $1, $1, 0x8E008E00;
 and.b32 $2, $4, 0x8E008E00; and.b32 $3, seconds, 0x8E008E00;
 }""")
-# Two half words' E4M3 bytes as FP16, times 2^8. The minimum keeps unwritten ones finite.
+# Two half words' E4M3 bytes as FP16, times 2^8.
 _WIDEN_SCALES = gl.constexpr("""{
-.reg .b32 low, high, most, exponent; mov.b32 most, 0x7B807B80; mov.b32 exponent, 0x40004000;
-shl.b32 low, $2, 7; lop3.b32 low, low, 0x3F803F80, exponent, 0xEA; min.f16x2 $0, low, most;
-shr.u32 high, $2, 1; lop3.b32 high, high, 0x3F803F80, exponent, 0xEA; min.f16x2 $1, high, most;
+.reg .b32 low, high, exponent; mov.b32 exponent, 0x40004000; shl.b32 low, $2, 7; shr.u32 high, $2, 1;
+lop3.b32 $0, low, 0x3F803F80, exponent, 0xEA; lop3.b32 $1, high, 0x3F803F80, exponent, 0xEA;
 }""")
 # Under the high byte 0x64, a byte is the FP16 number 1024 + byte. 0x6480 is 1024 + 128.
 _WIDEN_BYTES = gl.constexpr("""{
@@ -33,8 +33,8 @@ prmt.b32 odd, $2, 0x64, 0x4341; sub.f16x2 odd, odd, zero; mul.rn.f16x2 $1, odd, 
 }""")
 _VALUE_DIMS = gl.constexpr("c1 c0 r1 o1 o0 r0 g2 g1 g0")
 _VALUES = gl.constexpr(f"{_VALUE_DIMS.value}, t3 t2 t1 t0")
-_KEYS = gl.constexpr("p s1 s0 t3 t2 t1 t0, c1 c0 r0 g2 g1 g0")
-_KEY_CODES = gl.constexpr("p, s1 s0, r0 t3 t2 t1 t0 g2 g1 g0")
+_KEYS = gl.constexpr("p s1 s0 t3 t2 t1 t0, r1 c1 c0 r0 g2 g1 g0")
+_KEY_CODES = gl.constexpr("p, s1 s0, r1 r0 t3 t2 t1 t0 g2 g1 g0")
 _KEY_SCALES = gl.constexpr("p, s1 s0, t2 t1 t0 g2 g1 g0")
 _VALUE_CODES = gl.constexpr(", , o1 o0 r1 r0 t3 t2 t1 t0 g2 g1 g0")
 _VALUE_SCALES = gl.constexpr(", , o1 o0 t2 t1 t0 g2 g1 g0")
@@ -58,6 +58,17 @@ def accumulator_layout(rows: int, warps: int) -> gl.NVMMADistributedLayout:
 @gluon.constexpr_function
 def _paged(axes: str, warps: int) -> str:
     return axes if warps == 8 else axes.replace("p", "")
+
+
+@gluon.constexpr_function
+def chunk_dims(warps: int) -> int:
+    """Of the keys that are unpacked at once. Two warp groups have two chunks in registers."""
+    return 64 if warps == 8 else 128
+
+
+@gluon.constexpr_function
+def _chunked(axes: str, warps: int) -> str:
+    return axes.replace("r1" if warps == 8 else "p", "")
 
 
 @gluon.constexpr_function
@@ -86,33 +97,37 @@ def terms(stage: Stage, BY_TOKEN: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def key_anchors(stage: Stage, CHUNK: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
     WARPS: gl.constexpr = gl.num_warps()
-    STORED: gl.constexpr = _paged("p, , r0 g2 g1 c1 c0 g0", WARPS)
-    anchors = stage.anchors.slice(CHUNK // 4, 1, 1).slice(CHUNK % 4 * 64, 64, 2).load(held(STORED, _of_keys(WARPS)))
-    return repeat(anchors.to(gl.float16, bitcast=True), STORED, _paged(_KEYS, WARPS), _of_keys(WARPS), LEFT)
+    STORED: gl.constexpr = _chunked("p, , r1 r0 g2 g1 c1 c0 g0", WARPS)
+    FIRST: gl.constexpr = CHUNK * chunk_dims(WARPS)
+    anchors = stage.anchors.slice(FIRST // 256, 1, 1).slice(FIRST % 256, chunk_dims(WARPS), 2)
+    anchors = anchors.load(held(STORED, _of_keys(WARPS))).to(gl.float16, bitcast=True)
+    return repeat(anchors, STORED, _chunked(_KEYS, WARPS), _of_keys(WARPS), LEFT)
 
 
 @gluon.jit
 def key_codes(stage: Stage, CHUNK: gl.constexpr) -> gl.tensor:
-    """A chunk is two runs of eight groups."""
-    LAYOUT: gl.constexpr = held(_paged(_KEY_CODES, gl.num_warps()), _of_keys(gl.num_warps()))
-    return stage.codes.slice(CHUNK * 256, 256, 2).load(LAYOUT)
+    WARPS: gl.constexpr = gl.num_warps()
+    SIZE: gl.constexpr = 4 * chunk_dims(WARPS)
+    return stage.codes.slice(CHUNK * SIZE, SIZE, 2).load(held(_chunked(_KEY_CODES, WARPS), _of_keys(WARPS)))
 
 
 @gluon.jit
 def key_scales(stage: Stage, CHUNK: gl.constexpr) -> gl.tensor:
-    """An even chunk's serve the next too."""
-    LAYOUT: gl.constexpr = held(_paged(_KEY_SCALES, gl.num_warps()), _of_keys(gl.num_warps()))
-    return stage.scales.slice(CHUNK // 2 * 64, 64, 2).load(LAYOUT)
+    """Of the eight groups that the chunk lies in."""
+    WARPS: gl.constexpr = gl.num_warps()
+    scales = stage.scales.slice(CHUNK * chunk_dims(WARPS) // 128 * 64, 64, 2)
+    return scales.load(held(_chunked(_KEY_SCALES, WARPS), _of_keys(WARPS)))
 
 
 @gluon.jit
-def add_keys(addend: gl.tensor, codes: gl.tensor, scales: gl.tensor) -> gl.tensor:
-    """[token, 64 places in operand order]"""
+def add_keys(addend: gl.tensor, codes: gl.tensor, scales: gl.tensor, ALL_WRITTEN: gl.constexpr) -> gl.tensor:
+    """[token, a chunk's places in operand order]"""
     WARPS: gl.constexpr = gl.num_warps()
-    KEYS: gl.constexpr = _paged(_KEYS, WARPS)
+    KEYS: gl.constexpr = _chunked(_KEYS, WARPS)
+    scales = _widen_scales(scales, ALL_WRITTEN)
     return _scale_and_add(
-        rearrange(_spread_codes(codes), _paged(_KEY_CODES + " c1 c0", WARPS), KEYS, addend.type.layout),
-        repeat(_widen_scales(scales), _paged(_KEY_SCALES + " t3", WARPS), KEYS, _of_keys(WARPS), addend.type.layout),
+        rearrange(_spread_codes(codes), _chunked(_KEY_CODES + " c1 c0", WARPS), KEYS, addend.type.layout),
+        repeat(scales, _chunked(_KEY_SCALES + " t3", WARPS), KEYS, _of_keys(WARPS), addend.type.layout),
         addend,
     )
 
@@ -147,11 +162,12 @@ def value_strip(stage: Stage, STRIP: gl.constexpr) -> tuple[gl.tensor, gl.tensor
 
 
 @gluon.jit
-def add_values(addend: gl.tensor, codes: gl.tensor, scales: gl.tensor) -> gl.tensor:
+def add_values(addend: gl.tensor, codes: gl.tensor, scales: gl.tensor, ALL_WRITTEN: gl.constexpr) -> gl.tensor:
     """[dim in output order, 16 tokens]"""
+    scales = _widen_scales(scales, ALL_WRITTEN)
     return _scale_and_add(
         rearrange(_spread_codes(codes), _VALUE_CODES + " c1 c0", _VALUES, addend.type.layout),
-        repeat(_widen_scales(scales), _VALUE_SCALES + " t3", _VALUES, _of_values(gl.num_warps()), addend.type.layout),
+        repeat(scales, _VALUE_SCALES + " t3", _VALUES, _of_values(gl.num_warps()), addend.type.layout),
         addend,
     )
 
@@ -182,8 +198,11 @@ def _spread_codes(half_words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _widen_scales(half_words: gl.tensor) -> gl.tensor:
+def _widen_scales(half_words: gl.tensor, ALL_WRITTEN: gl.constexpr) -> gl.tensor:
     low, high = gl.inline_asm_elementwise(_WIDEN_SCALES, "=r,=r,r", [half_words], (gl.float16,) * 2, True, 2)
+    if not ALL_WRITTEN:
+        low = gl.inline_asm_elementwise(CAP_SCALES, "=r,r", [low], gl.float16, True, 2)
+        high = gl.inline_asm_elementwise(CAP_SCALES, "=r,r", [high], gl.float16, True, 2)
     return gl.join(low, high)
 
 
