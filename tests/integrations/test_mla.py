@@ -15,6 +15,7 @@ from tests.integrations.test_engine import run_session
 from tests.models import HAS_GPU
 
 HEADS = 16 if HAS_GPU else 4
+SETTINGS = {} if HAS_GPU else tiny_mla.EXPERTS  # the CPU mode runs them with code of ours
 
 
 def serve(folder, model, in_fp8=False, **arguments):
@@ -40,13 +41,13 @@ def distances(model, answers, prompts=PROMPTS):
 
 @pytest.fixture(scope="module")
 def ours(tmp_path_factory):
-    return serve(tmp_path_factory.mktemp("mla"), tiny_mla.make_model(HEADS))
+    return serve(tmp_path_factory.mktemp("mla"), tiny_mla.make_model(HEADS, **SETTINGS))
 
 
 @pytest.mark.engine
 @pytest.mark.parametrize("run", ["fresh", "again"])
 def test_chunked_prompts_and_prefix_hits_agree_with_transformers(ours, run):
-    model = tiny_mla.make_model(HEADS)
+    model = tiny_mla.make_model(HEADS, **SETTINGS)
     found = distances(model, ours[run])
     assert max(found) < 0.15
     assert found[2] < 0.04  # all of it is in the ring
@@ -87,7 +88,7 @@ def test_none_of_our_kernels_compiles_while_serving(ours):
 @pytest.mark.engine
 @pytest.mark.gpu
 def test_vllms_own_backend_predicts_the_same_and_keeps_its_projection(ours, tmp_path):
-    theirs = serve(tmp_path, tiny_mla.make_model(HEADS), attention_backend=None)
+    theirs = serve(tmp_path, tiny_mla.make_model(HEADS, **SETTINGS), attention_backend=None)
     assert theirs["projection"] == "UnquantizedLinearMethod"
     assert not any("fused_a" in name or "latent_" in name for name in theirs["ran"])
     assert ours["blocks"] * ours["cache"][1] >= 3 * theirs["blocks"] * theirs["cache"][1]
@@ -100,7 +101,7 @@ def test_vllms_own_backend_predicts_the_same_and_keeps_its_projection(ours, tmp_
 @pytest.mark.gpu
 @pytest.mark.parametrize("dequantize", [False, True])
 def test_a_projection_in_fp8_keeps_vllms_path_unless_it_is_dequantised(tmp_path, dequantize):
-    model, options = tiny_mla.make_model(HEADS), {"fp4_backend": {"dequantize_fused_a": dequantize}}
+    model, options = tiny_mla.make_model(HEADS, **SETTINGS), {"fp4_backend": {"dequantize_fused_a": dequantize}}
     run = serve(tmp_path, model, in_fp8=True, additional_config=options)
     assert max(distances(model, run["fresh"])) < 0.25
     assert any("fused_a_kernel" in name for name in run["captured"]) == dequantize

@@ -11,6 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, DeepseekV3Config, DeepseekV3ForCausalLM
 
 LAYERS = 2
+# Every token takes every expert, so that a small error cannot change its route.
+EXPERTS = {"first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+EXPERTS |= {"n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 
 
 @torch.no_grad()
@@ -22,8 +25,8 @@ def make_model(heads=4, **settings):
     config = DeepseekV3Config(num_attention_heads=heads, num_key_value_heads=heads, **sizes | settings)
     model = DeepseekV3ForCausalLM(config).eval()
     for weight in model.parameters():
-        if weight.dim() == 2:
-            weight.normal_(std=weight.shape[1] ** -0.5)
+        if weight.dim() > 1:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
     stretch = torch.where(torch.arange(512) % 16 == 3, 16.0, 1.0)
     for layer in model.model.layers:
         layer.self_attn.kv_a_layernorm.weight *= stretch

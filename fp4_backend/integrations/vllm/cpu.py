@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fp4_backend import formats
-from fp4_backend.integrations.vllm import cpu_sampling, names, plugin
+from fp4_backend.integrations.vllm import cpu_experts, cpu_sampling, names, plugin
 from fp4_backend.integrations.vllm.names import CPU_BACKEND, CpuPlatform
 
 _PLAIN_BACKEND_CLASS = f"{__package__}.cpu_attention.PlainBackend"
@@ -110,6 +110,7 @@ def _define_missing_operations() -> torch.library.Library:
     library = torch.library.Library("_C", "FRAGMENT")
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+    cpu_experts.define(library)
     for name in _ACTIVATIONS:
         if not hasattr(torch.ops._C, name):
             library.define(f"{name}(Tensor! out, Tensor input) -> ()")

@@ -10,7 +10,15 @@ import torch
 
 from fp4_backend import formats
 from fp4_backend.config import BACKEND_NAME, CPU_MODE_VARIABLE, cpu_mode_requested
-from fp4_backend.device import CPU, DeviceInfo, KernelChoice, choose_kernels, describe
+from fp4_backend.device import (
+    CPU,
+    DeviceInfo,
+    Implementation,
+    KernelChoice,
+    choose_kernels,
+    choose_latent_decode,
+    describe,
+)
 from fp4_backend.integrations.vllm import names, plugin
 
 _PACKAGES = ("fp4-backend", "vllm", "torch", "triton")
@@ -23,6 +31,7 @@ class Diagnosis:
     kernels: dict[int, KernelChoice] = field(default_factory=dict)  # by head size
     problems: list[str] = field(default_factory=list)  # these stop the backend
     advice: list[str] = field(default_factory=list)
+    latent_decode: Implementation | None = None
 
     def render(self) -> str:
         lines = [f"{name:12} {version or 'not installed'}" for name, version in self.versions.items()]
@@ -34,6 +43,8 @@ class Diagnosis:
             kernels = f"{choice.decode} decode, {choice.prefill} prefill"
             append = " and append" if choice.prefill == choice.general else f", {choice.general} append"
             lines.append(f"{f'head {head_size}':12} {kernels}{append}")
+        if self.latent_decode:
+            lines.append(f"{'MLA':12} {self.latent_decode} decode")
         lines += [f"Note: {note}" for note in self.advice]
         lines += [f"Fix: {problem}" for problem in self.problems] or ["Nothing to fix."]
         return "\n".join(lines)
@@ -46,6 +57,7 @@ def diagnose() -> Diagnosis:
     found = Diagnosis({**versions, "cuda": torch.version.cuda}, device, problems=_installation_problems(device))
     try:
         found.kernels = {size: choose_kernels(device, size) for size in formats.HEAD_SIZES}
+        found.latent_decode = choose_latent_decode(device)
     except ValueError as too_old:
         found.problems.append(str(too_old))
     if has_gpu and cpu_mode:
