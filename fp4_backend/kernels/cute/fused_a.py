@@ -16,6 +16,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 from cutlass.cute.nvgpu import cpasync, warp
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+from cutlass.memory import SmemAllocator
 
 from fp4_backend.tuning import FusedASettings
 
@@ -36,7 +37,6 @@ def compile_gemm(
 ) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]:
     """It takes [token, depth] rows, the [output, depth] weight and `out`, and launches on torch's current stream."""
     tokens, element = cute.sym_int(), _ELEMENTS[dtype]
-
     return cute.compile(
         FusedAGemm(settings),
         make_fake_tensor(element, (tokens, depth), (cute.sym_int64(divisibility=_COPIED), 1), assumed_align=16),
@@ -74,7 +74,7 @@ class FusedAGemm:
         weight = cute.local_tile(weight, (settings.outputs, weight.shape[1]), (block, 0))
         role = cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
-        shared = cutlass.utils.SmemAllocator()
+        shared = SmemAllocator()
         weight_ring = self.allocate_ring(shared, weight.element_type, settings.outputs)
         token_ring = self.allocate_ring(shared, weight.element_type, settings.tokens)
         sums_layout = cute.make_layout((settings.outputs, settings.tokens, _COMPUTE_WARPS))
@@ -100,7 +100,7 @@ class FusedAGemm:
             cute.arch.griddepcontrol_launch_dependents()
             self.load(rows, token_ring, full, empty, loader)
 
-    def allocate_ring(self, shared: cutlass.utils.SmemAllocator, element: type, rows: int) -> cute.Tensor:
+    def allocate_ring(self, shared: SmemAllocator, element: type, rows: int) -> cute.Tensor:
         """[row, depth, stage]. The swizzle spreads eight rows' 16 bytes over all banks."""
         shape = rows, self.settings.depth, self.settings.stages
         layout = cute.tile_to_shape(cute.make_layout((_SWIZZLED_ROWS, _LINE), stride=(_LINE, 1)), shape, (1, 0, 2))
@@ -108,12 +108,7 @@ class FusedAGemm:
 
     @cute.jit
     def load(
-        self,
-        source: cute.Tensor,
-        ring: cute.Tensor,
-        full: cute.Pointer,
-        empty: cute.Pointer,
-        loader: cutlass.Int32,
+        self, source: cute.Tensor, ring: cute.Tensor, full: cute.Pointer, empty: cute.Pointer, loader: cutlass.Int32
     ) -> None:
         """Rows past the last token are left as they are: what comes of them is never stored."""
         depth, stages, rows = self.settings.depth, self.settings.stages, cute.size(ring, [0])

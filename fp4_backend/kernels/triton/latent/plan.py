@@ -112,15 +112,11 @@ def open_share(shares: LatentShares, worker: tl.tensor) -> Cursor:
 def next_task(work: Work, cursor: Cursor) -> tuple[Task, Cursor]:
     offsets = work.query_offsets + cursor.request
     request = _describe(work, tl.load(offsets), tl.load(offsets + 1), tl.load(work.kv_lens + cursor.request))
-    first_query, start = (
-        cursor.done // (request.steps + _OVERHEAD) * work.pass_queries,
-        cursor.done % (request.steps + _OVERHEAD),
-    )
-    taken = tl.minimum(cursor.left, request.steps + _OVERHEAD - start)
-    queries, stop = (
-        tl.minimum(request.queries - first_query, work.pass_queries),
-        tl.minimum(start + taken, request.steps),
-    )
+    pass_cost = request.steps + _OVERHEAD
+    first_query, start = cursor.done // pass_cost * work.pass_queries, cursor.done % pass_cost
+    taken = tl.minimum(cursor.left, pass_cost - start)
+    queries = tl.minimum(request.queries - first_query, work.pass_queries)
+    stop = tl.minimum(start + taken, request.steps)
     position = request.kv_len - request.queries + first_query
     task = Task(cursor.request, request.first_token + first_query, queries, request.kv_len, position, start, stop)
     finished = cursor.done + taken >= request.cost
