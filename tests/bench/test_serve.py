@@ -122,8 +122,8 @@ def test_built_in_shapes_have_their_models_size(name, billions):
     assert (layers + embeddings) * config.hidden_size / 1e9 == pytest.approx(billions, rel=1e-3)
 
 
-def run_engines_with(run, monkeypatch):
-    model = SimpleNamespace(max_model_len=512, is_multimodal_model=False, dtype="bfloat16")
+def run_engines_with(run, monkeypatch, mla=False):
+    model = SimpleNamespace(max_model_len=512, is_multimodal_model=False, use_mla=mla, dtype="bfloat16")
     monkeypatch.setattr(serve, "run_in_processes", run)
     monkeypatch.setattr(local, "uses_gpu", lambda: True)
     monkeypatch.setattr(local, "prepare", lambda *_: {})
@@ -186,3 +186,17 @@ def test_the_command_saves_each_engine_and_outlives_a_peer(tmp_path, monkeypatch
     engines = json.loads(report.read_text())["engines"]
     assert engines["fp4"]["shapes"]["2x64"]["ratios"]["decode_tokens_per_second"] == {"bf16": 3, "best_fp8": 1.5}
     assert engines["fp8"]["failure"].startswith("the fp8 engine failed")
+
+
+def test_an_mla_models_peers_are_the_backends_that_vllm_chooses(monkeypatch):
+    started = {}
+
+    def run(jobs, **_):
+        ((label, job),) = jobs.items()
+        started[label] = job.args[1]["attention_backend"], job.args[1]["kv_cache_dtype"]
+        return {label: EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, 400.0, 1000.0)})}
+
+    run_engines_with(run, monkeypatch, mla=True)
+    monkeypatch.setattr("fp4_backend.integrations.vllm.local.uses_gpu", lambda: True)
+    assert main(["bench", "serve", "any", "--shapes", "2x64"]) == 0
+    assert started == {"fp4": ("FP4_STREAM", "auto"), "bf16": (None, "bfloat16"), "fp8": (None, "fp8")}

@@ -16,8 +16,9 @@ from tests.compile_kernels import SHARED_MEMORY
 
 CORES = len(os.sched_getaffinity(0))
 TARGETS = [(capability, head_size) for capability in SHARED_MEMORY for head_size in HEAD_SIZES]
-if CORES < 4:  # a target takes half a minute: keep every GPU, every head size, and the tightest fits
-    TARGETS = [(80, 64), (89, 128), (89, 256), (90, 128), (90, 256), (100, 64), (120, 128)]
+# A target takes half a minute: keep every head size and the tightest fits. The native targets add Blackwell.
+if CORES < 4:
+    TARGETS = [(80, 64), (89, 128), (89, 256), (90, 128), (90, 256)]
 
 
 SPARSE_TARGETS = TARGETS if CORES >= 4 else [(89, 128), (90, 128)]
@@ -27,7 +28,8 @@ if CORES < 4:
     REPAIR_TARGETS, NATIVE_TARGETS = [(89, 256, "both")], [(100, 128), (120, 128)]
 LATENT_TARGETS = [(capability, heads) for capability in SHARED_MEMORY for heads in (16, 128)]
 if CORES < 4:
-    LATENT_TARGETS = [(89, 20), (90, 16)]
+    LATENT_TARGETS = [(89, 20), (90, 32)]
+WORKERS_THAT_FIT = {16: [3, 2, 1], 32: [2, 1], 128: [1]}  # a multiprocessor, for each width of the latent decode
 BLOCK_SCALED_MMA = {
     100: "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale",
     120: "m16n8k64.row.col.kind::mxf4nvf4.block_scale",
@@ -130,7 +132,7 @@ def test_the_latent_kernels_compile_and_their_workers_fit(compilations, capabili
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels} == expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
     shared = sorted(kernel["shared"] + 1024 for kernel in kernels if kernel["name"] == "latent_decode_kernel")
-    assert [(228 << 10) // size for size in shared] == ([] if capability != 90 else [3, 2, 1] if heads == 16 else [1])
+    assert [(228 << 10) // size for size in shared] == (WORKERS_THAT_FIT[heads] if capability == 90 else [])
 
 
 @pytest.mark.parametrize("capability", [90, 100, 120])

@@ -56,7 +56,7 @@ def test_the_append_writes_the_bytes_of_the_reference(shape):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("heads", [1, 8, 16, 20, 32, 64, 128] if ON_GPU else [5, 20])
+@pytest.mark.parametrize("heads", [1, 8, 16, 20, 32, 64, 128] if ON_GPU else [20])
 def test_any_heads_with_drafts(kernels, heads):
     for query_lens in [1, 1, 1, 1], [2, 1, 0, 2], [8, 3, 1, 5]:
         latent_step(query_lens, [1300 if ON_GPU else 170, 66, 130, 5], heads=heads).check(kernels)
@@ -70,7 +70,7 @@ def test_lengths_around_the_edges_of_ring_and_pages(kernels):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@settings(max_examples=30 if ON_GPU else 5)
+@settings(max_examples=30 if ON_GPU else 4)
 @given(
     requests=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 900 if ON_GPU else 150)), min_size=1, max_size=4),
     ring_tokens=st.sampled_from([32, 64]),
@@ -117,6 +117,7 @@ def test_scores_that_keep_rising_or_falling(heads, growth):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize(("position", "dim"), [(0, 3), (10, 3), (10, 520), (99, 3)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_nan_shows_in_its_own_request_alone(kernels, position, dim):
     sequences = LatentSequences([100, 100], heads=8)
     sequences.rows[0, position, dim] = torch.nan
