@@ -146,9 +146,8 @@ class LatentCache:
     pages: torch.Tensor  # [pages, page bytes] uint8; the first stride is free
     residuals: torch.Tensor  # [ring rows, ring row bytes] uint8
     ring: RingIndex
-    smoothing: torch.Tensor | None = (
-        None  # FP32 [512]: latents are stored divided by it. Fixed while pages hold tokens.
-    )
+    # FP32 [512]: latents are stored divided by it. Fixed while pages hold tokens.
+    smoothing: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         pages, size = self.pages, latent_format.PAGE_BYTES

@@ -51,7 +51,6 @@ class SparseSettings:
 
 @dataclass(frozen=True)
 class LatentSettings:
-    tuned: bool  # for the Hopper kernel, or else the portable one
     rows: int  # query rows of a task
     warps: int
     step_tokens: int  # that a worker attends to at once
@@ -119,7 +118,7 @@ def latent_settings(device: DeviceInfo, query_rows: int, tuned: bool) -> LatentS
     kernel = next((kernel for kernel in kernels if kernel["rows"] >= query_rows), kernels[-1])
     rows, warps, programs = kernel["rows"], kernel["warps"], kernel["programs"]
     return LatentSettings(
-        tuned, rows, warps, kernel["step_tokens"], registers_for(warps * programs), programs * device.multiprocessors
+        rows, warps, kernel["step_tokens"], registers_for(warps * programs), programs * device.multiprocessors
     )
 
 

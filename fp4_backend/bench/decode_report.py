@@ -35,6 +35,11 @@ class Measurement:
     setting: str  # the fastest
 
 
+def peer_cell(peer: Measurement | None, ours_us: float, decimals: int = 1) -> str:
+    """Its time, and our speed-up."""
+    return f"{peer.microseconds:.{decimals}f} {peer.microseconds / ours_us:4.2f}x" if peer else "-"
+
+
 @dataclass(frozen=True)
 class DecodeResult:
     batch: int
@@ -55,16 +60,13 @@ class DecodeResult:
     skipped: dict[str, str] = field(default_factory=dict)  # peers, and why they did not run
 
     def speed_up_over(self, peer: str) -> float:
-        ours = self.with_append_us if peer == BF16_WITH_WRITE else self.attention_us
-        return self.contenders[peer].microseconds / ours
+        return self.contenders[peer].microseconds / self._ours_beside(peer)
+
+    def _ours_beside(self, peer: str) -> float:
+        return self.with_append_us if peer == BF16_WITH_WRITE else self.attention_us
 
     def render(self) -> str:
-        peers = [
-            f"{self.contenders[name].microseconds:.1f} {self.speed_up_over(name):4.2f}x"
-            if name in self.contenders
-            else "-"
-            for name in _PEER_COLUMNS
-        ]
+        peers = [peer_cell(self.contenders.get(name), self._ours_beside(name)) for name in _PEER_COLUMNS]
         return line(
             [
                 self.shape or f"{self.batch}x{self.context}",

@@ -9,7 +9,7 @@ import torch
 
 from fp4_backend.bench.contender import Entry
 from fp4_backend.bench.decode import measure
-from fp4_backend.bench.decode_report import Measurement
+from fp4_backend.bench.decode_report import Measurement, peer_cell
 from fp4_backend.bench.labels import CUBLAS, GEMM_HEADINGS, GEMM_PEERS, OURS, VLLM_EARLY, VLLM_FP8, VLLM_GEMM, WAITING
 from fp4_backend.bench.layer_report import line
 from fp4_backend.bench.race import Race
@@ -38,8 +38,7 @@ class GemmResult:
     def render(self) -> str:
         ours, waiting, cublas = self.contenders[OURS], self.contenders[WAITING], self.contenders.get(CUBLAS)
         own = f"{ours.microseconds:.2f}", f"{ours.terabytes_per_second:.2f}", f"{waiting.microseconds:.2f}"
-        peers = [self.contenders.get(name) for name in GEMM_PEERS]
-        theirs = [f"{at.microseconds:.2f} {at.microseconds / ours.microseconds:4.2f}x" if at else "-" for at in peers]
+        theirs = [peer_cell(self.contenders.get(name), ours.microseconds, decimals=2) for name in GEMM_PEERS]
         errors = (f"{found.relative_error:.5f}" if found else "-" for found in (ours, cublas))
         return line([f"{self.outputs}x{self.depth}", str(self.tokens), *own, *errors, *theirs], _COLUMNS)
 
@@ -98,17 +97,23 @@ def _by_vllm(dependent_launch: bool, rows: torch.Tensor, weight: torch.Tensor) -
     return out
 
 
+def in_fp8_blocks(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The FP8 weight, and a scale for each block of 128 x 128, as DeepSeek ships them."""
+    blocks = torch.nn.functional.max_pool2d(weight.float().abs()[None], _FP8_BLOCK, ceil_mode=True)[0] / _FP8_MAX
+    scales = blocks.repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)[: len(weight)]
+    return (weight / scales).to(torch.float8_e4m3fn), blocks
+
+
 def _enter_fp8(work: Projection) -> Entry:
     """The kernel that vLLM chooses here for a checkpoint in FP8 blocks, with its quantising of the rows."""
     weight, layers = work.weight, []
-    blocks = torch.nn.functional.max_pool2d(weight.float().abs()[None], _FP8_BLOCK, ceil_mode=True)[0] / _FP8_MAX
-    scales = blocks.repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)[: len(weight)]
+    quantized, scales = in_fp8_blocks(weight)
     with names.set_current_vllm_config(names.VllmConfig(compilation_config={"custom_ops": ["all"]})):
         keys = names.kFp8Dynamic128Sym, names.kFp8Static128BlockSym
         kernel = names.init_fp8_linear_kernel(*keys, weight.dtype, weight.dtype, weight.shape)
         for _ in range(copies_to_overflow_l2(weight.numel())):
             layers.append(layer := torch.nn.Module())
-            for name, tensor in ("weight", (weight / scales).to(torch.float8_e4m3fn)), ("weight_scale_inv", blocks):
+            for name, tensor in ("weight", quantized), ("weight_scale_inv", scales):
                 layer.register_parameter(name, torch.nn.Parameter(tensor.clone(), requires_grad=False))
             kernel.process_weights_after_loading(layer)
     settings = {type(kernel).__name__: lambda rows, layer: kernel.apply_weights(layer, rows)}

@@ -10,7 +10,7 @@ from fp4_backend import latent_format
 from fp4_backend.bench import latent_peers
 from fp4_backend.bench.contender import Entry
 from fp4_backend.bench.decode import measure
-from fp4_backend.bench.decode_report import Measurement
+from fp4_backend.bench.decode_report import Measurement, peer_cell
 from fp4_backend.bench.labels import MLA_HEADINGS, MLA_PEERS, OURS
 from fp4_backend.bench.latent_workload import SCALE, LatentWorkload, halves
 from fp4_backend.bench.layer_report import line
@@ -39,9 +39,9 @@ class LatentResult:
     skipped: dict[str, str]
 
     def render(self) -> str:
-        ours, peers = self.contenders[OURS], [self.contenders.get(name) for name in MLA_PEERS]
+        ours = self.contenders[OURS]
         own = f"{ours.microseconds:.1f}", f"{ours.terabytes_per_second:.2f}", f"{self.with_append_us:.1f}"
-        theirs = [f"{at.microseconds:.1f} {at.microseconds / ours.microseconds:4.2f}x" if at else "-" for at in peers]
+        theirs = [peer_cell(self.contenders.get(name), ours.microseconds) for name in MLA_PEERS]
         return line([self.shape, *own, f"{self.plan_us:.1f}", f"{ours.relative_error:.3f}", *theirs], _COLUMNS)
 
 

@@ -7,7 +7,6 @@ import torch
 
 from fp4_backend.cache import PagedCache
 from fp4_backend.config import REPAIR_SHARE
-from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.reference import pages
@@ -58,7 +57,7 @@ def read_request(
     first_query = kv_len - (tokens.stop - tokens.start)
     exact = chunk if tokens.stop - tokens.start > 1 else None
     position = torch.arange(max(0, first_query - window + 1), first_query if exact else kv_len, device=cache.device)
-    slots = page_row[position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
+    slots = pages.slots_at(page_row, position)
     recent, repaired = position >= kv_len - cache.ring.depth, None
     if cache.residual_planes is not None and len(position):
         repaired = select(pages.read(cache, slots, recent)[0], position) if select else (position >= 0)[:, None]

@@ -8,6 +8,7 @@ from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.latent_format import IN_PAGE, IN_RING, LATENT_SIZE, LatentOffsets, anchor_places, row_offsets
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.reference import latent_quantize as arithmetic
+from fp4_backend.reference.pages import slots_at
 from fp4_backend.reference.quantize import Plane
 from fp4_backend.reference.ring import find_entries
 
@@ -42,7 +43,7 @@ def gather(
     for request, first in enumerate(starts.tolist()):
         start, stop = bounds[request : request + 2]
         position = first + torch.arange(stop - start, device=cache.device)
-        out[start:stop] = read(cache, _slots_at(page_table[request], position))
+        out[start:stop] = read(cache, slots_at(page_table[request], position))
 
 
 def decode(query: torch.Tensor, cache: LatentCache, batch: PagedBatch, scale: float, out: torch.Tensor) -> None:
@@ -51,7 +52,7 @@ def decode(query: torch.Tensor, cache: LatentCache, batch: PagedBatch, scale: fl
     out[: batch.num_tokens] = 0
     for request, kv_len in enumerate(batch.kv_lens[: batch.num_requests].tolist()):
         tokens, position = slice(*offsets[request : request + 2]), torch.arange(kv_len, device=cache.device)
-        rows = read(cache, _slots_at(batch.page_table[request], position), position >= kv_len - cache.ring.depth)
+        rows = read(cache, slots_at(batch.page_table[request], position), position >= kv_len - cache.ring.depth)
         out[tokens] = attend(query[tokens].float(), rows, scale)
 
 
@@ -60,10 +61,6 @@ def attend(query: torch.Tensor, rows: torch.Tensor, scale: float) -> torch.Tenso
     own = torch.arange(len(rows) - len(query), len(rows), device=rows.device)
     unseen = torch.arange(len(rows), device=rows.device) > own[:, None, None]
     return (query @ rows.T * scale).masked_fill(unseen, -torch.inf).softmax(-1) @ rows[:, :LATENT_SIZE]
-
-
-def _slots_at(page_row: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-    return page_row[position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
 
 
 def _append_tokens(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor) -> None:

@@ -11,6 +11,10 @@ from fp4_backend.reference.ring import find_entries
 _TOKENS_AT_ONCE = 256  # bounds the memory of the scale search
 
 
+def slots_at(page_row: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+    return page_row[position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
+
+
 def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
     written = (slots >= 0).nonzero().squeeze(1)
     for tokens in written.split(_TOKENS_AT_ONCE) if len(written) else ():

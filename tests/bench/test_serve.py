@@ -197,6 +197,5 @@ def test_an_mla_models_peers_are_the_backends_that_vllm_chooses(monkeypatch):
         return {label: EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, 400.0, 1000.0)})}
 
     run_engines_with(run, monkeypatch, mla=True)
-    monkeypatch.setattr("fp4_backend.integrations.vllm.local.uses_gpu", lambda: True)
     assert main(["bench", "serve", "any", "--shapes", "2x64"]) == 0
     assert started == {"fp4": ("FP4_STREAM", "auto"), "bf16": (None, "bfloat16"), "fp8": (None, "fp8")}

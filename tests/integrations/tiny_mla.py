@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, DeepseekV3Config, DeepseekV3ForCausalLM
 
+from fp4_backend.bench.fused_a import in_fp8_blocks
+
 LAYERS = 2
 # Every token takes every expert, so that a small error cannot change its route.
 EXPERTS = {"first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
@@ -35,13 +37,10 @@ def make_model(heads=4, **settings):
 
 
 def store_down_projections_in_fp8(folder):
-    """In blocks of 128, as DeepSeek ships them. Every other weight stays as it is."""
+    """Every other weight stays as it is."""
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if name.endswith(("q_a_proj.weight", "kv_a_proj_with_mqa.weight"))]:
-        weight = tensors[name].float()
-        scales = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
-        spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(weight)]
-        tensors[name], tensors[f"{name}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
+        tensors[name], tensors[f"{name}_scale_inv"] = in_fp8_blocks(tensors[name])
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     others = [name.removesuffix(".weight") for name in tensors if "proj" in name and "_a_proj" not in name]
     quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

@@ -267,5 +267,9 @@ class Fp4StreamImpl(AttentionImpl):
             logger.warning_once(
                 "%s emulates all-FP4 prefill on this GPU, which is slow; it needs Blackwell.", BACKEND_NAME
             )
-        if self.kv_cache_dtype != "auto":
-            logger.info_once("%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, self.kv_cache_dtype)
+        announce_replaced_cache(self.kv_cache_dtype)
+
+
+def announce_replaced_cache(kv_cache_dtype: str) -> None:
+    if kv_cache_dtype != "auto":
+        logger.info_once("%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, kv_cache_dtype)

@@ -13,6 +13,7 @@ from fp4_backend.integrations.vllm import names, support
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.builder import share_ring, step_batch
 from fp4_backend.integrations.vllm.fused_a import take_over_down_projection
+from fp4_backend.integrations.vllm.impl import announce_replaced_cache
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
     AttentionSpec,
@@ -184,5 +185,4 @@ class Fp4LatentImpl(MLACommonImpl):
             self.options.ring_tokens,
             choose_latent_decode(describe(self.device), self.options.kernels),
         )
-        if self.kv_cache_dtype != "auto":
-            logger.info_once("%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, self.kv_cache_dtype)
+        announce_replaced_cache(self.kv_cache_dtype)

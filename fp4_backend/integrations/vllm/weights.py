@@ -70,9 +70,8 @@ def latent_scales_from_weights(block: Any, shape: LayerShape) -> torch.Tensor:
     """For an MLA layer. A channel's size comes from the down-projection and its norm, and its weight from the next."""
     _check_present(block, shape)
     down = getattr(block, "fused_qkv_a_proj", None) or block.kv_a_proj_with_mqa
-    mean, variance = _read_linear(down, _find_norm(parent_of(block), _INPUT_NORMS), shape)[
-        :, None, -ROW_SIZE:-ROPE_SIZE
-    ]
+    projected = _read_linear(down, _find_norm(parent_of(block), _INPUT_NORMS), shape)
+    mean, variance = projected[:, None, -ROW_SIZE:-ROPE_SIZE]
     if not variance.any():
         raise UnreadableWeightsError("the down-projection answers a probe with zeros")
     latents = Channels(mean, variance).normalized(*_read_norm(block.kv_a_layernorm, shape))
