@@ -89,7 +89,7 @@ def test_the_manual_lists_the_schemas_options():
 def test_the_wheel_ships_the_presets_and_the_tuning(tmp_path):
     for name in "fp4_backend", "configs":
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in "pyproject.toml", "README.md":
+    for name in "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(ROOT / name, tmp_path)
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
