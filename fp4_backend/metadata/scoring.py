@@ -14,6 +14,7 @@ class Scoring:
     window: int = NO_WINDOW  # a query sees this many tokens, itself included
     soft_cap: float | None = None
     sinks: torch.Tensor | None = None  # [query heads] logits that join the softmax with no value
+    slopes: torch.Tensor | None = None  # ALiBi: FP32 [query heads], what a score loses for each token of its key's age
 
     @property
     def base_2_scale(self) -> float:

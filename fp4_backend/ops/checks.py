@@ -134,7 +134,12 @@ def check_tensors(
 
 
 def make_scoring(
-    query: torch.Tensor, scale: float | None, window: int | None, soft_cap: float | None, sinks: torch.Tensor | None
+    query: torch.Tensor,
+    scale: float | None,
+    window: int | None,
+    soft_cap: float | None,
+    sinks: torch.Tensor | None,
+    slopes: torch.Tensor | None = None,
 ) -> Scoring:
     _, heads, head_size = query.shape
     check_positive("scale", scale)
@@ -143,4 +148,9 @@ def make_scoring(
         sinks.shape == (heads,) and sinks.is_floating_point() and sinks.is_contiguous() and sinks.device == query.device
     ):
         raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {query.device}")
-    return Scoring(scale or head_size**-0.5, window_reach(window), soft_cap, sinks)
+    if slopes is not None and not (
+        (slopes.shape, slopes.dtype, slopes.device) == ((heads,), torch.float32, query.device)
+        and slopes.is_contiguous()
+    ):
+        raise ValueError(f"alibi_slopes must be contiguous float32 [{heads}] on {query.device}")
+    return Scoring(scale or head_size**-0.5, window_reach(window), soft_cap, sinks, slopes)

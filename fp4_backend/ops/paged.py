@@ -125,6 +125,7 @@ def paged_attention(
     window: int | None = None,
     soft_cap: float | None = None,
     sinks: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
     plan: DecodePlan | None = None,
@@ -135,10 +136,11 @@ def paged_attention(
     """Causal attention of [token, head, dim] queries over a cache that already holds this step's tokens.
 
     Given this step's `key` and `value`, a request with several queries reads its own chunk from
-    them, exactly. `window` counts the query's own token. `sinks` is one logit a head. An FP32
-    [token, head] `lse` receives the natural log-sum-exp of the scores, sinks included. Without
-    this step's `plan` from `plan_decode`, and `prefill_plan` from `plan_prefill`, the call makes
-    its own, which costs launches.
+    them, exactly. `window` counts the query's own token. `sinks` is one logit a head, and
+    `alibi_slopes` what a head's score loses for each token of its key's age. An FP32 [token, head]
+    `lse` receives the natural log-sum-exp of the scores, sinks included. Without this step's `plan`
+    from `plan_decode`, and `prefill_plan` from `plan_prefill`, the call makes its own, which costs
+    launches.
 
     On a cache with residual planes, a decode repairs the share `repair` of its tiles, 1/16 by
     default, and a prefill all of them.
@@ -149,7 +151,9 @@ def paged_attention(
     check_pages(batch, cache)
     out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
     chunk = check_tensors(query, key, value, out, lse, cache, batch.num_tokens)
-    scoring = make_scoring(query, scale, window, soft_cap, sinks)
+    scoring = make_scoring(query, scale, window, soft_cap, sinks, alibi_slopes)
+    if alibi_slopes is not None and (cache.residual_planes is not None or isinstance(prefill_plan, NativePlan)):
+        raise ValueError("alibi_slopes do not work with repair or all-FP4 prefill; use a cache with no residual_planes")
     share = repair_share(repair, cache)
     decodes, prefills = split_batch(batch)
 

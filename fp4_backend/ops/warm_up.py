@@ -37,6 +37,7 @@ def warm_up(
     exact_chunks: bool = True,
     soft_cap: float | None = None,
     sinks: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
     kernels: Kernels = "auto",
     smoothing: torch.Tensor | None = None,
     refit_keys: bool = False,
@@ -67,7 +68,7 @@ def warm_up(
                 batch, *heads_of_layer, native, exact_chunks=exact_chunks, kernels=kernels
             )
         if summary_channels is None:
-            paged_attention(query, cache, batch, **layer, kernels=kernels)
+            paged_attention(query, cache, batch, **layer, alibi_slopes=alibi_slopes, kernels=kernels)
         else:
             plan = plan_sparse(batch, heads, kv_heads, head_size, sparsity, exact_chunks=exact_chunks, kernels=kernels)
             sparse_attention(query, cache, plan, **layer)

@@ -105,6 +105,8 @@ def _scores(query: torch.Tensor, keys: torch.Tensor, first_query: int, scoring: 
         scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
     position = first_query + torch.arange(len(query), device=query.device)
     age = position[:, None, None, None] - torch.arange(len(keys), device=query.device)
+    if scoring.slopes is not None:
+        scores = scores - scoring.slopes.view(keys.shape[1], -1, 1) * age
     return scores.masked_fill((age < 0) | (age >= scoring.window), -torch.inf)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fp4_backend import PagedBatch, TaskList, paged_append, paged_attention, plan_decode, plan_ring
 from fp4_backend.device import CPU
 from fp4_backend.formats import page_bytes
-from fp4_backend.kernels.triton.combine import Partials, allocate_partials
+from tests.kernels.poison import poisoned_partials
 from tests.steps import DEVICE, KERNELS, Sequences, assert_rows_close, moved, step_after_prefix
 
 pytestmark = [pytest.mark.parametrize("kernels", KERNELS), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -20,10 +20,7 @@ def split_on_the_cpu(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr("fp4_backend.ops.checks.describe", lambda _: replace(CPU, multiprocessors=132))
     for launcher in "triton.streaming", "prefill", "gluon.decode":
-        monkeypatch.setattr(
-            f"fp4_backend.kernels.{launcher}.allocate_partials",
-            lambda *shape: Partials(*(part.fill_(torch.nan) for part in allocate_partials(*shape))),
-        )
+        monkeypatch.setattr(f"fp4_backend.kernels.{launcher}.allocate_partials", poisoned_partials)
 
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
@@ -66,6 +63,22 @@ def test_sliding_window_never_reads_the_pages_behind_it(kernels, window):
 def test_sinks_soft_cap_and_scale(kernels, head_size):
     step = step_after_prefix([1, 1, 40], [150, 2, 120], head_size=head_size)
     step.check(kernels, sinks=torch.tensor([4.0, -2, 1, -torch.inf]), soft_cap=3.0, scale=0.3)
+
+
+@pytest.mark.usefixtures("split_on_the_cpu")
+@pytest.mark.parametrize(
+    ("head_size", "scoring"),
+    [
+        (64, {}),
+        (128, {"soft_cap": 3.0, "window": 200, "sinks": torch.tensor([1.0, 0, -1, 2])}),
+        pytest.param(256, {"exact": False}, marks=pytest.mark.gpu),
+    ],
+)
+def test_alibi(kernels, head_size, scoring):
+    step = step_after_prefix([1, 1, 5, 150], [700, 1, 135, 420], head_size=head_size)
+    slopes = torch.tensor([0.7, 0.1, 0.004, 0])
+    step.check(kernels, alibi_slopes=slopes, **scoring)
+    replace(step, batch=replace(step.batch, host_lengths=None)).check(kernels, alibi_slopes=slopes, **scoring)
 
 
 @pytest.mark.usefixtures("split_on_the_cpu")

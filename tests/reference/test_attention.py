@@ -9,7 +9,7 @@ from fp4_backend.reference import pages
 from tests.steps import Sequences, assert_rows_close
 
 
-def plain_attention(query, keys, values, window=None, soft_cap=None, sinks=None):
+def plain_attention(query, keys, values, window=None, soft_cap=None, sinks=None, alibi_slopes=None):
     group = query.shape[1] // keys.shape[1]
     keys, values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
     outputs, log_sums = [], []
@@ -17,13 +17,24 @@ def plain_attention(query, keys, values, window=None, soft_cap=None, sinks=None)
         seen = slice(max(0, stop - window) if window else 0, stop)
         scores = (keys[seen] * row).sum(-1) / query.shape[-1] ** 0.5
         weights = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores).exp()
+        if alibi_slopes is not None:
+            weights *= (-torch.arange(len(scores)).flip(0)[:, None] * alibi_slopes).exp()
         total = weights.sum(0) + (0 if sinks is None else sinks.exp())
         outputs.append((weights[..., None] * values[seen]).sum(0) / total[:, None])
         log_sums.append(total.log())
     return torch.stack(outputs), torch.stack(log_sums).float()
 
 
-@pytest.mark.parametrize("scoring", [{}, {"window": 20}, {"soft_cap": 2.0}, {"sinks": torch.tensor([3.0, 0, -1, 1])}])
+@pytest.mark.parametrize(
+    "scoring",
+    [
+        {},
+        {"window": 20},
+        {"soft_cap": 2.0},
+        {"sinks": torch.tensor([3.0, 0, -1, 1])},
+        {"alibi_slopes": torch.tensor([0.5, 0.1, 0.01, 0]), "soft_cap": 2.0},
+    ],
+)
 def test_a_fresh_prompt_is_exact(scoring):
     step = Sequences([300], dtype=torch.float16).step([300])
     out, lse = step.attend(**scoring)

@@ -45,6 +45,7 @@ class Step(NamedTuple):
     scale: gl.tensor
     window: gl.tensor
     soft_cap: gl.tensor | None
+    slopes: gl.tensor | None
     sinks: gl.tensor | None
     out: Rows
     lse: gl.tensor | None
@@ -92,6 +93,7 @@ def combine_decodes(
         scoring.base_2_scale,
         scoring.window,
         scoring.base_2_soft_cap,
+        scoring.slopes,
         scoring.sinks,
         as_rows(out),
         lse,
@@ -107,7 +109,7 @@ def combine_decodes(
 
 @gluon.jit(
     do_not_specialize=["max_parts", "requests", "max_queries", "few_parts", "tokens", "deep_programs", "window"],
-    do_not_specialize_on_alignment=["query_offsets", "sinks", "lse"],
+    do_not_specialize_on_alignment=["query_offsets", "slopes", "sinks", "lse"],
 )
 def decode_combine_kernel(
     partials: Partials,
@@ -125,6 +127,7 @@ def decode_combine_kernel(
     scale: gl.tensor,
     window: gl.tensor,
     soft_cap: gl.tensor | None,
+    slopes: gl.tensor | None,
     sinks: gl.tensor | None,
     out: Rows,
     lse: gl.tensor | None,
@@ -136,7 +139,7 @@ def decode_combine_kernel(
     """Deep programs share out the requests with many parts, a few dims each. A wide one takes a head a warp."""
     step = Step(
         partials, max_parts, tasks.first_partials, query_offsets,
-        query, key, value, scale, window, soft_cap, sinks, out, lse,
+        query, key, value, scale, window, soft_cap, slopes, sinks, out, lse,
     )  # fmt: skip
     if gl.program_id(0) < deep_programs:
         SLICES: gl.constexpr = HEAD_SIZE // _DEEP_DIMS
@@ -307,6 +310,8 @@ def _add_chunk(
         scores = gl.sum(queries * keys.to(gl.float32), 2, keep_dims=True) * step.scale
         if step.soft_cap is not None:
             scores = softmax.cap_scores(scores, step.soft_cap)
+        if step.slopes is not None:
+            scores -= softmax.load_slopes(step.slopes, head) * (in_chunk - position)
         merge = add_parts(merge, gl.where(position <= in_chunk, scores, MINUS_INFINITY), values.to(gl.float32))
     return merge
 

@@ -84,6 +84,7 @@ def _stream(
         scoring.base_2_scale,
         scoring.window,
         scoring.base_2_soft_cap,
+        scoring.slopes,
         *targets,
         *(masses or (None, None, None)),
         KV_HEADS=cache.kv_heads,
@@ -111,7 +112,7 @@ def _stream(
         "first_request",
         "request_stop",
     ],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "sinks", "lse"],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "slopes", "sinks", "lse"],
 )
 def decode_kernel(
     query: Rows,
@@ -129,6 +130,7 @@ def decode_kernel(
     scale: gl.tensor,
     window: gl.tensor,
     soft_cap: gl.tensor | None,
+    slopes: gl.tensor | None,
     out: Rows,
     lse: gl.tensor | None,
     sinks: gl.tensor | None,
@@ -183,7 +185,18 @@ def decode_kernel(
                 first_tile = first_tile_of(part.request - first_request, part.kv_head, table_width, KV_HEADS)
                 mass_rows = MassRows(masses + first_tile * (max_queries * GROUP), max_queries * GROUP)
             state = stream.stream_tiles(
-                buffers, page_in_lane, anchors, prepared, cache, task, window, soft_cap, mass_rows, GROUP, RING_DEPTH
+                buffers,
+                page_in_lane,
+                anchors,
+                prepared,
+                cache,
+                task,
+                window,
+                soft_cap,
+                slopes,
+                mass_rows,
+                GROUP,
+                RING_DEPTH,
             )
         else:
             follow_previous_kernel(DEPENDENT_LAUNCH)

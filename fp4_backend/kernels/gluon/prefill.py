@@ -58,6 +58,7 @@ def attend(
         int(shape.exact_chunks),
         scoring.base_2_scale,
         scoring.base_2_soft_cap,
+        scoring.slopes,
         *results,
         KV_HEADS=shape.kv_heads,
         GROUP=shape.group,
@@ -72,7 +73,7 @@ def attend(
 
 @gluon.jit(
     do_not_specialize=["window", "exact_chunks"],
-    do_not_specialize_on_alignment=["offsets", "query_offsets", "kv_lens", "lse", "sinks"],
+    do_not_specialize_on_alignment=["offsets", "query_offsets", "kv_lens", "slopes", "lse", "sinks"],
 )
 def prefill_kernel(
     query: Rows,
@@ -87,6 +88,7 @@ def prefill_kernel(
     exact_chunks: gl.tensor,
     scale: gl.tensor,
     soft_cap: gl.tensor | None,
+    slopes: gl.tensor | None,
     out: Rows,
     lse: gl.tensor | None,
     sinks: gl.tensor | None,
@@ -113,7 +115,7 @@ def prefill_kernel(
     if tasks.first == tasks.stop:
         return
     feed = Feed(key_ring, value_ring, scale, soft_cap)
-    consumer = Consumer(tasks, query_ring, feed, Results(out, lse, sinks, partials))
+    consumer = Consumer(tasks, query_ring, feed, slopes, Results(out, lse, sinks, partials))
     sources = Sources(key, value, workspace)
     if CONSUMERS == 2:
         gl.warp_specialize(

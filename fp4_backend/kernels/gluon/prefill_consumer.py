@@ -8,16 +8,18 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from fp4_backend.kernels.gluon import prefill_turns as turns
 from fp4_backend.kernels.gluon.prefill_loads import CONSUMER_ROWS, Ring, TaskRange, release, take, whole_lines
-from fp4_backend.kernels.gluon.prefill_softmax import mask_scores
+from fp4_backend.kernels.gluon.prefill_softmax import accumulator_layout, mask_scores, subtract_ages
 from fp4_backend.kernels.gluon.prefill_turns import Feed
 from fp4_backend.kernels.triton.prefill_results import Results, finish_rows, store_output, store_partial
-from fp4_backend.kernels.triton.prefill_tasks import Task, key_tile, needs_mask, read_task
+from fp4_backend.kernels.triton.prefill_tasks import Task, key_tile, name_rows, needs_mask, read_task
+from fp4_backend.kernels.triton.softmax import load_slopes
 
 
 class Consumer(NamedTuple):
     tasks: TaskRange
     query_ring: Ring
     feed: Feed
+    slopes: gl.tensor | None
     results: Results
 
 
@@ -34,7 +36,10 @@ def consume(
         query_use = (place - me.tasks.first) * CONSUMERS + NUMBER
         queries = take(me.query_ring, query_use)
         fence_async_shared()  # the queries came by plain copies
-        window = me.tasks.work.sight.window
+        window, slopes = me.tasks.work.sight.window, me.slopes
+        if slopes is not None:
+            row = NUMBER * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, accumulator_layout(TOKENS)))
+            slopes = load_slopes(slopes, name_rows(task, row, GROUP)[1]) / turns.score_unit(me.feed)
         state, use = turns.attend_to_tiles(
             me.feed,
             queries,
@@ -42,7 +47,7 @@ def consume(
             task.stop_tile,
             use,
             _mask,
-            (task, window, NUMBER, GROUP),
+            (task, window, slopes, NUMBER, GROUP),
             NUMBER,
             CONSUMERS,
         )
@@ -55,9 +60,17 @@ def consume(
 
 @gluon.jit
 def _mask(
-    scores: gl.tensor, number: gl.tensor, task: Task, window: gl.tensor, NUMBER: gl.constexpr, GROUP: gl.constexpr
+    scores: gl.tensor,
+    number: gl.tensor,
+    task: Task,
+    window: gl.tensor,
+    slopes: gl.tensor | None,
+    NUMBER: gl.constexpr,
+    GROUP: gl.constexpr,
 ) -> gl.tensor:
     tile = key_tile(task, number, scores.shape[1])
+    if slopes is not None:
+        scores = subtract_ages(scores, slopes, task, tile, NUMBER * CONSUMER_ROWS, GROUP)
     if needs_mask(task, tile, window, scores.shape[1]):
         scores = mask_scores(scores, task, tile, NUMBER * CONSUMER_ROWS, window, GROUP)
     return scores

@@ -44,15 +44,33 @@ def cap_scores(scores: gl.tensor, scale: gl.tensor, soft_cap: gl.tensor) -> gl.t
 def mask_scores(
     scores: gl.tensor, task: Task, tile: KeyTile, first_row: gl.tensor, window: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tensor:
-    """A tile's keys end at its last column."""
+    own, origin, column = _positions(scores, task, tile, first_row, GROUP)
+    # One word says which columns a lane sees, and each column's bit is a constant.
+    seen = _bits_below(own + 1 - origin) & ~_bits_below(gl.maximum(own - window + 1, tile.start) - origin)
+    return gl.where(seen & 1 << (column >> 3 << 1 | column & 1) != 0, scores, MINUS_INFINITY)
+
+
+@gluon.jit
+def subtract_ages(
+    scores: gl.tensor, slopes: gl.tensor, task: Task, tile: KeyTile, first_row: gl.tensor, GROUP: gl.constexpr
+) -> gl.tensor:
+    """ALiBi, by each row's slope. A column's distance from its lane's first is a constant, and takes no register."""
+    own, origin, column = _positions(scores, task, tile, first_row, GROUP)
+    return scores + slopes[:, None] * (origin - own) + slopes[:, None] * (column & ~6)
+
+
+@gluon.jit
+def _positions(
+    scores: gl.tensor, task: Task, tile: KeyTile, first_row: gl.tensor, GROUP: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Of each row's query and of each lane's first key, and the columns.
+
+    A tile's keys end at its last column, and a lane holds two columns in every eight.
+    """
     LAYOUT: gl.constexpr = scores.type.layout
     row = first_row + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    own = task.prefix_len + name_rows(task, row, GROUP)[0]
-    # A lane holds two columns in every eight. One word says which it sees, and each column's bit is a constant.
-    origin = tile.stop - scores.shape[1] + (column & 6)
-    seen = _bits_below(own + 1 - origin) & ~_bits_below(gl.maximum(own - window + 1, tile.start) - origin)
-    return gl.where(seen & 1 << (column >> 3 << 1 | column & 1) != 0, scores, MINUS_INFINITY)
+    return task.prefix_len + name_rows(task, row, GROUP)[0], tile.stop - scores.shape[1] + (column & 6), column
 
 
 @gluon.jit

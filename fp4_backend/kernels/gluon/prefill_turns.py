@@ -80,7 +80,7 @@ def add_last_values(feed: Feed, state: Attention, use: gl.tensor) -> tuple[gl.te
     output, weights = _start_values(feed, state, use)
     output = _finish_values(feed, output, weights, use)
     totals = by_row(gl.sum(state.running.totals, 1), output)
-    return output, by_row(state.running.reference, output) * _unit(feed), totals
+    return output, by_row(state.running.reference, output) * score_unit(feed), totals
 
 
 @gluon.jit
@@ -124,7 +124,7 @@ def _finish_values(feed: Feed, output: gl.tensor, weights: gl.tensor, use: gl.te
 @gluon.jit
 def _weigh_first(feed: Feed, scores: gl.tensor) -> Attention:
     HEAD_SIZE: gl.constexpr = feed.value_ring.buffers.shape[2]
-    running, weights, _ = softmax.weigh_against_maximum(softmax.start_softmax(scores), scores, _unit(feed))
+    running, weights, _ = softmax.weigh_against_maximum(softmax.start_softmax(scores), scores, score_unit(feed))
     output = gl.zeros([CONSUMER_ROWS, HEAD_SIZE], gl.float32, accumulator_layout(HEAD_SIZE))
     return Attention(running, softmax.pack_weights(weights, feed.value_ring.buffers.dtype), output)
 
@@ -132,10 +132,10 @@ def _weigh_first(feed: Feed, scores: gl.tensor) -> Attention:
 @gluon.jit
 def _weigh_next(feed: Feed, running: Running, output: gl.tensor, scores: gl.tensor, NUMBER: gl.constexpr) -> Attention:
     DTYPE: gl.constexpr = feed.value_ring.buffers.dtype
-    weights = softmax.weigh(scores, running.reference, _unit(feed))
+    weights = softmax.weigh(scores, running.reference, score_unit(feed))
     sums, packed = softmax.lane_sums(weights), softmax.pack_weights(weights, DTYPE)
     if signals.warp_exceeds(sums, _MAX_BF16_WEIGHT if gl.bfloat16 == DTYPE else _MAX_FP16_WEIGHT, NUMBER):
-        running, weights, decay = softmax.weigh_against_maximum(running, scores, _unit(feed))
+        running, weights, decay = softmax.weigh_against_maximum(running, scores, score_unit(feed))
         packed = softmax.pack_weights(weights, DTYPE)
         output *= by_row(decay, output)[:, None]
     else:
@@ -144,5 +144,5 @@ def _weigh_next(feed: Feed, running: Running, output: gl.tensor, scores: gl.tens
 
 
 @gluon.jit
-def _unit(feed: Feed) -> gl.tensor:
+def score_unit(feed: Feed) -> gl.tensor:
     return feed.scale if feed.soft_cap is None else feed.soft_cap

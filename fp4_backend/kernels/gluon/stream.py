@@ -9,11 +9,11 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from fp4_backend.kernels.gluon import attend, operands, tiles
 from fp4_backend.kernels.gluon.attend import RUN_PAGES, Running
 from fp4_backend.kernels.gluon.queries import Queries
-from fp4_backend.kernels.gluon.tasks import Task
+from fp4_backend.kernels.gluon.tasks import Task, name_rows
 from fp4_backend.kernels.gluon.tiles import Buffers, Terms
 from fp4_backend.kernels.triton import layout
 from fp4_backend.kernels.triton.layout import PAGE, PAGE_TILES, TILE, CacheArgs
-from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, log_and_inverse
+from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, load_slopes, log_and_inverse
 
 
 class MassRows(NamedTuple):
@@ -88,6 +88,7 @@ def stream_tiles(
     task: Task,
     window: gl.tensor,
     soft_cap: gl.tensor | None,
+    slopes: gl.tensor | None,
     masses: MassRows | None,
     GROUP: gl.constexpr,
     RING_DEPTH: gl.constexpr,
@@ -102,6 +103,8 @@ def stream_tiles(
     on_anchors = gl.allocate_shared_memory(gl.float32, [RUN_PAGES * ROWS], tiles.UNSWIZZLED)
     attend.score_anchors(on_anchors, anchors, queries)
     state, stage = attend.start_softmax(HEAD_SIZE, ROWS), 0
+    if slopes is not None:
+        row_slopes = load_slopes(slopes, name_rows(task, gl.arange(0, ROWS, operands.BY_ROW), GROUP)[1])
     for run in range(task.start // PAGE_TILES, gl.cdiv(task.stop, PAGE_TILES), RUN_PAGES):
         if run > task.start // PAGE_TILES:
             page_in_lane = look_up_pages(task.pages, run, (task.stop - 1) // PAGE_TILES)
@@ -123,6 +126,8 @@ def stream_tiles(
                 products += gl.where(held[:, None], attend.key_products(residuals, queries), 0.0)
 
             scores = attend.to_scores(products, terms, on_anchors, tile // PAGE_TILES - run, queries, soft_cap)
+            if slopes is not None:
+                scores -= row_slopes[None, :] * _ages(task, tile, ROWS, GROUP)
             factors = layout.low_bfloat16(operands.value_factors(terms.of_values))
             if recent or tile * TILE < task.kv_len - window:
                 scores, factors = mask(scores, factors, task, tile, task.cached_stop, window, GROUP)
@@ -178,7 +183,14 @@ def mask(
     """To positions before `stop`. Factors too, since bytes that no query sees may never have been written."""
     position = tile * TILE + gl.arange(0, TILE, operands.BY_TOKEN)
     read = (position < stop) & (position > task.first_query - window)
-    query_position = task.first_query + (task.first_row + gl.arange(0, scores.shape[1], operands.BY_ROW)) // GROUP
-    age = query_position[None, :] - position[:, None]
+    age = _ages(task, tile, scores.shape[1], GROUP)
     visible = read[:, None] & (age >= 0) & (age < window)
     return gl.where(visible, scores, MINUS_INFINITY), gl.where(read, value_factors, 1.0)
+
+
+@gluon.jit
+def _ages(task: Task, tile: gl.tensor, ROWS: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
+    """[token, row]: how far each token lies behind each row's query."""
+    position = tile * TILE + gl.arange(0, TILE, operands.BY_TOKEN)
+    query_position = task.first_query + (task.first_row + gl.arange(0, ROWS, operands.BY_ROW)) // GROUP
+    return query_position[None, :] - position[:, None]

@@ -50,6 +50,7 @@ def attend(
         int(shape.exact_chunks),
         scoring.base_2_scale,
         scoring.base_2_soft_cap,
+        scoring.slopes,
         *results,
         KV_HEADS=shape.kv_heads,
         GROUP=shape.group,
@@ -63,7 +64,7 @@ def attend(
 
 @triton.jit(
     do_not_specialize=["window", "exact_chunks"],
-    do_not_specialize_on_alignment=["offsets", "query_offsets", "kv_lens", "lse", "sinks"],
+    do_not_specialize_on_alignment=["offsets", "query_offsets", "kv_lens", "slopes", "lse", "sinks"],
 )
 def portable_prefill_kernel(
     query: Rows,
@@ -78,6 +79,7 @@ def portable_prefill_kernel(
     exact_chunks: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor | None,
+    slopes: tl.tensor | None,
     out: Rows,
     lse: tl.tensor | None,
     sinks: tl.tensor | None,
@@ -105,6 +107,9 @@ def portable_prefill_kernel(
             scores = softmax.product(queries, keys.T, None)
             if soft_cap is not None:
                 scores = softmax.cap_scores(scores * scale, soft_cap)
+            if slopes is not None:
+                ages = task.prefix_len + in_chunk - (tile.start + column)[None, :]
+                scores -= softmax.load_slopes(slopes, head) / unit * ages
             if needs_mask(task, tile, window, TOKENS):
                 age = task.prefix_len + in_chunk - (tile.start + column)[None, :]
                 scores = tl.where((age >= 0) & (age < window) & filled[None, :], scores, MINUS_INFINITY)

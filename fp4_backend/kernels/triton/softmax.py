@@ -21,6 +21,12 @@ def cap_scores(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_slopes(slopes: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """ALiBi's, for scores in base 2."""
+    return tl.load(slopes + head) * LOG2_E
+
+
+@triton.jit
 def log_and_inverse(factors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Of numbers that are never subnormal: one instruction each, where tl.log2 is a polynomial.
 

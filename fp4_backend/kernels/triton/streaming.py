@@ -93,6 +93,7 @@ def streaming_attention(
         scoring.base_2_scale,
         scoring.window,
         scoring.base_2_soft_cap,
+        scoring.slopes,
         scoring.sinks,
         as_rows(out),
         lse,
@@ -116,7 +117,7 @@ def streaming_attention(
         *("table_stride", "table_head_stride", "most_tiles"),
         *("first_request", "request_stop", "only_outgrown", "window"),
     ],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "sinks", "lse"],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "slopes", "sinks", "lse"],
 )
 def streaming_kernel(
     query: Rows,
@@ -137,6 +138,7 @@ def streaming_kernel(
     scale: tl.tensor,
     window: tl.tensor,
     soft_cap: tl.tensor | None,
+    slopes: tl.tensor | None,
     sinks: tl.tensor | None,
     out: Rows,
     lse: tl.tensor | None,
@@ -171,6 +173,7 @@ def streaming_kernel(
     token, head = first_token + in_chunk, kv_head * GROUP + row % GROUP
     first_query, last_query = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, query_len - 1)
     queries = row_pointers(query, token[:, None], head[:, None], HEAD_SIZE)
+    row_slopes = None if slopes is None else softmax.load_slopes(slopes, head[:, None])
 
     prefix_len = kv_len - query_len
     cached_stop = prefix_len + last_query + 1
@@ -197,6 +200,7 @@ def streaming_kernel(
             scale,
             window,
             soft_cap,
+            row_slopes,
             RING_DEPTH,
             CACHED_TOKENS,
         )
@@ -216,6 +220,7 @@ def streaming_kernel(
                 scale,
                 window,
                 soft_cap,
+                row_slopes,
                 CHUNK_TOKENS,
             )
 

@@ -36,6 +36,7 @@ def attend_to_pages(
     scale: tl.tensor,
     window: tl.tensor,
     soft_cap: tl.tensor | None,
+    slopes: tl.tensor | None,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -66,6 +67,8 @@ def attend_to_pages(
             scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
             if soft_cap is not None:
                 scores = softmax.cap_scores(scores, soft_cap)
+            if slopes is not None:
+                scores -= slopes * (query_positions[:, None] - position[None, :])
             if at_edge:
                 value_factors = tl.where(position < stop, value_factors, 1.0)
             factor_logs, factor_inverses = softmax.log_and_inverse(value_factors)
@@ -119,11 +122,11 @@ def attend_to_chunk(
     scale: tl.tensor,
     window: tl.tensor,
     soft_cap: tl.tensor | None,
+    slopes: tl.tensor | None,
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Continue a normalised output over the request's own keys. Positions count from the chunk's start."""
     HEAD_SIZE: tl.constexpr = queries.shape[1]
-    # The maximum is subtracted before scaling: a fused scale-and-subtract overflows on huge scores.
     unit = scale if soft_cap is None else 1.0
     top = tl.maximum(log_sums / unit, NO_SCORE_YET)
     totals = tl.where(log_sums == MINUS_INFINITY, 0.0, 1.0)
@@ -137,14 +140,12 @@ def attend_to_chunk(
             scores = softmax.product(queries, tl.load(row_pointers(key, token[:, None], kv_head, HEAD_SIZE)).T, None)
             if soft_cap is not None:
                 scores = softmax.cap_scores(scores * scale, soft_cap)
+            if slopes is not None:
+                scores -= slopes / unit * (query_positions[:, None] - position[None, :])
             if at_edge:
                 scores = _mask(scores, query_positions, position, window)
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            decay, weights = tl.exp2((top - new_top) * unit), tl.exp2((scores - new_top[:, None]) * unit)
-            totals = totals * decay + tl.sum(weights, 1)
             values = tl.load(row_pointers(value, token[:, None], kv_head, HEAD_SIZE))
-            output = softmax.product(weights, values, output * decay[:, None])
-            top = new_top
+            output, top, totals = softmax.add_values(output, top, totals, scores, values, unit)
     inverse, log_sums = softmax.normalize(totals, top * unit)
     return output * inverse[:, None], log_sums
 
