@@ -21,20 +21,38 @@ from fp4_backend.ops.checks import (
     device_for,
 )
 from fp4_backend.reference import latent as reference
+from fp4_backend.reference import pages as reference_pages
 from fp4_backend.tuning import latent_settings
 
 
 def latent_append(
-    latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, batch: PagedBatch, *, kernels: Kernels = "auto"
+    latent: torch.Tensor,
+    rope_key: torch.Tensor,
+    cache: LatentCache,
+    batch: PagedBatch,
+    *,
+    quarantine: bool = False,
+    kernels: Kernels = "auto",
 ) -> None:
-    """Quantise this step's [token, 512] latents and [token, 64] RoPE keys into the cache, after `plan_ring`."""
+    """Quantise this step's [token, 512] latents and [token, 64] RoPE keys into the cache, after `plan_ring`.
+
+    `quarantine` is as in `paged_append`, with the latent as the value.
+    """
     check_batch(batch, cache.device)
     check_pages(batch, cache)
-    append_latents_to_slots(latent, rope_key, cache, batch.slots[: batch.num_tokens], kernels=kernels)
+    append_latents_to_slots(
+        latent, rope_key, cache, batch.slots[: batch.num_tokens], quarantine=quarantine, kernels=kernels
+    )
 
 
 def append_latents_to_slots(
-    latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor, *, kernels: Kernels = "auto"
+    latent: torch.Tensor,
+    rope_key: torch.Tensor,
+    cache: LatentCache,
+    slots: torch.Tensor,
+    *,
+    quarantine: bool = False,
+    kernels: Kernels = "auto",
 ) -> None:
     """`latent_append` with the slots alone, under the rules of `append_to_slots`."""
     device = device_for(cache.device, kernels)
@@ -43,10 +61,12 @@ def append_latents_to_slots(
     check_matrix("rope_key", rope_key, len(slots), ROPE_SIZE, cache.device)
     if choose_general(device, kernels) == "reference":
         reference.append(latent, rope_key, cache, slots)
+        if quarantine:
+            reference_pages.quarantine(rope_key, latent)
     elif len(slots):
         from fp4_backend.kernels.triton.latent.append import append
 
-        append(latent, rope_key, cache, slots, device)
+        append(latent, rope_key, cache, slots, device, quarantine)
 
 
 def plan_latent_decode(

@@ -80,16 +80,32 @@ def plan_decode(
 
 
 def paged_append(
-    key: torch.Tensor, value: torch.Tensor, cache: PagedCache, batch: PagedBatch, *, kernels: Kernels = "auto"
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cache: PagedCache,
+    batch: PagedBatch,
+    *,
+    quarantine: bool = False,
+    kernels: Kernels = "auto",
 ) -> None:
-    """Quantise this step's [token, KV head, dim] keys and values into the cache."""
+    """Quantise this step's [token, KV head, dim] keys and values into the cache.
+
+    With `quarantine`, a row of `value` that is not finite is then zeroed in place, and its row of
+    `key` set to NaN. Attention then loses only the queries that see it, and none of those before it.
+    """
     check_batch(batch, cache.device)
     check_pages(batch, cache)
-    append_to_slots(key, value, cache, batch.slots[: batch.num_tokens], kernels=kernels)
+    append_to_slots(key, value, cache, batch.slots[: batch.num_tokens], quarantine=quarantine, kernels=kernels)
 
 
 def append_to_slots(
-    key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, *, kernels: Kernels = "auto"
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cache: PagedCache,
+    slots: torch.Tensor,
+    *,
+    quarantine: bool = False,
+    kernels: Kernels = "auto",
 ) -> None:
     """`paged_append` for an engine that has only the slots at hand. A negative slot is skipped.
 
@@ -102,12 +118,14 @@ def append_to_slots(
         check_rows(name, rows, slots.shape[0], cache.kv_heads, cache.head_size, cache.device)
     if choose_general(device, kernels) == "reference":
         reference_pages.append(key, value, cache, slots)
+        if quarantine:
+            reference_pages.quarantine(key, value)
         if cache.summaries is not None:
             reference_summaries.summarize(cache, slots)
     elif slots.shape[0]:
         from fp4_backend.kernels.triton.append import append
 
-        append(key, value, cache, slots, device)
+        append(key, value, cache, slots, device, quarantine)
         if cache.summaries is not None:
             from fp4_backend.kernels.triton.summaries import summarize
 

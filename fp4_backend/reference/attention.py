@@ -62,6 +62,7 @@ def read_request(
     if cache.residual_planes is not None and len(position):
         repaired = select(pages.read(cache, slots, recent)[0], position) if select else (position >= 0)[:, None]
     keys, values = pages.read(cache, slots, recent, repaired)
+    pages.quarantine(keys, values)
     if exact:
         keys = torch.cat([keys, rotate_keys(exact[0][tokens], cache.smoothing)])
         values = torch.cat([values, exact[1][tokens].float()])

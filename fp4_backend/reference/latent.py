@@ -8,7 +8,7 @@ from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.latent_format import IN_PAGE, IN_RING, LATENT_SIZE, LatentOffsets, anchor_places, row_offsets
 from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.reference import latent_quantize as arithmetic
-from fp4_backend.reference.pages import slots_at
+from fp4_backend.reference.pages import quarantine, slots_at
 from fp4_backend.reference.quantize import Plane
 from fp4_backend.reference.ring import find_entries
 
@@ -60,7 +60,9 @@ def attend(query: torch.Tensor, rows: torch.Tensor, scale: float) -> torch.Tenso
     """Causal attention of queries that align with the last rows. A row is the key, and its latent the value."""
     own = torch.arange(len(rows) - len(query), len(rows), device=rows.device)
     unseen = torch.arange(len(rows), device=rows.device) > own[:, None, None]
-    return (query @ rows.T * scale).masked_fill(unseen, -torch.inf).softmax(-1) @ rows[:, :LATENT_SIZE]
+    keys, values = rows.clone(), rows[:, :LATENT_SIZE].clone()
+    quarantine(keys, values)
+    return (query @ keys.T * scale).masked_fill(unseen, -torch.inf).softmax(-1) @ values
 
 
 def _append_tokens(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor) -> None:

@@ -58,8 +58,8 @@ def smoothing(query: torch.Tensor, keys: torch.Tensor) -> tuple[torch.Tensor, to
     """
     samples, size = native.SMOOTHING_SAMPLES, keys.shape[1]
     sample = torch.arange(samples, device=keys.device)
-    keys = keys[(2 * sample + 1) * len(keys) // (2 * samples)].T
-    query = query[sample * len(query) // samples, sample % query.shape[1]].T
+    keys = keys[(2 * sample + 1) * len(keys) // (2 * samples)].T.nan_to_num(0, 0, 0)
+    query = query[sample * len(query) // samples, sample % query.shape[1]].T.nan_to_num(0, 0, 0)
     centre = pairwise_sum(keys) * (1 / samples)
 
     def exponents(rows: torch.Tensor) -> torch.Tensor:
@@ -155,7 +155,7 @@ class _Unit:
 
 def _pack_rows(rows: torch.Tensor) -> tuple[torch.Tensor, Operand]:
     factors, base, residual = quantize_rows(rows)
-    return factors.float(), Operand(base.values(), residual.values())
+    return factors.float().where(factors.isfinite(), torch.nan), Operand(base.values(), residual.values())
 
 
 def _repair(left: Operand, right: Operand, terms: int) -> torch.Tensor:

@@ -21,6 +21,17 @@ def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: tor
         _append_tokens(key[tokens], value[tokens].float(), cache, slots[tokens])
 
 
+def quarantine(key: torch.Tensor, value: torch.Tensor) -> None:
+    """In place: a value that is not finite becomes zero, and its key NaN.
+
+    A mask removes a score whatever it is, whereas a weight of 0 times a NaN is NaN. So only the
+    queries that see such a token are lost, and not those before it, whose pages other requests share.
+    """
+    broken = ~value.isfinite().all(-1, keepdim=True)
+    key.masked_fill_(broken, torch.nan)
+    value.masked_fill_(broken, 0)
+
+
 def read(
     cache: PagedCache, slots: torch.Tensor, recent: torch.Tensor, repaired: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:

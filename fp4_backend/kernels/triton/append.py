@@ -31,7 +31,14 @@ class Place(NamedTuple):
     held: tl.tensor  # whether the ring has an entry for the token
 
 
-def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor, device: DeviceInfo) -> None:
+def append(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cache: PagedCache,
+    slots: torch.Tensor,
+    device: DeviceInfo,
+    quarantine: bool = False,
+) -> None:
     num_tokens = slots.shape[0]
     in_lane = 8 if num_tokens * cache.kv_heads * cache.head_size >= MANY_VALUES else 4
     tokens = _WARPS * 32 * in_lane // cache.head_size if device.is_gpu else _INTERPRETED_TOKENS
@@ -43,6 +50,7 @@ def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: tor
         cache_args(cache),
         slots,
         num_tokens,
+        int(quarantine),
         HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
@@ -54,13 +62,14 @@ def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: tor
     )
 
 
-@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["num_tokens", "quarantine"], do_not_specialize_on_alignment=["slots"])
 def append_kernel(
     key: Rows,
     value: Rows,
     cache: CacheArgs,
     slots: tl.tensor,
     num_tokens: tl.tensor,
+    quarantine: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -101,9 +110,11 @@ def append_kernel(
             rest = keys - weights * anchors.to(tl.float32)
         _append_rows(cache, place, rest, base, factors, weights, RING_DEPTH)
     else:
-        values = tl.load(row_pointers(value, token, head, HEAD_SIZE), in_batch, 0.0).to(tl.float32)
+        given = row_pointers(value, token, head, HEAD_SIZE)
+        values = tl.load(given, in_batch, 0.0).to(tl.float32)
         factors, base = quantize.quantize_rows(values)
         _append_rows(cache, place, values, base, factors, None, RING_DEPTH)
+        quantize.quarantine_rows(row_pointers(key, token, head, HEAD_SIZE), given, factors, quarantine != 0)
 
 
 @triton.jit

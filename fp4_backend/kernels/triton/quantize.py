@@ -79,6 +79,14 @@ def row_factors(rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def quarantine_rows(keys: tl.tensor, values: tl.tensor, factors: tl.tensor, wanted: tl.tensor) -> None:
+    """reference/pages.py's `quarantine`, given pointers to the rows, and the values' factors."""
+    broken = wanted & (factors == INFINITY)
+    tl.store(keys, tl.full(keys.shape, float("nan"), tl.float32), broken)
+    tl.store(values, tl.zeros(values.shape, tl.float32), broken)
+
+
+@triton.jit
 def refit_factors(factors: tl.tensor, scaled: tl.tensor, kept: tl.tensor) -> tl.tensor:
     """The factors under which `kept`, the base plane of `scaled`, has no error along its row."""
     overlap = pairwise_sum(kept * scaled)

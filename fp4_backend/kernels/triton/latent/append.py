@@ -24,7 +24,12 @@ _INTERPRETED_TOKENS = 32  # the interpreter's time goes by programs, not by elem
 
 
 def append(
-    latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor, device: DeviceInfo
+    latent: torch.Tensor,
+    rope_key: torch.Tensor,
+    cache: LatentCache,
+    slots: torch.Tensor,
+    device: DeviceInfo,
+    quarantine: bool = False,
 ) -> None:
     tokens = 1 if device.is_gpu else _INTERPRETED_TOKENS
     _launch(
@@ -37,6 +42,7 @@ def append(
         latent_args(cache),
         slots,
         len(slots),
+        int(quarantine),
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
         DEPENDENT_LAUNCH=device.has_dependent_launch,
@@ -46,7 +52,7 @@ def append(
     )
 
 
-@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["num_tokens", "quarantine"], do_not_specialize_on_alignment=["slots"])
 def latent_append_kernel(
     latent: tl.tensor,
     latent_stride: tl.tensor,
@@ -55,6 +61,7 @@ def latent_append_kernel(
     cache: LatentArgs,
     slots: tl.tensor,
     num_tokens: tl.tensor,
+    quarantine: tl.tensor,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
@@ -67,7 +74,8 @@ def latent_append_kernel(
     page, offset, ring_row = layout.page_block(cache, slot // PAGE), slot % PAGE, ring_row_of(cache, slot // PAGE)
     held = written & ring_holds(cache, ring_row, slot, RING_DEPTH)
     stored = tl.load(layout.anchor_numbers(page), written, 0.0)
-    rope = tl.load(rope_key + token * rope_stride + tl.arange(0, ROPE_SIZE)[None, :], token < num_tokens, 0.0)
+    given_rope = rope_key + token * rope_stride + tl.arange(0, ROPE_SIZE)[None, :]
+    rope = tl.load(given_rope, token < num_tokens, 0.0)
     rotated = _load_rotated(latent + token * latent_stride, token < num_tokens, cache.smoothing)
     rope = layout.rotate_blocks(rope)
 
@@ -93,6 +101,8 @@ def latent_append_kernel(
         residual = quantize.quantize_plane(rest - base.kept, 0, 0)
         ring = layout.ring_block(cache, ring_row, RING_DEPTH)
         _store_plane(ring, slot % RING_DEPTH, held, residual, terms, RING_DEPTH)
+    given_latent = latent + token * latent_stride + tl.arange(0, LATENT_SIZE)[None, :]
+    quantize.quarantine_rows(given_rope, given_latent, factors, quarantine != 0)
 
 
 @triton.jit

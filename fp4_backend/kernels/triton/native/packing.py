@@ -65,6 +65,7 @@ def native_smoothing_kernel(
     keys = rooms.load_tokens(key, room, (2 * sample + 1) * room.length // (2 * _SAMPLES), HEAD_SIZE).to(tl.float32).T
     row = sample * room.query_len // _SAMPLES * GROUP + sample % GROUP
     queries = rooms.load_queries(query, room, row, GROUP, HEAD_SIZE).to(tl.float32).T
+    keys, queries = _finite(keys), _finite(queries)
     centre = pairwise_sum(keys) * (1 / _SAMPLES)
     ratios = _exponents(keys - centre) - _exponents(queries)
     above_mean = ratios * HEAD_SIZE - tl.sum(ratios)
@@ -149,13 +150,20 @@ def pack_tiles_kernel(
 
     WIDTH: tl.constexpr = TOKENS if VALUES else HEAD_SIZE
     if csr_offsets is None:
-        tl.store(all_factors + token, factors)
+        # An infinite factor could make a score of minus infinity, which hides the broken token.
+        tl.store(all_factors + token, tl.where(factors < quantize.INFINITY, factors, float("nan")))
         nvfp4.store(planes.base, first, quantize.quantize_plane(scaled, FIRST_SCALE_STEP, LAST_SCALE_STEP), WIDTH)
         if VALUES:
             tl.store(packed.energies + tl.program_id(0), tl.sum(rows * rows))
     else:
         kept = nvfp4.decode(nvfp4.load(planes.base, first, scaled.shape[0], scaled.shape[1], WIDTH))
         nvfp4.store(planes.residual, first, quantize.quantize_plane(scaled - kept, 0, 0), WIDTH)
+
+
+@triton.jit
+def _finite(samples: tl.tensor) -> tl.tensor:
+    """One broken sample would reach every row, through the centre."""
+    return tl.where(tl.abs(samples) < quantize.INFINITY, samples, 0.0)
 
 
 @triton.jit
