@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import stat
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -15,6 +16,7 @@ OPTIONS_KEY = "fp4_backend"
 CPU_MODE_VARIABLE = "FP4_BACKEND_CPU"
 PRESETS_FOLDER = Path(__file__).parent / "presets"
 MAX_PRESET_BYTES = 1 << 20
+_MAX_QUOTED_CHARACTERS = 200
 
 Kernels = Literal["auto", "triton"]
 SparsePass = Literal["auto", "queries", "keys"]
@@ -49,7 +51,8 @@ def check_choice(name: str, value: object) -> None:
     stray_float = isinstance(value, float) and not (fractions and math.isfinite(value))
     if stray_float or not Draft202012Validator(schema()["properties"][name]).is_valid(value):
         valid = [*map(repr, valid_values(name)), *(form["title"] for form in _forms(name) if "title" in form)]
-        raise ValueError(f"{OPTIONS_KEY} option {name}={value!r} is not supported; valid values: {', '.join(valid)}")
+        given = f"{name}={_quoted(value)}"
+        raise ValueError(f"{OPTIONS_KEY} option {given} is not supported; valid values: {', '.join(valid)}")
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Options:
 
     @property
     def calibration_file(self) -> Path | None:
-        return None if self.smoothing in valid_values("smoothing") else Path(self.smoothing).expanduser()
+        return None if self.smoothing in valid_values("smoothing") else user_path(self.smoothing)
 
 
 @cache
@@ -113,7 +116,7 @@ def _check_options(given: object, names: list[str]) -> dict[str, Any]:
     for written, value in given.items():
         name = str(written).lower()
         if name not in names:
-            raise ValueError(f"unknown {OPTIONS_KEY} option {written!r}; valid options: {valid}")
+            raise ValueError(f"unknown {OPTIONS_KEY} option {_quoted(written)}; valid options: {valid}")
         if name in values:
             raise ValueError(f"{OPTIONS_KEY} option {name} is given twice; keep one")
         if isinstance(value, os.PathLike):
@@ -125,23 +128,55 @@ def _check_options(given: object, names: list[str]) -> dict[str, Any]:
 
 def _read_preset(preset: str) -> dict[str, Any]:
     built_in = preset in valid_values("preset")
-    path = PRESETS_FOLDER / f"{preset}.toml" if built_in else Path(preset).expanduser()
+    path = PRESETS_FOLDER / f"{preset}.toml" if built_in else user_path(preset)
     try:
-        if path.stat().st_size > MAX_PRESET_BYTES:
-            raise ValueError(f"it is larger than {MAX_PRESET_BYTES >> 20} MiB")
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        values = _check_options(table, list(schema()["properties"]))
+        values = _check_options(_read_toml(path), list(schema()["properties"]))
         base = values.pop("preset", Options.preset)
         if base not in valid_values("preset"):
-            raise ValueError(f"a file can start from a built-in preset only, not from {base!r}")
-    except UnicodeError:
-        raise ValueError(f"cannot use the preset {str(path)!r}: it is not UTF-8; save it as UTF-8") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(f"cannot use the preset {str(path)!r}: {getattr(error, 'strerror', error)}") from None
+            raise ValueError(f"a file can start from a built-in preset only, not from {_quoted(base)}")
+    except ValueError as error:
+        raise ValueError(f"cannot use the preset {str(path)!r}: {error}") from None
     values.pop("version", None)
     if values.get("smoothing", Options.smoothing) not in valid_values("smoothing"):
-        values["smoothing"] = str(path.parent / Path(values["smoothing"]).expanduser())
+        values["smoothing"] = str(path.parent / user_path(values["smoothing"]))
     return values if built_in else _read_preset(base) | values
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        check_file(path, MAX_PRESET_BYTES)
+        text = path.read_text(encoding="utf-8-sig")
+        if not text.strip():  # as a failed copy leaves it, and it would silently give the default
+            raise ValueError("it is empty")
+    except UnicodeError:
+        raise ValueError("it is not UTF-8; save it as UTF-8") from None
+    except (OSError, ValueError) as error:
+        remedy = f"name a TOML file of options, or one of {', '.join(map(str, valid_values('preset')))}"
+        raise ValueError(f"{getattr(error, 'strerror', error)}; {remedy}") from None
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = error if isinstance(error, tomllib.TOMLDecodeError) else "a value is too long or too deeply nested"
+        raise ValueError(f'it is not valid TOML: {cause}; write one option a line, like kernels = "auto"') from None
+
+
+def _quoted(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _MAX_QUOTED_CHARACTERS else f"{text[:_MAX_QUOTED_CHARACTERS]}..."
+
+
+def user_path(text: str) -> Path:
+    """Unlike Path.expanduser, it leaves an unknown ~name alone, which is then a missing file like any other."""
+    return Path(os.path.expanduser(text))
+
+
+def check_file(path: Path, max_bytes: int) -> None:
+    """Before a file that an option names is opened: a pipe would wait for ever, and a device may never end."""
+    found = path.stat()
+    if not stat.S_ISREG(found.st_mode):
+        raise ValueError("it is a folder" if stat.S_ISDIR(found.st_mode) else "it is a pipe or a device")
+    if found.st_size > max_bytes:
+        raise ValueError(f"it is larger than {max_bytes >> 20} MiB")
 
 
 def cpu_mode_requested() -> bool:

@@ -1,4 +1,6 @@
 import json
+import os
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer, BloomConfig, BloomForCausalLM
@@ -64,6 +66,9 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         (["eval", "any", "--tasks", "lookup", "--gsm8k", "a.jsonl"], "--gsm8k would go unused"),
         (["eval", "any", "--tasks", "lookup", "--engine-args", '{"speculative_config": {}}'], "leave it out"),
         (["eval", "any", "--text", "./a.json", "--json", "a.json"], "--json would overwrite the input"),
+        (["eval", "any", "--json", "a.png", "--plot", "a.png"], "--plot would overwrite --json"),
+        (["eval", "any", "--preset", "~no-such-user/a.toml"], "No such file or directory; name a TOML file"),
+        (["eval", "any", "--text", "~no-such-user/a.txt"], "is not a file"),
         (["calibrate", "."], "choose an --output elsewhere"),
         (["calibrate", "any", "--length", "10"], "--length must be at least 80"),
         (["bench", "decode", "--head-size", "96"], "head size 96 is not supported"),
@@ -128,6 +133,45 @@ def test_malformed_arguments_are_explained(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
     assert message in capsys.readouterr().err
+
+
+NO_INPUTS = {
+    "empty": Path.touch,
+    "binary": lambda path: path.write_bytes(bytes(range(256))),
+    "folder": Path.mkdir,
+    "pipe": os.mkfifo,
+    "device": lambda path: path.symlink_to("/dev/zero"),
+    "loop": lambda path: path.symlink_to(path),
+    "huge": lambda path: path.touch() or os.truncate(path, 2 << 30),  # sparse, so it takes no room
+}
+
+
+@pytest.mark.parametrize("make", NO_INPUTS.values(), ids=NO_INPUTS)
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("a.toml", "eval any --preset a.toml"),
+        ("a.safetensors", 'eval any --options {"smoothing":"a.safetensors"}'),
+        ("a.txt", "calibrate any --text a.txt"),
+        ("a.parquet", "eval any --text a.parquet"),
+        ("a.jsonl", "eval any --gsm8k a.jsonl"),
+        ("a.json", "bench sparse --plot a.png --accuracy a.json"),
+    ],
+)
+def test_a_file_that_is_no_input_gets_one_line_with_a_remedy(tmp_path, monkeypatch, capsys, name, command, make):
+    monkeypatch.chdir(tmp_path)
+    make(tmp_path / name)
+    assert main(command.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    cause, remedy = line.split("; ")
+    assert name in cause
+    assert {"give", "name", "save", "write", "unpack", "download"} & set(remedy.split())
+
+
+def test_calibrate_does_not_wait_on_a_pipe_for_its_output(tmp_path, capsys):
+    os.mkfifo(pipe := tmp_path / "a.safetensors")
+    assert main(["calibrate", "any", "--output", str(pipe)]) == 1
+    assert "is no calibration file" in capsys.readouterr().err
 
 
 def test_calibrate_never_overwrites_another_file(tmp_path, capsys):

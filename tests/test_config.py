@@ -121,10 +121,13 @@ def test_a_preset_file_names_files_beside_itself_and_yields_to_other_options(tmp
         (b"ring_tokens = 48", "valid values: 32, 64"),
         (b"ring = 64", "unknown fp4_backend option 'ring'"),
         (b"version = 2", "version=2 is not supported"),
-        (b"kernels = auto", "line 1"),
+        (b"kernels = auto", "not valid TOML: .*line 1.*; write one option a line"),
+        (b"\xef\xbb\xbf\r\n", "it is empty; name a TOML file"),
+        pytest.param(b"kernels = " + b"[" * 5000, "too deeply nested", id="deep"),
+        pytest.param(b"kernels = '%s'" % (b"x" * 5000), r"'x{199}\.\.\. is not supported", id="long"),
         (b'preset = "mine.toml"', "a built-in preset only"),
         ("kernels = 'auto'".encode("utf-16"), "save it as UTF-8"),
-        pytest.param(b"#" * (2 << 20), "larger than 1 MiB", id="huge"),
+        pytest.param(b"#" * (2 << 20), "larger than 1 MiB; name a TOML file", id="huge"),
     ],
 )
 def test_a_bad_preset_file_is_named_with_its_fault(tmp_path, content, message):

@@ -5,11 +5,13 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import combinations
 from pathlib import Path
 from typing import Any, TypeVar
 
-REPORT_VERSION = 1
+from fp4_backend.bench.stored_report import REPORT_VERSION
+from fp4_backend.config import user_path
 
 Parsed = TypeVar("Parsed")
 
@@ -58,7 +60,7 @@ def output_path(*suffixes: str) -> Callable[[str], Path]:
     """Checked now, so that a long run does not end in a file that cannot be written."""
 
     def parse(text: str) -> Path:
-        path = Path(text).expanduser()
+        path = user_path(text)
         if path.is_dir() or not path.parent.is_dir():
             raise argparse.ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
         if not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -68,6 +70,14 @@ def output_path(*suffixes: str) -> Callable[[str], Path]:
         return path
 
     return parse
+
+
+def check_distinct(files: Mapping[str, Path | None]) -> None:
+    """By flag, in the order in which they are read or written."""
+    given = [(flag, os.path.realpath(path)) for flag, path in files.items() if path]
+    for (earlier, first), (later, second) in combinations(given, 2):
+        if first == second:
+            raise ValueError(f"{later} would overwrite {earlier}; give each its own file")
 
 
 def parsed_by(parse: Callable[[str], Parsed]) -> Callable[[str], Parsed]:

@@ -74,7 +74,7 @@ def _run_latent(arguments: argparse.Namespace, peers: list[str]) -> int:
 
 
 def _run_dense(arguments: argparse.Namespace, peers: list[str]) -> int:
-    bench_layer.check_distinct({"--json": arguments.json, "--plot": arguments.plot})
+    kinds.check_distinct({"--json": arguments.json, "--plot": arguments.plot})
     if arguments.residual_planes and not arguments.repair:
         raise ValueError("--residual-planes would go unused; add --repair")
     options = Options(repair_share=arguments.repair or "off", residual_planes=arguments.residual_planes or "keys")

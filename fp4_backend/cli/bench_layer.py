@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -44,14 +43,6 @@ def add_layer_flags(parser: argparse.ArgumentParser, *, window: bool = True) -> 
 def add_queries_flag(layer: Any) -> None:
     meaning = f"a decoding request, up to {MAX_SHORT_QUERIES} (default: 1)"
     layer.add_argument("--queries", type=kinds.positive, default=1, metavar="N", help=meaning)
-
-
-def check_distinct(files: Mapping[str, Path | None]) -> None:
-    """By flag, in the order in which they are read or written."""
-    given = [(flag, path.resolve()) for flag, path in files.items() if path]
-    for (earlier, first), (later, second) in combinations(given, 2):
-        if first == second:
-            raise ValueError(f"{later} would overwrite {earlier}; give each its own file")
 
 
 def read_layer(arguments: argparse.Namespace, queries: int = 1) -> tuple["Heads", "Attention"]:

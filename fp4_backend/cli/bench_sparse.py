@@ -1,7 +1,6 @@
 """`fp4-backend bench sparse`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from fp4_backend.bench import labels
@@ -9,6 +8,7 @@ from fp4_backend.bench.shapes import PrefillShape, Shape
 from fp4_backend.bench.shares import parse_share, preset_share, sparse_preset, write_share
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
+from fp4_backend.config import user_path
 
 _DEFAULT_SHAPES = "8x128k 1x128k 64x16k 1x2k@126k 1x256@128k 1x64@128k 1x32@128k"
 _SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2
@@ -35,7 +35,7 @@ def add_command(benchmarks: Any) -> None:
     kinds.add_plot_flag(parser)
     parser.add_argument(
         "--accuracy",
-        type=lambda text: Path(text).expanduser(),
+        type=user_path,
         metavar="FILE",
         help="a report of `eval --json`, whose look-up scores join the plot",
     )
@@ -46,7 +46,7 @@ def add_command(benchmarks: Any) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.accuracy and not arguments.plot:
         raise ValueError("--accuracy would go unused; add --plot")
-    bench_layer.check_distinct({"--accuracy": arguments.accuracy, "--json": arguments.json, "--plot": arguments.plot})
+    kinds.check_distinct({"--accuracy": arguments.accuracy, "--json": arguments.json, "--plot": arguments.plot})
     from fp4_backend.bench.accuracy import read_accuracy
 
     accuracy = read_accuracy(arguments.accuracy) if arguments.accuracy else None

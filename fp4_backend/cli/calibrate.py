@@ -2,8 +2,8 @@
 
 import argparse
 import json
+import os
 import shlex
-from pathlib import Path
 from typing import Any
 
 from fp4_backend.cli import arguments as kinds
@@ -45,7 +45,7 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{str(output)!r} exists and is no calibration file; choose another --output")
     if output.exists() and not arguments.force:
         raise ValueError(f"{str(output)!r} exists; pass --force to replace it, or choose another --output")
-    if output.parent.resolve() == Path(arguments.model).resolve():
+    if os.path.realpath(output.parent) == os.path.realpath(arguments.model):
         raise ValueError("vLLM would load a file in the model's folder as weights; choose an --output elsewhere")
     prose = inputs.read_prose(arguments.text)
     memory = local.prepare(arguments.model, "MODEL")

@@ -2,11 +2,10 @@
 
 import argparse
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from fp4_backend.cli import arguments as kinds
-from fp4_backend.config import Options
+from fp4_backend.config import Options, user_path
 from fp4_backend.evals.gates import GATES, PAGES_READ_GATE, check_applicable, judge
 from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Sizes
 
@@ -79,9 +78,9 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ValueError("--gsm8k would go unused; add gsm8k to --tasks")
     if PAGES_READ_GATE in limits and all(Options.parse(row).sparse_share == "off" for row in arguments.variants):
         raise ValueError(f"{PAGES_READ_GATE} has nothing to judge; add --preset sparse")
-    sources = {Path(source).expanduser().resolve() for source in (arguments.text, arguments.gsm8k) if source}
-    if arguments.json and arguments.json.resolve() in sources:
-        raise ValueError(f"--json would overwrite the input {str(arguments.json)!r}; choose another path")
+    for source in arguments.text, arguments.gsm8k:
+        files = {f"the input {source!r}": source and user_path(source), "--json": arguments.json}
+        kinds.check_distinct(files | {"--plot": arguments.plot})
     from fp4_backend.evals import plot, report
     from fp4_backend.evals.evaluation import Settings, evaluate
 

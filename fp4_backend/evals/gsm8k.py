@@ -27,7 +27,7 @@ class Problem:
 
 def read_problems(source: str) -> list[Problem]:
     problems = []
-    for place, record in inputs.read_records(source):
+    for place, record in inputs.read_records(source, ("question", "answer")):
         question, solution = record.get("question"), record.get("answer")
         if not isinstance(question, str) or not question.strip() or not isinstance(solution, str | int | float):
             raise ValueError(f'{place} needs a "question" and an "answer"')

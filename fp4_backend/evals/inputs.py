@@ -1,15 +1,20 @@
 """The user's text and records: plain text, JSONL, a JSON list or Parquet, from a file or the hub."""
 
+import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from fp4_backend.config import user_path
+
 MAX_FILE_BYTES = 1 << 30
+MAX_RECORDS = 1 << 22  # each takes some hundred bytes of memory, however short it is
 _HUB_PREFIX = "hf://"
 _HUB_FILE = re.compile(r"hf://datasets/([^/]+/[^/]+)/(.+)")
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+_TEXT_FIELDS = ("text", "prompt", "completion", "messages")
 
 
 class HubUnreachableError(ValueError):
@@ -22,33 +27,44 @@ def read_prose(source: str | None) -> str:
         from pydoc_data.topics import topics
 
         return "\n\n".join(dict.fromkeys(line for topic in topics.values() for line in topic.split("\n\n")))
-    if source.lower().endswith(_RECORD_SUFFIXES):
-        prose = "\n\n".join(filter(None, (_text_of(*entry).strip() for entry in read_records(source))))
-    else:
-        prose = _decode(_locate(source), source).strip()
-    if not prose:
-        raise ValueError(f"{source!r} holds no text")
-    return prose
+    if not source.lower().endswith(_RECORD_SUFFIXES):
+        return read_text(source).strip()
+    texts = (_text_of(*entry).strip() for entry in read_records(source, _TEXT_FIELDS))
+    return _unless_blank("\n\n".join(filter(None, texts)), source)
 
 
-def read_records(source: str) -> list[tuple[str, dict[str, Any]]]:
-    """Each record with its place for messages, and with its field names in lower case."""
-    path = _locate(source)
-    entries = _parquet_rows(path, source) if source.lower().endswith(".parquet") else _json_values(path, source)
-    records = []
-    for place, record in entries:
+def read_text(source: str) -> str:
+    """Plain text, whatever the file is named."""
+    return _unless_blank(_decode(_locate(source), source), source)
+
+
+def read_records(source: str, fields: Collection[str] | None = None) -> list[tuple[str, dict[str, Any]]]:
+    """Each record with its place for messages, and with its field names in lower case.
+
+    Parquet columns that are not among the `fields` are left unread.
+    """
+    path, is_parquet = _locate(source), source.lower().endswith(".parquet")
+    records: list[tuple[str, dict[str, Any]]] = []
+    for place, record in _parquet_rows(path, source, fields) if is_parquet else _json_values(path, source):
         if not isinstance(record, dict):
             raise ValueError(f"{place} must be a JSON object, not {type(record).__name__}")
+        if len(records) == MAX_RECORDS:
+            raise ValueError(f"{source!r} has more than {MAX_RECORDS:,} records; give a part of it")
         records.append((place, {name.strip().lower(): value for name, value in record.items()}))
     if not records:
-        raise ValueError(f"{source!r} holds no records")
+        raise ValueError(f"{source!r} holds no records; give a file with at least one")
     return records
 
 
+def _unless_blank(text: str, source: str) -> str:
+    if not text or text.isspace():
+        raise ValueError(f"{source!r} holds no text; give a file with some")
+    return text
+
+
 def _text_of(place: str, record: dict[str, Any]) -> str:
-    parts = (
-        [record["text"]] if "text" in record else [record[name] for name in ("prompt", "completion") if name in record]
-    )
+    given = {name: value for name, value in record.items() if value is not None}  # a table fills gaps with nulls
+    parts = [given["text"]] if "text" in given else [given[name] for name in ("prompt", "completion") if name in given]
     if not parts and isinstance(record.get("messages"), list):
         parts = [(turn.get("content") or "") if isinstance(turn, dict) else None for turn in record["messages"]]
     if not parts or not all(isinstance(part, str) for part in parts):
@@ -57,7 +73,7 @@ def _text_of(place: str, record: dict[str, Any]) -> str:
 
 
 def _locate(source: str) -> Path:
-    path = _download(source) if source.startswith(_HUB_PREFIX) else Path(source).expanduser()
+    path = _download(source) if source.startswith(_HUB_PREFIX) else user_path(source)
     if not path.is_file():
         raise ValueError(f"{source!r} is not a file; give a path, or hf://datasets/OWNER/NAME/FILE")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -79,11 +95,12 @@ def _download(source: str) -> Path:
 def _decode(path: Path, source: str) -> str:
     content = path.read_bytes()
     try:
-        text = content.decode(json.detect_encoding(content))
+        # This drops half a character at the end, as `head -c` leaves it.
+        text = codecs.getincrementaldecoder(json.detect_encoding(content))().decode(content)
     except UnicodeError:
         text = "\0"
     if "\0" in text:
-        raise ValueError(f"{source!r} is not UTF-8 or UTF-16 text; save it as UTF-8")
+        raise ValueError(f"{source!r} is not UTF-8 or UTF-16 text; unpack it if it is compressed, or save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -97,8 +114,10 @@ def _json_values(path: Path, source: str) -> Iterator[tuple[str, Any]]:
             value, position = decoder.raw_decode(text, found.start())
             json.dumps(value, ensure_ascii=False).encode()  # half a surrogate pair would crash the tokenizer
         except (ValueError, RecursionError) as error:
-            where, cause = getattr(error, "lineno", line), getattr(error, "msg", type(error).__name__)
-            raise ValueError(f"{source!r}, line {where} is not valid JSON ({cause}); write one object a line") from None
+            place = f"{source!r}, line {getattr(error, 'lineno', line)}"
+            other = "half a surrogate pair" if isinstance(error, UnicodeError) else "a value is too long or too deep"
+            cause = getattr(error, "msg", other)
+            raise ValueError(f"{place} is not valid JSON ({cause}); write one whole object a line") from None
         if isinstance(value, list):
             yield from ((f"{source!r}, item {number}", item) for number, item in enumerate(value, 1))
         else:
@@ -106,11 +125,14 @@ def _json_values(path: Path, source: str) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", found.start(), position)
 
 
-def _parquet_rows(path: Path, source: str) -> Iterator[tuple[str, Any]]:
-    from pyarrow import ArrowException, parquet
+def _parquet_rows(path: Path, source: str, fields: Collection[str] | None) -> Iterator[tuple[str, Any]]:
+    from fp4_backend.evals import parquet
 
     try:
-        rows = parquet.read_table(path).to_pylist()
-    except (ArrowException, OSError):
-        raise ValueError(f"{source!r} is not a Parquet file, or is damaged") from None
+        rows = parquet.read_rows(path, fields, MAX_RECORDS, MAX_FILE_BYTES)
+    except parquet.TooLargeError:
+        limits = f"{MAX_FILE_BYTES >> 30} GiB or {MAX_RECORDS:,} records"
+        raise ValueError(f"{source!r} unpacks to more than {limits}; give a part of it") from None
+    except parquet.DamagedError:
+        raise ValueError(f"{source!r} is not a Parquet file, or is damaged; download or export it again") from None
     return ((f"{source!r}, row {number}", row) for number, row in enumerate(rows, 1))

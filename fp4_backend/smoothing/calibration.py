@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from fp4_backend import formats
+from fp4_backend.config import check_file
 
 FORMAT_NAME = "fp4-backend calibration"
 FORMAT_VERSION = 1
@@ -42,14 +43,15 @@ class Calibration:
     def load(cls, path: Path) -> Self:
         try:
             return cls._load(path)
-        except (OSError, SafetensorError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise ValueError(f"cannot use the calibration file {str(path)!r}: {cause}; {REMEDY}") from None
+        except SafetensorError:
+            cause = "it is cut short or damaged, or is no safetensors file"
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or str(error)
+        raise ValueError(f"cannot use the calibration file {str(path)!r}: {cause}; {REMEDY}")
 
     @classmethod
     def _load(cls, path: Path) -> Self:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        check_file(path, MAX_FILE_BYTES)
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
             if header.get("format") != FORMAT_NAME or not {"version", "model", "checkpoint"} <= set(header):
@@ -67,9 +69,10 @@ class Calibration:
 
 def holds_calibration(path: Path) -> bool:
     try:
+        check_file(path, MAX_FILE_BYTES)
         with safe_open(path, "pt") as file:
             return (file.metadata() or {}).get("format") == FORMAT_NAME
-    except (OSError, SafetensorError):
+    except (OSError, SafetensorError, ValueError):
         return False
 
 

@@ -47,11 +47,49 @@ def test_the_default_problems_come_from_the_hubs_parquet_file(tmp_path, monkeypa
     [
         ("a.txt", "\ufeff\r\nOne\r\ntwo\r\n\r\nThree\u2028\u00e9\r\n"),
         ("a.jsonl", '{"text": "One\\ntwo"}\n{"text": ""}\n{"TEXT": "Three\u2028\u00e9"}'),
+        ("cut.txt", "One\ntwo\n\nThree\u2028\u00e9\u20ac".encode()[:-1]),
+        ("a.jsonl", '{"text": null, "prompt": "One\\ntwo", "completion": null}\n{"text": "Three\u2028\u00e9"}'),
         ("a.jsonl", '{"prompt": "One", "completion": "two"}\n{"messages": [{"content": "Three\u2028\u00e9"}]}'),
     ],
 )
 def test_prose_reads_alike_from_text_and_records(tmp_path, name, content):
     assert inputs.read_prose(saved(tmp_path, name, content)) == "One\ntwo\n\nThree\u2028\u00e9"
+
+
+@pytest.mark.parametrize("encoding", [{}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}])
+def test_only_the_text_of_a_parquet_file_is_read(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(inputs, "MAX_FILE_BYTES", 20_000)
+    rows = [{"Text": "One", "messages": None}, {"messages": [{"content": "two"}], "image": b"0" * 50_000}]
+    table = pyarrow.Table.from_struct_array(pyarrow.array(rows))
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=1, **encoding)
+    assert inputs.read_prose(str(tmp_path / "a.parquet")) == "One\n\ntwo"
+
+
+@pytest.mark.parametrize(
+    ("columns", "encoding"),
+    [
+        ({"text": ["a" * 50_000]}, {}),
+        ({"text": ["a" * 1000] * 50}, {}),
+        ({"text": ["a" * 1000] * 50}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}),
+        ({"messages": [[{"content": "a" * 1000}] * 50]}, {}),
+        ({"messages": [[{"content": ""}] * 101]}, {}),
+        ({"other": [0] * 101}, {}),
+    ],
+    ids=["compressed", "dictionary", "deltas", "nested", "nested values", "rows"],
+)
+def test_a_small_parquet_file_that_unpacks_too_far_is_refused(tmp_path, monkeypatch, columns, encoding):
+    monkeypatch.setattr(inputs, "MAX_FILE_BYTES", 20_000)
+    monkeypatch.setattr(inputs, "MAX_RECORDS", 100)
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet", **encoding)
+    with pytest.raises(ValueError, match=r"unpacks to more than .*; give a part of it"):
+        inputs.read_prose(str(tmp_path / "a.parquet"))
+
+
+def test_too_many_records_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "MAX_RECORDS", 2)
+    assert gsm8k.read_problems(saved(tmp_path, "a.jsonl", JSONL)) == PROBLEMS
+    with pytest.raises(ValueError, match="more than 2 records; give a part of it"):
+        gsm8k.read_problems(saved(tmp_path, "a.jsonl", JSONL * 2))
 
 
 def test_the_default_prose_fills_the_default_samples():

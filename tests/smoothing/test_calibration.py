@@ -48,8 +48,8 @@ def test_version_1_digests_never_change(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "header"),
-        (save({"a": torch.ones(1, 64)}, HEADER)[:-4], "header"),
+        (b"", "cut short or damaged"),
+        (save({"a": torch.ones(1, 64)}, HEADER)[:-4], "cut short or damaged"),
         (save({"a": torch.ones(1, 64)}), "holds something else"),
         (save({"a": torch.ones(1, 64)}, {**HEADER, "version": "2"}), "version '2', and this release reads version 1"),
         (save({"a": torch.ones(1, 64).half()}, HEADER), "a float32 matrix"),
