@@ -37,6 +37,13 @@ def check_head_size(head_size: int) -> None:
         raise ValueError(f"head size {head_size} is not supported; the supported sizes are {HEAD_SIZES}")
 
 
+def stored_head_size(head_size: int) -> int:
+    """The smallest size with a format that holds a head."""
+    if not 0 < head_size <= HEAD_SIZES[-1]:
+        raise ValueError(f"head size {head_size} is not supported; the largest is {HEAD_SIZES[-1]}")
+    return next(size for size in HEAD_SIZES if size >= head_size)
+
+
 def check_smoothing(scales: torch.Tensor) -> None:
     if not ((scales >= 1 / MAX_SMOOTHING) & (scales <= MAX_SMOOTHING)).all():
         raise ValueError(f"smoothing scales must lie between 1/{MAX_SMOOTHING:.0f} and {MAX_SMOOTHING:.0f}")

@@ -87,11 +87,11 @@ def attend_in_blocks(
 
 
 def attend(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring, causal: bool = True
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Output and natural log-sum-exp of [token, head, dim] queries that align with the last keys."""
     kv_heads = keys.shape[1]
-    scores = _scores(query, keys, len(keys) - len(query), scoring)
+    scores = _scores(query, keys, len(keys) - len(query), scoring, causal)
     if scoring.sinks is not None:
         sinks = scoring.sinks.to(scores.dtype).view(1, kv_heads, -1, 1)
         scores = torch.cat([scores, sinks.expand(len(query), -1, -1, -1)], -1)
@@ -99,13 +99,17 @@ def attend(
     return out.flatten(1, 2), scores.logsumexp(-1).flatten(1)
 
 
-def _scores(query: torch.Tensor, keys: torch.Tensor, first_query: int, scoring: Scoring) -> torch.Tensor:
+def _scores(
+    query: torch.Tensor, keys: torch.Tensor, first_query: int, scoring: Scoring, causal: bool = True
+) -> torch.Tensor:
     """[query, KV head, member, key]. Positions count from the first key."""
     scores = torch.einsum("qhgd,khd->qhgk", query.unflatten(1, (keys.shape[1], -1)), keys) * scoring.scale
     if scoring.soft_cap:
         scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
     position = first_query + torch.arange(len(query), device=query.device)
     age = position[:, None, None, None] - torch.arange(len(keys), device=query.device)
+    if not causal:
+        age = age.abs()
     if scoring.slopes is not None:
         scores = scores - scoring.slopes.view(keys.shape[1], -1, 1) * age
     return scores.masked_fill((age < 0) | (age >= scoring.window), -torch.inf)

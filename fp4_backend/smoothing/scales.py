@@ -11,6 +11,7 @@ import torch
 
 from fp4_backend.formats import PAGE_TOKENS, SUMMARY_RATIO
 
+SCALES_VERSION = 1  # stored pages depend on the scales that a model's weights give
 _MAX_SCALE = 64.0  # a dead channel would otherwise take an infinite one
 
 
@@ -29,9 +30,10 @@ class Rope:
         speeds[:rotary_size] = base ** -((channel // 2 if interleaved else channel % half).double() / half)
         return cls(partners, speeds)
 
-    def slow_channels(self) -> torch.Tensor:
+    def slow_channels(self, padding: int = 0) -> torch.Tensor:
         """Those that a page's summary keeps. A query finds a distant key by the channels that turn least."""
-        return self.speeds.argsort(stable=True)[: len(self.speeds) // SUMMARY_RATIO].sort().values.int()
+        speeds = torch.nn.functional.pad(self.speeds, (0, padding), value=torch.inf)
+        return speeds.argsort(stable=True)[: len(speeds) // SUMMARY_RATIO].sort().values.int()
 
     def pool(self, power: torch.Tensor) -> torch.Tensor:
         return (power + power[..., self.partners]) / 2

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fp4_backend.config import Options
 from fp4_backend.integrations.vllm import cpu_sampling, names, plugin, support
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
@@ -93,14 +94,16 @@ def test_another_vllm_is_refused_by_name_only_when_the_backend_is_used(monkeypat
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"head_size": 80}, "head size 80, only (64, 128, 256)"),
+        ({"head_size": 512}, "head size 512, only up to 256"),
         ({"dtype": torch.float32}, "--dtype bfloat16"),
         ({"block_size": 16}, "a multiple of 64"),
         ({"use_batch_invariant": True}, "unset VLLM_BATCH_INVARIANT"),
-        ({"attn_type": "encoder_only"}, "encoder_only"),
-        ({"use_mm_prefix": True}, "multimodal"),
-        ({"use_kv_connector": True}, "leave out --kv-transfer-config"),
-        ({"use_dcp": True}, "DCP"),
+        ({"attn_type": "encoder_decoder"}, "cross attention"),
+        ({"use_mm_prefix": True}, "pass --language-model-only"),
+        ({"use_dcp": True}, "leave out --decode-context-parallel-size"),
+        ({"use_pcp": True}, "leave out --prefill-context-parallel-size"),
+        ({"use_non_causal": True}, "use a causal method"),
+        ({"use_adaptive_verification": True}, "leave out enable_adaptive_verification"),
     ],
 )
 def test_unsupported_layers_are_refused_by_name(change, message):
@@ -112,12 +115,15 @@ def test_unsupported_layers_are_refused_by_name(change, message):
     assert message in reason
 
 
-@pytest.mark.parametrize(
-    ("feature", "message"), [({"alibi_slopes": [0.5]}, "ALiBi"), ({"chunk_lookback": 1}, "chunk_lookback")]
-)
-def test_features_that_vllm_does_not_check_are_refused(feature, message):
-    with pytest.raises(ValueError, match=message):
-        Fp4StreamImpl(1, 64, 0.125, **feature)
+def test_features_that_vllm_does_not_check_are_refused():
+    with pytest.raises(ValueError, match="chunk_lookback"):
+        Fp4StreamImpl(1, 64, 0.125, chunk_lookback=1)
+
+
+@pytest.mark.parametrize("preset", ["accurate", "sparse", "native"])
+def test_alibi_is_refused_with_presets_whose_kernels_lack_it(preset):
+    with pytest.raises(ValueError, match="with ALiBi; use the default preset"):
+        support.check_alibi_layer(Options.parse({"preset": preset}))
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class Fp4StreamBackend(AttentionBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return list(formats.HEAD_SIZES)
+        return list(range(1, formats.HEAD_SIZES[-1] + 1))
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
@@ -66,7 +66,8 @@ class Fp4StreamBackend(AttentionBackend):
     def token_bytes(cls, spec: AttentionSpec) -> int:
         if spec.head_size_v != spec.head_size:
             raise ValueError(support.refusal(f"V head size {spec.head_size_v} beside K head size {spec.head_size}"))
-        return formats.token_bytes(spec.head_size, summaries=cls.has_summaries, residual_planes=cls.residual_planes)
+        stored_size = formats.stored_head_size(spec.head_size)
+        return formats.token_bytes(stored_size, summaries=cls.has_summaries, residual_planes=cls.residual_planes)
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from fp4_backend.cache import RingIndex
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
@@ -15,6 +14,7 @@ from fp4_backend.integrations.vllm.names import (
     CommonAttentionMetadata,
     VllmConfig,
 )
+from fp4_backend.integrations.vllm.rings import share_rings
 from fp4_backend.metadata.native import NativePlan, Recipe
 from fp4_backend.metadata.prefill_plan import PrefillPlan
 from fp4_backend.metadata.sparse_plan import SparseBuffers, SparsePlan
@@ -31,7 +31,7 @@ class LayerKind(NamedTuple):
 
     heads: int
     kv_heads: int
-    head_size: int
+    head_size: int  # as stored
     window: int | None
     exact_chunks: bool = True
 
@@ -60,31 +60,33 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         # They outlive a step, since captured graphs read them.
         self.task_lists = {kind: TaskList.allocate(rows, device=device) for kind in impls.keys() - self.sparse_impls}
         self.sparse_buffers = {kind: SparseBuffers.allocate(rows, device=device) for kind in self.sparse_impls}
-        # Layers that only read another's cache use that layer's ring, which its builder plans.
-        writers = [layers[name].impl for name in layer_names if not layers[name].kv_sharing_target_layer_name]
-        self.ring = share_ring(writers, layer_names, vllm_config, device) if writers else None
+        self.rings = share_rings(layer_names, vllm_config, device)
+        self.supports_draft_decode_metadata_update = not self.sparse_impls  # a sparse plan needs the host
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PlannedBatch:
         batch = step_batch(common_attn_metadata, needs_host_lengths=bool(self.sparse_impls or self.native))
-        if self.ring is not None:
-            plan_ring(self.ring, batch, kernels=self.options.kernels)
-        plans = {
-            kind: plan_decode(
-                batch,
-                kind.heads,
-                kind.kv_heads,
-                kind.head_size,
-                window=kind.window,
-                tasks=tasks,
-                kernels=self.options.kernels,
-            )
-            for kind, tasks in self.task_lists.items()
-        }
+        plans = self._plan_on_device(batch)
         prefill_plans = {kind: self._plan_prefill(batch, kind) for kind in self.task_lists}
         sparse_plans = {kind: self._plan_sparse(batch, kind) for kind in self.sparse_impls}
         return PlannedBatch(**vars(batch), plans=plans, prefill_plans=prefill_plans, sparse_plans=sparse_plans)
+
+    def update_draft_decode_metadata(self, metadata: PlannedBatch) -> None:
+        """Between a draft model's steps, which one CUDA graph then holds. The batch's tensors have changed in place."""
+        self._plan_on_device(metadata)
+
+    def _plan_on_device(self, batch: PagedBatch) -> dict[LayerKind, DecodePlan | None]:
+        """The rings and the decodes' task lists."""
+        kernels = self.options.kernels
+        for ring in self.rings:
+            plan_ring(ring, batch, kernels=kernels)
+        return {
+            kind: plan_decode(
+                batch, kind.heads, kind.kv_heads, kind.head_size, window=kind.window, tasks=tasks, kernels=kernels
+            )
+            for kind, tasks in self.task_lists.items()
+        }
 
     def _plan_sparse(self, batch: PagedBatch, kind: LayerKind) -> SparsePlan:
         impl = self.sparse_impls[kind]
@@ -108,17 +110,6 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         if self.native is not None:
             return plan_native(batch, recipe=self.native, **kind._asdict(), kernels=self.options.kernels)
         return plan_prefill(batch, **kind._asdict(), kernels=self.options.kernels)
-
-
-def share_ring(writers: list[Any], layer_names: list[str], config: VllmConfig, device: torch.device) -> RingIndex:
-    """vLLM may make several builders for the same layers, and they must plan the same ring."""
-    group = frozenset(layer_names)
-    if writers[0].ring_group != group:
-        rows, depth = config.scheduler_config.max_num_seqs, support.engine_options(config).ring_tokens
-        ring = RingIndex.allocate(rows, ring_tokens=depth, device=device)
-        for impl in writers:
-            impl.ring, impl.ring_group = ring, group
-    return writers[0].ring
 
 
 def step_batch(

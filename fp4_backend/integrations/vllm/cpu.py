@@ -37,7 +37,8 @@ class Fp4CpuPlatform(CpuPlatform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         ours = plugin.backend_member()
-        if _is_plain(selected_backend):
+        uncached = selected_backend is None and attn_selector_config.attn_type in names.UNCACHED_LAYERS
+        if uncached or _is_plain(selected_backend):
             if attn_selector_config.use_mla:
                 raise ValueError(f"FP4_BACKEND_CPU=1 runs MLA models only with {ours.name}; use a GPU for other caches")
             return _PLAIN_BACKEND_CLASS
@@ -100,8 +101,9 @@ def _longest_request_bytes(vllm_config: Any) -> int:
         return int(1.1 * rows * 4 * head_size)
     from fp4_backend.integrations.vllm import support  # it needs vLLM's config, which imports this platform
 
+    stored_size = formats.stored_head_size(head_size) if head_size < formats.HEAD_SIZES[-1] else head_size
     planes = support.engine_options(vllm_config).stored_planes
-    return int(1.1 * rows * formats.token_bytes(head_size, summaries=True, residual_planes=planes))
+    return int(1.1 * rows * formats.token_bytes(stored_size, summaries=True, residual_planes=planes))
 
 
 @cache

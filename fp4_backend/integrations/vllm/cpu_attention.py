@@ -10,7 +10,7 @@ from fp4_backend.integrations.vllm.builder import step_batch
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
 from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.reference.attention import attend_in_blocks
+from fp4_backend.reference.attention import attend, attend_in_blocks
 
 _FP8 = torch.float8_e4m3fn
 
@@ -45,7 +45,7 @@ class PlainBuilder(AttentionMetadataBuilder):
         super().__init__(*arguments, **keywords)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> PagedBatch:
-        return step_batch(common_attn_metadata)
+        return step_batch(common_attn_metadata.replace(causal=True))  # the layer knows whether it is
 
 
 class PlainImpl(AttentionImpl):
@@ -65,11 +65,13 @@ class PlainImpl(AttentionImpl):
         kv_sharing_target_layer_name: str | None,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        if alibi_slopes or attn_type != "decoder" or not PlainBackend.supports_kv_cache_dtype(kv_cache_dtype):
+        self.is_encoder = attn_type in names.UNCACHED_LAYERS
+        if attn_type == "encoder_decoder" or not PlainBackend.supports_kv_cache_dtype(kv_cache_dtype):
             caches = ", ".join(PlainBackend.supported_kv_cache_dtypes)
-            raise ValueError(f"FP4_BACKEND_CPU=1 runs causal attention without ALiBi, on caches of {caches}; use a GPU")
+            raise ValueError(f"FP4_BACKEND_CPU=1 runs self-attention alone, on caches of {caches}; use a GPU")
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
-        self.scoring = Scoring(scale, sliding_window or NO_WINDOW, logits_soft_cap, sinks)
+        slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        self.scoring = Scoring(scale, sliding_window or NO_WINDOW, logits_soft_cap, sinks, slopes)
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
@@ -86,8 +88,8 @@ class PlainImpl(AttentionImpl):
         self,
         layer: Any,
         query: torch.Tensor,
-        key: torch.Tensor | None,
-        value: torch.Tensor | None,
+        key: torch.Tensor,
+        value: torch.Tensor,
         kv_cache: torch.Tensor,
         attn_metadata: PagedBatch | None,
         output: torch.Tensor,
@@ -98,6 +100,10 @@ class PlainImpl(AttentionImpl):
         offsets = attn_metadata.query_offsets.tolist()
         for request, kv_len in enumerate(attn_metadata.kv_lens[: attn_metadata.num_requests].tolist()):
             tokens = slice(*offsets[request : request + 2])
+            if self.is_encoder:
+                queries, keys, values = (part[tokens].float() for part in (query, key, value))
+                output[tokens], _ = attend(queries, keys, values, self.scoring, causal=False)
+                continue
             position = torch.arange(max(0, kv_len - len(query[tokens]) - self.scoring.window + 1), kv_len)
             rows = kv_cache[attn_metadata.page_table[request, position // PAGE_TOKENS], :, position % PAGE_TOKENS]
             keys, values = (rows.view(_FP8) if rows.itemsize == 1 else rows).float().chunk(2, -1)

@@ -6,10 +6,23 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-_GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+
+def _gated(gate: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
+    gates, values = rows.chunk(2, -1)
+    return gate(gates) * values
+
+
+def _clamped_swiglu(rows: torch.Tensor) -> torch.Tensor:
+    """gpt-oss's, whose gates and values alternate."""
+    gates, values = rows[..., 0::2].clamp_max(7), rows[..., 1::2].clamp(-7, 7)
+    return gates * (1.702 * gates).sigmoid() * (values + 1)
+
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": partial(_gated, functional.silu),
+    "gelu": partial(_gated, functional.gelu),
+    "gelu_tanh": partial(_gated, partial(functional.gelu, approximate="tanh")),
+    "swigluoai": _clamped_swiglu,
 }
 
 
@@ -40,13 +53,13 @@ def _run_experts(
     activation: str,
     isa: str,
 ) -> None:
-    if activation not in _GATES:
-        raise ValueError(f"FP4_BACKEND_CPU=1 runs experts with {', '.join(_GATES)}, not {activation}; use a GPU")
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"FP4_BACKEND_CPU=1 runs experts with {', '.join(_ACTIVATIONS)}, not {activation}; use a GPU")
     total = torch.zeros_like(out, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         token, choice = (chosen == expert).nonzero(as_tuple=True)
         biases = [None if bias is None else bias[expert] for bias in (up_bias, down_bias)]
-        gate, value = functional.linear(rows[token], up[expert], biases[0]).chunk(2, -1)
-        answer = functional.linear(_GATES[activation](gate) * value, down[expert], biases[1]).float()
+        hidden = _ACTIVATIONS[activation](functional.linear(rows[token], up[expert], biases[0]))
+        answer = functional.linear(hidden, down[expert], biases[1]).float()
         total.index_add_(0, token, answer if weighted_already else answer * weights[token, choice, None])
     out.copy_(total)

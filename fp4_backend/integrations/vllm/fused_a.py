@@ -7,10 +7,9 @@ from torch import nn
 
 from fp4_backend.config import BACKEND_NAME, MAX_FUSED_A_TOKENS, OPTIONS_KEY, Options
 from fp4_backend.integrations.vllm import names, support
+from fp4_backend.integrations.vllm.announce import logger
 from fp4_backend.integrations.vllm.names import DequantLinearMethod, UnquantizedLinearMethod
 from fp4_backend.ops.fused_a import fused_a_gemm, warm_up_fused_a, why_matmul
-
-logger = names.init_logger("vllm.fp4_backend")
 
 
 class FusedAMethod(UnquantizedLinearMethod):

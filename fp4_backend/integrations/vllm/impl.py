@@ -9,15 +9,17 @@ from fp4_backend.cache import PagedCache, RingIndex, allocate_residuals
 from fp4_backend.config import BACKEND_NAME
 from fp4_backend.device import choose_kernels, describe
 from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.announce import announce_dense
 from fp4_backend.integrations.vllm.builder import LayerKind, PlannedBatch
+from fp4_backend.integrations.vllm.connectors import check_connectors
 from fp4_backend.integrations.vllm.names import (
     AttentionImpl,
     get_current_vllm_config,
     get_tensor_model_parallel_rank,
     get_tensor_model_parallel_world_size,
-    init_logger,
 )
 from fp4_backend.integrations.vllm.parents import parent_of
+from fp4_backend.integrations.vllm.per_engine import is_first
 from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
 from fp4_backend.integrations.vllm.weights import LayerShape, find_rope
 from fp4_backend.metadata.native import Recipe
@@ -28,8 +30,7 @@ from fp4_backend.ops.paged import append_to_slots, paged_attention, repair_works
 from fp4_backend.ops.prefill import is_capturing, prefill_workspace_bytes
 from fp4_backend.ops.sparse import sparse_attention, sparse_workspace_bytes
 from fp4_backend.ops.warm_up import warm_up
-
-logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
+from fp4_backend.ops.widen import widen_heads
 
 
 class Fp4StreamImpl(AttentionImpl):
@@ -48,19 +49,20 @@ class Fp4StreamImpl(AttentionImpl):
         sinks: torch.Tensor | None = None,
         **other_features: Any,
     ) -> None:
-        if alibi_slopes is not None:
-            raise ValueError(support.refusal("ALiBi position biases"))
         if attn_type != "decoder":
             raise ValueError(support.refusal(f"{attn_type} attention"))
         if requested := [name for name, setting in other_features.items() if setting is not None]:
             raise ValueError(support.refusal(f"the attention feature {requested[0]}"))
-        config = get_current_vllm_config()
+        config = self.config = get_current_vllm_config()
         support.check_engine(config)
+        check_connectors(config)
 
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.window, self.soft_cap = float(scale), sliding_window, logits_soft_cap or None
+        self.stored_size = formats.stored_head_size(head_size)
+        self.padding = self.stored_size - head_size
         self.kind = LayerKind(
-            num_heads, self.num_kv_heads, head_size, sliding_window, kv_sharing_target_layer_name is None
+            num_heads, self.num_kv_heads, self.stored_size, sliding_window, kv_sharing_target_layer_name is None
         )
         self.sinks, self.kv_cache_dtype = sinks, kv_cache_dtype
         self.options = support.engine_options(config)
@@ -71,13 +73,18 @@ class Fp4StreamImpl(AttentionImpl):
             support.check_sparse_layer(num_heads, self.num_kv_heads)
         self.summary_channels: torch.Tensor | None = None
         self.tally: PageTally | None = None  # an evaluation may set one
-        self.text_config = config.model_config.hf_text_config
         self.max_requests = config.scheduler_config.max_num_seqs
         self.device = torch.device(config.device_config.device)
-        self.choice = choose_kernels(describe(self.device), head_size, self.options.kernels)
+        self.choice = choose_kernels(describe(self.device), self.stored_size, self.options.kernels)
+        self.slopes: torch.Tensor | None = None
+        if alibi_slopes is not None:
+            support.check_alibi_layer(self.options)
+            self.slopes = torch.tensor(alibi_slopes, dtype=torch.float32, device=self.device)
         self.native = Recipe.from_options(self.options)
         if self.native is not None:
-            check_support(head_size, describe(self.device), "use the default preset, or set native_prefill to false")
+            check_support(
+                self.stored_size, describe(self.device), "use the default preset, or set native_prefill to false"
+            )
 
         step_tokens, longest = config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len
         self.most_cached = min(longest, (sliding_window or longest) + step_tokens)
@@ -95,7 +102,7 @@ class Fp4StreamImpl(AttentionImpl):
         # Both are set by the builder, which knows the layers that share a page table.
         self.ring: RingIndex | None = None
         self.ring_group: frozenset[str] = frozenset()
-        self._announce()
+        announce_dense(head_size, self.options, describe(self.device), kv_cache_dtype)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Runs before vLLM profiles memory, so the ring is counted."""
@@ -108,25 +115,10 @@ class Fp4StreamImpl(AttentionImpl):
             layer = self.layers[self.layer_name()]
             layer.attn_backend = layer.attn_backend.with_residuals(planes)
         if self.device.type != "cpu":
-            warm_up(
-                self.num_heads,
-                self.num_kv_heads,
-                self.head_size,
-                act_dtype,
-                RingIndex.allocate(self.max_requests, ring_tokens=depth, device=self.device),
-                exact_chunks=self.shares_with is None,
-                soft_cap=self.soft_cap,
-                sinks=self.sinks,
-                kernels=self.options.kernels,
-                smoothing=self.smoothing.scales,
-                refit_keys=self.options.refit_keys,
-                summary_channels=self.summary_channels,
-                residual_planes=self.options.stored_planes,
-                native=self.native,
-            )
+            self._warm_up(act_dtype)
         if self.shares_with is None and self.residuals is None:
             self.residuals = allocate_residuals(
-                self.max_requests, depth, self.num_kv_heads, self.head_size, self.device
+                self.max_requests, depth, self.num_kv_heads, self.stored_size, self.device
             )
 
     def do_kv_cache_update(
@@ -137,9 +129,9 @@ class Fp4StreamImpl(AttentionImpl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        if kv_cache.numel():  # it is empty while vLLM profiles
-            slots = slot_mapping[: key.shape[0]]
-            append_to_slots(key, value, self.paged_cache(kv_cache), slots, kernels=self.options.kernels)
+        # The cache is empty while vLLM profiles. Padded heads are appended in `forward`, which pads them once.
+        if kv_cache.numel() and not self.padding:
+            self._append(key, value, self.paged_cache(kv_cache), slot_mapping)
 
     def forward(
         self,
@@ -155,40 +147,49 @@ class Fp4StreamImpl(AttentionImpl):
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise ValueError(support.refusal("fused output quantisation", "turn off the fuse_attn_quant pass"))
-        capturing = is_capturing(query.device)
+        # A sharing layer's own keys are not the ones in the cache.
+        chunk = None if self.shares_with or key is None or value is None else (key, value)
+        out = output
+        if self.padding:
+            query, chunk = widen_heads(query, chunk, kernels=self.options.kernels)
+            out = query.new_empty(query.shape)
         if attn_metadata is None:
-            if not capturing:  # vLLM may be profiling memory, and sees only what is allocated meanwhile
+            if not is_capturing(query.device):  # vLLM may be profiling, and sees only what is allocated meanwhile
                 query.new_empty(self.workspace_bytes(), dtype=torch.uint8)
             return output.zero_()
-        if self.shares_with is not None:
-            key = value = None  # this layer's own are not the ones in the cache
+        cache = self.paged_cache(kv_cache)
+        if self.padding and chunk:
+            self._append(*chunk, cache, attn_metadata.slots)
+        self._attend(query, chunk, cache, attn_metadata, out)
+        return output.copy_(out[..., : self.head_size]) if self.padding else output
+
+    def _append(self, key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
+        append_to_slots(key, value, cache, slots[: key.shape[0]], quarantine=True, kernels=self.options.kernels)
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        chunk: tuple[torch.Tensor, torch.Tensor] | None,
+        cache: PagedCache,
+        batch: PlannedBatch,
+        out: torch.Tensor,
+    ) -> None:
+        key, value = chunk or (None, None)
+        layer: dict[str, Any] = {"key": key, "value": value, "out": out}
+        layer |= {"scale": self.scale, "soft_cap": self.soft_cap, "sinks": self.sinks}
         if self.sparsity is not None:
-            return sparse_attention(
-                query,
-                self.paged_cache(kv_cache),
-                attn_metadata.sparse_plans[self.kind],
-                key=key,
-                value=value,
-                scale=self.scale,
-                soft_cap=self.soft_cap,
-                sinks=self.sinks,
-                out=output,
-            )
-        return paged_attention(
+            sparse_attention(query, cache, batch.sparse_plans[self.kind], **layer)
+            return
+        paged_attention(
             query,
-            self.paged_cache(kv_cache),
-            attn_metadata,
-            key=key,
-            value=value,
-            scale=self.scale,
+            cache,
+            batch,
+            **layer,
             window=self.window,
-            soft_cap=self.soft_cap,
-            sinks=self.sinks,
-            out=output,
-            plan=attn_metadata.plans[self.kind],
-            prefill_plan=None
-            if capturing
-            else attn_metadata.prefill_plans.get(self.kind),  # replays have other lengths
+            alibi_slopes=self.slopes,
+            plan=batch.plans[self.kind],
+            # A graph's replays have other lengths.
+            prefill_plan=None if is_capturing(query.device) else batch.prefill_plans.get(self.kind),
             repair=None if self.options.repair_share == "off" else self.options.repair_share,
             kernels=self.options.kernels,
         )
@@ -197,7 +198,7 @@ class Fp4StreamImpl(AttentionImpl):
         """Each kind of work frees its workspace before the next starts."""
         if self.choice.prefill == "reference":
             return 0
-        needs = [prefill_workspace_bytes(self.head_size, self.most_cached, self.device, kernels=self.options.kernels)]
+        needs = [prefill_workspace_bytes(self.stored_size, self.most_cached, self.device, kernels=self.options.kernels)]
         heads = self.num_heads, self.num_kv_heads
         if self.sparsity is not None:
             needs.append(sparse_workspace_bytes())
@@ -205,7 +206,7 @@ class Fp4StreamImpl(AttentionImpl):
             needs.append(repair_workspace_bytes(*heads, self.most_tiles, self.max_requests))
         if self.native is not None:
             step = self.step_tokens, self.max_requests, self.most_cached
-            needs.append(native_workspace_bytes(*heads, self.head_size, self.native, *step, describe(self.device)))
+            needs.append(native_workspace_bytes(*heads, self.stored_size, self.native, *step, describe(self.device)))
         return max(needs)
 
     def paged_cache(self, kv_cache: torch.Tensor) -> PagedCache:
@@ -216,17 +217,42 @@ class Fp4StreamImpl(AttentionImpl):
         pages, scales = kv_cache.view(*kv_cache.shape[:2], -1), self.smoothing.scales
         summaries, channels = None, owner.summary_channels
         if self.has_summary_room:
-            pages, room = pages.tensor_split([formats.page_bytes(self.head_size)], 2)
+            pages, room = pages.tensor_split([formats.page_bytes(self.stored_size)], 2)
             summaries = None if channels is None else room
         recipe, planes = (scales, self.options.refit_keys), self.options.stored_planes
-        return PagedCache(pages, owner.residuals, owner.ring, self.head_size, *recipe, summaries, channels, planes)
+        return PagedCache(pages, owner.residuals, owner.ring, self.stored_size, *recipe, summaries, channels, planes)
 
     def layer_name(self) -> str:
         return next(name for name, layer in self.layers.items() if getattr(layer, "impl", None) is self)
 
     def shape(self, dtype: torch.dtype) -> LayerShape:
         rank, ranks = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
-        return LayerShape(self.num_heads, self.num_kv_heads, self.head_size, dtype, self.device, rank, ranks)
+        return LayerShape(
+            self.num_heads, self.num_kv_heads, self.head_size, dtype, self.device, rank, ranks, self.padding
+        )
+
+    def _warm_up(self, dtype: torch.dtype) -> None:
+        """Layers that agree on what their kernels are compiled for do it once."""
+        sinks = None if self.sinks is None else self.sinks.dtype
+        traits = self.kind._replace(window=None), dtype, self.soft_cap, sinks, self.slopes is None, self.sparsity
+        if is_first(self.config, traits):
+            warm_up(
+                self.num_heads,
+                self.num_kv_heads,
+                self.stored_size,
+                dtype,
+                RingIndex.allocate(self.max_requests, ring_tokens=self.options.ring_tokens, device=self.device),
+                exact_chunks=self.shares_with is None,
+                soft_cap=self.soft_cap,
+                sinks=self.sinks,
+                alibi_slopes=self.slopes,
+                kernels=self.options.kernels,
+                smoothing=self.smoothing.scales,
+                refit_keys=self.options.refit_keys,
+                summary_channels=self.summary_channels,
+                residual_planes=self.options.stored_planes,
+                native=self.native,
+            )
 
     def _prepare_summaries(self) -> None:
         layer = self.layers[self.layer_name()]
@@ -236,40 +262,7 @@ class Fp4StreamImpl(AttentionImpl):
         if self.shares_with is not None:
             self.summary_channels = self.shares_with.summary_channels
             return
-        rope = find_rope(parent_of(layer), self.text_config, self.head_size)
+        rope = find_rope(parent_of(layer), self.config.model_config.hf_text_config, self.head_size)
         if not rope.speeds.any():
             raise ValueError(support.sparse_refusal("models without rotary position embeddings"))
-        self.summary_channels = rope.slow_channels().to(self.device)
-
-    def _announce(self) -> None:
-        planes = self.options.stored_planes
-        token_bytes = formats.token_bytes(self.head_size, summaries=self.has_summary_room, residual_planes=planes)
-        logger.info_once(
-            "%s: cache format %d, %d bytes a token and KV head (%.2fx BF16's tokens), a ring of %d tokens; "
-            "%s decode, %s prefill.",
-            BACKEND_NAME,
-            formats.FORMAT_VERSION,
-            token_bytes,
-            4 * self.head_size / token_bytes,
-            self.options.ring_tokens,
-            self.choice.decode,
-            "all-FP4" if self.native else self.choice.prefill,
-        )
-        if self.sparsity is not None:
-            share, least = 100 * self.sparsity.share, self.sparsity.dense_below
-            logger.info_once(
-                "%s reads %g%% of a request's pages, from %d cached tokens on.", BACKEND_NAME, share, least
-            )
-        if self.options.repair_share != "off":
-            share, sides = 100 * self.options.repair_share, "keys" if planes == "keys" else "keys and values"
-            logger.info_once("%s repairs the %s of %g%% of a decode's tiles.", BACKEND_NAME, sides, share)
-        if self.native is not None and self.device.type != "cpu" and not describe(self.device).multiplies_fp4:
-            logger.warning_once(
-                "%s emulates all-FP4 prefill on this GPU, which is slow; it needs Blackwell.", BACKEND_NAME
-            )
-        announce_replaced_cache(self.kv_cache_dtype)
-
-
-def announce_replaced_cache(kv_cache_dtype: str) -> None:
-    if kv_cache_dtype != "auto":
-        logger.info_once("%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, kv_cache_dtype)
+        self.summary_channels = rope.slow_channels(self.padding).to(self.device)

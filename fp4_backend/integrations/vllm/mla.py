@@ -8,12 +8,13 @@ import torch
 from fp4_backend import latent_format
 from fp4_backend.cache import LatentCache, RingIndex
 from fp4_backend.config import BACKEND_NAME
-from fp4_backend.device import choose_latent_decode, describe
+from fp4_backend.device import describe
 from fp4_backend.integrations.vllm import names, support
+from fp4_backend.integrations.vllm.announce import announce_latent
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
-from fp4_backend.integrations.vllm.builder import share_ring, step_batch
+from fp4_backend.integrations.vllm.builder import step_batch
+from fp4_backend.integrations.vllm.connectors import check_connectors
 from fp4_backend.integrations.vllm.fused_a import take_over_down_projection
-from fp4_backend.integrations.vllm.impl import announce_replaced_cache
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
     AttentionSpec,
@@ -26,6 +27,8 @@ from fp4_backend.integrations.vllm.names import (
     VllmConfig,
 )
 from fp4_backend.integrations.vllm.parents import parent_of
+from fp4_backend.integrations.vllm.per_engine import is_first
+from fp4_backend.integrations.vllm.rings import share_rings
 from fp4_backend.integrations.vllm.smoothing import LatentSmoothing
 from fp4_backend.integrations.vllm.weights import LayerShape
 from fp4_backend.latent_format import LATENT_SIZE, ROW_SIZE
@@ -34,8 +37,6 @@ from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.latent import append_latents_to_slots, gather_latents, latent_decode, plan_latent_decode
 from fp4_backend.ops.paged import plan_ring
 from fp4_backend.ops.warm_up import warm_up_latent
-
-logger = names.init_logger("vllm.fp4_backend")
 
 
 class Fp4LatentBackend(Fp4StreamBackend):
@@ -79,9 +80,8 @@ class Fp4LatentBuilder(MLACommonMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         if self.reorder_batch_threshold > self.options.ring_tokens:
             raise ValueError(support.refusal(f"{self.reorder_batch_threshold} queries a decode", "use fewer drafts"))
-        layers = vllm_config.compilation_config.static_forward_context
-        self.ring = share_ring([layers[name].impl for name in layer_names], layer_names, vllm_config, device)
-        self.shares = LatentShares.allocate(self.ring.rows, device=device)  # captured graphs read them
+        self.rings = share_rings(layer_names, vllm_config, device)
+        self.shares = LatentShares.allocate(self.rings[0].rows, device=device)  # captured graphs read them
 
     @staticmethod
     def determine_prefill_query_data_type(vllm_config: VllmConfig, model_dtype: torch.dtype) -> torch.dtype:
@@ -90,12 +90,13 @@ class Fp4LatentBuilder(MLACommonMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> MLACommonMetadata:
-        plan_ring(self.ring, step_batch(common_attn_metadata), kernels=self.options.kernels)
+        for ring in self.rings:
+            plan_ring(ring, step_batch(common_attn_metadata), kernels=self.options.kernels)
         metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
         if metadata.num_decodes:
             batch = step_batch(common_attn_metadata, requests=metadata.num_decodes)
             plan = plan_latent_decode(
-                batch, self.num_heads, self.ring, shares=self.shares, kernels=self.options.kernels
+                batch, self.num_heads, self.rings[0], shares=self.shares, kernels=self.options.kernels
             )
             metadata.decode = PlannedDecodes(**vars(metadata.decode), batch=batch, plan=plan)
         return metadata
@@ -105,9 +106,10 @@ class Fp4LatentImpl(MLACommonImpl):
     supports_pcp = False
 
     def __init__(self, **layer: Any) -> None:
-        config = names.get_current_vllm_config()
+        config = self.config = names.get_current_vllm_config()
         self.block = parent_of(layer["kv_b_proj"])  # it holds the layer's projections
         support.check_engine(config)
+        check_connectors(config)
         support.check_latent_layer(config, layer, self.block)
         super().__init__(**layer)
         self.supports_quant_query_input = False
@@ -120,14 +122,14 @@ class Fp4LatentImpl(MLACommonImpl):
         self.ring: RingIndex | None = None
         self.ring_group: frozenset[str] = frozenset()
         config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False  # it would write BF16 into our pages
-        self._announce()
+        announce_latent(self.options, describe(self.device), self.kv_cache_dtype)
         take_over_down_projection(self.block, self.options)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Runs before vLLM profiles memory, so the ring is counted."""
         self.smoothing.settle_from(self.block, LayerShape(self.num_heads, 1, LATENT_SIZE, act_dtype, self.device))
         scratch = RingIndex.allocate(self.max_requests, ring_tokens=self.options.ring_tokens, device=self.device)
-        if self.device.type != "cpu":
+        if self.device.type != "cpu" and is_first(self.config, ("latent", self.num_heads, act_dtype)):
             warm_up_latent(self.num_heads, act_dtype, scratch, smoothing=self._scales(), kernels=self.options.kernels)
         if self.residuals is None:
             self.residuals = LatentCache.allocate(0, scratch).residuals
@@ -137,7 +139,9 @@ class Fp4LatentImpl(MLACommonImpl):
     ) -> None:
         if kv_cache.numel():  # it is empty while vLLM profiles
             cache, slots = self.latent_cache(kv_cache), slots.flatten()[: len(latent)]
-            append_latents_to_slots(latent, rope_key.squeeze(1), cache, slots, kernels=self.options.kernels)
+            append_latents_to_slots(
+                latent, rope_key.squeeze(1), cache, slots, quarantine=True, kernels=self.options.kernels
+            )
 
     def forward_mqa(
         self, q: tuple[torch.Tensor, torch.Tensor], kv_cache: torch.Tensor, attn_metadata: MLACommonMetadata, layer: Any
@@ -174,15 +178,3 @@ class Fp4LatentImpl(MLACommonImpl):
 
     def _scales(self) -> torch.Tensor | None:
         return None if self.smoothing.scales is None else self.smoothing.scales[0]
-
-    def _announce(self) -> None:
-        logger.info_once(
-            "%s: latent cache format %d, %d bytes a token (%.2fx BF16's tokens), a ring of %d tokens; %s decode.",
-            BACKEND_NAME,
-            latent_format.FORMAT_VERSION,
-            latent_format.TOKEN_BYTES,
-            2 * ROW_SIZE / latent_format.TOKEN_BYTES,
-            self.options.ring_tokens,
-            choose_latent_decode(describe(self.device), self.options.kernels),
-        )
-        announce_replaced_cache(self.kv_cache_dtype)

@@ -19,6 +19,8 @@ MODULES = {
     "AttentionImpl": "vllm.v1.attention.backend",
     "AttentionMetadataBuilder": "vllm.v1.attention.backend",
     "CommonAttentionMetadata": "vllm.v1.attention.backend",
+    "AttentionSelectorConfig": "vllm.v1.attention.selector",
+    "KVConnectorFactory": "vllm.distributed.kv_transfer.kv_connector.factory",
     "AttentionSpec": "vllm.v1.kv_cache_interface",
     "KVCacheLayout": "vllm.v1.kv_cache_interface",
     "KVQuantMode": "vllm.v1.kv_cache_interface",
@@ -30,6 +32,7 @@ MODULES = {
     "VLLMClientError": "vllm.exceptions",
     "get_tensor_model_parallel_rank": "vllm.distributed",
     "get_tensor_model_parallel_world_size": "vllm.distributed",
+    "get_tp_group": "vllm.distributed",
     "QKVParallelLinear": "vllm.model_executor.layers.linear",
     "UnquantizedLinearMethod": "vllm.model_executor.layers.linear",
     "DequantLinearMethod": "vllm.model_executor.layers.quantization.dequant_linear",
@@ -45,6 +48,7 @@ MODULES = {
     "RequestOutputKind": "vllm.sampling_params",
     "cached_tokenizer_from_config": "vllm.tokenizers.registry",
     "init_logger": "vllm.logger",
+    "resolve_obj_by_qualname": "vllm.utils.import_utils",
     "CpuPlatform": "vllm.platforms.cpu",
     "register_kernels": "vllm.triton_utils.dispatcher",
     "resolve_kv_cache_dtype_string": "vllm.utils.torch_utils",
@@ -69,6 +73,7 @@ MLA_PEER_MODULES = {
 }
 # While this attribute of DeepSeek's fused down-projection is true, it bypasses its linear method.
 FUSED_A_SWITCH = "_use_min_latency_gemm"
+UNCACHED_LAYERS = ("encoder", "encoder_only")
 # Resolved in any vLLM version, so that selecting the backend can report the mismatch.
 REGISTRY_MODULE = "vllm.v1.attention.backends.registry"
 LLM_MODULE = "vllm.entrypoints.llm"

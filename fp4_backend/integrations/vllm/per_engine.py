@@ -22,3 +22,16 @@ def once_per_engine(compute: Callable[..., Result]) -> Callable[..., Result]:
         return results[key]
 
     return cached
+
+
+def is_first(config: Any, kind: Hashable) -> bool:
+    """True once in an engine for each `kind`."""
+    seen = _kinds_seen(config)
+    first = kind not in seen
+    seen.add(kind)
+    return first
+
+
+@once_per_engine
+def _kinds_seen(config: Any) -> set[Hashable]:
+    return set()

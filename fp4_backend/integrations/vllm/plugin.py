@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -19,6 +20,8 @@ def register_backend() -> None:
     problem = names.version_problem()
     if problem:
         logging.getLogger(__name__).warning(problem)
+    else:
+        _watch_connectors()
     parents.watch_modules()
     try:
         backend_member()
@@ -34,6 +37,19 @@ def backend_member() -> Any:
         # A spawned worker unpickles its configuration before it loads plugins.
         member.__reduce_ex__ = lambda protocol: (backend_member, ())
     return backends[BACKEND_NAME]
+
+
+@cache
+def _watch_connectors() -> None:
+    """vLLM gives a backend no say in how a connector files its pages, so this wraps the one place that makes them."""
+    create = names.KVConnectorFactory.create_connector
+
+    def create_connector(config: Any, *arguments: Any, **keywords: Any) -> Any:
+        from fp4_backend.integrations.vllm.connectors import as_connectors_see
+
+        return create(as_connectors_see(config), *arguments, **keywords)
+
+    names.KVConnectorFactory.create_connector = staticmethod(create_connector)
 
 
 def select_platform() -> str | None:

@@ -8,7 +8,8 @@ from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
-from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm import connectors, names, support
+from fp4_backend.integrations.vllm.announce import logger
 from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.integrations.vllm.parents import parent_of
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
@@ -20,8 +21,6 @@ from fp4_backend.integrations.vllm.weights import (
     scales_from_weights,
 )
 from fp4_backend.smoothing.calibration import REMEDY, Calibration, checkpoint_digest
-
-logger = names.init_logger("vllm.fp4_backend")
 
 _CHECKPOINT_FILES = ("model.safetensors.index.json", "model.safetensors", "consolidated.safetensors")
 
@@ -51,15 +50,23 @@ class LayerSmoothing:
             return
         first_load = self.scales is None
         if self.scales is None:
-            self.scales = torch.ones(shape.kv_heads, shape.head_size, dtype=torch.float32, device=shape.device)
+            stored_size = shape.head_size + shape.padding
+            self.scales = torch.ones(shape.kv_heads, stored_size, dtype=torch.float32, device=shape.device)
+        scales = self.scales[:, : shape.head_size]
         if (measured := self._from_calibration(layer_name, shape)) is not None:
             self.source = "calibration"
-            self.scales.copy_(measured)
+            scales.copy_(measured)
             logger.info_once("%s smooths keys with %s.", BACKEND_NAME, self.options.smoothing)
         elif first_load and self.config.load_config.load_format == "dummy":
             self.source = "pending"  # a trainer may send the real weights later
         else:
-            self._set_from_weights(self.scales, block, shape)
+            self._set_from_weights(scales, block, shape)
+            if self.config.kv_transfer_config is not None:
+                _agree_among_ranks(scales, connectors.ranks_with_one_cache(self.config))
+        # Another engine, or this one later, could smooth otherwise under the same options.
+        if self.source in ("pending", "unreadable") and connectors.pages_leave_the_engine(self.config):
+            what = "sharing pages through a connector when the weights that smooth them are dummies or unreadable"
+            raise ValueError(support.refusal(what, 'set the option "smoothing" to "off" or to a calibration file'))
 
     def _from_calibration(self, layer_name: str, shape: LayerShape) -> torch.Tensor | None:
         if self.calibration is None:
@@ -101,6 +108,15 @@ class LatentSmoothing(LayerSmoothing):
 
     def _read_weights(self, block: nn.Module, shape: LayerShape) -> torch.Tensor:
         return latent_scales_from_weights(block, shape)
+
+
+def _agree_among_ranks(scales: torch.Tensor, copies: int) -> None:
+    """Ranks that hold one KV head each saw other queries. They take the geometric mean of their scales."""
+    group = names.get_tp_group()
+    if min(copies, group.world_size) > 1:
+        logs = [torch.empty_like(scales, device="cpu") for _ in range(group.world_size)]
+        torch.distributed.all_gather(logs, scales.log().cpu(), group.cpu_group)
+        scales.copy_(torch.stack(logs).split(copies)[group.rank_in_group // copies].mean(0).exp())
 
 
 @once_per_engine

@@ -13,6 +13,18 @@ from fp4_backend.latent_format import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
 from fp4_backend.metadata.sparsity import VOTING_ROWS
 
 USE_ANOTHER_BACKEND = "serve this model with another --attention-backend"
+# By vLLM's name for each: what it is, and the remedy.
+_UNSUPPORTED_FEATURES = {
+    "use_batch_invariant": ("batch-invariant mode", "unset VLLM_BATCH_INVARIANT"),
+    "use_mm_prefix": (
+        "multimodal tokens that attend both ways",
+        f"pass --language-model-only for text alone, or {USE_ANOTHER_BACKEND}",
+    ),
+    "use_dcp": ("decode context parallelism (DCP)", "leave out --decode-context-parallel-size"),
+    "use_pcp": ("prefill context parallelism (PCP)", "leave out --prefill-context-parallel-size"),
+    "use_non_causal": ("non-causal attention, as in DFlash drafts", "use a causal method, such as EAGLE or n-grams"),
+    "use_adaptive_verification": ("adaptive verification of drafts", "leave out enable_adaptive_verification"),
+}
 _RECENT_TOKENS = 16  # the ring keeps at least these, however many drafts are rejected
 _MAX_DRAFT_TOKENS = RING_DEPTHS[-1] - _RECENT_TOKENS
 
@@ -25,6 +37,11 @@ def sparse_refusal(what: str) -> str:
     return refusal(f"sparse attention for {what}", 'use the default preset, or set sparse_share to "off"')
 
 
+def check_alibi_layer(options: Options) -> None:
+    if _goes_beyond_dense(options):
+        raise ValueError(refusal("sparse attention, repair or all-FP4 prefill with ALiBi", "use the default preset"))
+
+
 def check_sparse_layer(heads: int, kv_heads: int) -> None:
     if heads // kv_heads > VOTING_ROWS:
         raise ValueError(sparse_refusal(f"more than {VOTING_ROWS} query heads on one KV head"))
@@ -35,18 +52,16 @@ def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
     reasons = []
     if layer["use_mla"]:
         reasons += _latent_refusals(layer)
-    elif layer["head_size"] not in HEAD_SIZES:
-        reasons.append(refusal(f"head size {layer['head_size']}, only {HEAD_SIZES}"))
+    elif layer["head_size"] > HEAD_SIZES[-1]:
+        reasons.append(refusal(f"head size {layer['head_size']}, only up to {HEAD_SIZES[-1]}"))
+    if layer["attn_type"] == "encoder_decoder":
+        reasons.append(refusal("the cross attention of encoder-decoder models"))
     if layer["dtype"].itemsize != 2:
         reasons.append(refusal(f"models in {layer['dtype']}", "pass --dtype bfloat16 or --dtype float16"))
     if layer["block_size"] and layer["block_size"] % PAGE_TOKENS:
         remedy = f"leave it out, or pass a multiple of {PAGE_TOKENS}"
         reasons.append(refusal(f"--block-size {layer['block_size']}", remedy))
-    if layer.get("use_kv_connector"):  # one that copies single tokens would tear our pages
-        reasons.append(refusal("KV connectors", "leave out --kv-transfer-config and --kv-offloading-size"))
-    if layer.get("use_batch_invariant"):
-        reasons.append(refusal("batch-invariant mode", "unset VLLM_BATCH_INVARIANT"))
-    return reasons
+    return reasons + [refusal(*words) for feature, words in _UNSUPPORTED_FEATURES.items() if layer.get(feature)]
 
 
 def _latent_refusals(layer: Mapping[str, Any]) -> list[str]:
@@ -67,10 +82,14 @@ def check_latent_layer(config: VllmConfig, layer: Mapping[str, Any], block: obje
         raise ValueError(refusal("MLA with {} + {} dims a token, only {} + {}".format(*sizes, LATENT_SIZE, ROPE_SIZE)))
     if layer["kv_sharing_target_layer_name"] is not None:
         raise ValueError(refusal("MLA layers that share a cache"))
-    if options.sparse_share != "off" or options.repair_share != "off" or options.native_prefill:
+    if _goes_beyond_dense(options):
         raise ValueError(refusal("sparse attention, repair or all-FP4 prefill for MLA", "use the default preset"))
     if options.calibration_file:
         raise ValueError(refusal("calibration files for MLA", 'set smoothing to "weights"'))
+
+
+def _goes_beyond_dense(options: Options) -> bool:
+    return options.sparse_share != "off" or options.repair_share != "off" or options.native_prefill
 
 
 def check_engine(config: VllmConfig) -> None:

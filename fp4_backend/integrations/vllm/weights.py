@@ -37,6 +37,7 @@ class LayerShape:
     device: torch.device
     rank: int = 0
     ranks: int = 1
+    padding: int = 0  # the zeros behind each head in the cache
 
     def local(self, values: torch.Tensor, heads: int) -> torch.Tensor:
         """This rank's `heads` of values for all heads; values for one head apply to each."""

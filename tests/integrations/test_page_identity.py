@@ -1,0 +1,116 @@
+"""Which connectors are let in, and the name under which they file our pages."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fp4_backend import formats
+from fp4_backend.integrations.vllm import connectors, names, plugin
+from fp4_backend.smoothing.calibration import Calibration
+
+
+def engine(connector="OffloadingConnector", settings=None, backend="FP4_STREAM", ranks=1, quantization=None, **options):
+    model = {"model": "org/model", "use_mla": False, "quantization": quantization, "model_impl": "auto"}
+    return SimpleNamespace(
+        kv_transfer_config=SimpleNamespace(kv_connector=connector, kv_connector_extra_config=settings or {}),
+        model_config=SimpleNamespace(**model, get_total_num_kv_heads=lambda: 2),
+        parallel_config=SimpleNamespace(tensor_parallel_size=ranks),
+        attention_config=SimpleNamespace(backend=SimpleNamespace(name=backend), backend_per_kind={}),
+        scheduler_config=SimpleNamespace(disable_hybrid_kv_cache_manager=True),
+        speculative_config=None,
+        num_speculative_tokens=0,
+        num_hash_lookahead_tokens=0,
+        additional_config={"fp4_backend": options},
+    )
+
+
+def calibration_file(path, scale):
+    Calibration("model", "digest", {"layer": torch.full((2, 64), scale)}).save(path)
+    return str(path)
+
+
+def test_every_way_of_writing_pages_has_its_own_name(tmp_path, monkeypatch):
+    configs = [engine(preset=preset) for preset in ("default", "accurate", "sparse", "native")]
+    configs += [engine(preset="accurate", residual_planes="both"), engine(quantization="fp8"), engine(ranks=4)]
+    configs += [engine(smoothing=calibration_file(tmp_path / f"{scale}.safetensors", scale)) for scale in (1.0, 2.0)]
+    identities = [connectors.page_identity(config) for config in (*configs, engine(smoothing="off"))]
+    monkeypatch.setattr(formats, "FORMAT_VERSION", 2)
+    identities.append(connectors.page_identity(engine()))
+    assert len(set(identities)) == len(identities)
+
+
+def test_what_leaves_pages_alike_keeps_their_name(tmp_path):
+    alike = engine(), engine(ring_tokens=64), engine(kernels="triton"), engine(ranks=2)
+    assert {connectors.page_identity(config) for config in alike} == {
+        "4b4cf77e27340822"
+    }  # stored pages are filed under it
+    copies = (engine(smoothing=calibration_file(tmp_path / f"{name}.safetensors", 2.0)) for name in "ab")
+    assert len({connectors.page_identity(config) for config in copies}) == 1
+
+
+@pytest.mark.parametrize("backend", ["FP4_STREAM", "FLASH_ATTN"])
+def test_vllm_shows_the_name_to_our_engines_connectors_alone(monkeypatch, backend):
+    class Connector:
+        def __init__(self, config, role, kv_cache_config):
+            self.name = config.model_config.model
+
+    plugin.register_backend()
+    monkeypatch.setattr(names.KVConnectorFactory, "get_connector_class", lambda transfer: Connector)
+    config = engine(backend=backend)
+    config.kv_transfer_config.engine_id = "engine"
+    made = names.KVConnectorFactory.create_connector(config=config, role=None, kv_cache_config=None)
+    assert made.name == (
+        f"org/model@fp4-{connectors.page_identity(config)}" if backend == "FP4_STREAM" else "org/model"
+    )
+    assert config.model_config.model == "org/model"
+
+
+def test_vllms_connectors_still_go_by_the_models_name():
+    from inspect import getsource
+
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
+    from vllm.v1.kv_offload.file_mapper import FileMapper
+
+    assert '"model": model_config.model' in getsource(compute_nixl_compatibility_hash)
+    assert "name=vllm_config.model_config.model" in getsource(build_offloading_config)
+    assert "model_name=config.model.name" in getsource(FileMapper.from_offloading_spec)
+
+
+def several(*connector_names):
+    return "MultiConnector", {"connectors": [{"kv_connector": name} for name in connector_names]}
+
+
+@pytest.mark.parametrize(
+    ("connector", "message"),
+    [
+        (("LMCacheConnectorV1",), "the KV connector LMCacheConnectorV1; use OffloadingConnector"),
+        (several("NixlConnector", "ExampleConnector"), "the KV connector ExampleConnector"),
+        (
+            ("MultiConnector", {"connectors": [{"kv_connector": "NixlConnector", "kv_connector_module_path": "own"}]}),
+            "own.Nixl",
+        ),
+        (("OffloadingConnector", {"spec_name": "OwnSpec"}), "spec OwnSpec; use one of"),
+        (("OffloadingConnector", {"secondary_tiers": [{"type": "kvcr"}]}), "tier kvcr; use one of fs"),
+        (("OffloadingConnector", {"canonical_layout": True}), "canonical_layout; leave it out"),
+        (("NixlConnector", {"enforce_handshake_compat": False}), "enforce_handshake_compat; leave it out"),
+    ],
+)
+def test_connectors_that_could_tear_or_mix_pages_are_refused(connector, message):
+    with pytest.raises(ValueError, match=message):
+        connectors.check_connectors(engine(*connector))
+
+
+@pytest.mark.parametrize(
+    ("connector", "leaves"),
+    [
+        (("OffloadingConnector",), False),
+        (("SimpleCPUOffloadConnector",), False),
+        (("OffloadingConnector", {"spec_name": "FSOffloadingSpec"}), True),
+        (several("OffloadingConnector", "NixlConnector"), True),
+    ],
+)
+def test_whole_page_connectors_are_allowed(connector, leaves):
+    connectors.check_connectors(engine(*connector))
+    assert connectors.pages_leave_the_engine(engine(*connector)) == leaves
