@@ -3,18 +3,16 @@
 import argparse
 import json
 import os
-import tempfile
 import time
 from functools import partial
 from multiprocessing import Manager
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 from engines import BACKENDS, measure_each
 
-from fp4_backend.bench.models import DEFAULT_MODEL, MODELS
+from fp4_backend.bench.models import DEFAULT_MODEL, MODELS, loadable
 from fp4_backend.integrations.vllm import local
 
 SHAPES = (0, 128), (0, 512), (0, 1024), (0, 2048), (4096, 64), (4096, 512)  # cached tokens, new tokens
@@ -22,12 +20,12 @@ REPEATS = 15
 START_SECONDS = 1800
 
 
-def measure(folder: str, all_started: Any, turn: Any, backend: str) -> dict[str, float]:
+def measure(folder: str, loading: dict[str, Any], all_started: Any, turn: Any, backend: str) -> dict[str, float]:
     """Engines start together, which saves minutes, and are timed in turn."""
     from vllm import LLM, SamplingParams
 
     memory = {"kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.2, "max_model_len": 8192}
-    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **memory, **BACKENDS[backend])
+    llm = LLM(folder, skip_tokenizer_init=True, **loading, **memory, **BACKENDS[backend])
     rng, one_token = np.random.default_rng(0), SamplingParams(temperature=0, max_tokens=1, detokenize=False)
 
     def milliseconds(prefix: list[int], new: int) -> float:
@@ -55,9 +53,8 @@ def main() -> None:
     backends = list(dict.fromkeys(arguments.backends))
     local.prepare(arguments.model)
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # greedy decoding would compile it and never call it
-    with tempfile.TemporaryDirectory() as folder, Manager() as shared:
-        Path(folder, "config.json").write_text(json.dumps(MODELS[arguments.model]))
-        job = partial(measure, folder, shared.Barrier(len(backends)), shared.Lock())
+    with loadable(arguments.model) as (folder, loading), Manager() as shared:
+        job = partial(measure, folder, loading, shared.Barrier(len(backends)), shared.Lock())
         print(json.dumps(measure_each(job, backends, together=True), indent=2))
 
 

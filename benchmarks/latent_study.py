@@ -1,22 +1,22 @@
 """What each part of the latent format buys, on a trained model whose K and V projections are factorised.
 
-python benchmarks/latent_study.py MODEL TEXT [SAMPLES]
-
-MODEL is GPT-2, or a Llama with heads of 64 such as SmolLM2. The SVD of a layer's K and V weights gives a latent of up
+The model is GPT-2, or a Llama with heads of 64 like SmolLM2. The SVD of a layer's K and V weights gives a latent of up
 to 512 dims. A Llama's 32 fastest RoPE pairs stay outside it, as the RoPE key; its other pairs are turned after the
 up-projection. Every query reads the cache. The figures are KL divergences from the factorised model, times 1000.
 """
 
+import argparse
 import random
 import sys
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from tabulate import tabulate
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
+from fp4_backend.cli.arguments import parsed_by, positive
+from fp4_backend.evals.inputs import read_text
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.latent_format import LATENT_SIZE, ROPE_SIZE
 from fp4_backend.reference import latent_quantize as arithmetic
@@ -24,6 +24,7 @@ from fp4_backend.reference.quantize import quantize_rows
 from fp4_backend.smoothing.scales import balance
 
 TOKENS, HEAD_SIZE, STRETCH = 1024, 64, 8
+FACTS, QUESTIONS = 45, 25
 
 
 @dataclass(frozen=True)
@@ -141,23 +142,25 @@ class FactorisedAttention:
 def look_up(tokenizer: AutoTokenizer, words: list[str], seed: int) -> tuple[list[int], list[int]]:
     """Tokens, and the positions that predict the digits of an answer."""
     rng = random.Random(seed)
-    facts = [f"The code of {word} is {rng.randrange(10**4, 10**5)}.\n" for word in rng.sample(words, 45)]
-    given, asked = (tokenizer("".join(lines)).input_ids for lines in (facts, rng.sample(facts, 25)))
+    facts = [f"The code of {word} is {rng.randrange(10**4, 10**5)}.\n" for word in rng.sample(words, FACTS)]
+    given, asked = (tokenizer("".join(lines)).input_ids for lines in (facts, rng.sample(facts, QUESTIONS)))
     tokens = (given + asked)[:TOKENS]
     return tokens, [at - 1 for at in range(len(given), len(tokens)) if tokenizer.decode(tokens[at]).strip().isdigit()]
 
 
 @torch.no_grad()
-def main(name: str, text_file: str, samples: str = "24") -> None:
+def main(name: str, text: str, samples: int) -> None:
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
     torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
     attention = FactorisedAttention(model.to(torch.get_default_device()))
     AttentionInterface.register("factorised", attention)
     model.set_attn_implementation("factorised")
-    text = Path(text_file).read_text(encoding="utf-8-sig")[: 8 * TOKENS * int(samples)]
+    text = text[: 8 * TOKENS * samples]
     prose, words = tokenizer(text).input_ids, sorted({word for word in text.split() if word.isalpha() and word[5:]})
-    tasks = [(prose[at * TOKENS :][:TOKENS], slice(None)) for at in range(int(samples))]
-    tasks += [look_up(tokenizer, words, seed) for seed in range(int(samples))]
+    if len(prose) <= (samples - 1) * TOKENS or len(words) < FACTS:
+        sys.exit(f"the text is too short for {samples} samples of {TOKENS} tokens; give a longer one, or fewer samples")
+    tasks = [(prose[at * TOKENS :][:TOKENS], slice(None)) for at in range(samples)]
+    tasks += [look_up(tokenizer, words, seed) for seed in range(samples)]
 
     divergences = torch.zeros(len(RECIPES), len(tasks))
     for column, (tokens, scored) in enumerate(tasks):
@@ -172,4 +175,9 @@ def main(name: str, text_file: str, samples: str = "24") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("text", type=parsed_by(read_text), help="a text file, such as WikiText-2's validation split")
+    parser.add_argument("samples", type=positive, nargs="?", default=24, help="of each task (default: %(default)s)")
+    arguments = parser.parse_args()
+    main(arguments.model, arguments.text, arguments.samples)

@@ -6,11 +6,13 @@ A prefill attends to its own chunk exactly, so the text is fed one token a step.
 import argparse
 import json
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from engines import BACKENDS, measure_each
+
+from fp4_backend.cli.arguments import parsed_by, positive
+from fp4_backend.evals.inputs import read_text
 
 
 def score(model: str, samples: list[list[int]], backend: str) -> tuple[list[float], list[int]]:
@@ -52,16 +54,16 @@ def main() -> None:
     from transformers import AutoTokenizer
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a UTF-8 text file, such as WikiText-2's validation split")
+    parser.add_argument("text", type=parsed_by(read_text), help="a text file, such as WikiText-2's validation split")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--samples", type=int, default=24)
-    parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--samples", type=positive, default=24)
+    parser.add_argument("--length", type=positive, default=1024)
     arguments = parser.parse_args()
     wanted = arguments.samples * arguments.length
-    text = arguments.text.read_text(encoding="utf-8-sig")
-    tokens = AutoTokenizer.from_pretrained(arguments.model)(text, truncation=True, max_length=wanted).input_ids
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    tokens = tokenizer(arguments.text, truncation=True, max_length=wanted).input_ids
     if len(tokens) < wanted:
-        parser.error(f"{arguments.text} has {len(tokens)} tokens, and {wanted} are needed; pass fewer --samples")
+        parser.error(f"the text has {len(tokens)} tokens, and {wanted} are needed; pass fewer --samples")
     samples = torch.tensor(tokens).view(arguments.samples, -1).tolist()
 
     scores = measure_each(partial(score, arguments.model, samples), ["bf16", "fp8", "fp4"], together=True)

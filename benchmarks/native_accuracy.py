@@ -1,11 +1,8 @@
-"""The error of `fp4_attention` on the queries, keys and values of a real model.
+"""The error of `fp4_attention` on the queries, keys and values of a real model."""
 
-python benchmarks/native_accuracy.py MODEL TEXT [TOKENS]
-"""
-
+import argparse
 import random
 import sys
-from pathlib import Path
 from statistics import mean
 
 import torch
@@ -14,7 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModel, AutoTokenizer
 
 from fp4_backend import fp4_attention
-from fp4_backend.evals.haystack import make_haystack
+from fp4_backend.cli.arguments import parsed_by, positive
+from fp4_backend.evals.haystack import MIN_LENGTH, make_haystack
+from fp4_backend.evals.inputs import read_text
 from fp4_backend.metadata.native import Recipe, Repair
 from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
 from fp4_backend.reference import native
@@ -54,17 +53,17 @@ def selected_error(layer: Layer, repair: float, terms: int = 4) -> float:
 
 def random_error(layer: Layer, repair: float) -> float:
     """By the reference, with as many tiles drawn at random."""
-    recipe, scoring = (
-        Recipe(Repair((repair,), 4), Repair((repair,), 4)),
-        Scoring(layer[0].shape[3] ** -0.5, NO_WINDOW, None, None),
-    )
+    recipe = Recipe(Repair((repair,), 4), Repair((repair,), 4))
+    scoring = Scoring(layer[0].shape[3] ** -0.5, NO_WINDOW, None, None)
     return error(native.attend(*(rows[0] for rows in layer), scoring, True, recipe, torch.rand_like)[0][None], layer)
 
 
-def main(model: str, text: str, length: str = "4096") -> None:
+def main(model: str, text: str, length: int) -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(model)
-    prose = tokenizer(Path(text).read_text(encoding="utf-8-sig")[: 20 * int(length)]).input_ids[: int(length)]
+    prose = tokenizer(text[: 20 * length]).input_ids[:length]
+    if len(prose) < MIN_LENGTH:
+        sys.exit(f"a look-up needs {MIN_LENGTH} tokens, and there are {len(prose)}; give a longer text or more tokens")
     documents = {"prose": prose, "look-up": make_haystack(tokenizer, [], prose, len(prose), random.Random(0)).tokens}
     settings = [(0, 4), (0.125, 4), (0.25, 2), (0.25, 3), (0.25, 4), (0.5, 4), (1, 2), (1, 3), (1, 4)]
     rows = []
@@ -77,4 +76,11 @@ def main(model: str, text: str, length: str = "4096") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("text", type=parsed_by(read_text), help="a text file, such as WikiText-2's validation split")
+    parser.add_argument(
+        "tokens", type=positive, nargs="?", default=4096, help="of each document (default: %(default)s)"
+    )
+    arguments = parser.parse_args()
+    main(arguments.model, arguments.text, arguments.tokens)

@@ -9,9 +9,9 @@ from fp4_backend.bench import flash_attention, flash_infer
 from fp4_backend.bench.contender import Entry
 from fp4_backend.bench.decode_report import HEADER, DecodeResult, Measurement
 from fp4_backend.bench.flash_attention import flash_attention_version
-from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, FP8, NVFP4, OURS, PEERS, XQA_FP8
+from fp4_backend.bench.labels import BF16, FP8, NVFP4, OURS, PEERS, XQA_FP8
 from fp4_backend.bench.ours import OurStep, served_cache
-from fp4_backend.bench.race import Race, Runner, too_large
+from fp4_backend.bench.race import Race, Runner, refusing_too_large, too_large
 from fp4_backend.bench.shapes import Shape, evened
 from fp4_backend.bench.timing import Recording, time_in_turns
 from fp4_backend.bench.workload import Attention, Heads, Workload
@@ -52,10 +52,8 @@ def bench_shape(
     options: Options | None = None,
 ) -> DecodeResult:
     attention.check(shape)
-    try:
+    with refusing_too_large(shape):
         return _bench(shape, Workload.draw(shape.lengths(), heads, attention, device), peers, options)
-    except torch.OutOfMemoryError:
-        raise too_large(shape) from None
 
 
 def check_fits(shape: Shape, heads: Heads, attention: Attention, bf16_caches: int = 2) -> None:
@@ -80,8 +78,7 @@ def _bench(shape: Shape, work: Workload, peers: Sequence[str], options: Options 
         race.recordings[_UNIFORM] = Recording(uniform.attend, uniform.caches)
     for peer in peers:
         race.add_peer(peer, partial(_ENTER[peer], work))
-    if BF16 in race.entries:
-        race.add_peer(BF16_WITH_WRITE, partial(flash_attention.with_write, work, race.entries[BF16]))
+    race.add_bf16_with_write()
 
     times = time_in_turns(race.recordings)
     found = {name: measure(race, name, times) for name in race.entries}

@@ -30,9 +30,13 @@ PREFILL_SETTINGS = _with_and_without_schedule("automatic splits", 0) | _with_and
 DECODE_SETTINGS = PREFILL_SETTINGS | _with_and_without_schedule(f"{_GRAPH_SPLITS} splits", _GRAPH_SPLITS)
 
 
-def flash_attention_version() -> int:
+def require_gpu() -> None:
     if not torch.cuda.is_available():
         raise ValueError("this benchmark times GPU kernels, and no GPU was found; `fp4-backend doctor` says more")
+
+
+def flash_attention_version() -> int:
+    require_gpu()
     return 3 if torch.cuda.get_device_capability()[0] == 9 else 2
 
 

@@ -14,7 +14,7 @@ from fp4_backend.bench.decode_report import Measurement, peer_cell
 from fp4_backend.bench.labels import MLA_HEADINGS, MLA_PEERS, OURS
 from fp4_backend.bench.latent_workload import SCALE, LatentWorkload, halves
 from fp4_backend.bench.layer_report import line
-from fp4_backend.bench.race import Race, too_large
+from fp4_backend.bench.race import Race, refusing_too_large, too_large
 from fp4_backend.bench.shapes import Shape
 from fp4_backend.bench.timing import Recording, copies_to_overflow_l2, time_in_shuffled_turns
 from fp4_backend.cache import LatentCache, RingIndex
@@ -87,12 +87,10 @@ def check_fits(shape: Shape) -> None:
 def bench_shape(
     shape: Shape, heads: int, queries: int = 1, peers: Sequence[str] = MLA_PEERS, device: str = "cuda"
 ) -> LatentResult:
-    try:
+    with refusing_too_large(shape):
         work = LatentWorkload.draw(shape.lengths(), heads, queries, device)
         race, ours = Race(work, Recording, work.exact_output()), OurLatentStep(work)
         race.add(OURS, Entry({"default": ours.attend}, ours.caches, ours.bytes_read))
-    except torch.OutOfMemoryError:
-        raise too_large(shape) from None
     race.recordings[_WITH_APPEND] = Recording(ours.append_and_attend, ours.caches)
     race.recordings[_PLANS] = Recording(ours.make_plans, ours.caches[:1])
     for peer in peers:

@@ -1,5 +1,10 @@
 """The shapes of some public models, which vLLM can fill with random weights."""
 
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 DEFAULT_MODEL = "llama-3.1-8b"
@@ -68,3 +73,14 @@ MODELS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
+
+
+@contextmanager
+def loadable(model: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Where vLLM finds the model, and how it loads it."""
+    if model.lower() not in MODELS:
+        yield model, {}
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODELS[model.lower()]))
+        yield folder, {"load_format": "dummy"}

@@ -12,7 +12,7 @@ from fp4_backend.bench.flash_attention import PREFILL_SETTINGS, Setting
 from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, FLASHINFER, FP8, PREFILL_PEERS, UNPAGED, WITH_APPEND
 from fp4_backend.bench.our_prefill import OurPrefill
 from fp4_backend.bench.prefill_report import Measurement, PrefillResult
-from fp4_backend.bench.race import Race, Runner, too_large
+from fp4_backend.bench.race import Race, Runner, refusing_too_large, too_large
 from fp4_backend.bench.shapes import PrefillShape
 from fp4_backend.bench.timing import Pace, Recording, time_in_shuffled_turns
 from fp4_backend.bench.workload import Attention, Heads, Workload
@@ -39,11 +39,9 @@ def bench_shape(
     our_entries: OurEntries = OurPrefill.entries,
 ) -> PrefillResult:
     check_shape(shape)
-    try:
+    with refusing_too_large(shape):
         work = Workload.draw(shape.lengths(), heads, attention, device, shape.query_lens())
         return _bench(shape, work, peers, our_entries)
-    except torch.OutOfMemoryError:
-        raise too_large(shape) from None
 
 
 def check_shape(shape: PrefillShape) -> None:

@@ -5,13 +5,14 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from typing import Any
 
 import torch
 
 from fp4_backend.bench import flash_attention
 from fp4_backend.bench.contender import Call, Entry
-from fp4_backend.bench.labels import BF16
+from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE
 from fp4_backend.bench.timing import Timed
 from fp4_backend.integrations.vllm.messages import cause_of
 
@@ -54,6 +55,10 @@ class Race:
                 with self._excusing(name):
                     self._record(name, entry, setting)
 
+    def add_bf16_with_write(self) -> None:
+        if BF16 in self.entries:
+            self.add_peer(BF16_WITH_WRITE, partial(flash_attention.with_write, self.work, self.entries[BF16]))
+
     def times_of(self, name: str, times: Mapping[Runner, float]) -> dict[str, float]:
         """By setting."""
         return {setting: times[name, setting] for setting in self.entries[name].settings if (name, setting) in times}
@@ -92,6 +97,14 @@ def relative_error(output: torch.Tensor, exact: torch.Tensor) -> float:
     for found, wanted in zip(*(whole.flatten().split(_COMPARED_AT_ONCE) for whole in (output, exact)), strict=True):
         squares += torch.stack([found.float().sub(wanted).norm(), wanted.float().norm()]).square()
     return (squares[0] / squares[1]).sqrt().item()
+
+
+@contextmanager
+def refusing_too_large(shape: object) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise too_large(shape) from None
 
 
 def too_large(shape: object) -> ValueError:

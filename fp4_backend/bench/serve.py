@@ -1,20 +1,16 @@
 """Whole engines, one after another: cache capacity, prefill and decode through vLLM."""
 
-import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from fp4_backend.bench.backends import BACKENDS, BF16, CPU_BACKENDS, DEFAULT_BACKENDS, OURS
 from fp4_backend.bench.capacity import SPARE_STEPS
 from fp4_backend.bench.engine_timing import SETTLING_STEPS, time_engine
-from fp4_backend.bench.models import DEFAULT_MODEL, MODELS
+from fp4_backend.bench.models import DEFAULT_MODEL, loadable
 from fp4_backend.bench.serve_report import EngineResult
 from fp4_backend.bench.shapes import TIMED_STEPS, EngineShape
 from fp4_backend.config import OPTIONS_KEY, Options
@@ -47,7 +43,7 @@ def bench_serve(settings: ServeSettings) -> Iterator[tuple[str, EngineResult]]:
     model, shapes = settings.model or DEFAULT_MODEL, list(dict.fromkeys(settings.shapes))
     memory = local.prepare(model, "MODEL")
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # greedy decoding would compile it and never call it
-    with _loadable(model) as (location, loading):
+    with loadable(model) as (location, loading):
         config = local.model_config(location, loading | dict(settings.engine_arguments))
         if config.use_mla and not settings.backends:
             backends = [label for label in backends if label in (CPU_BACKENDS if local.uses_gpu() else [OURS])]
@@ -126,17 +122,6 @@ def _arguments(settings: ServeSettings, defaults: dict[str, Any], location: str,
     if backend != OURS and not local.uses_gpu():
         reserved["attention_backend"] = names.CPU_BACKEND
     return local.merge_arguments(defaults, dict(settings.engine_arguments), reserved)
-
-
-@contextmanager
-def _loadable(model: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Where vLLM finds the model, and how it loads it."""
-    if model.lower() not in MODELS:
-        yield model, {}
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODELS[model.lower()]))
-        yield folder, {"load_format": "dummy"}
 
 
 def _round_up(number: int, step: int) -> int:

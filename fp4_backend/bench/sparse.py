@@ -13,7 +13,7 @@ from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, DECODE, OURS, PREFIL
 from fp4_backend.bench.our_prefill import OurPrefill, time_fresh_plan
 from fp4_backend.bench.our_sparse import OurSparse, passes_taken, with_decisive_queries
 from fp4_backend.bench.ours import OurStep
-from fp4_backend.bench.race import Race, Runner, too_large
+from fp4_backend.bench.race import Race, Runner, refusing_too_large
 from fp4_backend.bench.shapes import PrefillShape, Shape
 from fp4_backend.bench.shares import preset_share, sparse_preset
 from fp4_backend.bench.sparse_report import Costs, SparseResult, SparseRow
@@ -34,11 +34,9 @@ def bench_shape(
     check_shape(shape, heads, attention)
     sparsities = [Sparsity(share, sparse_preset().dense_below) for share in shares]
     bench, query_lens = (_bench_decode, None) if isinstance(shape, Shape) else (_bench_prefill, shape.query_lens())
-    try:
+    with refusing_too_large(shape):
         work = with_decisive_queries(Workload.draw(shape.lengths(), heads, attention, device, query_lens))
         return bench(str(shape), work, sparsities)
-    except torch.OutOfMemoryError:
-        raise too_large(shape) from None
 
 
 def check_shape(shape: Shape | PrefillShape, heads: Heads, attention: Attention) -> None:
@@ -68,7 +66,7 @@ def _bench_decode(shape: str, work: Workload, sparsities: Sequence[Sparsity]) ->
     for name, plan in plans.items():
         race.recordings[name, _PLANS] = Recording(partial(sparse.make_plans, plan.sparsity), sparse.caches[:1])
     race.add_peer(BF16, partial(flash_attention.enter, work, torch.bfloat16))
-    _add_write(race, work)
+    race.add_bf16_with_write()
 
     times = time_in_turns(race.recordings)
     costs = {name: replace(_costs(race, name, times), plan_gpu_us=times[name, _PLANS]) for name in (OURS, *plans)}
@@ -88,7 +86,7 @@ def _bench_prefill(shape: str, work: Workload, sparsities: Sequence[Sparsity]) -
     forced = [replace(nearest, prefill_pass=way) for way in SPARSE_PASSES]
     plans = _add_sparse(race, sparse, [*sparsities, *forced])
     race.add_peer(BF16, partial(flash_attention.enter_prefill, work, torch.bfloat16, flash_attention.PREFILL_SETTINGS))
-    _add_write(race, work)
+    race.add_bf16_with_write()
 
     times, costs = time_in_shuffled_turns(race.recordings, pace.rounds), {}
     planners = {OURS: dense.make_plan} | {name: partial(sparse.plan, plan.sparsity) for name, plan in plans.items()}
@@ -107,11 +105,6 @@ def _add_sparse(race: Race, sparse: OurSparse, sparsities: Sequence[Sparsity]) -
         race.add(name, sparse.entry(plan, append=False))
         race.add(_appending(name), sparse.entry(plan, append=True))
     return plans
-
-
-def _add_write(race: Race, work: Workload) -> None:
-    if BF16 in race.entries:
-        race.add_peer(BF16_WITH_WRITE, partial(flash_attention.with_write, work, race.entries[BF16]))
 
 
 def _appending(name: str) -> str:

@@ -31,6 +31,19 @@ def add_plot_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=output_path(".png", ".svg", ".pdf"), metavar="PATH", help="also draw it")
 
 
+def add_shapes_flag(
+    parser: argparse.ArgumentParser, parse: Callable[[str], object], defaults: str, metavar: str, meaning: str
+) -> None:
+    parser.add_argument(
+        "--shapes",
+        type=parsed_by(parse),
+        nargs="+",
+        default=[parse(shape) for shape in defaults.split()],
+        metavar=metavar,
+        help=f"{meaning} (default: {defaults})",
+    )
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face model id or a folder")
     parser.add_argument(

@@ -17,14 +17,8 @@ _DENSE_FLAGS = ("kv_heads", "head_size", "window", "sinks", "soft_cap", "repair"
 
 def add_command(benchmarks: Any) -> None:
     parser = benchmarks.add_parser("decode", help="one layer's decode attention, beside FlashAttention and FlashInfer")
-    parser.add_argument(
-        "--shapes",
-        type=kinds.parsed_by(Shape.parse),
-        nargs="+",
-        default=[Shape.parse(shape) for shape in _DEFAULT_SHAPES.split()],
-        metavar="BATCHxCONTEXT",
-        help=f"a range draws lengths log-uniformly, and + joins groups (default: {_DEFAULT_SHAPES})",
-    )
+    meaning = "a range draws lengths log-uniformly, and + joins groups"
+    kinds.add_shapes_flag(parser, Shape.parse, _DEFAULT_SHAPES, "BATCHxCONTEXT", meaning)
     bench_layer.add_peers_flag(parser, labels.PEERS + labels.MLA_PEERS)
     meaning = "an MLA layer, whose --heads share 512 + 64 dims a token, beside FlashMLA and FlashAttention-3"
     parser.add_argument("--mla", action="store_true", help=meaning)
@@ -52,13 +46,13 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
 
 def _run_latent(arguments: argparse.Namespace, peers: list[str]) -> int:
-    from fp4_backend.bench.flash_attention import flash_attention_version
+    from fp4_backend.bench.flash_attention import require_gpu
     from fp4_backend.bench.workload import Attention
 
     heads, queries = arguments.heads, arguments.queries
     for shape in arguments.shapes:
         Attention(queries).check(shape)
-    flash_attention_version()  # refuses a machine without a GPU
+    require_gpu()
 
     from fp4_backend.bench import latent_decode
     from fp4_backend.bench.machine import describe_machine
@@ -79,12 +73,12 @@ def _run_dense(arguments: argparse.Namespace, peers: list[str]) -> int:
         raise ValueError("--residual-planes would go unused; add --repair")
     options = Options(repair_share=arguments.repair or "off", residual_planes=arguments.residual_planes or "keys")
     from fp4_backend.bench import decode_report
-    from fp4_backend.bench.flash_attention import flash_attention_version
+    from fp4_backend.bench.flash_attention import require_gpu
 
     heads, attention = bench_layer.read_layer(arguments, arguments.queries)
     for shape in arguments.shapes:
         attention.check(shape)
-    flash_attention_version()  # refuses a machine without a GPU
+    require_gpu()
 
     from fp4_backend.bench import decode
 

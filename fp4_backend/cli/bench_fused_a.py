@@ -12,14 +12,7 @@ from fp4_backend.config import MAX_FUSED_A_TOKENS
 
 def add_command(benchmarks: Any) -> None:
     parser = benchmarks.add_parser("fused-a", help="an MLA model's down-projection, beside cuBLAS and vLLM's kernels")
-    parser.add_argument(
-        "--shapes",
-        type=_weight_shape,
-        nargs="+",
-        default=[(2112, 7168), (6144, 7168)],
-        metavar="OUTPUTSxDEPTH",
-        help="of the weight (default: 2112x7168 6144x7168)",
-    )
+    kinds.add_shapes_flag(parser, _weight_shape, "2112x7168 6144x7168", "OUTPUTSxDEPTH", "of the weight")
     parser.add_argument("--tokens", type=_tokens, nargs="+", default=[1, 8, 16], metavar="N", help="default: 1 8 16")
     meaning = "time each product together with an RMS norm before it, as in a model"
     parser.add_argument("--after-norm", action="store_true", help=meaning)
@@ -29,9 +22,9 @@ def add_command(benchmarks: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from fp4_backend.bench.flash_attention import flash_attention_version
+    from fp4_backend.bench.flash_attention import require_gpu
 
-    flash_attention_version()  # refuses a machine without a GPU
+    require_gpu()
 
     from fp4_backend.bench import fused_a
     from fp4_backend.bench.machine import describe_machine

@@ -23,14 +23,8 @@ def add_command(benchmarks: Any) -> None:
 
 
 def add_step_flags(parser: argparse.ArgumentParser, default_shapes: str) -> None:
-    parser.add_argument(
-        "--shapes",
-        type=kinds.parsed_by(PrefillShape.parse),
-        nargs="+",
-        default=[PrefillShape.parse(shape) for shape in default_shapes.split()],
-        metavar="REQUESTSxNEW[@CACHED]",
-        help=f"in tokens; a range draws new tokens log-uniformly, and + joins groups (default: {default_shapes})",
-    )
+    meaning = "in tokens; a range draws new tokens log-uniformly, and + joins groups"
+    kinds.add_shapes_flag(parser, PrefillShape.parse, default_shapes, "REQUESTSxNEW[@CACHED]", meaning)
     bench_layer.add_peers_flag(parser, labels.PREFILL_PEERS)
     kinds.add_report_flag(parser)
     bench_layer.add_layer_flags(parser)
@@ -39,12 +33,12 @@ def add_step_flags(parser: argparse.ArgumentParser, default_shapes: str) -> None
 def prepare(arguments: argparse.Namespace) -> tuple["Heads", "Attention", list[str], str, dict[str, object]]:
     """Check the step's flags. The layer, the peers, a title, and the report without its results."""
     from fp4_backend.bench import prefill
-    from fp4_backend.bench.flash_attention import flash_attention_version
+    from fp4_backend.bench.flash_attention import require_gpu
 
     heads, attention = bench_layer.read_layer(arguments)
     for shape in arguments.shapes:
         prefill.check_shape(shape)
-    flash_attention_version()  # refuses a machine without a GPU
+    require_gpu()
     for shape in arguments.shapes:
         prefill.check_fits(shape, heads, attention)
     peers = [name for name in labels.PREFILL_PEERS if name in arguments.peers]

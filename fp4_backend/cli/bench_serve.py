@@ -25,14 +25,8 @@ def add_command(benchmarks: Any) -> None:
         metavar="MODEL",
         help=f"a model id, a folder, or a shape with random weights: {', '.join(MODELS)} (default: {DEFAULT_MODEL})",
     )
-    parser.add_argument(
-        "--shapes",
-        type=kinds.parsed_by(EngineShape.parse),
-        nargs="+",
-        default=[EngineShape.parse(shape) for shape in _DEFAULT_SHAPES.split()],
-        metavar="REQUESTSxCONTEXT",
-        help=f"full is as many requests as each engine's cache holds (default: {_DEFAULT_SHAPES})",
-    )
+    meaning = "full is as many requests as each engine's cache holds"
+    kinds.add_shapes_flag(parser, EngineShape.parse, _DEFAULT_SHAPES, "REQUESTSxCONTEXT", meaning)
     parser.add_argument(
         "--backends", type=str.lower, nargs="+", choices=BACKENDS, help=f"default: {' '.join(DEFAULT_BACKENDS)}"
     )

@@ -16,14 +16,8 @@ _SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2
 
 def add_command(benchmarks: Any) -> None:
     parser = benchmarks.add_parser("sparse", help="one layer's sparse attention, beside dense FP4 and FlashAttention")
-    parser.add_argument(
-        "--shapes",
-        type=kinds.parsed_by(_parse_shape),
-        nargs="+",
-        default=[_parse_shape(shape) for shape in _DEFAULT_SHAPES.split()],
-        metavar="SHAPE",
-        help=f"BATCHxCONTEXT is a decode, and REQUESTSxNEW@CACHED a prefill (default: {_DEFAULT_SHAPES})",
-    )
+    meaning = "BATCHxCONTEXT is a decode, and REQUESTSxNEW@CACHED a prefill"
+    kinds.add_shapes_flag(parser, _parse_shape, _DEFAULT_SHAPES, "SHAPE", meaning)
     parser.add_argument(
         "--shares",
         type=kinds.parsed_by(parse_share),
@@ -51,12 +45,12 @@ def _run(arguments: argparse.Namespace) -> int:
 
     accuracy = read_accuracy(arguments.accuracy) if arguments.accuracy else None
     from fp4_backend.bench import sparse, sparse_report
-    from fp4_backend.bench.flash_attention import flash_attention_version
+    from fp4_backend.bench.flash_attention import require_gpu
 
     heads, attention = bench_layer.read_layer(arguments, arguments.queries)
     for shape in arguments.shapes:
         sparse.check_shape(shape, heads, attention)
-    flash_attention_version()  # refuses a machine without a GPU
+    require_gpu()
     for shape in arguments.shapes:
         sparse.check_fits(shape, heads, attention)
     shares = sorted(set(arguments.shares or [*_SHARES, preset_share()]))
