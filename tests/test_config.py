@@ -86,17 +86,22 @@ def test_the_manual_lists_the_schemas_options():
         assert all(f"`{json.dumps(value).strip(chr(34))}`" in row for value in valid_values(name))
 
 
-def test_the_wheel_ships_the_presets_and_the_tuning(tmp_path):
+def test_wheels_from_a_checkout_and_from_the_sdist_are_whole(tmp_path):
     for name in "fp4_backend", "configs":
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(ROOT / name, tmp_path)
-    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
-    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        assert wheel.read("fp4_backend/presets/default.toml") == (ROOT / "configs/default.toml").read_bytes()
-        assert wheel.read("fp4_backend/tuning.toml") == (ROOT / "fp4_backend/tuning.toml").read_bytes()
-        assert "fp4_backend/presets/schema.json" in wheel.namelist()
+    build = [sys.executable, "-c", "import sys, setuptools.build_meta as meta; getattr(meta, sys.argv[1])('dist')"]
+    subprocess.run([*build, "build_sdist"], cwd=tmp_path, check=True, capture_output=True)
+    shutil.unpack_archive(next(tmp_path.glob("dist/*.tar.gz")), tmp_path / "unpacked")
+    data = [ROOT / "fp4_backend/tuning.toml", *(ROOT / "fp4_backend/presets").iterdir()]
+    for source in tmp_path, *(tmp_path / "unpacked").iterdir():
+        subprocess.run([*build, "build_wheel"], cwd=source, check=True, capture_output=True)
+        with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+            for path in *data, *(source / "fp4_backend").rglob("*.py"):
+                name = path.relative_to(ROOT if path in data else source).as_posix()
+                assert wheel.read(name) == path.read_bytes()
+            assert any(name.endswith("licenses/LICENSE") for name in wheel.namelist())
 
 
 @pytest.mark.parametrize(
