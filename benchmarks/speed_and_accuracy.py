@@ -20,6 +20,7 @@ from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.bench.stored_report import UnusableError, read_report
 from fp4_backend.cli.arguments import output_path, parsed_by
 from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
+from fp4_backend.device import CPU
 from fp4_backend.integrations.vllm.messages import printable
 
 TASKS = {"perplexity": "Prose", "lookup": "Long-range look-up"}
@@ -66,6 +67,8 @@ class Point:
 
 def read_speeds(shape: EngineShape, report: Any) -> tuple[str, dict[str, Speed]]:
     """Where they were measured, and each by its key of STYLES."""
+    if report["device"] == CPU.name:
+        raise UnusableError("it is from the CPU mode, which has none of these backends")
     plain = Options.parse(report["engine_arguments"].get("additional_config", {}).get(OPTIONS_KEY, {}))
     ours = {OURS: plain} | {label: Options(**options) for label, options in report.get("variants", {}).items()}
     speeds = {}
