@@ -1,5 +1,6 @@
 """FP4_BACKEND_CPU=1: the CUDA build of vLLM, running on a CPU without its compiled operations."""
 
+import logging
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from fp4_backend import formats
-from fp4_backend.integrations.vllm import cpu_experts, cpu_sampling, names, plugin
+from fp4_backend.integrations.vllm import cpu_convolution, cpu_experts, cpu_sampling, names, plugin
 from fp4_backend.integrations.vllm.names import CPU_BACKEND, CpuPlatform
 
 _PLAIN_BACKEND_CLASS = f"{__package__}.cpu_attention.PlainBackend"
@@ -71,6 +72,7 @@ class Fp4CpuPlatform(CpuPlatform):
             (vllm_config.scheduler_config, "max_num_batched_tokens"),
         ]
         values = [getattr(*setting) for setting in kept]
+        logging.getLogger(CpuPlatform.__module__).addFilter(_is_true_here)
         super().check_and_update_config(vllm_config)
         for setting, value in zip(kept, values, strict=True):
             setattr(*setting, value)
@@ -87,6 +89,10 @@ class Fp4CpuPlatform(CpuPlatform):
                 names.TOKEN_RANKS: cpu_sampling.token_ranks,
             }
         )
+
+
+def _is_true_here(record: logging.LogRecord) -> bool:
+    return "forcing chunked prefill" not in str(record.msg)
 
 
 def _is_plain(backend: Any) -> bool:
@@ -113,6 +119,7 @@ def _define_missing_operations() -> torch.library.Library:
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
     cpu_experts.define(library)
+    cpu_convolution.define(library)
     for name in _ACTIVATIONS:
         if not hasattr(torch.ops._C, name):
             library.define(f"{name}(Tensor! out, Tensor input) -> ()")

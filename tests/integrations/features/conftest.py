@@ -1,0 +1,65 @@
+import math
+
+import pytest
+
+from tests.integrations.features.forks import Engines
+from tests.models import engine_environment
+
+
+@pytest.fixture(scope="session")
+def start_engines(tmp_path_factory):
+    started = []
+
+    def start(**variables):
+        in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        started.append(Engines(tmp_path_factory.mktemp("engines"), engine_environment(**in_process, **variables)))
+        return started[-1]
+
+    yield start
+    for engines in started:
+        engines.close()
+
+
+@pytest.fixture(scope="session")
+def engines(start_engines):
+    return start_engines()
+
+
+@pytest.fixture
+def agrees_with_stock(engines, record_property):
+    """Asserts that a report's log-probabilities are a stock backend's, within a share of what the prompts decide."""
+
+    def check(report, model, engine=None, request=None):
+        answers = report["answers"]
+        stock = engines.run("score", model=model, engine=engine or {}, request=request or {}, answers=answers)
+        error, effect = (_mean_distance(answers, stock[name]) for name in ("logprobs", "with_other_prompts"))
+        record_property("error", error)
+        record_property("effect", effect)
+        assert math.isfinite(error)
+        assert error < 0.12 * effect
+
+    return check
+
+
+@pytest.fixture
+def beside_stock(engines, agrees_with_stock):
+    """Runs our engine, checks it against a stock one, and returns its report. `both` and `request` go to each."""
+
+    def run(model, ours=None, both=None, stock=None, request=None, sampling=None, scenario="answer"):
+        engine, request = (both or {}) | (ours or {}), request or {}
+        report = engines.run(scenario, model=model, engine=engine, request=request | (sampling or {}))
+        assert "cache format 1" in report["log"]
+        agrees_with_stock(report, model, (both or {}) | (stock or {}), request)
+        return report
+
+    return run
+
+
+def _mean_distance(answers, expected):
+    distances = [
+        abs(logprob - theirs[token])
+        for answer, steps in zip(answers, expected, strict=True)
+        for ours, theirs in zip(answer["logprobs"], steps, strict=True)
+        for token, logprob in ours.items()
+    ]
+    return sum(distances) / len(distances)

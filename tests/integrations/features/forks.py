@@ -1,0 +1,75 @@
+"""Runs each engine in a process of its own, forked from one that has already spent the time to import vLLM."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+
+_CPU_MODULES = [
+    "vllm.entrypoints.common.cli_args",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.models.transformers",
+    "vllm.model_executor.models.llama",
+]
+
+
+class Engines:
+    def __init__(self, folder, environment):
+        self.folder, self.count = folder, 0
+        self.server = subprocess.Popen(
+            [sys.executable, "-m", __spec__.name],
+            env=environment,
+            cwd=Path(__file__).parents[3],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, scenario, **arguments):
+        """What the function of this name in scenarios.py returns, and its log."""
+        self.count += 1
+        report, log = (self.folder / f"{self.count}.{suffix}" for suffix in ("json", "log"))
+        print(json.dumps([scenario, arguments, str(report), str(log)], default=str), file=self.server.stdin, flush=True)
+        assert self.server.stdout.readline(), "the process that forks engines has ended"
+        assert report.exists(), log.read_text()[-8000:]
+        return {**json.loads(report.read_text()), "log": log.read_text()}
+
+    def close(self):
+        self.server.communicate()
+
+
+def serve():
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    import_module("vllm.entrypoints.llm")
+    if os.environ["FP4_BACKEND_CPU"] == "1":  # on a GPU these could start CUDA, which does not survive a fork
+        for module in _CPU_MODULES:
+            import_module(module)
+    gc.freeze()  # or each of vLLM's collections walks through all of that
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            _run_and_exit(*json.loads(line))
+        os.waitpid(child, 0)
+        print("done", file=replies, flush=True)
+
+
+def _run_and_exit(scenario, arguments, report, log):
+    try:
+        with open(log, "w") as file:
+            for stream in sys.stdout, sys.stderr:
+                os.dup2(file.fileno(), stream.fileno())
+        scenarios = import_module(f"{__package__}.scenarios")
+        Path(report).write_text(json.dumps(getattr(scenarios, scenario)(**arguments)))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,64 @@
+"""What the feature tests look at inside a worker. Each function is for `collective_rpc`."""
+
+from collections import defaultdict
+
+import torch
+
+from fp4_backend.reference import pages
+
+RECENT_TOKENS = 16
+
+
+def watch_steps(worker):
+    """From now on, note each decode step's width and whether Python ran it, and what the ring held before it."""
+    from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
+    from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
+
+    build, forward = Fp4StreamBuilder.build, Fp4StreamImpl.forward
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    worker.ring_hits, worker.decodes, worker.eager = defaultdict(list), [], []
+
+    def watched_build(self, common_prefix_len, common_attn_metadata, **options):
+        for name in self.layer_names:
+            worker.ring_hits[name] += _ring_hits(layers[name], common_attn_metadata)
+        batch = build(self, common_prefix_len, common_attn_metadata, **options)
+        if not batch.long.tokens:
+            worker.decodes.append(batch)
+        return batch
+
+    def watched_forward(self, layer, query, key, value, kv_cache, attn_metadata, *others, **options):
+        worker.eager.append(attn_metadata)
+        return forward(self, layer, query, key, value, kv_cache, attn_metadata, *others, **options)
+
+    Fp4StreamBuilder.build, Fp4StreamImpl.forward = watched_build, watched_forward
+
+
+def report_steps(worker):
+    eager = set(map(id, worker.eager))
+    return {
+        "ring_hits": {name: sum(hits) / len(hits) for name, hits in worker.ring_hits.items() if hits},
+        "captured_widths": sorted({batch.short.max_query_len for batch in worker.decodes if id(batch) not in eager}),
+    }
+
+
+def wipe_cache(worker):
+    for layer in worker.vllm_config.compilation_config.static_forward_context.values():
+        layer.kv_cache[:32].view(torch.uint8).fill_(0xFF)  # more pages than a test writes
+
+
+def read_scales(worker):
+    return next(
+        iter(worker.vllm_config.compilation_config.static_forward_context.values())
+    ).impl.smoothing.scales.tolist()
+
+
+def _ring_hits(layer, step):
+    """For each of the decodes' latest tokens, whether it reads otherwise with the ring."""
+    hits, cache = [], layer.impl.paged_cache(layer.kv_cache)
+    lengths = zip(step.query_start_loc.diff().tolist(), step.seq_lens.tolist(), step.block_table_tensor, strict=False)
+    for queries, length, page_row in lengths:
+        if 0 < queries <= 8 and length - queries >= RECENT_TOKENS:
+            position = torch.arange(length - queries - RECENT_TOKENS, length - queries, device=cache.device)
+            slots, recent = pages.slots_at(page_row, position), position >= 0
+            hits += (pages.read(cache, slots, recent)[1] != pages.read(cache, slots, ~recent)[1]).any(2).all(1).tolist()
+    return hits

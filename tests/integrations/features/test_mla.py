@@ -1,0 +1,29 @@
+"""Ways of serving an MLA model. The CPU mode has no stock backend for one, but our unchunked prefill is exact."""
+
+import pytest
+
+from tests.integrations.features.checkpoints import save_mla_model, save_with_mtp_layer, with_nan
+from tests.integrations.features.checks import acceptance
+from tests.models import HAS_GPU
+
+pytestmark = pytest.mark.engine
+
+STOCK = {"attention_backend": None if HAS_GPU else "FP4_STREAM", "enable_prefix_caching": False}
+
+
+def test_a_nan_stays_in_its_request(beside_stock, tmp_path):
+    report = beside_stock(with_nan(save_mla_model(tmp_path)), stock=STOCK, scenario="answer_beside_nan")
+    assert report["cached"][0] == 64
+    assert not any(report["broken_is_finite"])
+
+
+def test_mtp(beside_stock, tmp_path):
+    drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+    report = beside_stock(save_with_mtp_layer(tmp_path), drafting, stock=STOCK)
+    assert acceptance(report) > 0.6
+
+
+@pytest.mark.gpu
+def test_pages_come_back_from_host_memory(beside_stock, tmp_path):
+    model, offloading = save_mla_model(tmp_path), {"kv_offloading_size": 0.1}
+    assert beside_stock(model, offloading, stock=STOCK, scenario="answer_from_offloaded_pages")["cached"] == [128]

@@ -1,0 +1,94 @@
+"""Kinds of model, each through the real engine beside a stock backend."""
+
+import pytest
+import torch
+
+from tests.integrations.features.checkpoints import (
+    save_encoder,
+    save_in_awq,
+    save_in_fp8,
+    save_model,
+    save_vision_model,
+)
+from tests.integrations.features.checks import assert_fast_path
+from tests.models import HAS_GPU
+
+pytestmark = pytest.mark.engine
+
+# FlashAttention-3 has no ALiBi.
+TRITON_ATTN = {"attention_backend": "TRITON_ATTN"} if HAS_GPU else {}
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("mistral", id="window"),
+        pytest.param("gemma3_text", id="mixed windows"),
+        pytest.param("gemma2", id="soft cap"),
+        pytest.param("gpt_oss", id="sinks"),
+        pytest.param("bloom", id="alibi"),
+        pytest.param("qwen3", id="qk norm"),
+        pytest.param("gemma4_text", id="shared cache"),
+        pytest.param("lfm2", id="convolution hybrid"),
+        pytest.param("granitemoehybrid", id="mamba hybrid", marks=pytest.mark.gpu),
+    ],
+)
+def test_layers(beside_stock, tmp_path, kind):
+    experts = {"moe_backend": "triton"} if HAS_GPU else {}  # FlashInfer's take minutes to compile
+    assert_fast_path(
+        beside_stock(save_model(tmp_path, kind), both=experts, stock=TRITON_ATTN if kind == "bloom" else {})
+    )
+
+
+@pytest.mark.parametrize(
+    ("head_size", "preset", "gain"),
+    [
+        (80, "default", "2.08x"),
+        (96, "sparse", "2.23x"),
+        pytest.param(96, "default", "2.49x", marks=pytest.mark.gpu),
+        pytest.param(256, "default", "3.39x", marks=pytest.mark.gpu),
+    ],
+)
+def test_head_sizes(beside_stock, tmp_path, head_size, preset, gain):
+    options = {"additional_config": {"fp4_backend": {"preset": preset}}}
+    report = beside_stock(save_model(tmp_path, head_dim=head_size), options)
+    assert f"({gain} BF16's tokens)" in report["log"]
+    assert_fast_path(report)
+
+
+@pytest.mark.gpu
+def test_an_fp8_checkpoint_that_names_an_fp8_cache(beside_stock, tmp_path):
+    report = beside_stock(save_in_fp8(tmp_path), stock={"kv_cache_dtype": "bfloat16"})
+    assert "replaces the fp8 cache that the checkpoint names" in report["log"]
+    assert "scales from the model's weights" in report["log"]
+    assert_fast_path(report)
+
+
+@pytest.mark.gpu
+def test_an_awq_checkpoint(beside_stock, tmp_path):
+    report = beside_stock(save_in_awq(tmp_path), both={"dtype": "float16"})
+    assert "scales from the model's weights" in report["log"]
+    assert_fast_path(report)
+
+
+def test_a_vision_tower(beside_stock, tmp_path):
+    both = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1}}
+    assert_fast_path(beside_stock(save_vision_model(tmp_path), both=both, request={"image": True}))
+
+
+def test_bidirectional_image_tokens_are_refused_and_the_remedy_works(engines, beside_stock, tmp_path):
+    model = save_vision_model(tmp_path, "gemma3")
+    assert (
+        "pass --language-model-only"
+        in engines.run("start", model=model, engine={"skip_tokenizer_init": False})["refusal"]
+    )
+    assert_fast_path(beside_stock(model, both={"language_model_only": True}))
+
+
+def test_an_encoder_is_left_to_a_stock_backend(engines, tmp_path):
+    model = save_encoder(tmp_path)
+    ours = engines.run("embed", model=model, engine={})
+    stock = engines.run("embed", model=model, engine={"attention_backend": None if HAS_GPU else "CPU_ATTN"})
+    assert "leaves encoder layers, which keep no cache, to" in ours["log"]
+    torch.testing.assert_close(torch.tensor(ours["embeddings"]), torch.tensor(stock["embeddings"]), atol=2e-3, rtol=0)
+    assert ours["embeddings"][0] != ours["embeddings"][2]
