@@ -1,12 +1,6 @@
-"""Sessions with `LLM(...)`, each run in its own process by test_engine.py, which checks what they report.
+"""Sessions with `LLM(...)`, each run in its own process by test_engine.py, which checks what they report."""
 
-python -m tests.integrations.engine_runs SESSION REPORT [ARGUMENT]
-"""
-
-import json
-import sys
 from functools import partial
-from pathlib import Path
 
 import torch
 from vllm import LLM, SamplingParams
@@ -181,7 +175,7 @@ def sparse_model():
     }
 
 
-def tiny_model(folder, every_page=""):
+def tiny_model(folder, every_page):
     sparsity = {"sparse_share": 1, "dense_below": 0} if every_page else {}
     options = {"fp4_backend": {"kernels": "auto" if HAS_GPU else "triton", **sparsity}}
     settings = {"block_size": 128, "max_num_batched_tokens": 100, "additional_config": options, **PROBE}
@@ -230,8 +224,3 @@ def full_memory():
     fullest = [buried_fact(10000 + request, 3) for request in range(config.scheduler_config.max_num_seqs)]
     outputs = llm.generate([longest, *fullest], SamplingParams(temperature=0, max_tokens=4, ignore_eos=True))
     return {"lengths": [len(output.outputs[0].token_ids) for output in outputs]}
-
-
-if __name__ == "__main__":
-    session, report, *arguments = sys.argv[1:]
-    Path(report).write_text(json.dumps(globals()[session](*arguments)))

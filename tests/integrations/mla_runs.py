@@ -1,9 +1,5 @@
 """engine_runs.py for an MLA model, checked by test_mla.py."""
 
-import json
-import sys
-from pathlib import Path
-
 import torch
 from vllm import LLM, SamplingParams
 
@@ -60,10 +56,10 @@ def answers(outputs):
     ]
 
 
-def serve(folder, arguments="{}"):
+def serve(folder, **arguments):
     settings = {"attention_backend": "FP4_STREAM", "max_num_seqs": 4, "max_num_batched_tokens": 100}
     settings |= {"worker_extension_cls": f"{__spec__.name}.MlaProbe", "max_logprobs": 256, **SHARE_THE_GPU}
-    llm = LLM(folder, skip_tokenizer_init=True, **settings | json.loads(arguments))
+    llm = LLM(folder, skip_tokenizer_init=True, **settings | arguments)
     llm.collective_rpc("shrink_prefill_workspace")
     prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
     greedy = SamplingParams(temperature=0, max_tokens=8, logprobs=256, ignore_eos=True)
@@ -78,8 +74,3 @@ def serve(folder, arguments="{}"):
         **llm.collective_rpc("stop_profile")[0],
         **probed,
     }
-
-
-if __name__ == "__main__":
-    session, report, *arguments = sys.argv[1:]
-    Path(report).write_text(json.dumps(globals()[session](*arguments)))

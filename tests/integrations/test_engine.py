@@ -1,44 +1,24 @@
 """`LLM(...)` with FP4_STREAM: on the GPU where there is one, else in the CPU mode."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from transformers import Gemma2Config, Gemma2ForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from fp4_backend.device import KernelChoice, choose_kernels, describe
+from tests.integrations import engine_runs
 from tests.integrations.engine_runs import CODES, LONG_TINY_PROMPTS, TINY_PROMPTS
-from tests.models import HAS_GPU, engine_environment
+from tests.models import HAS_GPU
 
 pytestmark = pytest.mark.engine
 
 
-def run_session(folder, session, *arguments, start_method=None, module="engine_runs"):
-    report = folder / "report.json"
-    environment = {}
-    if start_method:
-        environment = {"VLLM_WORKER_MULTIPROC_METHOD": start_method}
-    elif not HAS_GPU:  # a second process would import vLLM again
-        environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    process = subprocess.run(
-        [sys.executable, "-m", f"tests.integrations.{module}", session, str(report), *arguments],
-        env=engine_environment(**environment),
-        cwd=Path(__file__).parents[2],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert report.exists(), process.stdout[-8000:]
-    return {**json.loads(report.read_text()), "log": process.stdout}
+OWN_CORE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}  # as users run it
 
 
 # vLLM always spawns on the CPU.
 @pytest.fixture(scope="module", params=["spawn", pytest.param("fork", marks=pytest.mark.gpu)])
-def real_model(request, tmp_path_factory):
-    return run_session(tmp_path_factory.mktemp("engine"), "real_model", start_method=request.param)
+def real_model(request, engines):
+    return engines.run(engine_runs.real_model, OWN_CORE | {"VLLM_WORKER_MULTIPROC_METHOD": request.param})
 
 
 def test_answers_depend_on_facts_in_chunked_prompts(real_model):
@@ -66,8 +46,8 @@ def test_seeded_sampling_repeats(real_model):
     assert first == second != ""
 
 
-def test_the_sparse_preset_finds_a_fact_in_an_old_page_also_after_a_prefix_hit(tmp_path):
-    report = run_session(tmp_path, "sparse_model")
+def test_the_sparse_preset_finds_a_fact_in_an_old_page_also_after_a_prefix_hit(engines):
+    report = engines.run(engine_runs.sparse_model)
     assert report["answers"] == [f" {CODES[0]}"] * 2
     assert report["cached"] > 1000
     assert report["pages_read"]["decode"] < 0.42
@@ -76,8 +56,8 @@ def test_the_sparse_preset_finds_a_fact_in_an_old_page_also_after_a_prefix_hit(t
     assert "reads 35% of a request's pages, from 512 cached tokens on" in report["log"]
 
 
-@pytest.mark.parametrize("every_page", ["", "selected"])
-def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_path, every_page):
+@pytest.mark.parametrize("every_page", [False, True])
+def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(engines, tmp_path, every_page):
     sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 512}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "query_pre_attn_scalar": 64}
     features = {"sliding_window": 40, "attn_logit_softcapping": 2.0, "initializer_range": 0.1}
@@ -85,7 +65,7 @@ def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_
     model = Gemma2ForCausalLM(config).eval()
     model.save_pretrained(tmp_path / "model")
 
-    report = run_session(tmp_path, "tiny_model", str(tmp_path / "model"), every_page)
+    report = engines.run(engine_runs.tiny_model, folder=tmp_path / "model", every_page=every_page)
     choice = choose_kernels(describe(torch.device("cuda")), 64) if HAS_GPU else KernelChoice("triton", "triton")
     assert f"{choice.decode} decode, {choice.prefill} prefill" in report["log"]
     assert (report["rings"], report["ring_entries"]) == (2, [32, 32])
@@ -108,8 +88,8 @@ def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(tmp_
     assert mean_error() > 3 * error
 
 
-def test_the_accurate_preset_finds_a_fact_also_after_a_prefix_hit(tmp_path):
-    report = run_session(tmp_path, "accurate_model")
+def test_the_accurate_preset_finds_a_fact_also_after_a_prefix_hit(engines):
+    report = engines.run(engine_runs.accurate_model)
     assert report["answers"] == [f" {CODES[0]}"] * 2
     assert report["cached"] > 300
     assert report["cache"] == ["torch.uint8", 3, 64, 116]
@@ -117,13 +97,13 @@ def test_the_accurate_preset_finds_a_fact_also_after_a_prefix_hit(tmp_path):
     assert "repairs the keys of 6.25% of a decode's tiles" in report["log"]
 
 
-def test_the_native_preset_runs_the_builders_plan_and_packs_only_the_residuals_in_the_csr(tmp_path):
+def test_the_native_preset_runs_the_builders_plan_and_packs_only_the_residuals_in_the_csr(engines, tmp_path):
     sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 512}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, initializer_range=0.1, **sizes, **heads)).eval()
     model.save_pretrained(tmp_path / "model")
 
-    report = run_session(tmp_path, "native_model", str(tmp_path / "model"))
+    report = engines.run(engine_runs.native_model, folder=tmp_path / "model")
     assert "all-FP4 prefill" in report["log"]
     assert report["profiled_bytes"] >= report["workspace_bytes"] > 128 << 20
     assert [launch["cached"] for launch in report["launches"]] == [0, 384]
@@ -138,7 +118,7 @@ def test_the_native_preset_runs_the_builders_plan_and_packs_only_the_residuals_i
 
 
 @pytest.mark.gpu
-def test_the_longest_prompt_and_the_fullest_batch_fit_the_default_memory(tmp_path):
-    lengths = run_session(tmp_path, "full_memory")["lengths"]
+def test_the_longest_prompt_and_the_fullest_batch_fit_the_default_memory(engines):
+    lengths = engines.run(engine_runs.full_memory, OWN_CORE)["lengths"]
     assert len(lengths) > 256
     assert set(lengths) == {4}

@@ -1,7 +1,6 @@
 """An MLA model through the real engine: against Transformers, and on a GPU against vLLM's own backend too."""
 
 import inspect
-import json
 import re
 from types import SimpleNamespace
 
@@ -9,20 +8,19 @@ import pytest
 import torch
 
 from fp4_backend.integrations.vllm import names, plugin, support
-from tests.integrations import tiny_mla
+from tests.integrations import mla_runs, tiny_mla
 from tests.integrations.mla_runs import PROMPTS
-from tests.integrations.test_engine import run_session
 from tests.models import HAS_GPU
 
 HEADS = 16 if HAS_GPU else 4
 SETTINGS = {} if HAS_GPU else tiny_mla.EXPERTS  # the CPU mode runs them with code of ours
 
 
-def serve(folder, model, in_fp8=False, **arguments):
+def serve(engines, folder, model, in_fp8=False, **arguments):
     model.save_pretrained(folder)
     if in_fp8:
         tiny_mla.store_down_projections_in_fp8(folder)
-    return run_session(folder, "serve", str(folder), json.dumps(arguments), module="mla_runs")
+    return engines.run(mla_runs.serve, folder=folder, **arguments)
 
 
 def predictions(answer):
@@ -40,8 +38,8 @@ def distances(model, answers, prompts=PROMPTS):
 
 
 @pytest.fixture(scope="module")
-def ours(tmp_path_factory):
-    return serve(tmp_path_factory.mktemp("mla"), tiny_mla.make_model(HEADS, **SETTINGS))
+def ours(engines, tmp_path_factory):
+    return serve(engines, tmp_path_factory.mktemp("mla"), tiny_mla.make_model(HEADS, **SETTINGS))
 
 
 @pytest.mark.engine
@@ -87,8 +85,8 @@ def test_none_of_our_kernels_compiles_while_serving(ours):
 
 @pytest.mark.engine
 @pytest.mark.gpu
-def test_vllms_own_backend_predicts_the_same_and_keeps_its_projection(ours, tmp_path):
-    theirs = serve(tmp_path, tiny_mla.make_model(HEADS, **SETTINGS), attention_backend=None)
+def test_vllms_own_backend_predicts_the_same_and_keeps_its_projection(ours, engines, tmp_path):
+    theirs = serve(engines, tmp_path, tiny_mla.make_model(HEADS, **SETTINGS), attention_backend=None)
     assert theirs["projection"] == "UnquantizedLinearMethod"
     assert not any("fused_a" in name or "latent_" in name for name in theirs["ran"])
     assert ours["blocks"] * ours["cache"][1] >= 3 * theirs["blocks"] * theirs["cache"][1]
@@ -100,9 +98,9 @@ def test_vllms_own_backend_predicts_the_same_and_keeps_its_projection(ours, tmp_
 @pytest.mark.engine
 @pytest.mark.gpu
 @pytest.mark.parametrize("dequantize", [False, True])
-def test_a_projection_in_fp8_keeps_vllms_path_unless_it_is_dequantised(tmp_path, dequantize):
+def test_a_projection_in_fp8_keeps_vllms_path_unless_it_is_dequantised(engines, tmp_path, dequantize):
     model, options = tiny_mla.make_model(HEADS, **SETTINGS), {"fp4_backend": {"dequantize_fused_a": dequantize}}
-    run = serve(tmp_path, model, in_fp8=True, additional_config=options)
+    run = serve(engines, tmp_path, model, in_fp8=True, additional_config=options)
     assert max(distances(model, run["fresh"])) < 0.25
     assert any("fused_a_kernel" in name for name in run["captured"]) == dequantize
     assert ("dequantises the fused" if dequantize else "leaves the quantised Q/KV") in run["log"]
@@ -110,10 +108,14 @@ def test_a_projection_in_fp8_keeps_vllms_path_unless_it_is_dequantised(tmp_path,
 
 @pytest.mark.engine
 @pytest.mark.gpu
-def test_drafts_in_large_blocks_with_full_rank_queries(tmp_path):
+def test_drafts_in_large_blocks_with_full_rank_queries(engines, tmp_path):
     model, drafts = tiny_mla.make_model(HEADS, q_lora_rank=None), {"method": "ngram", "num_speculative_tokens": 3}
     run = serve(
-        tmp_path, model, speculative_config=drafts | {"prompt_lookup_min": 1, "prompt_lookup_max": 2}, block_size=128
+        engines,
+        tmp_path,
+        model,
+        speculative_config=drafts | {"prompt_lookup_min": 1, "prompt_lookup_max": 2},
+        block_size=128,
     )
     assert max(distances(model, run["fresh"]) + distances(model, run["again"])) < 0.15
     assert any("latent_decode_kernel" in name for name in run["ran"])

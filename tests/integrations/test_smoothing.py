@@ -1,18 +1,15 @@
 """The scales that the real engine takes from weights and from files."""
 
-import json
 import math
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from fp4_backend.smoothing.calibration import Calibration, checkpoint_digest
+from tests.integrations.smoothing_runs import read_smoothing
 from tests.integrations.tiny_models import ARCHITECTURES, make_model, pack_to_4_bits, sampled_scales
-from tests.models import HAS_GPU, engine_environment
+from tests.models import HAS_GPU
 
 pytestmark = pytest.mark.engine
 
@@ -22,7 +19,7 @@ MEASURED = torch.linspace(0.5, 2, 128).view(2, 64)
 
 
 @pytest.fixture(scope="module")
-def loaded(tmp_path_factory):
+def loaded(engines, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     cases = {}
     for kind in ARCHITECTURES:
@@ -42,23 +39,7 @@ def loaded(tmp_path_factory):
         cases["sharded"] = {**cases["olmo2"], "tensor_parallel_size": 2}
     cases["another"] = {"model": str(folder / "another"), **calibrated}
 
-    (folder / "cases.json").write_text(json.dumps(cases))
-    process = subprocess.run(
-        [sys.executable, "-m", "tests.integrations.smoothing_runs", folder / "cases.json", folder / "report.json"],
-        env=engine_environment(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND="nobind"),
-        cwd=Path(__file__).parents[2],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    report = json.loads((folder / "report.json").read_text()) if (folder / "report.json").exists() else {}
-
-    def result(case):
-        assert case in report, process.stdout[-6000:]
-        return report[case]
-
-    result.log = process.stdout
-    return result
+    return lambda case: engines.run(read_smoothing, **cases[case])
 
 
 def assert_follows_the_activations(result, kind):
@@ -86,14 +67,16 @@ def test_quantised_weights_are_read(loaded, case, kind):
 
 @pytest.mark.skipif(HAS_GPU, reason="needs two workers, which the CPU mode has")
 def test_each_rank_reads_its_own_heads(loaded):
-    assert len(loaded("sharded")["ranks"]) == 2
-    assert_follows_the_activations(loaded("sharded"), "olmo2")
+    result = loaded("sharded")
+    assert len(result["ranks"]) == 2
+    assert_follows_the_activations(result, "olmo2")
 
 
 def test_unreadable_weights_are_logged_once_with_the_remedy(loaded):
-    (rank,) = loaded("gpt_neox")["ranks"]
+    result = loaded("gpt_neox")
+    (rank,) = result["ranks"]
     assert rank == {"sources": ["unreadable"] * 2, "scales": [[1] * 64] * 4}
-    (warning,) = [line for line in loaded.log.splitlines() if "cannot read the Q and K weights" in line]
+    (warning,) = [line for line in result["log"].splitlines() if "cannot read the Q and K weights" in line]
     assert "fp4-backend calibrate MODEL" in warning
 
 

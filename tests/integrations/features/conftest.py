@@ -2,27 +2,7 @@ import math
 
 import pytest
 
-from tests.integrations.features.forks import Engines
-from tests.models import engine_environment
-
-
-@pytest.fixture(scope="session")
-def start_engines(tmp_path_factory):
-    started = []
-
-    def start(**variables):
-        in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        started.append(Engines(tmp_path_factory.mktemp("engines"), engine_environment(**in_process, **variables)))
-        return started[-1]
-
-    yield start
-    for engines in started:
-        engines.close()
-
-
-@pytest.fixture(scope="session")
-def engines(start_engines):
-    return start_engines()
+from tests.integrations.features import scenarios
 
 
 @pytest.fixture
@@ -31,7 +11,7 @@ def agrees_with_stock(engines, record_property):
 
     def check(report, model, engine=None, request=None):
         answers = report["answers"]
-        stock = engines.run("score", model=model, engine=engine or {}, request=request or {}, answers=answers)
+        stock = engines.run(scenarios.score, model=model, engine=engine or {}, request=request or {}, answers=answers)
         error, effect = (_mean_distance(answers, stock[name]) for name in ("logprobs", "with_other_prompts"))
         record_property("error", error)
         record_property("effect", effect)
@@ -45,7 +25,7 @@ def agrees_with_stock(engines, record_property):
 def beside_stock(engines, agrees_with_stock):
     """Runs our engine, checks it against a stock one, and returns its report. `both` and `request` go to each."""
 
-    def run(model, ours=None, both=None, stock=None, request=None, sampling=None, scenario="answer"):
+    def run(model, ours=None, both=None, stock=None, request=None, sampling=None, scenario=scenarios.answer):
         engine, request = (both or {}) | (ours or {}), request or {}
         report = engines.run(scenario, model=model, engine=engine, request=request | (sampling or {}))
         assert "cache format 1" in report["log"]

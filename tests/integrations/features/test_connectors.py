@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks.server import free_port
+from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import save_model
 from tests.models import HAS_GPU
 
@@ -26,6 +27,10 @@ NIXL["kv_transfer_config"] |= {"kv_buffer_device": "cuda" if HAS_GPU else "cpu",
 needs_nixl = pytest.mark.skipif(not find_spec("nixl"), reason="needs the nixl package")
 
 
+def own_port():
+    return {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+
+
 def in_files(folder):
     tiers = [{"type": "fs", "root_dir": folder}]
     return connector("OffloadingConnector", **IN_MEMORY, spec_name="TieringOffloadingSpec", secondary_tiers=tiers)
@@ -42,30 +47,36 @@ def in_files(folder):
     ],
 )
 def test_pages_come_back_from_host_memory(beside_stock, tmp_path, kind, engine):
-    assert beside_stock(save_model(tmp_path, kind), engine, scenario="answer_from_offloaded_pages")["cached"] == [128]
+    assert beside_stock(save_model(tmp_path, kind), engine, scenario=scenarios.answer_from_offloaded_pages)[
+        "cached"
+    ] == [128]
 
 
 @pytest.mark.gpu
 def test_files_serve_a_later_engine_only_if_it_writes_pages_alike(engines, agrees_with_stock, tmp_path):
     model, files = save_model(tmp_path / "model"), in_files(tmp_path / "pages")
     for others, found in ({}, 0), (UNSMOOTHED, 0), ({}, 128):
-        report = engines.run("answer_from_offloaded_pages", model=model, engine=files | others, request={})
+        report = engines.run(scenarios.answer_from_offloaded_pages, model=model, engine=files | others, request={})
         assert report["found_at_first"] == found
     agrees_with_stock(report, model)
 
 
 @needs_nixl
-def test_nixl_hands_pages_only_to_an_engine_that_writes_them_alike(start_engines, agrees_with_stock, tmp_path):
+def test_nixl_hands_pages_only_to_an_engine_that_writes_them_alike(start_engines, engines, agrees_with_stock, tmp_path):
     model, handover = save_model(tmp_path / "model"), tmp_path / "handover"
-    prefiller, decoder = (start_engines(VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port())) for _ in range(2))
+    prefiller = start_engines()
     with ThreadPoolExecutor() as pool:
-        holding = pool.submit(prefiller.run, "prefill_for_another", model=model, engine=NIXL, handover=handover)
+        holding = pool.submit(
+            prefiller.run, scenarios.prefill_for_another, own_port(), model=model, engine=NIXL, handover=handover
+        )
         try:
             while not handover.exists():
                 assert not holding.done(), holding.result()
                 time.sleep(0.1)
             other, alike = (
-                decoder.run("decode_for_another", model=model, engine=NIXL | options, handover=handover)
+                engines.run(
+                    scenarios.decode_for_another, own_port(), model=model, engine=NIXL | options, handover=handover
+                )
                 for options in (UNSMOOTHED, {})
             )
         finally:
@@ -80,17 +91,14 @@ def test_nixl_hands_pages_only_to_an_engine_that_writes_them_alike(start_engines
 
 def test_weights_that_cannot_smooth_are_refused_where_pages_are_shared(engines, tmp_path):
     engine = in_files(tmp_path / "pages") | {"load_format": "dummy"}
-    refusal = engines.run("start", model=save_model(tmp_path / "model"), engine=engine)["refusal"]
+    refusal = engines.run(scenarios.start, model=save_model(tmp_path / "model"), engine=engine)["refusal"]
     assert 'set the option "smoothing" to "off"' in refusal
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs two workers, which the CPU mode has")
 @needs_nixl
-def test_ranks_that_hold_one_head_smooth_it_alike(start_engines, tmp_path):
-    engines, model = (
-        start_engines(VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port())),
-        save_model(tmp_path, num_key_value_heads=1),
-    )
-    first, second = engines.run("start", model=model, engine=NIXL | {"tensor_parallel_size": 2})["scales"]
+def test_ranks_that_hold_one_head_smooth_it_alike(engines, tmp_path):
+    model, engine = save_model(tmp_path, num_key_value_heads=1), NIXL | {"tensor_parallel_size": 2}
+    first, second = engines.run(scenarios.start, own_port(), model=model, engine=engine)["scales"]
     assert first == second
     assert torch.tensor(first).std() > 0

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import save_mla_model, save_with_mtp_layer, with_nan
 from tests.integrations.features.checks import acceptance
 from tests.models import HAS_GPU
@@ -12,7 +13,7 @@ STOCK = {"attention_backend": None if HAS_GPU else "FP4_STREAM", "enable_prefix_
 
 
 def test_a_nan_stays_in_its_request(beside_stock, tmp_path):
-    report = beside_stock(with_nan(save_mla_model(tmp_path)), stock=STOCK, scenario="answer_beside_nan")
+    report = beside_stock(with_nan(save_mla_model(tmp_path)), stock=STOCK, scenario=scenarios.answer_beside_nan)
     assert report["cached"][0] == 64
     assert not any(report["broken_is_finite"])
 
@@ -26,4 +27,6 @@ def test_mtp(beside_stock, tmp_path):
 @pytest.mark.gpu
 def test_pages_come_back_from_host_memory(beside_stock, tmp_path):
     model, offloading = save_mla_model(tmp_path), {"kv_offloading_size": 0.1}
-    assert beside_stock(model, offloading, stock=STOCK, scenario="answer_from_offloaded_pages")["cached"] == [128]
+    assert beside_stock(model, offloading, stock=STOCK, scenario=scenarios.answer_from_offloaded_pages)["cached"] == [
+        128
+    ]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import (
     save_encoder,
     save_in_awq,
@@ -80,15 +81,15 @@ def test_bidirectional_image_tokens_are_refused_and_the_remedy_works(engines, be
     model = save_vision_model(tmp_path, "gemma3")
     assert (
         "pass --language-model-only"
-        in engines.run("start", model=model, engine={"skip_tokenizer_init": False})["refusal"]
+        in engines.run(scenarios.start, model=model, engine={"skip_tokenizer_init": False})["refusal"]
     )
     assert_fast_path(beside_stock(model, both={"language_model_only": True}))
 
 
 def test_an_encoder_is_left_to_a_stock_backend(engines, tmp_path):
     model = save_encoder(tmp_path)
-    ours = engines.run("embed", model=model, engine={})
-    stock = engines.run("embed", model=model, engine={"attention_backend": None if HAS_GPU else "CPU_ATTN"})
+    ours = engines.run(scenarios.embed, model=model, engine={})
+    stock = engines.run(scenarios.embed, model=model, engine={"attention_backend": None if HAS_GPU else "CPU_ATTN"})
     assert "leaves encoder layers, which keep no cache, to" in ours["log"]
     torch.testing.assert_close(torch.tensor(ours["embeddings"]), torch.tensor(stock["embeddings"]), atol=2e-3, rtol=0)
     assert ours["embeddings"][0] != ours["embeddings"][2]

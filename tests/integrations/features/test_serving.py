@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import save_model, save_with_adapter, save_with_eagle_head, with_nan
 from tests.integrations.features.checks import acceptance, assert_fast_path
 from tests.models import HAS_GPU
@@ -54,7 +55,7 @@ def test_lora(beside_stock, tmp_path):
 
 @pytest.mark.gpu
 def test_sleep_mode(beside_stock, tmp_path):
-    report = beside_stock(save_model(tmp_path), scenario="answer_after_sleep")
+    report = beside_stock(save_model(tmp_path), scenario=scenarios.answer_after_sleep)
     assert report["log"].count("Sleep mode freed") == 2
 
 
@@ -67,6 +68,6 @@ def test_two_workers(beside_stock, tmp_path, kind):
 
 
 def test_a_nan_stays_in_its_request(beside_stock, tmp_path):
-    report = beside_stock(with_nan(save_model(tmp_path)), scenario="answer_beside_nan")
+    report = beside_stock(with_nan(save_model(tmp_path)), scenario=scenarios.answer_beside_nan)
     assert report["cached"][0] == 64
     assert not any(report["broken_is_finite"])

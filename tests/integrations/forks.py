@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import traceback
@@ -23,17 +24,18 @@ class Engines:
         self.server = subprocess.Popen(
             [sys.executable, "-m", __spec__.name],
             env=environment,
-            cwd=Path(__file__).parents[3],
+            cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
 
-    def run(self, scenario, **arguments):
-        """What the function of this name in scenarios.py returns, and its log."""
+    def run(self, session, variables=None, **arguments):
+        """What the function `session` returns in a process with these environment variables, and its log."""
         self.count += 1
         report, log = (self.folder / f"{self.count}.{suffix}" for suffix in ("json", "log"))
-        print(json.dumps([scenario, arguments, str(report), str(log)], default=str), file=self.server.stdin, flush=True)
+        order = [session.__module__, session.__name__, arguments, variables or {}, report, log]
+        print(json.dumps(order, default=str), file=self.server.stdin, flush=True)
         assert self.server.stdout.readline(), "the process that forks engines has ended"
         assert report.exists(), log.read_text()[-8000:]
         return {**json.loads(report.read_text()), "log": log.read_text()}
@@ -53,17 +55,20 @@ def serve():
     for line in sys.stdin:
         if not (child := os.fork()):
             _run_and_exit(*json.loads(line))
+        os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+        os.killpg(child, signal.SIGKILL)  # the processes that its engine started
         os.waitpid(child, 0)
         print("done", file=replies, flush=True)
 
 
-def _run_and_exit(scenario, arguments, report, log):
+def _run_and_exit(module, session, arguments, variables, report, log):
     try:
+        os.setpgid(0, 0)
+        os.environ.update(variables)
         with open(log, "w") as file:
             for stream in sys.stdout, sys.stderr:
                 os.dup2(file.fileno(), stream.fileno())
-        scenarios = import_module(f"{__package__}.scenarios")
-        Path(report).write_text(json.dumps(getattr(scenarios, scenario)(**arguments)))
+        Path(report).write_text(json.dumps(getattr(import_module(module), session)(**arguments)))
     except BaseException:
         traceback.print_exc()
     finally:
