@@ -12,8 +12,7 @@ import torch
 from fp4_backend.config import NATIVE_REPAIR, NATIVE_TERMS, Options
 from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.metadata.prefill_plan import PrefillPlan, PrefillShape, Table
-from fp4_backend.metadata.repair import share_parts
-from fp4_backend.metadata.sparsity import SHARE_UNIT
+from fp4_backend.metadata.sparsity import SHARE_UNIT, share_parts
 
 HEAD_SIZES = (64, 128)
 TILE_ROWS = TILE_TOKENS = 128  # Blackwell's block-scaled MMA takes 128 rows

@@ -4,16 +4,11 @@ The ring serves a request's latest tokens. A tile that starts before them is old
 among the old tiles that it sees.
 """
 
-from fp4_backend.metadata.sparsity import SHARE_UNIT
+from fp4_backend.metadata.sparsity import SHARE_UNIT, share_parts
 
 # A first token and each head's own place take a few tiles however short the context is, so any
 # share is raised to this many tiles, as far as that stays within a quarter.
 FEWEST_PICKS, QUARTER = 8, 4
-
-
-def share_parts(share: float) -> int:
-    """A whole number, so that the host and the GPU round alike."""
-    return round(share * SHARE_UNIT)
 
 
 def budget(old_tiles: int, share: float) -> int:

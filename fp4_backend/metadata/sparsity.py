@@ -20,6 +20,10 @@ RANKS, RANKS_PER_DOUBLING = 256, 8  # votes are ranked on a logarithmic scale, s
 MAX_SCORE = 2.0**15  # page scores are kept in FP16
 
 
+def share_parts(share: float) -> int:
+    return round(share * SHARE_UNIT)
+
+
 class Budget(NamedTuple):
     """Old pages are the request's pages 1 to `old`."""
 
@@ -49,7 +53,7 @@ class Sparsity:
 
     @property
     def share_parts(self) -> int:
-        return round(self.share * SHARE_UNIT)
+        return share_parts(self.share)
 
     def budget(self, cached_tokens: np.ndarray | int) -> Budget:
         """For requests that had this many tokens before the step."""

@@ -39,6 +39,11 @@ def step():
         (lambda step: {"window": 0}, "window must be positive"),
         (lambda step: {"scale": float("nan")}, "scale must be positive"),
         (lambda step: {"sinks": torch.zeros(2)}, r"sinks must be contiguous floating-point \[4\]"),
+        (lambda step: {"alibi_slopes": torch.zeros(4).half()}, r"alibi_slopes must be contiguous float32 \[4\]"),
+        (
+            lambda step: {"alibi_slopes": torch.zeros(4), "cache": Sequences([10], residual_planes="keys").cache},
+            "do not work with repair",
+        ),
         (lambda step: {"kernels": "cuda"}, "valid values: 'auto', 'triton'"),
         (lambda step: {"batch": replace(step.batch, kv_lens=step.batch.kv_lens.long())}, "kv_lens must be"),
         (lambda step: {"batch": PagedBatch.from_lengths([1], [1], torch.tensor([[7]]))}, "page 7, but the cache has 1"),

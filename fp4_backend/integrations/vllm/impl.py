@@ -82,9 +82,8 @@ class Fp4StreamImpl(AttentionImpl):
             self.slopes = torch.tensor(alibi_slopes, dtype=torch.float32, device=self.device)
         self.native = Recipe.from_options(self.options)
         if self.native is not None:
-            check_support(
-                self.stored_size, describe(self.device), "use the default preset, or set native_prefill to false"
-            )
+            remedy = "use the default preset, or set native_prefill to false"
+            check_support(self.stored_size, describe(self.device), remedy)
 
         step_tokens, longest = config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len
         self.most_cached = min(longest, (sliding_window or longest) + step_tokens)
@@ -92,9 +91,7 @@ class Fp4StreamImpl(AttentionImpl):
 
         self.layers = config.compilation_config.static_forward_context
         target = kv_sharing_target_layer_name
-        self.shares_with: Fp4StreamImpl | None = None
-        if target is not None:
-            self.shares_with = self.layers[target].impl
+        self.shares_with: Fp4StreamImpl | None = None if target is None else self.layers[target].impl
         self.smoothing: LayerSmoothing = (
             self.shares_with.smoothing if self.shares_with else LayerSmoothing(config, self.options)
         )

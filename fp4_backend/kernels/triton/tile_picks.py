@@ -14,7 +14,7 @@ from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import PAGE_TILES
 from fp4_backend.kernels.triton.ranking import FEW_AT_ONCE, MANY_AT_ONCE
-from fp4_backend.metadata import repair
+from fp4_backend.metadata import repair, sparsity
 from fp4_backend.tuning import repair_bytes
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # beyond which they are crowded
@@ -82,7 +82,7 @@ def pick_tiles(step: DecodeStep, masses: Masses, share: float, marks: torch.Tens
         queries,
         int(step.exact_chunks),
         step.scoring.window,
-        repair.share_parts(share),
+        sparsity.share_parts(share),
         KV_HEADS=step.cache.kv_heads,
         GROUP=step.group,
         MOST_QUERIES=1 if queries == 1 else MAX_SHORT_QUERIES,
