@@ -20,7 +20,7 @@ from fp4_backend.tuning import repair_bytes
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # beyond which they are crowded
 # The tiles that a program takes at once in a short request and in a long one, and its warps.
 _ALONE, _CROWDED = (FEW_AT_ONCE.value, MANY_AT_ONCE.value, 8), (64, 512, 2)
-_SHARE_UNIT = tl.constexpr(repair.SHARE_UNIT)
+_SHARE_UNIT = tl.constexpr(sparsity.SHARE_UNIT)
 _FEWEST_PICKS, _QUARTER = tl.constexpr(repair.FEWEST_PICKS), tl.constexpr(repair.QUARTER)
 
 
