@@ -2,13 +2,15 @@
 
     python benchmarks/soak.py [MODEL] [--requests N] [--json PATH] [further flags for vllm serve]
 
-It exits with 1 on any error or compilation, if memory grows, or if planted facts are recalled less often than alone.
+It exits with 1 on any error, if a kernel of ours compiles, if memory grows, or if planted facts are recalled less often
+than alone.
 """
 
 import argparse
 import json
 import os
 import random
+import re
 import statistics
 import sys
 import time
@@ -19,6 +21,8 @@ from pathlib import Path
 from typing import Any
 
 from server import Server, ServerError, serving
+
+import fp4_backend
 
 CLIENTS, WAVES = 64, 4
 KINDS = {"short": 0.45, "long": 0.25, "sampled": 0.15, "cancelled": 0.15}
@@ -124,10 +128,24 @@ def soak(server: Server, requests: int, most_sentences: int) -> dict[str, Any]:
     }
 
 
+def late_compilations(log: str) -> dict[str, Any]:
+    """vLLM compiles some of its own sampling kernels on first use, with any backend. Those are only listed."""
+    late = set(re.findall(r"during inference: (\w+)", log))
+    source = "".join(file.read_text() for file in Path(fp4_backend.__file__).parent.glob("kernels/**/*.py"))
+    ours = late & set(re.findall(r"(?:def|class) (\w+)", source))
+    return {
+        "compilations_watched": "JIT monitor activated" in log,
+        "our_late_kernels": sorted(ours),
+        "vllms_late_kernels": sorted(late - ours),
+    }
+
+
 def failures(report: dict[str, Any]) -> list[str]:
     first, *_, last = report["memory_mib_after_each_wave"]
     checks = {
         f"{len(report['errors'])} requests failed": report["errors"],
+        "vLLM did not watch for compilations": not report["compilations_watched"],
+        "our kernels compiled while serving": report["our_late_kernels"],
         "nothing was preempted": not report["preemptions"],
         "no prefix was shared": not report["prefix_hit_tokens"],
         "recall fell": report["recall_loaded"] < report["recall_alone"] - 2 * report["recall_change_error"],
@@ -145,12 +163,13 @@ def main() -> int:
     parser.add_argument("--log", type=Path, default=Path("soak.log"), help="for the server's output")
     parser.add_argument("--json", type=Path)
     arguments, flags = parser.parse_known_args()
-    # A compilation then ends the engine. The server's development routes give the worker's memory.
-    flags = [*FLAGS, "--jit-monitor-mode", "error", "--worker-extension-cls", "soak.MemoryProbe", *flags]
+    # The server's development routes give the worker's memory.
+    flags = [*FLAGS, "--jit-monitor-mode", "warn", "--worker-extension-cls", "soak.MemoryProbe", *flags]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1"}
     with serving(arguments.model, flags, arguments.log, environment) as server:
         report = soak(server.wait_until_ready(), arguments.requests, arguments.sentences)
+    report |= late_compilations(arguments.log.read_text(errors="replace"))
     report = {"report": "soak", "version": 1, **report, "failures": failures(report)}
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=1))

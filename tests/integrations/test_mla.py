@@ -88,7 +88,9 @@ def test_none_of_our_kernels_compiles_while_serving(ours):
 def test_vllms_own_backend_predicts_the_same_and_keeps_its_projection(ours, engines, tmp_path):
     theirs = serve(engines, tmp_path, tiny_mla.make_model(HEADS, **SETTINGS), attention_backend=None)
     assert theirs["projection"] == "UnquantizedLinearMethod"
-    assert not any("fused_a" in name or "latent_" in name for name in theirs["ran"])
+    our_kernel = re.compile(r"fused_a_kernel|latent_\w+_kernel").search
+    assert any(map(our_kernel, ours["ran"]))
+    assert not list(filter(our_kernel, theirs["ran"]))
     assert ours["blocks"] * ours["cache"][1] >= 3 * theirs["blocks"] * theirs["cache"][1]
     for our_answer, their_answer in zip(ours["fresh"], theirs["fresh"], strict=True):
         steps = 1 + (torch.tensor(our_answer["tokens"]) == torch.tensor(their_answer["tokens"])).cumprod(0).sum()

@@ -31,6 +31,7 @@ def engine_config(drafts=0, requests=256, ubatching=False, chunk=None, quantizat
         model_config=SimpleNamespace(attention_chunk_size=chunk),
         quant_config=quantization,
         num_speculative_tokens=drafts,
+        speculative_config=None,
         additional_config={},
     )
 
@@ -163,6 +164,9 @@ def test_sparse_attention_refuses_more_drafts_and_larger_groups_than_its_kernels
     support.check_engine(config)
     config.num_speculative_tokens = 8
     with pytest.raises(ValueError, match="sparse attention with 8 speculative tokens; use at most 7"):
+        support.check_engine(config)
+    config.num_speculative_tokens, config.speculative_config = 7, SimpleNamespace(max_num_new_slots_for_drafting=1)
+    with pytest.raises(ValueError, match="sparse attention with 7 speculative tokens; use at most 6"):
         support.check_engine(config)
     with pytest.raises(ValueError, match="more than 64 query heads on one KV head; use the default preset"):
         support.check_sparse_layer(71, 1)

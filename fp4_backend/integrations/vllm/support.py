@@ -94,6 +94,8 @@ def _goes_beyond_dense(options: Options) -> bool:
 
 def check_engine(config: VllmConfig) -> None:
     cache, most_requests = config.cache_config, config.scheduler_config.max_num_seqs
+    # Beside the drafts, a step has the last token; a draft model's first has a correction too.
+    most_sparse_drafts = MAX_SHORT_QUERIES - 1 - getattr(config.speculative_config, "max_num_new_slots_for_drafting", 0)
     unsupported = [
         (
             cache.cache_dtype != "auto" and not checkpoint_sets_cache_dtype(config),
@@ -112,10 +114,10 @@ def check_engine(config: VllmConfig) -> None:
             refusal(f"{config.num_speculative_tokens} speculative tokens", f"use at most {_MAX_DRAFT_TOKENS}"),
         ),
         (
-            config.num_speculative_tokens >= MAX_SHORT_QUERIES and _given_options(config).sparse_share != "off",
+            config.num_speculative_tokens > most_sparse_drafts and _given_options(config).sparse_share != "off",
             refusal(
                 f"sparse attention with {config.num_speculative_tokens} speculative tokens",
-                f"use at most {MAX_SHORT_QUERIES - 1}",
+                f"use at most {most_sparse_drafts}",
             ),
         ),
     ]

@@ -19,6 +19,8 @@ _GROUPED = {"num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 256, 
 _MIXED = {**_GROUPED, "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = {**_MIXED, "query_pre_attn_scalar": 64, "tie_word_embeddings": True}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 32, "mamba_chunk_size": 64}
+_DELTA_NET = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 2}
+_DELTA_NET |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
 _VISION = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 _VISION |= {"image_size": 32, "patch_size": 16}
 SETTINGS = {
@@ -42,6 +44,7 @@ SETTINGS = {
     "granitemoehybrid": _GROUPED
     | _MAMBA
     | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "attention_multiplier": 0.125},
+    "qwen3_next": {**_GROUPED, **_DELTA_NET, "layer_types": ["linear_attention", "full_attention"]},
     "bert": {"intermediate_size": 256, "hidden_size": 128},
 }
 
@@ -147,8 +150,12 @@ def save_with_adapter(folder):
 
 
 def with_nan(folder):
-    tensors = load_file(folder / "model.safetensors")
+    """Also widens the vocabulary by unlikely tokens: from NaN logits, vLLM may sample any of the first 1,024."""
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
     tensors["model.embed_tokens.weight"][BROKEN_TOKEN] = torch.nan
+    for name in "model.embed_tokens.weight", "lm_head.weight":
+        tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, 1024 - VOCABULARY))
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 1024}))
     return _rewrite(folder, tensors)
 
 

@@ -37,7 +37,7 @@ def beside_stock(engines, agrees_with_stock):
 
 def _mean_distance(answers, expected):
     distances = [
-        abs(logprob - theirs[token])
+        abs(logprob - theirs.get(token, min(theirs.values())))
         for answer, steps in zip(answers, expected, strict=True)
         for ours, theirs in zip(answer["logprobs"], steps, strict=True)
         for token, logprob in ours.items()

@@ -44,6 +44,13 @@ def in_files(folder):
         pytest.param("llama", {"kv_offloading_size": 0.1, "block_size": 128}, id="large blocks"),
         pytest.param("gemma3_text", {"kv_offloading_size": 0.1}, id="mixed windows"),
         pytest.param("llama", connector("SimpleCPUOffloadConnector", **IN_MEMORY), id="simple"),
+        pytest.param(
+            "llama",
+            connector(
+                "MultiConnector", connectors=[connector("OffloadingConnector", **IN_MEMORY)["kv_transfer_config"]]
+            ),
+            id="multi",
+        ),
     ],
 )
 def test_pages_come_back_from_host_memory(beside_stock, tmp_path, kind, engine):

@@ -32,13 +32,13 @@ TRITON_ATTN = {"attention_backend": "TRITON_ATTN"} if HAS_GPU else {}
         pytest.param("gemma4_text", id="shared cache"),
         pytest.param("lfm2", id="convolution hybrid"),
         pytest.param("granitemoehybrid", id="mamba hybrid", marks=pytest.mark.gpu),
+        pytest.param("qwen3_next", id="delta net hybrid", marks=pytest.mark.gpu),
     ],
 )
 def test_layers(beside_stock, tmp_path, kind):
-    experts = {"moe_backend": "triton"} if HAS_GPU else {}  # FlashInfer's take minutes to compile
-    assert_fast_path(
-        beside_stock(save_model(tmp_path, kind), both=experts, stock=TRITON_ATTN if kind == "bloom" else {})
-    )
+    # FlashInfer's kernels for these take minutes to compile.
+    both = {"moe_backend": "triton", "gdn_prefill_backend": "triton"} if HAS_GPU else {}
+    assert_fast_path(beside_stock(save_model(tmp_path, kind), both=both, stock=TRITON_ATTN if kind == "bloom" else {}))
 
 
 @pytest.mark.parametrize(
