@@ -49,9 +49,8 @@ def pages_leave_the_engine(config: Any) -> bool:
 def ranks_with_one_cache(config: Any) -> int:
     """How many neighbouring ranks hold the same KV head. A connector may give them all the pages of one."""
     model = config.model_config
-    return max(
-        config.parallel_config.tensor_parallel_size // (1 if model.use_mla else model.get_total_num_kv_heads()), 1
-    )
+    kv_heads = 1 if model.use_mla else model.get_total_num_kv_heads()
+    return max(config.parallel_config.tensor_parallel_size // kv_heads, 1)
 
 
 def page_identity(config: Any) -> str:

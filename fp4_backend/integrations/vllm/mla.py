@@ -90,8 +90,9 @@ class Fp4LatentBuilder(MLACommonMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> MLACommonMetadata:
+        all_requests = step_batch(common_attn_metadata)
         for ring in self.rings:
-            plan_ring(ring, step_batch(common_attn_metadata), kernels=self.options.kernels)
+            plan_ring(ring, all_requests, kernels=self.options.kernels)
         metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
         if metadata.num_decodes:
             batch = step_batch(common_attn_metadata, requests=metadata.num_decodes)

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import torch
 
+from fp4_backend.integrations.vllm.local import our_layers
 from fp4_backend.reference import pages
 
 RECENT_TOKENS = 16
@@ -47,9 +48,7 @@ def wipe_cache(worker):
 
 
 def read_scales(worker):
-    return next(
-        iter(worker.vllm_config.compilation_config.static_forward_context.values())
-    ).impl.smoothing.scales.tolist()
+    return next(iter(our_layers(worker).values())).smoothing.scales.tolist()
 
 
 def _ring_hits(layer, step):
