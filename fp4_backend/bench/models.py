@@ -1,7 +1,7 @@
 """The shapes of some public models, which vLLM can fill with random weights."""
 
 import json
-import tempfile
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,6 +81,12 @@ def loadable(model: str) -> Iterator[tuple[str, dict[str, Any]]]:
     if model.lower() not in MODELS:
         yield model, {}
         return
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODELS[model.lower()]))
-        yield folder, {"load_format": "dummy"}
+    from vllm import envs
+
+    # The same in every run, since vLLM keys its compiled graphs by the model's path.
+    folder = Path(envs.VLLM_CACHE_ROOT, "fp4_backend", model.lower())
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".config.{os.getpid()}"  # another run may be reading the file
+    draft.write_text(json.dumps(MODELS[model.lower()]))
+    draft.replace(folder / "config.json")
+    yield str(folder), {"load_format": "dummy"}

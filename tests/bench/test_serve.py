@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from fp4_backend.bench import serve
 from fp4_backend.bench.capacity import SPARE_STEPS, Capacity
 from fp4_backend.bench.engine_timing import SETTLING_STEPS, EngineTimer
-from fp4_backend.bench.models import MODELS
+from fp4_backend.bench.models import MODELS, loadable
 from fp4_backend.bench.serve_report import EngineResult, ShapeResult
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.cli import main
@@ -120,6 +120,17 @@ def test_built_in_shapes_have_their_models_size(name, billions):
     layers = config.num_hidden_layers * (heads * config.head_dim + 3 * config.intermediate_size)
     embeddings = config.vocab_size * (2 - config.tie_word_embeddings)
     assert (layers + embeddings) * config.hidden_size / 1e9 == pytest.approx(billions, rel=1e-3)
+
+
+def test_a_shape_keeps_its_path_so_that_vllm_reuses_its_compiled_graphs(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    config = tmp_path / "fp4_backend/qwen3-8b/config.json"
+    for name in "qwen3-8b", "Qwen3-8B":
+        with loadable(name) as found:
+            assert found == (str(config.parent), {"load_format": "dummy"})
+            assert json.loads(config.read_text()) == MODELS["qwen3-8b"]
+        config.write_text("left by another release")
+    assert list(config.parent.iterdir()) == [config]
 
 
 def run_engines_with(run, monkeypatch, mla=False):
