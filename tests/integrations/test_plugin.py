@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fp4_backend.config import Options
-from fp4_backend.integrations.vllm import cpu_sampling, names, plugin, support
+from fp4_backend.integrations.vllm import cpu_linear, cpu_sampling, names, plugin, support
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
 from tests.models import engine_environment
@@ -59,6 +59,18 @@ def test_the_cpu_stand_ins_take_the_arguments_of_what_they_replace():
     ranks = resolve(names.TOKEN_RANKS)
     assert len(inspect.signature(getattr(ranks, "fn", ranks)).parameters) == 6
     assert isinstance(resolve(names.TOP_K_TOP_P_SWITCH), bool)
+    assert list(inspect.signature(cpu_linear.linear).parameters) == list(
+        inspect.signature(resolve(names.CPU_LINEAR)).parameters
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (40, 64), (3, 5, 64)])
+@pytest.mark.parametrize(("has_bias", "is_packed"), [(False, False), (True, False), (True, True)])
+def test_cpu_linear_layers_round_only_their_result(shape, has_bias, is_packed):
+    x, weight, bias = torch.randn(shape).bfloat16(), torch.randn(24, 64).bfloat16(), torch.randn(24).bfloat16()
+    layer = SimpleNamespace(cpu_linear=lambda rows, _, added: torch.nn.functional.linear(rows, weight, added))
+    found = cpu_linear.linear(layer, x, weight[:0] if is_packed else weight, bias if has_bias else None)
+    torch.testing.assert_close(found, (x.double() @ weight.double().T + has_bias * bias).bfloat16())
 
 
 def test_cpu_sampling_follows_the_tempered_distribution():

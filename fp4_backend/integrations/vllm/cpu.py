@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fp4_backend import formats
-from fp4_backend.integrations.vllm import cpu_convolution, cpu_experts, cpu_sampling, names, plugin
+from fp4_backend.integrations.vllm import cpu_convolution, cpu_experts, cpu_linear, cpu_sampling, names, plugin
 from fp4_backend.integrations.vllm.names import CPU_BACKEND, CpuPlatform
 
 _PLAIN_BACKEND_CLASS = f"{__package__}.cpu_attention.PlainBackend"
@@ -80,8 +80,9 @@ class Fp4CpuPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """vLLM's kernels over the vocabulary crash the interpreter, or crawl in it."""
-        module, switch = names.TOP_K_TOP_P_SWITCH.rsplit(".", 1)
-        setattr(import_module(module), switch, False)
+        _replace(names.TOP_K_TOP_P_SWITCH, False)
+        if cpu_linear.is_needed():
+            _replace(names.CPU_LINEAR, cpu_linear.linear)
         names.register_kernels(
             {
                 names.GUMBEL_SAMPLE: cpu_sampling.gumbel_sample,
@@ -89,6 +90,11 @@ class Fp4CpuPlatform(CpuPlatform):
                 names.TOKEN_RANKS: cpu_sampling.token_ranks,
             }
         )
+
+
+def _replace(qualified_name: str, value: object) -> None:
+    module, name = qualified_name.rsplit(".", 1)
+    setattr(import_module(module), name, value)
 
 
 def _is_true_here(record: logging.LogRecord) -> bool:

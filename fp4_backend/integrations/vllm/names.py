@@ -79,6 +79,7 @@ REGISTRY_MODULE = "vllm.v1.attention.backends.registry"
 LLM_MODULE = "vllm.entrypoints.llm"
 # What the CPU mode replaces with PyTorch.
 CPU_BACKEND = "CPU_ATTN"
+CPU_LINEAR = "vllm.model_executor.layers.utils.cpu_unquantized_gemm"
 GUMBEL_SAMPLE = "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"
 TOKEN_LOGPROBS = "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs"
 TOKEN_RANKS = "vllm.v1.worker.gpu.sample.logprob._ranks_kernel"
