@@ -179,6 +179,16 @@ def check_file(path: Path, max_bytes: int) -> None:
         raise ValueError(f"it is larger than {max_bytes >> 20} MiB")
 
 
+def replace_file(path: Path, content: bytes) -> None:
+    """Readers find the old file or the new one, whole, also after a failed write."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def cpu_mode_requested() -> bool:
     value = os.environ.get(CPU_MODE_VARIABLE, "")
     if value.strip().lower() in ("1", "true", "yes", "on"):

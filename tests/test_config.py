@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
-from fp4_backend.config import RING_DEPTHS, Options, cpu_mode_requested, schema, valid_values
+from fp4_backend.config import RING_DEPTHS, Options, cpu_mode_requested, replace_file, schema, valid_values
 
 ROOT = Path(__file__).parents[1]
 
@@ -139,3 +139,17 @@ def test_a_bad_preset_file_is_named_with_its_fault(tmp_path, content, message):
     (path := tmp_path / "mine.toml").write_bytes(content)
     with pytest.raises(ValueError, match=f"mine.toml': .*{message}"):
         Options.parse({"preset": str(path)})
+
+
+def test_a_failed_write_keeps_the_old_file_and_leaves_no_draft(tmp_path, monkeypatch):
+    path, write = tmp_path / "scales", Path.write_bytes
+    replace_file(path, b"old")
+
+    def fill_the_disk(self, content):
+        write(self, content[:1])
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        replace_file(path, b"new")
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == {path: b"old"}

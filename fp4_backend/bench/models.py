@@ -1,11 +1,12 @@
 """The shapes of some public models, which vLLM can fill with random weights."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from fp4_backend.config import replace_file
 
 DEFAULT_MODEL = "llama-3.1-8b"
 
@@ -86,7 +87,5 @@ def loadable(model: str) -> Iterator[tuple[str, dict[str, Any]]]:
     # The same in every run, since vLLM keys its compiled graphs by the model's path.
     folder = Path(envs.VLLM_CACHE_ROOT, "fp4_backend", model.lower())
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".config.{os.getpid()}"  # another run may be reading the file
-    draft.write_text(json.dumps(MODELS[model.lower()]))
-    draft.replace(folder / "config.json")
+    replace_file(folder / "config.json", json.dumps(MODELS[model.lower()]).encode())  # another run may be reading it
     yield str(folder), {"load_format": "dummy"}

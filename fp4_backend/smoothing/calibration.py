@@ -1,7 +1,6 @@
 """The calibration file: measured smoothing scales, and the checkpoint that they belong to."""
 
 import hashlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from fp4_backend import formats
-from fp4_backend.config import check_file
+from fp4_backend.config import check_file, replace_file
 
 FORMAT_NAME = "fp4-backend calibration"
 FORMAT_VERSION = 1
@@ -32,12 +31,7 @@ class Calibration:
     def save(self, path: Path) -> None:
         """A file that is already there survives a failed write."""
         header = {"format": FORMAT_NAME, "version": str(FORMAT_VERSION), "model": self.model}
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            partial.write_bytes(save(self.scales, {**header, "checkpoint": self.checkpoint}))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(path, save(self.scales, {**header, "checkpoint": self.checkpoint}))
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -79,7 +79,10 @@ class Fp4CpuPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        """vLLM's kernels over the vocabulary crash the interpreter, or crawl in it."""
+        """vLLM's kernels over the vocabulary crash the interpreter, or crawl in it.
+
+        vLLM calls this before it builds layers, so the stand-in for their matrix product goes in here too.
+        """
         _replace(names.TOP_K_TOP_P_SWITCH, False)
         if cpu_linear.is_needed():
             _replace(names.CPU_LINEAR, cpu_linear.linear)
