@@ -15,6 +15,8 @@ _CPU_MODULES = [
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.transformers",
     "vllm.model_executor.models.llama",
+    "vllm.model_executor.layers.quantization.online.base",
+    "tests.integrations.features.checkpoints",
 ]
 
 
@@ -51,6 +53,8 @@ def serve():
     if os.environ["FP4_BACKEND_CPU"] == "1":  # on a GPU these could start CUDA, which does not survive a fork
         for module in _CPU_MODULES:
             import_module(module)
+        import_module("tests.quick_interpreter").install()
+        gc.unfreeze = lambda: None  # a shutdown calls it to free GPU memory, and then collects for seconds
     gc.freeze()  # or each of vLLM's collections walks through all of that
     for line in sys.stdin:
         if not (child := os.fork()):
