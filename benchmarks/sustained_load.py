@@ -8,6 +8,7 @@ from statistics import median
 import torch
 
 from fp4_backend.bench import flash_attention
+from fp4_backend.bench.labels import BF16, FP8, OURS
 from fp4_backend.bench.machine import describe_machine
 from fp4_backend.bench.ours import OurStep
 from fp4_backend.bench.timing import Recording
@@ -44,8 +45,8 @@ def measure(recording: Recording) -> dict[str, float]:
 def measure_all(work: Workload) -> dict[str, dict[str, float]]:
     """FlashAttention counts at the setting that is fastest after a rest."""
     ours = OurStep(work)
-    found = {"fp4": measure(Recording(ours.attend, ours.caches))}
-    for name, dtype in ("fa-bf16", torch.bfloat16), ("fa-fp8", torch.float8_e4m3fn):
+    found = {OURS: measure(Recording(ours.attend, ours.caches))}
+    for name, dtype in (BF16, torch.bfloat16), (FP8, torch.float8_e4m3fn):
         peer = flash_attention.enter(work, dtype)
         found[name] = measure(min((Recording(call, peer.caches) for call in peer.settings.values()), key=after_rests))
     return found
