@@ -65,11 +65,12 @@ class PagedCache:
     head_size: int
     # FP32 [KV heads, head size]: keys are divided by it, and queries multiplied. Fixed while pages hold tokens.
     smoothing: torch.Tensor | None = None
-    refit_keys: bool = False  # more accurate keys in the same format; readers need not know
+    refit_keys: bool = True  # more accurate keys in the same format; readers need not know
     # Both or neither. Sparse attention selects pages by them, and the append keeps them up to date.
     summaries: torch.Tensor | None = None  # [pages, KV heads, summary bytes] uint8; the first two strides are free
     summary_channels: torch.Tensor | None = None  # int32 [head size / 4]. Fixed while pages hold tokens.
     residual_planes: ResidualPlanes | None = None  # what the pages keep for repair; it makes them larger
+    value_smoothing: torch.Tensor | None = None  # like `smoothing`: values are divided by it, and outputs multiplied
 
     def __post_init__(self) -> None:
         pages = self.pages
@@ -82,8 +83,9 @@ class PagedCache:
             raise ValueError(f"residuals must be contiguous uint8 {shape}, not {residuals.dtype} {residuals.shape}")
         if not pages.device == residuals.device == self.ring.page_rows.device:
             raise ValueError("the pages, the residuals and the ring index must be on one device")
-        if self.smoothing is not None:
-            _check_whole("smoothing", self.smoothing, torch.float32, (self.kv_heads, self.head_size), self.device)
+        for name, scales in ("smoothing", self.smoothing), ("value_smoothing", self.value_smoothing):
+            if scales is not None:
+                _check_whole(name, scales, torch.float32, (self.kv_heads, self.head_size), self.device)
         if self.summaries is not None or self.summary_channels is not None:
             self._check_summaries()
 
@@ -107,7 +109,8 @@ class PagedCache:
         ring: RingIndex,
         *,
         smoothing: torch.Tensor | None = None,
-        refit_keys: bool = False,
+        value_smoothing: torch.Tensor | None = None,
+        refit_keys: bool = True,
         summary_channels: torch.Tensor | None = None,
         residual_planes: ResidualPlanes | None = None,
     ) -> Self:
@@ -116,8 +119,9 @@ class PagedCache:
         With `summary_channels`, it serves sparse attention too. With `residual_planes`, attention repairs it.
         """
         page_bytes = _page_bytes(head_size, residual_planes)
-        if smoothing is not None:
-            formats.check_smoothing(smoothing)
+        for scales in smoothing, value_smoothing:
+            if scales is not None:
+                formats.check_smoothing(scales)
         device = ring.page_rows.device
         pages = torch.zeros(num_pages, kv_heads, page_bytes, dtype=torch.uint8, device=device)
         residuals = allocate_residuals(ring.rows, ring.depth, kv_heads, head_size, device)
@@ -126,9 +130,8 @@ class PagedCache:
             formats.check_summary_channels(summary_channels, head_size)
             summaries = pages.new_zeros(num_pages, kv_heads, formats.summary_bytes(head_size))
             summary_channels = summary_channels.to(device)
-        return cls(
-            pages, residuals, ring, head_size, smoothing, refit_keys, summaries, summary_channels, residual_planes
-        )
+        sections = summaries, summary_channels, residual_planes
+        return cls(pages, residuals, ring, head_size, smoothing, refit_keys, *sections, value_smoothing)
 
     @property
     def kv_heads(self) -> int:

@@ -51,7 +51,11 @@ def compile_all(capability, size, plain, sparse=False, residual_planes=None, nat
         compiled[kernel.hash] = kernel
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
-    recipe = {"smoothing": torch.ones(8, size), "refit_keys": True, "residual_planes": residual_planes}
+    recipe = {
+        "smoothing": torch.ones(8, size),
+        "value_smoothing": torch.ones(8, size),
+        "residual_planes": residual_planes,
+    }
     if not (plain or sparse or residual_planes or native):
         features["alibi_slopes"] = torch.ones(32)
     if native:

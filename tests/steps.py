@@ -86,8 +86,10 @@ class Sequences:
         width = -(-max(max_lens) // 64)
         self.table = torch.randperm(len(max_lens) * width).int().view(-1, width)
         ring = RingIndex.allocate(len(max_lens), ring_tokens=ring_tokens)
-        # Unless `plain`, keys are smoothed and refitted, as in the engine.
-        recipe = {} if plain else {"smoothing": 2 ** (torch.rand(kv_heads, head_size) - 0.5), "refit_keys": True}
+        # Unless `plain`, rows are smoothed and keys refitted, as in the engine.
+        recipe = {"refit_keys": False} if plain else {"smoothing": 2 ** (torch.rand(kv_heads, head_size) - 0.5)}
+        if not plain:
+            recipe["value_smoothing"] = recipe["smoothing"].flip(0, 1) ** 2
         recipe["summary_channels"] = slow_channels(head_size) if sparse else None
         recipe["residual_planes"] = residual_planes
         self.cache = PagedCache.allocate(self.table.numel(), kv_heads, head_size, ring, **recipe)

@@ -49,7 +49,7 @@ def test_version_1_pages_never_change(head_size, planes, digest):
     """Pages outlive the process through offloading: other bytes need another FORMAT_VERSION."""
     numbers = torch.arange(2 * 64 * head_size) ** 2 * 7919 % 509 - 254
     key, value = (numbers / 64).bfloat16().view(2, 64, 1, head_size)
-    cache = PagedCache.allocate(1, 1, head_size, RingIndex.allocate(1), residual_planes=planes)
+    cache = PagedCache.allocate(1, 1, head_size, RingIndex.allocate(1), refit_keys=False, residual_planes=planes)
     batch = PagedBatch.from_lengths([64], [64], torch.tensor([[0]]))
     plan_ring(cache.ring, batch)
     paged_append(key, value, cache, batch)

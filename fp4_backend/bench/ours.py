@@ -20,7 +20,7 @@ def served_cache(
     summary_channels: torch.Tensor | None = None,
     residual_planes: ResidualPlanes | None = None,
 ) -> PagedCache:
-    """With the work that the default preset does. Gaussian keys have no outliers, so their scales are 1."""
+    """With the work that the default preset does. Gaussian rows have no outliers, so their scales are 1."""
     ring, scales = RingIndex.allocate(requests, device=device), torch.ones(heads.kv, heads.size, device=device)
     return PagedCache.allocate(
         num_pages,
@@ -28,7 +28,7 @@ def served_cache(
         heads.size,
         ring,
         smoothing=scales,
-        refit_keys=True,
+        value_smoothing=scales.clone(),
         summary_channels=summary_channels,
         residual_planes=residual_planes,
     )

@@ -30,6 +30,13 @@ class HostLengths(NamedTuple):
     kv_lens: np.ndarray  # upper bounds
 
 
+class PageUse(NamedTuple):
+    """What the host knows of a page table that it has read."""
+
+    highest: int  # -1 if no page is in use
+    written_twice: int | None  # a page that two requests write, or one request at two places
+
+
 @dataclass(frozen=True)
 class PagedBatch:
     """Request `r` owns tokens `query_offsets[r]:query_offsets[r + 1]`, the last of its `kv_lens[r]`.
@@ -46,7 +53,7 @@ class PagedBatch:
     decodes: Span  # the leading requests that have one query each
     prefills: Span  # all others
     max_kv_len: int  # an upper bound, which only guides how work is split
-    last_page: int | None = None  # the highest page in use, where the host knows it
+    page_use: PageUse | None = None  # of a batch from `from_lengths`, which has no padding
     drafts: Span | None = None  # the leading prefills that are short enough for the decode kernel
     host_lengths: HostLengths | None = None  # prefills are planned from these
 
@@ -66,8 +73,10 @@ class PagedBatch:
 
         The fast prefill needs `host_kv_lens` too: a CPU copy of `kv_lens`, or upper bounds on them.
         """
-        offsets = host_query_offsets.numpy()
+        offsets = _host_vector("host_query_offsets", host_query_offsets, 1)
         query_lens = offsets[1:] - offsets[:-1]
+        if offsets[0] or query_lens.min(initial=0) < 0:
+            raise ValueError("host_query_offsets must start at 0 and never fall")
 
         def leading(chosen: np.ndarray) -> int:
             return len(chosen) if chosen.all() else int(chosen.argmin())
@@ -101,7 +110,10 @@ class PagedBatch:
         slots = table[request, position // PAGE_TOKENS].long() * PAGE_TOKENS + position % PAGE_TOKENS
         on_device = offsets.to(device), lens.to(device), table.to(device), slots.to(device)
         batch = cls.from_offsets(offsets, *on_device, max(kv_lens, default=0), host_kv_lens=lens)
-        return replace(batch, last_page=int(in_use.max()) if len(in_use) else None)
+        entered = (position % PAGE_TOKENS == 0) | (position == (lens - offsets.diff())[request])
+        written, times = (slots[entered] // PAGE_TOKENS).unique(return_counts=True)
+        twice = next(iter(written[times > 1].tolist()), None)
+        return replace(batch, page_use=PageUse(int(in_use.numpy().max(initial=-1)), twice))
 
     @property
     def short(self) -> Span:
@@ -134,10 +146,19 @@ class PagedBatch:
 
 def _host_lengths(query_lens: np.ndarray, kv_lens: torch.Tensor) -> HostLengths:
     """Copies, since an engine rewrites its buffers."""
-    requests = len(query_lens)
-    if not kv_lens.is_cpu or kv_lens.dim() != 1 or len(kv_lens) < requests or kv_lens.is_floating_point():
-        raise ValueError(f"host_kv_lens must be integer [{requests}] on the CPU")
-    return HostLengths(query_lens.astype(np.int64), np.maximum(kv_lens.numpy()[:requests], query_lens, dtype=np.int64))
+    bounds = _host_vector("host_kv_lens", kv_lens, len(query_lens))[: len(query_lens)].astype(np.int64)
+    if (too_short := bounds < query_lens).any():
+        request = too_short.argmax()
+        raise ValueError(
+            f"request {request} has {query_lens[request]} queries, so its kv_len cannot be {bounds[request]}"
+        )
+    return HostLengths(query_lens.astype(np.int64), bounds)
+
+
+def _host_vector(name: str, vector: torch.Tensor, least: int) -> np.ndarray:
+    if not vector.is_cpu or vector.dim() != 1 or len(vector) < least or vector.is_floating_point():
+        raise ValueError(f"{name} must be an integer vector on the CPU, of length {least} or more")
+    return vector.numpy()
 
 
 def _check_lengths(query_lens: Sequence[int], kv_lens: Sequence[int], page_table: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Argument checks that read shapes and strides only, and so never wait for the GPU."""
+"""Argument checks. They never wait for the GPU, so only CPU tensors have their contents read."""
 
 import math
 
@@ -68,9 +68,38 @@ def check_page_table(table: torch.Tensor, requests: int, device: torch.device) -
         raise ValueError("the rows of page_table must be contiguous")
 
 
-def check_pages(batch: PagedBatch, cache: PagedCache | LatentCache) -> None:
-    if batch.last_page is not None and batch.last_page >= cache.pages.shape[0]:
-        raise ValueError(f"page_table names page {batch.last_page}, but the cache has {cache.pages.shape[0]}")
+def check_pages(batch: PagedBatch, cache: PagedCache | LatentCache, *, writes: bool = False) -> None:
+    use = batch.page_use or (_read_back(batch, writes).page_use if batch.kv_lens.is_cpu else None)
+    if use is None:
+        return
+    if use.highest >= cache.pages.shape[0]:
+        raise ValueError(f"page_table names page {use.highest}, but the cache has {cache.pages.shape[0]}")
+    if writes and use.written_twice is not None:
+        raise ValueError(f"this step writes page {use.written_twice} twice; give each request's new tokens their own")
+
+
+def _read_back(batch: PagedBatch, writes: bool) -> PagedBatch:
+    """The batch that the caller's CPU buffers describe, which must be the one that the host was told of."""
+    requests, spans = batch.num_requests, (batch.decodes, batch.prefills)
+    query_lens, kv_lens = batch.query_offsets[: requests + 1].diff(), batch.kv_lens[:requests]
+    table = batch.page_table[:requests].clamp_min(0)  # an engine may have freed the pages behind a window
+    found = PagedBatch.from_lengths(query_lens.tolist(), kv_lens.tolist(), table)
+    if batch.query_offsets[0] or (found.decodes, found.prefills) != spans:
+        raise ValueError("query_offsets differs from the host_query_offsets that the batch was made with")
+    if batch.host_lengths is not None and (kv_lens.numpy() > batch.host_lengths.kv_lens).any():
+        raise ValueError("kv_lens exceeds host_kv_lens, which must hold upper bounds")
+    slots = batch.slots[: batch.num_tokens]
+    if writes and ((slots >= 0) & (slots != found.slots)).any():
+        raise ValueError("slots differs from where page_table and kv_lens put this step's tokens")
+    return found
+
+
+def check_no_stray_rows(batch: PagedBatch, **tensors: torch.Tensor | None) -> None:
+    """Only an engine's buffers are padded. Elsewhere, further rows would be dropped in silence."""
+    if batch.page_use is not None:
+        for name, rows in tensors.items():
+            if rows is not None and len(rows) > batch.num_tokens:
+                raise ValueError(f"{name} has {len(rows)} tokens, but the batch's query_lens sum to {batch.num_tokens}")
 
 
 def check_heads(heads: int, kv_heads: int, head_size: int) -> None:
@@ -108,16 +137,17 @@ def check_tensors(
     out: torch.Tensor,
     lse: torch.Tensor | None,
     cache: PagedCache,
-    tokens: int,
+    batch: PagedBatch,
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Returns the exact chunk, if there is one."""
     if query.dim() != 3 or not query.shape[1] or query.shape[1] % cache.kv_heads:
         raise ValueError(
             f"query must be [tokens, heads, dim] with a multiple of {cache.kv_heads} heads, not {list(query.shape)}"
         )
-    heads = query.shape[1]
+    heads, tokens = query.shape[1], batch.num_tokens
     for name, rows in ("query", query), ("out", out):
         check_rows(name, rows, tokens, heads, cache.head_size, cache.device)
+    check_no_stray_rows(batch, query=query, key=key, value=value)
     if lse is not None and not (
         lse.shape == query.shape[:2] and lse.dtype == torch.float32 and lse.is_contiguous() and lse.device == out.device
     ):

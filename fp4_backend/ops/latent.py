@@ -13,6 +13,7 @@ from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.checks import (
     check_batch,
     check_matrix,
+    check_no_stray_rows,
     check_page_table,
     check_pages,
     check_positive,
@@ -39,7 +40,8 @@ def latent_append(
     `quarantine` is as in `paged_append`, with the latent as the value.
     """
     check_batch(batch, cache.device)
-    check_pages(batch, cache)
+    check_pages(batch, cache, writes=True)
+    check_no_stray_rows(batch, latent=latent, rope_key=rope_key)
     append_latents_to_slots(
         latent, rope_key, cache, batch.slots[: batch.num_tokens], quarantine=quarantine, kernels=kernels
     )
@@ -120,6 +122,7 @@ def latent_decode(
         check_rows(name, rows, tokens, heads, size, cache.device)
     _check_decodes(batch, heads, cache.ring)
     check_pages(batch, cache)
+    check_no_stray_rows(batch, latent_query=latent_query, rope_query=rope_query)
     check_positive("scale", scale)
     choice = choose_latent_decode(device, kernels)
     if choice == "reference":

@@ -16,6 +16,7 @@ from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.ops.checks import (
     check_batch,
     check_heads,
+    check_no_stray_rows,
     check_pages,
     check_rows,
     check_tensors,
@@ -94,7 +95,8 @@ def paged_append(
     `key` set to NaN. Attention then loses only the queries that see it, and none of those before it.
     """
     check_batch(batch, cache.device)
-    check_pages(batch, cache)
+    check_pages(batch, cache, writes=True)
+    check_no_stray_rows(batch, key=key, value=value)
     append_to_slots(key, value, cache, batch.slots[: batch.num_tokens], quarantine=quarantine, kernels=kernels)
 
 
@@ -168,7 +170,7 @@ def paged_attention(
     check_batch(batch, cache.device)
     check_pages(batch, cache)
     out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
-    chunk = check_tensors(query, key, value, out, lse, cache, batch.num_tokens)
+    chunk = check_tensors(query, key, value, out, lse, cache, batch)
     scoring = make_scoring(query, scale, window, soft_cap, sinks, alibi_slopes)
     if alibi_slopes is not None and (cache.residual_planes is not None or isinstance(prefill_plan, NativePlan)):
         raise ValueError("alibi_slopes do not work with repair or all-FP4 prefill; use a cache with no residual_planes")

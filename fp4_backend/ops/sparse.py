@@ -103,7 +103,7 @@ def sparse_attention(
     check_batch(batch, cache.device)
     check_pages(batch, cache)
     out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
-    chunk = check_tensors(query, key, value, out, lse, cache, batch.num_tokens)
+    chunk = check_tensors(query, key, value, out, lse, cache, batch)
     scoring = make_scoring(query, scale, None, soft_cap, sinks)
     if (plan.layer, plan.exact_chunks) != ((query.shape[1], cache.kv_heads, cache.head_size), chunk is not None):
         raise ValueError("plan was made for other heads or exact_chunks; call plan_sparse for this layer")

@@ -40,7 +40,8 @@ def warm_up(
     alibi_slopes: torch.Tensor | None = None,
     kernels: Kernels = "auto",
     smoothing: torch.Tensor | None = None,
-    refit_keys: bool = False,
+    value_smoothing: torch.Tensor | None = None,
+    refit_keys: bool = True,
     summary_channels: torch.Tensor | None = None,
     residual_planes: ResidualPlanes | None = None,
     native: Recipe | None = None,
@@ -53,14 +54,15 @@ def warm_up(
 
     device = ring.page_rows.device
     sections: dict[str, Any] = {"summary_channels": summary_channels, "residual_planes": residual_planes}
-    cache = PagedCache.allocate(1, kv_heads, head_size, ring, smoothing=smoothing, refit_keys=refit_keys, **sections)
+    recipe: dict[str, Any] = {"smoothing": smoothing, "value_smoothing": value_smoothing, "refit_keys": refit_keys}
+    cache = PagedCache.allocate(1, kv_heads, head_size, ring, **recipe, **sections)
     tokens = PAGE_TOKENS if residual_planes is None else max(PAGE_TOKENS, 2 * ring.rows)
     query = torch.zeros(tokens, heads, head_size, dtype=dtype, device=device)
     key = torch.zeros(tokens, kv_heads, head_size, dtype=dtype, device=device)
-    chunk = key if exact_chunks else None
     table = torch.zeros(1, _KV_BOUNDS[-1] // PAGE_TOKENS, dtype=torch.int32, device=device)
 
     def attend(batch: PagedBatch, sparsity: Sparsity = _EVERY_PAGE) -> None:
+        queries, chunk = query[: batch.num_tokens], key[: batch.num_tokens] if exact_chunks else None
         layer: dict[str, Any] = {"key": chunk, "value": chunk, "soft_cap": soft_cap, "sinks": sinks}
         if native is not None and batch.host_lengths is not None:
             heads_of_layer = heads, kv_heads, head_size
@@ -68,15 +70,15 @@ def warm_up(
                 batch, *heads_of_layer, native, exact_chunks=exact_chunks, kernels=kernels
             )
         if summary_channels is None:
-            paged_attention(query, cache, batch, **layer, alibi_slopes=alibi_slopes, kernels=kernels)
+            paged_attention(queries, cache, batch, **layer, alibi_slopes=alibi_slopes, kernels=kernels)
         else:
             plan = plan_sparse(batch, heads, kv_heads, head_size, sparsity, exact_chunks=exact_chunks, kernels=kernels)
-            sparse_attention(query, cache, plan, **layer)
+            sparse_attention(queries, cache, plan, **layer)
 
     for query_len in _QUERY_LENS:
         batch = PagedBatch.from_lengths([query_len], [query_len], table)
         plan_ring(ring, batch, kernels=kernels)
-        paged_append(key, key, cache, batch, kernels=kernels)
+        paged_append(key[:query_len], key[:query_len], cache, batch, kernels=kernels)
         attend(batch)
         for bound in _KV_BOUNDS:
             lengths = None if summary_channels is None else batch.host_lengths  # a sparse step always has them
@@ -101,8 +103,8 @@ def warm_up_latent(
     heads: int, dtype: torch.dtype, ring: RingIndex, *, smoothing: torch.Tensor | None = None, kernels: Kernels = "auto"
 ) -> None:
     """`warm_up` for an MLA layer."""
-    device, cache = ring.page_rows.device, LatentCache.allocate(1, ring, smoothing=smoothing)
-    table = torch.zeros(ring.rows, 1, dtype=torch.int32, device=device)
+    device, cache = ring.page_rows.device, LatentCache.allocate(2, ring, smoothing=smoothing)
+    table = torch.arange(ring.rows, dtype=torch.int32, device=device)[:, None] % 2  # two requests have tokens
     # Query lengths reach each width of the kernel, and numbers of requests each combine.
     for queries, requests in product([1 << power for power in range(ring.depth.bit_length())], (1, ring.rows)):
         lengths = [queries] * min(requests, 2) + [0] * (requests - 2)

@@ -58,12 +58,16 @@ def read(
             )
     keys, values = (base + residual for (base, _), residual in zip(based, residuals, strict=True))
     weights, key_factors, value_factors = page_terms.view(torch.bfloat16).float().split(1, -1)
+    if cache.value_smoothing is not None:
+        values = values * cache.value_smoothing
     return keys * key_factors + weights * _anchors(cache)[page].float(), values * value_factors
 
 
 def _append_tokens(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
     page, offset = slots // PAGE_TOKENS, slots % PAGE_TOKENS
     key = rotate_keys(key, cache.smoothing)
+    if cache.value_smoothing is not None:
+        value = value * cache.value_smoothing.reciprocal()
     anchors = _anchors(cache)
     anchors[page[offset == 0]] = make_anchor(key[offset == 0])
     quantized = quantize_keys(key, anchors[page], cache.refit_keys), quantize_rows(value)

@@ -73,5 +73,5 @@ def test_the_hosts_lengths_are_copied_and_checked():
     assert [lens.tolist() for lens in known] == [[20, 1], [52, 9]]
     assert PagedBatch.from_offsets(*tensors).host_lengths is None
     for wrong in bounds[:1], bounds.float(), bounds.to("meta"):
-        with pytest.raises(ValueError, match=r"host_kv_lens must be integer \[2\] on the CPU"):
+        with pytest.raises(ValueError, match=r"host_kv_lens must be an integer vector on the CPU, of length 2"):
             PagedBatch.from_offsets(*tensors, host_kv_lens=wrong)

@@ -121,8 +121,11 @@ def step_batch(
     bounds = step.seq_lens_cpu_upper_bound
     if bounds is None and needs_host_lengths:
         bounds = torch.full((step.num_reqs,), step.max_seq_len, device="cpu")
+    offsets = step.query_start_loc_cpu[: (requests or step.num_reqs) + 1]
+    if bounds is not None:  # the lengths of a dummy step may be anything
+        bounds = bounds[: len(offsets) - 1].maximum(offsets.diff())
     return PagedBatch.from_offsets(
-        step.query_start_loc_cpu[: (requests or step.num_reqs) + 1],
+        offsets,
         step.query_start_loc,
         step.seq_lens,
         step.block_table_tensor,

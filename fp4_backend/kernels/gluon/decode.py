@@ -173,6 +173,8 @@ def decode_kernel(
             rows = load_queries(query, first_token, task, GROUP, HEAD_SIZE, ROWS)
             channel = task.kv_head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, rows.type.layout))
             smoothing = None if cache.smoothing is None else gl.load(cache.smoothing + channel)
+            if cache.value_smoothing is not None:  # the loop has no registers to hold them until the task's end
+                tiles.prefetch(cache.value_smoothing + task.kv_head * HEAD_SIZE, 4 * HEAD_SIZE, "L1")
             anchors = stream.load_anchors(cache, task, page_in_lane, first_page, HEAD_SIZE)
             buffers = tiles.allocate_buffers(HEAD_SIZE, STAGES)
             for stage in gl.static_range(STAGES):
@@ -203,6 +205,7 @@ def decode_kernel(
             state = attend.start_softmax(HEAD_SIZE, ROWS)
 
         output, log_sums = attend.finish_softmax(state)
+        output = results.unsmooth(output, cache.value_smoothing, task.kv_head)
         if masses is None and is_whole_result(part, max_queries):
             results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
         elif in_slice:

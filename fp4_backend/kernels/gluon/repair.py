@@ -141,7 +141,7 @@ def repair_kernel(
                 )
 
             if (count > 0) | is_whole_result(part, max_queries):
-                changes = operands.output_rows(state.output)
+                changes = results.unsmooth(operands.output_rows(state.output), cache.value_smoothing, task.kv_head)
                 place = results.partial_place(changes, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
                 output, log_sums = results.load_partial(place)
                 output, log_sums = _apply(output, log_sums, changes, attend.row_totals(state.totals), state.top)

@@ -23,6 +23,15 @@ class PartialPlace(NamedTuple):
 
 
 @gluon.jit
+def unsmooth(output: gl.tensor, scales: gl.tensor | None, kv_head: gl.tensor) -> gl.tensor:
+    """[row, stored place] times the values' scales."""
+    if scales is not None:
+        dim = dim_at(gl.arange(0, output.shape[1], gl.SliceLayout(0, output.type.layout))[None, :], output.shape[1])
+        output *= gl.load(scales + kv_head * output.shape[1] + dim)
+    return output
+
+
+@gluon.jit
 def partial_place(
     output: gl.tensor,
     task: Task,

@@ -128,12 +128,11 @@ def load_terms(block: gl.tensor, tile: gl.tensor, HEAD_SIZE: gl.constexpr, BLOCK
 
 
 @gluon.jit
-def prefetch(start: gl.tensor, BYTES: gl.constexpr) -> None:
-    """Into L2."""
+def prefetch(start: gl.tensor, BYTES: gl.constexpr, LEVEL: gl.constexpr = "L2") -> None:
     lane = gl.arange(0, 32, lane_runs(1))
     for first in gl.static_range(0, BYTES, 32 * _PREFETCH_BYTES):
         lines = start.to(gl.pointer_type(gl.uint8)) + gl.minimum(first + lane * _PREFETCH_BYTES, BYTES - 1)
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], gl.int32, False, 1)
+        gl.inline_asm_elementwise(f"prefetch.global.{LEVEL} [$1];", "=r,l", [lines], gl.int32, False, 1)
 
 
 @gluon.jit

@@ -13,7 +13,7 @@ from fp4_backend.kernels.triton.dependent_launch import follow_previous_kernel
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import GROUP_SIZE, PAGE, CacheArgs, cache_args
 from fp4_backend.kernels.triton.quantize import Plane
-from fp4_backend.kernels.triton.rotation import rotate_keys
+from fp4_backend.kernels.triton.rotation import rotate_keys, smooth
 from fp4_backend.kernels.triton.rows import Rows, as_rows, row_pointers
 
 _WARPS = 4
@@ -81,6 +81,7 @@ def append_kernel(
     token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     head = tl.program_id(1)
     dim = tl.arange(0, HEAD_SIZE)[None, :]
+    dims = tl.broadcast_to(dim, TOKENS, HEAD_SIZE)
     in_batch = token < num_tokens
     slot = tl.load(slots + token, in_batch, -1).to(tl.int32)
     written = slot >= 0
@@ -89,7 +90,6 @@ def append_kernel(
     place = Place(head, slot, written, ring_row, written & layout.ring_holds(cache, ring_row, slot, RING_DEPTH))
 
     if tl.program_id(2) == 0:
-        dims = tl.broadcast_to(dim, TOKENS, HEAD_SIZE)
         keys = tl.load(row_pointers(key, token, head, HEAD_SIZE), in_batch, 0.0)
         keys = rotate_keys(keys, dims, cache.smoothing, head)
 
@@ -111,7 +111,7 @@ def append_kernel(
         _append_rows(cache, place, rest, base, factors, weights, RING_DEPTH)
     else:
         given = row_pointers(value, token, head, HEAD_SIZE)
-        values = tl.load(given, in_batch, 0.0).to(tl.float32)
+        values = smooth(tl.load(given, in_batch, 0.0), dims, cache.value_smoothing, head)
         factors, base = quantize.quantize_rows(values)
         _append_rows(cache, place, values, base, factors, None, RING_DEPTH)
         quantize.quarantine_rows(row_pointers(key, token, head, HEAD_SIZE), given, factors, quarantine != 0)

@@ -15,6 +15,7 @@ from fp4_backend.kernels.triton.combine import Partials
 from fp4_backend.kernels.triton.launch import Relauncher
 from fp4_backend.kernels.triton.layout import PAGE, CacheArgs, cache_args
 from fp4_backend.kernels.triton.page_budget import read_tile
+from fp4_backend.kernels.triton.rotation import unsmooth
 from fp4_backend.kernels.triton.rows import Rows, as_rows
 from fp4_backend.kernels.triton.sparse_tiles import add_to_partial, load_queries
 from fp4_backend.kernels.triton.streaming_loops import add_cached_values, rotated_operand
@@ -100,7 +101,7 @@ def key_pass_kernel(
                 number = tl.load(indices + entry)
                 if number != current:
                     if current >= 0:
-                        tile = read_tile(tiles, current)
+                        tile, output = read_tile(tiles, current), unsmooth(output, cache.value_smoothing, kv_head)
                         add_to_partial(partials, first_token, tile, row, dim, output, top, totals, GROUP)
                         tl.debug_barrier()  # the tile's next turn reads what other threads stored
                     rows = load_queries(query, read_tile(tiles, number), row, dim, GROUP)
@@ -116,6 +117,7 @@ def key_pass_kernel(
             first += TOKENS
         block += 1
     if current >= 0:
+        output = unsmooth(output, cache.value_smoothing, kv_head)
         add_to_partial(partials, first_token, read_tile(tiles, current), row, dim, output, top, totals, GROUP)
 
 

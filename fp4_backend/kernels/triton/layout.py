@@ -45,6 +45,7 @@ class CacheArgs(NamedTuple):
     page_rows: torch.Tensor
     entry_slots: torch.Tensor
     smoothing: torch.Tensor | None
+    value_smoothing: torch.Tensor | None
     residual_sides: tl.constexpr  # of keys and values, how many have a residual plane in the page
 
 
@@ -60,6 +61,7 @@ def cache_args(cache: PagedCache) -> CacheArgs:
         ring.page_rows,
         ring.entry_slots,
         cache.smoothing,
+        cache.value_smoothing,
         _SIDES[cache.residual_planes],
     )
 

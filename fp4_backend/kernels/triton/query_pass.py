@@ -116,7 +116,7 @@ def unpack_picked_kernel(
         stop = tl.where(tl.load(row) < tl.load(row + 1), PAGE, 0)
         while first < stop:
             rows = load_rows(cache, page, kv_head, first, first, HEAD_SIZE, TOKENS, 0)
-            store_rows(workspace, place * PAGE + first, rows, signs, cache.smoothing, kv_head)
+            store_rows(workspace, place * PAGE + first, rows, signs, cache, kv_head)
             first += TOKENS
         place += tl.num_programs(0)
 

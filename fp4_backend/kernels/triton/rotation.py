@@ -1,4 +1,4 @@
-"""The smoothing and Hadamard rotation of keys and queries."""
+"""The smoothing of keys, queries and values, and the Hadamard rotation of keys and queries."""
 
 import triton
 import triton.language as tl
@@ -28,12 +28,25 @@ def rotate(rows: tl.tensor, dims: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def smooth(rows: tl.tensor, dims: tl.tensor, scales: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
+    """[row, dim] divided by a KV head's scales, in FP32."""
+    rows = rows.to(tl.float32)
+    if scales is not None:
+        rows *= tl.div_rn(tl.full(rows.shape, 1.0, tl.float32), tl.load(scales + kv_head * rows.shape[1] + dims))
+    return rows
+
+
+@triton.jit
+def unsmooth(rows: tl.tensor, scales: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
+    """FP32 [row, dim] times a KV head's scales."""
+    if scales is not None:
+        rows *= tl.load(scales + kv_head * rows.shape[1] + tl.arange(0, rows.shape[1]))[None, :]
+    return rows
+
+
+@triton.jit
 def rotate_keys(keys: tl.tensor, dims: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
-    keys = keys.to(tl.float32)
-    if smoothing is not None:
-        scales = tl.load(smoothing + kv_head * keys.shape[1] + dims)
-        keys *= tl.div_rn(tl.full(keys.shape, 1.0, tl.float32), scales)
-    return rotate(keys, dims)
+    return rotate(smooth(keys, dims, smoothing, kv_head), dims)
 
 
 @triton.jit
@@ -68,6 +81,4 @@ def unrotate_keys(keys: tl.tensor, signs: tl.tensor, smoothing: tl.tensor | None
         low, high = tl.split(keys.reshape(ROWS, 2, SIZE // 2).permute(0, 2, 1))
         low, high = tl.dot(low, signs), tl.dot(high, signs)
         rows = tl.join(low + high, low - high).permute(0, 2, 1).reshape(ROWS, SIZE)
-    if smoothing is not None:
-        rows *= tl.load(smoothing + kv_head * SIZE + tl.arange(0, SIZE))[None, :]
-    return rows
+    return unsmooth(rows, smoothing, kv_head)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from fp4_backend.kernels.triton import softmax
 from fp4_backend.kernels.triton.layout import PAGE, TILE, CacheArgs
-from fp4_backend.kernels.triton.rotation import rotate_queries
+from fp4_backend.kernels.triton.rotation import rotate_queries, unsmooth
 from fp4_backend.kernels.triton.rows import Rows, row_pointers
 from fp4_backend.kernels.triton.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
 from fp4_backend.kernels.triton.unpack import load_rows
@@ -77,7 +77,7 @@ def attend_to_pages(
                 scores = _mask(scores, query_positions, tl.where(position < stop, position, kv_len), window)
             output, top, totals = add_cached_values(output, top, totals, scores, values, factor_inverses)
     inverse, log_sums = softmax.normalize(totals, top)
-    return output * inverse[:, None], log_sums
+    return unsmooth(output * inverse[:, None], cache.value_smoothing, kv_head), log_sums
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from fp4_backend.kernels.triton.layout import PAGE, TILE, CacheArgs, cache_args,
 from fp4_backend.kernels.triton.prefill_tasks import TABLE, Sight, cached_range
 from fp4_backend.kernels.triton.prefill_units import Units, extent, round_starts, unit_at
 from fp4_backend.kernels.triton.quantize import round_to_bfloat16
-from fp4_backend.kernels.triton.rotation import hadamard_signs, unrotate_keys
+from fp4_backend.kernels.triton.rotation import hadamard_signs, unrotate_keys, unsmooth
 from fp4_backend.kernels.triton.softmax import INTERPRETED
 from fp4_backend.kernels.triton.unpack import load_rows
 from fp4_backend.metadata.prefill_plan import PrefillPlan
@@ -131,7 +131,7 @@ def unpack_kernel(
                 rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, RING_DEPTH)
             else:
                 rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, 0)
-            store_rows(workspace, first + shift, rows, signs, cache.smoothing, kv_head)
+            store_rows(workspace, first + shift, rows, signs, cache, kv_head)
             first += TOKENS
         place = next_place
 
@@ -142,15 +142,17 @@ def store_rows(
     first_row: tl.tensor,
     rows: tl.tuple,
     signs: tl.tensor,
-    smoothing: tl.tensor | None,
+    cache: CacheArgs,
     kv_head: tl.tensor,
 ) -> None:
     """Of what `load_rows` gives."""
     keys, key_factors, values, value_factors = rows
     HEAD_SIZE: tl.constexpr = keys.shape[1]
     targets = workspace + first_row.to(tl.int64) * (2 * HEAD_SIZE)
-    _store(targets + HEAD_SIZE, values.to(tl.float32) * value_factors[:, None])
-    keys = unrotate_keys(keys, signs, smoothing, kv_head)
+    _store(
+        targets + HEAD_SIZE, unsmooth(values.to(tl.float32) * value_factors[:, None], cache.value_smoothing, kv_head)
+    )
+    keys = unrotate_keys(keys, signs, cache.smoothing, kv_head)
     _store(targets, keys * (key_factors * HEAD_SIZE**-0.5)[:, None])
 
 
