@@ -1,1 +1,1 @@
-"""The scales that divide keys and multiply queries, and the file that holds measured ones."""
+"""The scales that tame outlier channels: their probe, their arithmetic, and the calibration file."""

@@ -28,7 +28,7 @@ class MlaProbe:
         found["projection"] = type(getattr(method, "bf16_method", method)).__name__
         if hasattr(layer.impl, "ring"):
             found["ring_entries"] = (layer.impl.ring.entry_slots >= 0).sum(1).max().item()
-            found["scales"] = layer.impl.smoothing.scales[0].tolist()
+            found["scales"] = layer.impl.smoothing.key_scales[0].tolist()
         return found
 
     def start_profile(self):

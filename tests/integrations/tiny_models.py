@@ -1,4 +1,4 @@
-"""Small random models whose Q and K channels differ widely in size, and what Transformers says of them."""
+"""Small random models whose Q, K and V channels differ widely in size, and what Transformers says of them."""
 
 import json
 
@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
-from fp4_backend.smoothing.scales import balance
+from fp4_backend.smoothing.probe import probe_sequences
+from fp4_backend.smoothing.scales import balance, level
 
 _SIZES = {"vocab_size": 128, "hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
 _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -14,14 +15,18 @@ _GROUPED = {"num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 128}
 ARCHITECTURES = {
     "llama": _GROUPED,
     "qwen2": _GROUPED,  # biases, which RoPE turns
-    "qwen3": _GROUPED,  # QK-norm
-    "gemma3_text": _GROUPED,  # norms that store their gain less 1
     "olmo2": _GROUPED,  # one QK-norm across all heads
-    "phi3": {**_GROUPED, "partial_rotary_factor": 0.5},  # one stored projection
     "glm4": {**_GROUPED, "partial_rotary_factor": 0.5},  # RoPE on neighbouring channels, in vLLM's own code
     "helium": _GROUPED,  # the same in Transformers' code
     "gpt2": {},  # no RoPE, and a LayerNorm
-    "gpt_neox": {"num_hidden_layers": 2, "intermediate_size": 128},  # heads interleaved in its projection
+    "gpt_neox": {"intermediate_size": 128},  # heads interleaved in its projection
+}
+_CHANNEL = torch.arange(64)
+_PARTNERS = {
+    "glm4": torch.where(_CHANNEL < 32, _CHANNEL ^ 1, _CHANNEL),
+    "helium": _CHANNEL ^ 1,
+    "gpt2": _CHANNEL,
+    "gpt_neox": torch.where(_CHANNEL < 16, _CHANNEL ^ 8, _CHANNEL),
 }
 
 
@@ -39,28 +44,28 @@ def make_model(kind, seed=0):
             parameter.copy_(spread)
         elif parameter.dim() == 1:
             parameter.copy_(spread if kind in ("llama", "gpt2") else spread**0.25)
-        elif "attn" in name:
+        elif "attn" in name or "attention" in name:
             parameter *= spread if "c_attn" in name else spread[:, None]
     return model.bfloat16().float()
 
 
 @torch.no_grad()
-def sampled_scales(model):
-    """From the first layer's queries and keys on Gaussian inputs, in pages far enough apart to mix RoPE's pairs."""
+def probed_scales(model):
+    """Those of keys and of values, from the first layer's inputs on the probe of a model with no tokenizer."""
     seen = []
 
     def record(module, query, key, value, *_, **__):
-        seen.append((query, key))
+        seen.append([rows[:, :, 1:] for rows in (query, key, value)])
         return query.transpose(1, 2), None
 
     AttentionInterface.register("record", record)
     model.set_attn_implementation("record")
-    pages = 192
-    starts = torch.randint(0, 900 if model.config.model_type == "gpt2" else 10**7, (pages, 1))
-    model.base_model(inputs_embeds=torch.randn(pages, 64, 256), position_ids=starts + torch.arange(64), use_cache=False)
-    query, key = seen[0]
-    query_power = query.square().mean((0, 2)).unflatten(0, (key.shape[1], -1)).mean(1)
-    return balance(query_power, (key - key[:, :, :1]).square().mean((0, 2)))
+    model(torch.tensor(probe_sequences(None, 128, 1, 100)), use_cache=False)
+    query, key, value = seen[0]
+    key = torch.cat([page - page.mean(2, keepdim=True) for page in key.split(64, 2)], 2)
+    query, key, value = (rows.square().mean((0, 2)) for rows in (query, key, value))
+    query, partners = query.unflatten(0, (len(key), -1)).mean(1), _PARTNERS.get(model.config.model_type, _CHANNEL ^ 32)
+    return torch.stack([balance(query + query[:, partners], key + key[:, partners]), level(value)])
 
 
 def pack_to_4_bits(folder):

@@ -1,5 +1,8 @@
 """The start-up line, and the notes that follow it."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from fp4_backend import formats, latent_format
 from fp4_backend.config import BACKEND_NAME, Options
 from fp4_backend.device import DeviceInfo, choose_kernels, choose_latent_decode
@@ -8,46 +11,64 @@ from fp4_backend.integrations.vllm.names import init_logger
 logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
 
 
-def announce_dense(head_size: int, options: Options, device: DeviceInfo, kv_cache_dtype: str) -> None:
+class LayerDescription(NamedTuple):
+    pages: str
+    kernels: str
+
+
+def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> LayerDescription:
     stored_size, planes = formats.stored_head_size(head_size), options.stored_planes
     token_bytes = formats.token_bytes(stored_size, summaries=options.sparse_share != "off", residual_planes=planes)
     choice = choose_kernels(device, stored_size, options.kernels)
     padding = f", heads of {head_size} padded to {stored_size}" if stored_size != head_size else ""
+    return LayerDescription(
+        f"cache format {formats.FORMAT_VERSION}{padding}, {token_bytes} bytes a token and KV head",
+        f"{choice.decode} decode, {'all-FP4' if options.native_prefill else choice.prefill} prefill",
+    )
+
+
+def describe_latent(options: Options, device: DeviceInfo) -> LayerDescription:
+    return LayerDescription(
+        f"latent cache format {latent_format.FORMAT_VERSION}, {latent_format.TOKEN_BYTES} bytes a token",
+        f"{choose_latent_decode(device, options.kernels)} decode",
+    )
+
+
+def announce_engine(options: Options, ours: Sequence[LayerDescription], layers: int, gain: float, length: int) -> None:
+    """`gain` is the whole model's, for requests of `length` tokens."""
+    share = f": preset {options.preset}, {len(ours)} of {layers} attention layers"
+    if not ours:
+        logger.warning("%s%s: no layer of this model keeps keys in a cache of ours.", BACKEND_NAME, share)
+        return
+    pages, kernels = (" and ".join(dict.fromkeys(parts)) for parts in zip(*ours, strict=True))
     _say(
-        f": cache format {formats.FORMAT_VERSION}, {token_bytes} bytes a token and KV head "
-        f"({4 * head_size / token_bytes:.2f}x BF16's tokens){padding}, a ring of {options.ring_tokens} tokens; "
-        f"{choice.decode} decode, {'all-FP4' if options.native_prefill else choice.prefill} prefill."
+        f"{share}; {pages} ({gain:.2f}x BF16's tokens) for the whole model at {length:,} tokens a request; "
+        f"a ring of {options.ring_tokens} tokens; {kernels}."
     )
     if options.sparse_share != "off":
         _say(
             f" reads {100 * options.sparse_share:g}% of a request's pages, from {options.dense_below} cached tokens on."
         )
     if options.repair_share != "off":
-        sides = "keys" if planes == "keys" else "keys and values"
+        sides = "keys" if options.stored_planes == "keys" else "keys and values"
         _say(f" repairs the {sides} of {100 * options.repair_share:g}% of a decode's tiles.")
-    if options.native_prefill and device.is_gpu and not device.multiplies_fp4:
-        logger.warning_once("%s emulates all-FP4 prefill on this GPU, which is slow; it needs Blackwell.", BACKEND_NAME)
-    _announce_replaced_cache(kv_cache_dtype)
+    if options.calibration_file:
+        _say(f" smooths keys with {options.smoothing}.")
 
 
-def announce_latent(options: Options, device: DeviceInfo, kv_cache_dtype: str) -> None:
-    token_bytes = latent_format.TOKEN_BYTES
-    _say(
-        f": latent cache format {latent_format.FORMAT_VERSION}, {token_bytes} bytes a token "
-        f"({2 * latent_format.ROW_SIZE / token_bytes:.2f}x BF16's tokens), a ring of {options.ring_tokens} tokens; "
-        f"{choose_latent_decode(device, options.kernels)} decode."
-    )
-    _announce_replaced_cache(kv_cache_dtype)
+def announce_changes(changes: Sequence[str]) -> None:
+    if changes:
+        _say(f" {', and '.join(changes)}.")
 
 
 def announce_stock_layers(backend: str) -> None:
-    _say(f" leaves encoder layers, which keep no cache, to {backend}.")
+    logger.info_once("%s leaves encoder layers, which keep no cache, to %s.", BACKEND_NAME, backend)
 
 
-def _announce_replaced_cache(kv_cache_dtype: str) -> None:
+def announce_replaced_cache(kv_cache_dtype: str) -> None:
     if kv_cache_dtype != "auto":
-        _say(f" replaces the {kv_cache_dtype} cache that the checkpoint names.")
+        logger.info_once("%s replaces the %s cache that the checkpoint names.", BACKEND_NAME, kv_cache_dtype)
 
 
 def _say(text: str) -> None:
-    logger.info_once("%s%s", BACKEND_NAME, text)
+    logger.info("%s%s", BACKEND_NAME, text)

@@ -1,6 +1,7 @@
 """What FP4_STREAM tells vLLM about itself and its cache."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -15,10 +16,11 @@ from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionSpec,
 
 class Fp4StreamBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
-    # Empty lets any through: support.check_engine tells a user's choice from a checkpoint's.
+    # Empty lets any through: a checkpoint may name one, which FP4 replaces.
     supported_kv_cache_dtypes: ClassVar[list[str]] = []
     has_summaries = False
     residual_planes: ClassVar[ResidualPlanes | None] = None
+    unit_head_size: ClassVar[int | None] = None  # pages are padded to a multiple of this head size's
 
     @staticmethod
     def get_name() -> str:
@@ -48,14 +50,6 @@ class Fp4StreamBackend(AttentionBackend):
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBHNC,)
 
-    @staticmethod
-    def with_summaries() -> type["Fp4StreamBackend"]:
-        return SummarizedBackend
-
-    @staticmethod
-    def with_residuals(planes: ResidualPlanes) -> type["Fp4StreamBackend"]:
-        return KeyResidualsBackend if planes == "keys" else BothResidualsBackend
-
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         return replace(
@@ -64,10 +58,10 @@ class Fp4StreamBackend(AttentionBackend):
 
     @classmethod
     def token_bytes(cls, spec: AttentionSpec) -> int:
-        if spec.head_size_v != spec.head_size:
-            raise ValueError(support.refusal(f"V head size {spec.head_size_v} beside K head size {spec.head_size}"))
         stored_size = formats.stored_head_size(spec.head_size)
-        return formats.token_bytes(stored_size, summaries=cls.has_summaries, residual_planes=cls.residual_planes)
+        unit = cls.unit_head_size or stored_size
+        unit_bytes = formats.token_bytes(unit, summaries=cls.has_summaries, residual_planes=cls.residual_planes)
+        return stored_size // unit * unit_bytes
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:
@@ -93,16 +87,10 @@ class Fp4StreamBackend(AttentionBackend):
         return False  # decodes are told from prefills by the host's query lengths
 
 
-# Layers with larger pages switch to one of these, since vLLM asks the class for a page's size, with no options at hand.
-
-
-class SummarizedBackend(Fp4StreamBackend):
-    has_summaries = True
-
-
-class KeyResidualsBackend(Fp4StreamBackend):
-    residual_planes = "keys"
-
-
-class BothResidualsBackend(Fp4StreamBackend):
-    residual_planes = "both"
+@cache
+def with_pages(
+    backend: type[Fp4StreamBackend], summaries: bool, planes: ResidualPlanes | None, unit_head_size: int | None
+) -> type[Fp4StreamBackend]:
+    """A layer switches to this subclass, since vLLM asks the class for a page's size, with no options at hand."""
+    pages = {"has_summaries": summaries, "residual_planes": planes, "unit_head_size": unit_head_size}
+    return type("_".join(map(str, [backend.__name__, *pages.values()])), (backend,), pages)

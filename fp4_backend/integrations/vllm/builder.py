@@ -1,12 +1,13 @@
 """Once a step, for all layers that share a page table: the batch, the ring's plan and the task lists."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm import names, support
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
@@ -112,12 +113,19 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         return plan_prefill(batch, **kind._asdict(), kernels=self.options.kernels)
 
 
+@cache
+def _fields_that_must_be_unset(metadata: type) -> dict[str, object]:
+    """With their defaults. They include `causal`, the masks, and any that a later vLLM adds."""
+    return {each.name: each.default for each in fields(metadata) if each.name not in names.KNOWN_METADATA}
+
+
 def step_batch(
     step: CommonAttentionMetadata, *, needs_host_lengths: bool = False, requests: int | None = None
 ) -> PagedBatch:
     """Of all requests, or of so many leading ones."""
-    if step.causal is not True:
-        raise ValueError(support.refusal("non-causal attention"))
+    for name, unset in _fields_that_must_be_unset(step.__class__).items():
+        if (value := getattr(step, name)) is not unset and not (isinstance(value, Sized) and len(value) == 0):
+            raise ValueError(support.refusal(f"attention with {name} set in vLLM's metadata"))
     bounds = step.seq_lens_cpu_upper_bound
     if bounds is None and needs_host_lengths:
         bounds = torch.full((step.num_reqs,), step.max_seq_len, device="cpu")

@@ -1,20 +1,17 @@
 """Measuring smoothing scales on text, through the real engine: `fp4-backend calibrate`."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
 
 from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY
-from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.integrations.vllm.checkpoint import checkpoint_folder
 from fp4_backend.integrations.vllm.local import explained, merge_arguments, our_layers
-from fp4_backend.integrations.vllm.parents import parent_of
-from fp4_backend.integrations.vllm.weights import find_rope
-from fp4_backend.smoothing.calibration import Calibration
-from fp4_backend.smoothing.scales import balance, channel_powers, first_local_head
+from fp4_backend.smoothing.calibration import Calibration, checkpoint_digest
+from fp4_backend.smoothing.scales import first_local_head
 
-# A layer's powers on one rank: its first KV head, and [queries or keys, KV head, dim].
-RankPowers = tuple[int, list[Any]]
+# A layer's key scales on one rank: its first KV head, and [KV head, dim].
+RankScales = tuple[int, list[Any]]
 
 
 def calibrate(model: str, samples: list[list[int]], defaults: dict[str, Any], users: dict[str, Any]) -> Calibration:
@@ -33,54 +30,30 @@ def calibrate(model: str, samples: list[list[int]], defaults: dict[str, Any], us
     with explained("calibration failed"):
         from vllm import LLM, SamplingParams
 
-        from fp4_backend.integrations.vllm.smoothing import digest_of
+        from fp4_backend.integrations.vllm import probe
 
         llm = LLM(model, **arguments)
-        config = llm.llm_engine.vllm_config
-        digest = digest_of(config.model_config.model, config.model_config.revision, config.load_config.download_dir)
-        llm.collective_rpc(_start_measuring)
+        digest = checkpoint_digest(checkpoint_folder(llm.llm_engine.vllm_config))
+        llm.collective_rpc(probe.measure, args=(min(map(len, samples)),))
         llm.generate([{"prompt_token_ids": sample} for sample in samples], SamplingParams(max_tokens=1))
-        return Calibration(model, digest, merge_ranks(llm.collective_rpc(_report_powers)))
+        return Calibration(model, digest, merge_ranks(llm.collective_rpc(_report_scales)))
 
 
-def merge_ranks(ranks: list[dict[str, RankPowers]]) -> dict[str, torch.Tensor]:
-    """Scales for all heads. Ranks that share a KV head each saw a part of its queries."""
-    layers: dict[str, dict[int, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
-    for rank in ranks:
-        for name, (first_head, powers) in rank.items():
-            layers[name][first_head].append(torch.tensor(powers))
-    return {
-        name: balance(*torch.cat([torch.stack(parts[head]).mean(0) for head in sorted(parts)], 1))
-        for name, parts in layers.items()
-    }
+def merge_ranks(ranks: list[dict[str, RankScales]]) -> dict[str, torch.Tensor]:
+    """Scales for all heads. Ranks that share a KV head have the same."""
+    layers = {name: dict(rank[name] for rank in ranks if name in rank) for rank in ranks for name in rank}
+    return {name: torch.cat([torch.tensor(parts[head]) for head in sorted(parts)]) for name, parts in layers.items()}
 
 
-class _Meter:
-    """Stands in for a layer's `forward`."""
+def _report_scales(worker: Any) -> dict[str, RankScales]:
+    from fp4_backend.integrations.vllm import names, probe
 
-    def __init__(self, impl: Any) -> None:
-        self.attend = impl.forward
-        self.powers: list[torch.Tensor] = []
-
-    def __call__(self, layer: Any, query: torch.Tensor, key: torch.Tensor, *others: Any, **keywords: Any) -> Any:
-        if len(key) > PAGE_TOKENS:
-            self.powers.append(channel_powers(query, key).cpu())
-        return self.attend(layer, query, key, *others, **keywords)
-
-
-def _start_measuring(worker: Any) -> None:
-    for impl in our_layers(worker).values():
-        impl.forward = _Meter(impl)
-
-
-def _report_powers(worker: Any) -> dict[str, RankPowers]:
-    model, report = worker.vllm_config.model_config, {}
+    rank, ranks = names.get_tensor_model_parallel_rank(), names.get_tensor_model_parallel_world_size()
+    powers, report = probe.measured_powers(worker), {}
     for name, impl in our_layers(worker).items():
-        if not impl.forward.powers:
-            raise ValueError(f"{name} saw no text")
-        shape = impl.shape(model.dtype)
-        rope = find_rope(parent_of(impl.layers[name]), model.hf_text_config, shape.head_size)
-        total = shape.kv_heads * shape.ranks if shape.kv_heads > 1 else min(shape.ranks, model.get_total_num_kv_heads())
-        first_head = first_local_head(total, shape.kv_heads, shape.rank, shape.ranks)
-        report[name] = first_head, rope.pool(torch.stack(impl.forward.powers).mean(0)).tolist()
+        if name not in powers:
+            raise ValueError(f"the text's keys did not reach {name}, or were not finite")
+        heads = impl.num_kv_heads
+        total = heads * ranks if heads > 1 else min(ranks, worker.vllm_config.model_config.get_total_num_kv_heads())
+        report[name] = first_local_head(total, heads, rank, ranks), impl.smoothing.balance(powers[name]).tolist()
     return report

@@ -12,8 +12,9 @@ from dataclasses import asdict
 from typing import Any
 
 from fp4_backend import formats, latent_format
-from fp4_backend.config import BACKEND_NAME, Options, cpu_mode_requested
-from fp4_backend.integrations.vllm import support
+from fp4_backend.config import Options
+from fp4_backend.integrations.vllm import probe, support
+from fp4_backend.integrations.vllm.checkpoint import weights_digest
 from fp4_backend.smoothing.calibration import Calibration
 from fp4_backend.smoothing.scales import SCALES_VERSION
 
@@ -24,20 +25,25 @@ _SPECS, _TIERS = (_IN_MEMORY, "TieringOffloadingSpec", "FSOffloadingSpec"), ("fs
 _NOT_IN_PAGES = ("preset", "kernels", "ring_tokens", "smoothing")  # the last has its own entry
 
 
-def check_connectors(config: Any) -> None:
+def connector_refusals(config: Any, options: Options) -> list[str]:
     """Others copy single tokens, which would tear a page, or would not keep our pages apart."""
+    reasons = []
     for name, settings in _connectors(config):
         if name not in (_OFFLOADING, _SIMPLE_OFFLOADING, *_NIXL):
             remedy = f"use {_OFFLOADING}, {_SIMPLE_OFFLOADING} or {_NIXL[0]}"
-            raise ValueError(support.refusal(f"the KV connector {name}", remedy))
+            reasons.append(support.refusal(f"the KV connector {name}", remedy))
         if (spec := settings.get("spec_name", _IN_MEMORY)) not in _SPECS:
-            raise ValueError(support.refusal(f"the offloading spec {spec}", f"use one of {', '.join(_SPECS)}"))
+            reasons.append(support.refusal(f"the offloading spec {spec}", f"use one of {', '.join(_SPECS)}"))
         for tier in settings.get("secondary_tiers", ()):
             if (kind := tier.get("type")) not in _TIERS:
-                raise ValueError(support.refusal(f"the offloading tier {kind}", f"use one of {', '.join(_TIERS)}"))
+                reasons.append(support.refusal(f"the offloading tier {kind}", f"use one of {', '.join(_TIERS)}"))
         for setting, needed in ("canonical_layout", False), ("enforce_handshake_compat", True):
             if bool(settings.get(setting, needed)) != needed:
-                raise ValueError(support.refusal(f"this value of the connector setting {setting}", "leave it out"))
+                reasons.append(support.refusal(f"this value of the connector setting {setting}", "leave it out"))
+    if pages_leave_the_engine(config) and options.smoothing == "weights" and config.load_config.load_format == "dummy":
+        what = "sharing pages through a connector when the weights that smooth them are dummies"
+        reasons.append(support.refusal(what, 'set the option "smoothing" to "off" or to a calibration file'))
+    return reasons
 
 
 def pages_leave_the_engine(config: Any) -> bool:
@@ -46,41 +52,35 @@ def pages_leave_the_engine(config: Any) -> bool:
     )
 
 
-def ranks_with_one_cache(config: Any) -> int:
-    """How many neighbouring ranks hold the same KV head. A connector may give them all the pages of one."""
-    model = config.model_config
-    kv_heads = 1 if model.use_mla else model.get_total_num_kv_heads()
-    return max(config.parallel_config.tensor_parallel_size // kv_heads, 1)
-
-
 def page_identity(config: Any) -> str:
     """Equal for engines that can read each other's pages. Stored pages are filed under it, so it must not drift."""
     options, model, defaults = support.engine_options(config), config.model_config, asdict(Options())
     factors = {name: value for name, value in asdict(options).items() if value != defaults[name]}
     factors = {name: value for name, value in factors.items() if name not in _NOT_IN_PAGES}
     factors["format"] = (latent_format if model.use_mla else formats).FORMAT_VERSION
+    if options.smoothing != "off":
+        factors["smoothing"] = _origin_of_scales(config)
     if options.calibration_file:
         scales = Calibration.load(options.calibration_file).scales
-        factors["smoothing"] = {name: layer.tolist() for name, layer in scales.items()}
-    elif options.smoothing == "weights":
-        factors["smoothing"] = [SCALES_VERSION, model.quantization, model.model_impl, ranks_with_one_cache(config)]
+        factors["calibration"] = {name: layer.tolist() for name, layer in scales.items()}
     return hashlib.sha256(json.dumps(factors, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def as_connectors_see(config: Any) -> Any:
-    if not _selects_backend(config):
-        return config
     shown = copy.copy(config)
     shown.model_config = copy.copy(config.model_config)
     shown.model_config.model = f"{config.model_config.model}@fp4-{page_identity(config)}"
     return shown
 
 
-def _selects_backend(config: Any) -> bool:
-    attention, drafting = config.attention_config, config.speculative_config
-    chosen = [attention.backend, *(attention.backend_per_kind or {}).values(), drafting and drafting.attention_backend]
-    by_default = attention.backend is None and cpu_mode_requested()
-    return by_default or any(backend is not None and backend.name == BACKEND_NAME for backend in chosen)
+def _origin_of_scales(config: Any) -> list[Any]:
+    """Not the scales themselves, whose last digits depend on the GPU and on the number of ranks."""
+    load, draft = config.load_config, config.speculative_config and config.speculative_config.draft_model_config
+    if load.load_format == "dummy":
+        return ["dummy"]
+    models = [model for model in (config.model_config, draft) if model]
+    weights = {(weights_digest(model, load), str(model.quantization), model.model_impl) for model in models}
+    return [SCALES_VERSION, sorted(weights), probe.sequences_for(config)]
 
 
 def _connectors(config: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:

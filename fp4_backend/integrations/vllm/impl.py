@@ -9,19 +9,12 @@ from fp4_backend.cache import PagedCache, RingIndex, allocate_residuals
 from fp4_backend.config import BACKEND_NAME
 from fp4_backend.device import choose_kernels, describe
 from fp4_backend.integrations.vllm import support
-from fp4_backend.integrations.vllm.announce import announce_dense
+from fp4_backend.integrations.vllm.announce import announce_replaced_cache, describe_dense, logger
 from fp4_backend.integrations.vllm.builder import LayerKind, PlannedBatch
-from fp4_backend.integrations.vllm.connectors import check_connectors
-from fp4_backend.integrations.vllm.names import (
-    AttentionImpl,
-    get_current_vllm_config,
-    get_tensor_model_parallel_rank,
-    get_tensor_model_parallel_world_size,
-)
-from fp4_backend.integrations.vllm.parents import parent_of
+from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config
 from fp4_backend.integrations.vllm.per_engine import is_first
+from fp4_backend.integrations.vllm.rope import find_rope
 from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
-from fp4_backend.integrations.vllm.weights import LayerShape, find_rope
 from fp4_backend.metadata.native import Recipe
 from fp4_backend.metadata.sparsity import Sparsity
 from fp4_backend.metadata.tally import PageTally
@@ -54,8 +47,6 @@ class Fp4StreamImpl(AttentionImpl):
         if requested := [name for name, setting in other_features.items() if setting is not None]:
             raise ValueError(support.refusal(f"the attention feature {requested[0]}"))
         config = self.config = get_current_vllm_config()
-        support.check_engine(config)
-        check_connectors(config)
 
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.window, self.soft_cap = float(scale), sliding_window, logits_soft_cap or None
@@ -69,8 +60,7 @@ class Fp4StreamImpl(AttentionImpl):
         # A window reads few pages as it is. Its pages have room for summaries all the same, so that all are one size.
         self.has_summary_room = self.options.sparse_share != "off"
         self.sparsity = Sparsity.from_options(self.options) if sliding_window is None else None
-        if self.sparsity is not None:
-            support.check_sparse_layer(num_heads, self.num_kv_heads)
+        support.refuse(support.head_refusals(self.options, num_heads // self.num_kv_heads, alibi_slopes is not None))
         self.summary_channels: torch.Tensor | None = None
         self.tally: PageTally | None = None  # an evaluation may set one
         self.max_requests = config.scheduler_config.max_num_seqs
@@ -78,44 +68,59 @@ class Fp4StreamImpl(AttentionImpl):
         self.choice = choose_kernels(describe(self.device), self.stored_size, self.options.kernels)
         self.slopes: torch.Tensor | None = None
         if alibi_slopes is not None:
-            support.check_alibi_layer(self.options)
             self.slopes = torch.tensor(alibi_slopes, dtype=torch.float32, device=self.device)
         self.native = Recipe.from_options(self.options)
         if self.native is not None:
             remedy = "use the default preset, or set native_prefill to false"
             check_support(self.stored_size, describe(self.device), remedy)
+            if self.device.type != "cpu" and not describe(self.device).multiplies_fp4:
+                logger.warning_once(
+                    "%s emulates all-FP4 prefill on this GPU, which is slow; it needs Blackwell.", BACKEND_NAME
+                )
 
         step_tokens, longest = config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len
         self.most_cached = min(longest, (sliding_window or longest) + step_tokens)
         self.step_tokens, self.most_tiles = step_tokens, -(-longest // formats.TILE_TOKENS)
 
         self.layers = config.compilation_config.static_forward_context
-        target = kv_sharing_target_layer_name
+        target = self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.shares_with: Fp4StreamImpl | None = None if target is None else self.layers[target].impl
         self.smoothing: LayerSmoothing = (
-            self.shares_with.smoothing if self.shares_with else LayerSmoothing(config, self.options)
+            self.shares_with.smoothing
+            if self.shares_with
+            else LayerSmoothing(self.options, self.num_kv_heads, head_size, self.stored_size, self.device)
         )
+        self.is_set_up = False
         self.residuals: torch.Tensor | None = None
         # Both are set by the builder, which knows the layers that share a page table.
         self.ring: RingIndex | None = None
         self.ring_group: frozenset[str] = frozenset()
-        announce_dense(head_size, self.options, describe(self.device), kv_cache_dtype)
+        self.description = describe_dense(head_size, self.options, describe(self.device))
+        announce_replaced_cache(kv_cache_dtype)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        """Runs before vLLM profiles memory, so the ring is counted."""
-        depth = self.options.ring_tokens
+        """Runs before vLLM profiles memory, so the ring is counted. It runs again when weights are reloaded."""
+        from fp4_backend.integrations.vllm.backend import with_pages
+
+        if self.is_set_up:
+            return
+        self.is_set_up = True
+        name, layer = next(entry for entry in self.layers.items() if getattr(entry[1], "impl", None) is self)
+        pages = self.has_summary_room, self.options.stored_planes, _unit_head_size(self.config)
+        layer.attn_backend = with_pages(layer.attn_backend, *pages)
         if self.shares_with is None:
-            self.smoothing.settle(self.layer_name(), self.shape(act_dtype))
-        if self.has_summary_room:
-            self._prepare_summaries()
-        if planes := self.options.stored_planes:
-            layer = self.layers[self.layer_name()]
-            layer.attn_backend = layer.attn_backend.with_residuals(planes)
+            self.smoothing.rope = find_rope(layer, self.config.model_config.hf_text_config, self.head_size)
+            if self.options.calibration_file:
+                self.smoothing.calibrate(self.config, self.options.calibration_file, name)
+        if self.sparsity is not None:
+            if not self.smoothing.rope.speeds.any():
+                raise ValueError(support.sparse_refusal("models without rotary position embeddings"))
+            self.summary_channels = self.smoothing.rope.slow_channels(self.padding).to(self.device)
         if self.device.type != "cpu":
             self._warm_up(act_dtype)
-        if self.shares_with is None and self.residuals is None:
+        if self.shares_with is None:
             self.residuals = allocate_residuals(
-                self.max_requests, depth, self.num_kv_heads, self.stored_size, self.device
+                self.max_requests, self.options.ring_tokens, self.num_kv_heads, self.stored_size, self.device
             )
 
     def do_kv_cache_update(
@@ -147,6 +152,9 @@ class Fp4StreamImpl(AttentionImpl):
         # A sharing layer's own keys are not the ones in the cache.
         chunk = None if self.shares_with or key is None or value is None else (key, value)
         out = output
+        if self.smoothing.sequence_tokens:
+            keys, values = chunk or (None, None)
+            self.smoothing.observe(queries=query, keys=keys, values=values)
         if self.padding:
             query, chunk = widen_heads(query, chunk, kernels=self.options.kernels)
             out = query.new_empty(query.shape)
@@ -174,7 +182,9 @@ class Fp4StreamImpl(AttentionImpl):
         key, value = chunk or (None, None)
         layer: dict[str, Any] = {"key": key, "value": value, "out": out}
         layer |= {"scale": self.scale, "soft_cap": self.soft_cap, "sinks": self.sinks}
-        if self.sparsity is not None:
+        # A looped model calls a layer again with queries alone. That call plans for itself, and reads every page.
+        as_planned = self.kind.exact_chunks == (chunk is not None)
+        if self.sparsity is not None and as_planned:
             sparse_attention(query, cache, batch.sparse_plans[self.kind], **layer)
             return
         paged_attention(
@@ -184,9 +194,9 @@ class Fp4StreamImpl(AttentionImpl):
             **layer,
             window=self.window,
             alibi_slopes=self.slopes,
-            plan=batch.plans[self.kind],
+            plan=batch.plans.get(self.kind),
             # A graph's replays have other lengths.
-            prefill_plan=None if is_capturing(query.device) else batch.prefill_plans.get(self.kind),
+            prefill_plan=batch.prefill_plans.get(self.kind) if as_planned and not is_capturing(query.device) else None,
             repair=None if self.options.repair_share == "off" else self.options.repair_share,
             kernels=self.options.kernels,
         )
@@ -211,22 +221,14 @@ class Fp4StreamImpl(AttentionImpl):
         owner = self.shares_with or self
         if owner.residuals is None or owner.ring is None:
             raise RuntimeError(f"{BACKEND_NAME} was handed a cache before vLLM had set the layer up")
-        pages, scales = kv_cache.view(*kv_cache.shape[:2], -1), self.smoothing.scales
-        summaries, channels = None, owner.summary_channels
-        if self.has_summary_room:
-            pages, room = pages.tensor_split([formats.page_bytes(self.stored_size)], 2)
-            summaries = None if channels is None else room
-        recipe, planes = (scales, self.options.refit_keys), self.options.stored_planes
-        return PagedCache(pages, owner.residuals, owner.ring, self.stored_size, *recipe, summaries, channels, planes)
-
-    def layer_name(self) -> str:
-        return next(name for name, layer in self.layers.items() if getattr(layer, "impl", None) is self)
-
-    def shape(self, dtype: torch.dtype) -> LayerShape:
-        rank, ranks = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
-        return LayerShape(
-            self.num_heads, self.num_kv_heads, self.head_size, dtype, self.device, rank, ranks, self.padding
-        )
+        pages, planes = kv_cache.view(*kv_cache.shape[:2], -1), self.options.stored_planes
+        summaries, channels, size = None, owner.summary_channels, formats.page_bytes(self.stored_size, planes)
+        if channels is not None:
+            summaries = pages[..., size : size + formats.summary_bytes(self.stored_size)]
+        if pages.shape[2] > size:
+            pages = pages[..., :size]
+        recipe = self.smoothing.key_scales, self.options.refit_keys, summaries, channels, planes
+        return PagedCache(pages, owner.residuals, owner.ring, self.stored_size, *recipe, self.smoothing.value_scales)
 
     def _warm_up(self, dtype: torch.dtype) -> None:
         """Layers that agree on what their kernels are compiled for do it once."""
@@ -244,22 +246,22 @@ class Fp4StreamImpl(AttentionImpl):
                 sinks=self.sinks,
                 alibi_slopes=self.slopes,
                 kernels=self.options.kernels,
-                smoothing=self.smoothing.scales,
+                smoothing=self.smoothing.key_scales,
+                value_smoothing=self.smoothing.value_scales,
                 refit_keys=self.options.refit_keys,
                 summary_channels=self.summary_channels,
                 residual_planes=self.options.stored_planes,
                 native=self.native,
             )
 
-    def _prepare_summaries(self) -> None:
-        layer = self.layers[self.layer_name()]
-        layer.attn_backend = layer.attn_backend.with_summaries()
-        if self.sparsity is None or self.summary_channels is not None:
-            return
-        if self.shares_with is not None:
-            self.summary_channels = self.shares_with.summary_channels
-            return
-        rope = find_rope(parent_of(layer), self.config.model_config.hf_text_config, self.head_size)
-        if not rope.speeds.any():
-            raise ValueError(support.sparse_refusal("models without rotary position embeddings"))
-        self.summary_channels = rope.slow_channels(self.padding).to(self.device)
+
+def _unit_head_size(config: Any) -> int | None:
+    """A hybrid's pages must divide each other, or vLLM pads all to their least common multiple.
+
+    Ours are not in proportion to the head size, so beside a draft model's smaller or larger heads they are made so.
+    """
+    drafting = config.speculative_config
+    if drafting is None or drafting.draft_model_config is None or not drafting.target_model_config.is_hybrid:
+        return None
+    sizes = [model.get_head_size() for model in (drafting.target_model_config, drafting.draft_model_config)]
+    return formats.stored_head_size(min(sizes))

@@ -113,8 +113,6 @@ def without_secrets(engine_arguments: dict[str, Any]) -> dict[str, Any]:
 
 def our_layers(worker: Any) -> dict[str, Any]:
     """Inside a worker: the FP4_STREAM layers that write a cache, by name."""
-    from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
-
     layers = worker.vllm_config.compilation_config.static_forward_context
-    impls = {name: getattr(layer, "impl", None) for name, layer in layers.items()}
-    return {name: impl for name, impl in impls.items() if isinstance(impl, Fp4StreamImpl) and not impl.shares_with}
+    impls = {name: layer.impl for name, layer in layers.items() if hasattr(getattr(layer, "impl", None), "smoothing")}
+    return {name: impl for name, impl in impls.items() if not impl.kv_sharing_target_layer_name}

@@ -10,10 +10,9 @@ from fp4_backend.cache import LatentCache, RingIndex
 from fp4_backend.config import BACKEND_NAME
 from fp4_backend.device import describe
 from fp4_backend.integrations.vllm import names, support
-from fp4_backend.integrations.vllm.announce import announce_latent
+from fp4_backend.integrations.vllm.announce import announce_replaced_cache, describe_latent
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.builder import step_batch
-from fp4_backend.integrations.vllm.connectors import check_connectors
 from fp4_backend.integrations.vllm.fused_a import take_over_down_projection
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
@@ -29,8 +28,7 @@ from fp4_backend.integrations.vllm.names import (
 from fp4_backend.integrations.vllm.parents import parent_of
 from fp4_backend.integrations.vllm.per_engine import is_first
 from fp4_backend.integrations.vllm.rings import share_rings
-from fp4_backend.integrations.vllm.smoothing import LatentSmoothing
-from fp4_backend.integrations.vllm.weights import LayerShape
+from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
 from fp4_backend.latent_format import LATENT_SIZE, ROW_SIZE
 from fp4_backend.metadata.latent_plan import LatentPlan, LatentShares
 from fp4_backend.metadata.varlen import PagedBatch
@@ -109,26 +107,25 @@ class Fp4LatentImpl(MLACommonImpl):
     def __init__(self, **layer: Any) -> None:
         config = self.config = names.get_current_vllm_config()
         self.block = parent_of(layer["kv_b_proj"])  # it holds the layer's projections
-        support.check_engine(config)
-        check_connectors(config)
-        support.check_latent_layer(config, layer, self.block)
+        support.refuse(support.latent_layer_refusals(layer, self.block))
         super().__init__(**layer)
+        self.kv_sharing_target_layer_name = None
         self.supports_quant_query_input = False
         self.options, self.max_requests = support.engine_options(config), config.scheduler_config.max_num_seqs
         self.device = torch.device(config.device_config.device)
         self._use_flashinfer_concat_mla_k &= self.device.type == "cuda"
-        self.smoothing = LatentSmoothing(config, self.options)
+        self.smoothing = LayerSmoothing(self.options, 1, LATENT_SIZE, LATENT_SIZE, self.device)
         self.residuals: torch.Tensor | None = None
         # Both are set by the builder, which knows the layers that share a page table.
         self.ring: RingIndex | None = None
         self.ring_group: frozenset[str] = frozenset()
         config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False  # it would write BF16 into our pages
-        announce_latent(self.options, describe(self.device), self.kv_cache_dtype)
+        self.description = describe_latent(self.options, describe(self.device))
+        announce_replaced_cache(self.kv_cache_dtype)
         take_over_down_projection(self.block, self.options)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Runs before vLLM profiles memory, so the ring is counted."""
-        self.smoothing.settle_from(self.block, LayerShape(self.num_heads, 1, LATENT_SIZE, act_dtype, self.device))
         scratch = RingIndex.allocate(self.max_requests, ring_tokens=self.options.ring_tokens, device=self.device)
         if self.device.type != "cpu" and is_first(self.config, ("latent", self.num_heads, act_dtype)):
             warm_up_latent(self.num_heads, act_dtype, scratch, smoothing=self._scales(), kernels=self.options.kernels)
@@ -143,6 +140,15 @@ class Fp4LatentImpl(MLACommonImpl):
             append_latents_to_slots(
                 latent, rope_key.squeeze(1), cache, slots, quarantine=True, kernels=self.options.kernels
             )
+
+    def forward_mha(self, q: torch.Tensor, kv_c_normed: torch.Tensor, *others: Any, **keywords: Any) -> None:
+        """The latent is both key and value. A channel's weight in either is its column of the up-projection."""
+        if self.smoothing.sequence_tokens:
+            units = torch.eye(LATENT_SIZE, dtype=q.dtype, device=q.device)
+            columns = self.kv_b_proj.quant_method.apply(self.kv_b_proj, units, None)
+            weights = columns.float().square().mean(1).sqrt().expand(len(q), 1, -1)
+            self.smoothing.observe(queries=weights, keys=kv_c_normed[:, None])
+        super().forward_mha(q, kv_c_normed, *others, **keywords)
 
     def forward_mqa(
         self, q: tuple[torch.Tensor, torch.Tensor], kv_cache: torch.Tensor, attn_metadata: MLACommonMetadata, layer: Any
@@ -178,4 +184,4 @@ class Fp4LatentImpl(MLACommonImpl):
         return LatentCache(pages, self.residuals, self.ring, self._scales())
 
     def _scales(self) -> torch.Tensor | None:
-        return None if self.smoothing.scales is None else self.smoothing.scales[0]
+        return None if self.smoothing.key_scales is None else self.smoothing.key_scales[0]

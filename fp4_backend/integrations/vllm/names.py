@@ -10,7 +10,7 @@ from typing import Any
 
 from packaging.version import Version
 
-SUPPORTED_RELEASE = (0, 35)
+SUPPORTED_RELEASES = ("0.35", "0.36")
 
 _MLA = "vllm.model_executor.layers.attention.mla_attention"
 MODULES = {
@@ -21,9 +21,21 @@ MODULES = {
     "CommonAttentionMetadata": "vllm.v1.attention.backend",
     "AttentionSelectorConfig": "vllm.v1.attention.selector",
     "KVConnectorFactory": "vllm.distributed.kv_transfer.kv_connector.factory",
+    "EngineArgs": "vllm.engine.arg_utils",
+    "EngineCore": "vllm.v1.engine.core",
+    "EngineCoreClient": "vllm.v1.engine.core_client",
+    "BaseModelLoader": "vllm.model_executor.model_loader.base_loader",
+    "NewRequestData": "vllm.v1.core.sched.output",
+    "SchedulerOutput": "vllm.v1.core.sched.output",
+    "Request": "vllm.v1.request",
+    "_warmup_block_counter": "vllm.v1.worker.gpu.warmup",
+    "Attention": "vllm.model_executor.layers.attention.attention",
+    "MLAAttention": _MLA,
     "AttentionSpec": "vllm.v1.kv_cache_interface",
+    "MLAAttentionSpec": "vllm.v1.kv_cache_interface",
     "KVCacheLayout": "vllm.v1.kv_cache_interface",
     "KVQuantMode": "vllm.v1.kv_cache_interface",
+    "envs": "vllm",
     "CacheDType": "vllm.config.cache",
     "CompilationMode": "vllm.config",
     "VllmConfig": "vllm.config",
@@ -33,10 +45,8 @@ MODULES = {
     "get_tensor_model_parallel_rank": "vllm.distributed",
     "get_tensor_model_parallel_world_size": "vllm.distributed",
     "get_tp_group": "vllm.distributed",
-    "QKVParallelLinear": "vllm.model_executor.layers.linear",
     "UnquantizedLinearMethod": "vllm.model_executor.layers.linear",
     "DequantLinearMethod": "vllm.model_executor.layers.quantization.dequant_linear",
-    "get_and_maybe_dequant_weights": "vllm.model_executor.layers.quantization.utils.quant_utils",
     "AttentionLayerBase": "vllm.model_executor.layers.attention_layer_base",
     "MLACommonDecodeMetadata": _MLA,
     "MLACommonImpl": _MLA,
@@ -51,7 +61,6 @@ MODULES = {
     "resolve_obj_by_qualname": "vllm.utils.import_utils",
     "CpuPlatform": "vllm.platforms.cpu",
     "register_kernels": "vllm.triton_utils.dispatcher",
-    "resolve_kv_cache_dtype_string": "vllm.utils.torch_utils",
     "nvfp4_kv_cache_full_dim": "vllm.utils.torch_utils",
     "nvfp4_split_data_scale": "vllm.utils.torch_utils",
 }
@@ -73,6 +82,14 @@ MLA_PEER_MODULES = {
 }
 # While this attribute of DeepSeek's fused down-projection is true, it bypasses its linear method.
 FUSED_A_SWITCH = "_use_min_latency_gemm"
+# While one of these attributes of a module is true, it writes keys and values in a stock backend's layout.
+OWN_CACHE_WRITES = ("stores_kv", "fuse_kv_insert", "kv_cache_update_bypass")
+# The fields of CommonAttentionMetadata that we read, or that do not change what attention computes.
+KNOWN_METADATA = (
+    *("query_start_loc", "query_start_loc_cpu", "seq_lens", "seq_lens_cpu_upper_bound", "block_table_tensor"),
+    *("slot_mapping", "num_reqs", "num_actual_tokens", "max_query_len", "max_seq_len", "positions", "is_prefilling"),
+    *("req_idx", "mamba_prefill_checkpoints", "_num_computed_tokens_cache", "_token_to_req_indices_cache"),
+)
 UNCACHED_LAYERS = ("encoder", "encoder_only")
 # Resolved in any vLLM version, so that selecting the backend can report the mismatch.
 REGISTRY_MODULE = "vllm.v1.attention.backends.registry"
@@ -95,12 +112,12 @@ def installed_version(package: str) -> str | None:
 
 def version_problem() -> str | None:
     """Why the installed vLLM cannot run the backend, with the remedy."""
-    wanted = ".".join(map(str, SUPPORTED_RELEASE))
     installed = installed_version("vllm")
-    if installed and Version(installed).release[:2] == SUPPORTED_RELEASE:
+    if installed and "{0.major}.{0.minor}".format(Version(installed)) in SUPPORTED_RELEASES:
         return None
     found = f"vLLM {installed} is installed" if installed else "vLLM is not installed"
-    return f"FP4_STREAM needs vLLM {wanted}, but {found}. Run: pip install 'vllm=={wanted}.*'"
+    remedy = f"Run: pip install 'vllm=={SUPPORTED_RELEASES[-1]}.*'"
+    return f"FP4_STREAM needs vLLM {' or '.join(SUPPORTED_RELEASES)}, but {found}. {remedy}"
 
 
 def __getattr__(name: str) -> Any:

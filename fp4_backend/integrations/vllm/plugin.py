@@ -2,7 +2,6 @@
 
 import logging
 import os
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -15,13 +14,13 @@ CPU_PLATFORM_CLASS = f"{__package__}.cpu.Fp4CpuPlatform"
 
 def register_backend() -> None:
     """Add FP4_STREAM to vLLM's backends. Another vLLM version keeps working without it."""
-    from fp4_backend.integrations.vllm import parents  # not above: the CPU mode is set up before torch loads
+    from fp4_backend.integrations.vllm import hooks, parents  # not above: the CPU mode is set up before torch loads
 
     problem = names.version_problem()
     if problem:
         logging.getLogger(__name__).warning(problem)
     else:
-        _watch_connectors()
+        hooks.install()
     parents.watch_modules()
     try:
         backend_member()
@@ -37,19 +36,6 @@ def backend_member() -> Any:
         # A spawned worker unpickles its configuration before it loads plugins.
         member.__reduce_ex__ = lambda protocol: (backend_member, ())
     return backends[BACKEND_NAME]
-
-
-@cache
-def _watch_connectors() -> None:
-    """vLLM gives a backend no say in how a connector files its pages, so this wraps the one place that makes them."""
-    create = names.KVConnectorFactory.create_connector
-
-    def create_connector(config: Any, *arguments: Any, **keywords: Any) -> Any:
-        from fp4_backend.integrations.vllm.connectors import as_connectors_see
-
-        return create(as_connectors_see(config), *arguments, **keywords)
-
-    names.KVConnectorFactory.create_connector = staticmethod(create_connector)
 
 
 def select_platform() -> str | None:

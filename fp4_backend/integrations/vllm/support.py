@@ -1,16 +1,23 @@
 """What the backend refuses, each with its cause and remedy. vLLM does not check most of it."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
+from difflib import get_close_matches
 from typing import Any
+
+from packaging.version import Version
 
 from fp4_backend.cache import MAX_RING_ROWS
 from fp4_backend.config import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
-from fp4_backend.formats import HEAD_SIZES, PAGE_TOKENS
-from fp4_backend.integrations.vllm.names import AttentionLayerBase, VllmConfig, resolve_kv_cache_dtype_string
+from fp4_backend.formats import HEAD_SIZES
+from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
+from fp4_backend.integrations.vllm.selection import is_ours
 from fp4_backend.latent_format import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
 from fp4_backend.metadata.sparsity import VOTING_ROWS
+from fp4_backend.smoothing.calibration import Calibration
 
 USE_ANOTHER_BACKEND = "serve this model with another --attention-backend"
 # By vLLM's name for each: what it is, and the remedy.
@@ -22,8 +29,12 @@ _UNSUPPORTED_FEATURES = {
     ),
     "use_dcp": ("decode context parallelism (DCP)", "leave out --decode-context-parallel-size"),
     "use_pcp": ("prefill context parallelism (PCP)", "leave out --prefill-context-parallel-size"),
-    "use_non_causal": ("non-causal attention, as in DFlash drafts", "use a causal method, such as EAGLE or n-grams"),
+    "use_non_causal": (
+        "non-causal attention, as in DFlash drafts and diffusion models",
+        "use a causal method, such as EAGLE or n-grams",
+    ),
     "use_adaptive_verification": ("adaptive verification of drafts", "leave out enable_adaptive_verification"),
+    "use_rswa": ("a sliding window that keeps the prompt in view (R-SWA)", USE_ANOTHER_BACKEND),
 }
 _RECENT_TOKENS = 16  # the ring keeps at least these, however many drafts are rejected
 _MAX_DRAFT_TOKENS = RING_DEPTHS[-1] - _RECENT_TOKENS
@@ -37,14 +48,20 @@ def sparse_refusal(what: str) -> str:
     return refusal(f"sparse attention for {what}", 'use the default preset, or set sparse_share to "off"')
 
 
-def check_alibi_layer(options: Options) -> None:
-    if _goes_beyond_dense(options):
-        raise ValueError(refusal("sparse attention, repair or all-FP4 prefill with ALiBi", "use the default preset"))
+def refuse(reasons: Iterable[str]) -> None:
+    """All together, a line each."""
+    if distinct := dict.fromkeys(reasons):
+        raise ValueError("\n".join(distinct))
 
 
-def check_sparse_layer(heads: int, kv_heads: int) -> None:
-    if heads // kv_heads > VOTING_ROWS:
-        raise ValueError(sparse_refusal(f"more than {VOTING_ROWS} query heads on one KV head"))
+def head_refusals(options: Options, group: int, has_alibi: bool) -> list[str]:
+    """`group` is the number of query heads on one KV head."""
+    reasons = []
+    if has_alibi and _goes_beyond_dense(options):
+        reasons.append(refusal("sparse attention, repair or all-FP4 prefill with ALiBi", "use the default preset"))
+    if options.sparse_share != "off" and group > VOTING_ROWS:
+        reasons.append(sparse_refusal(f"more than {VOTING_ROWS} query heads on one KV head"))
+    return reasons
 
 
 def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
@@ -58,9 +75,6 @@ def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
         reasons.append(refusal("the cross attention of encoder-decoder models"))
     if layer["dtype"].itemsize != 2:
         reasons.append(refusal(f"models in {layer['dtype']}", "pass --dtype bfloat16 or --dtype float16"))
-    if layer["block_size"] and layer["block_size"] % PAGE_TOKENS:
-        remedy = f"leave it out, or pass a multiple of {PAGE_TOKENS}"
-        reasons.append(refusal(f"--block-size {layer['block_size']}", remedy))
     return reasons + [refusal(*words) for feature, words in _UNSUPPORTED_FEATURES.items() if layer.get(feature)]
 
 
@@ -73,65 +87,123 @@ def _latent_refusals(layer: Mapping[str, Any]) -> list[str]:
     return [refusal(what) for what, applies in unsupported.items() if applies]
 
 
-def check_latent_layer(config: VllmConfig, layer: Mapping[str, Any], block: object) -> None:
+def latent_layer_refusals(layer: Mapping[str, Any], block: object) -> list[str]:
     """For the arguments of an MLA layer's implementation, and the module that holds its projections."""
-    options = _given_options(config)
-    if isinstance(block, AttentionLayerBase):
-        raise ValueError(refusal(f"{type(block).__name__}, whose own code writes the MLA cache"))
-    if (sizes := (layer["kv_lora_rank"], layer["qk_rope_head_dim"])) != (LATENT_SIZE, ROPE_SIZE):
-        raise ValueError(refusal("MLA with {} + {} dims a token, only {} + {}".format(*sizes, LATENT_SIZE, ROPE_SIZE)))
-    if layer["kv_sharing_target_layer_name"] is not None:
-        raise ValueError(refusal("MLA layers that share a cache"))
-    if _goes_beyond_dense(options):
-        raise ValueError(refusal("sparse attention, repair or all-FP4 prefill for MLA", "use the default preset"))
-    if options.calibration_file:
-        raise ValueError(refusal("calibration files for MLA", 'set smoothing to "weights"'))
+    sizes = layer["kv_lora_rank"], layer["qk_rope_head_dim"]
+    unsupported = {
+        f"{type(block).__name__}, whose own code writes the MLA cache": isinstance(block, names.AttentionLayerBase),
+        "MLA with {} + {} dims a token, only {} + {}".format(*sizes, LATENT_SIZE, ROPE_SIZE): (
+            sizes != (LATENT_SIZE, ROPE_SIZE)
+        ),
+        "MLA layers that share a cache": layer["kv_sharing_target_layer_name"] is not None,
+    }
+    return [refusal(what) for what, applies in unsupported.items() if applies]
 
 
 def _goes_beyond_dense(options: Options) -> bool:
     return options.sparse_share != "off" or options.repair_share != "off" or options.native_prefill
 
 
-def check_engine(config: VllmConfig) -> None:
-    cache, most_requests = config.cache_config, config.scheduler_config.max_num_seqs
+def engine_refusals(config: VllmConfig) -> list[str]:
+    """All that the configuration shows, with no weights and no GPU."""
+    from fp4_backend.integrations.vllm.connectors import connector_refusals
+
+    reasons, options = _misplaced_options(config.additional_config), Options()
+    try:
+        options = _given_options(config)
+        if options.calibration_file:
+            Calibration.load(options.calibration_file)
+    except ValueError as error:
+        reasons.append(str(error))
+    if config.model_config.attn_type in (*names.UNCACHED_LAYERS, "attention_free"):
+        return reasons
+    for model in _served_models(config):
+        reasons += _model_refusals(config, model, options)
+    return reasons + _setting_refusals(config, options) + connector_refusals(config, options)
+
+
+def _misplaced_options(extra: object) -> list[str]:
+    """vLLM lets any key through, so our options under a wrong one would do nothing."""
+    reasons, ours = [], OPTIONS_KEY.replace("_", "")
+    for key in extra if isinstance(extra, Mapping) else ():
+        letters = re.sub(r"[\W_]", "", str(key).lower())
+        is_near = letters.startswith("fp4") or get_close_matches(letters, [ours], cutoff=0.85)
+        if key != OPTIONS_KEY and (is_near or key in {option.name for option in fields(Options)}):
+            example = f'{{"{OPTIONS_KEY}": {{"preset": "accurate"}}}}'
+            reasons.append(f"additional_config has the key {key!r}; {BACKEND_NAME} reads its options as in {example}")
+    return reasons
+
+
+def _served_models(config: VllmConfig) -> list[Any]:
+    """Those of which every attention layer is ours. vLLM asks about other layers as it builds them."""
+    attention, drafting = config.attention_config, config.speculative_config
+    by_default = is_ours(attention.backend) and not attention.backend_per_kind
+    models = [config.model_config] if by_default else []
+    if drafting is not None and drafting.draft_model_config is not None:
+        draft_is_ours = by_default if drafting.attention_backend is None else is_ours(drafting.attention_backend)
+        models += [drafting.draft_model_config] if draft_is_ours else []
+    return models
+
+
+def _model_refusals(config: VllmConfig, model: Any, options: Options) -> list[str]:
+    parallel, drafting = config.parallel_config, config.speculative_config
+    projects_context = drafting is not None and drafting.speculator_config.projects_context_kv
+    layer = {
+        "head_size": model.get_head_size(),
+        "dtype": model.dtype,
+        "attn_type": model.attn_type,
+        "use_mla": model.use_mla,
+        "use_sparse": getattr(model.hf_text_config, "index_topk", None),
+        "use_mm_prefix": model.is_mm_prefix_lm,
+        "use_rswa": model.rswa_window,
+        "use_non_causal": config.attention_config.use_non_causal or model.is_diffusion or projects_context,
+        "use_batch_invariant": names.envs.VLLM_BATCH_INVARIANT,
+        "use_dcp": parallel.decode_context_parallel_size > 1,
+        "use_pcp": parallel.prefill_context_parallel_size > 1,
+        "use_adaptive_verification": drafting is not None and drafting.enable_adaptive_verification,
+    }
+    reasons = layer_refusals(layer | {"has_sliding_window": False, "has_sink": False})
+    if model.attention_chunk_size:
+        reasons.append(refusal("chunked local attention"))
+    if not model.use_mla:
+        group = model.get_num_attention_heads(parallel) // model.get_num_kv_heads(parallel)
+        return reasons + head_refusals(options, group, model.uses_alibi)
+    if _goes_beyond_dense(options):
+        reasons.append(refusal("sparse attention, repair or all-FP4 prefill for MLA", "use the default preset"))
+    if options.calibration_file:
+        reasons.append(refusal("calibration files for MLA", 'set smoothing to "weights"'))
+    if model.is_hybrid and Version(names.installed_version("vllm") or "0").release < (0, 36):
+        reasons.append(refusal("MLA hybrids on vLLM 0.35, which sizes their blocks for 16 bits", "upgrade vLLM"))
+    return reasons
+
+
+def _setting_refusals(config: VllmConfig, options: Options) -> list[str]:
+    cache, most_requests, drafts = (
+        config.cache_config,
+        config.scheduler_config.max_num_seqs,
+        config.num_speculative_tokens,
+    )
     # Beside the drafts, a step has the last token; a draft model's first has a correction too.
     most_sparse_drafts = MAX_SHORT_QUERIES - 1 - getattr(config.speculative_config, "max_num_new_slots_for_drafting", 0)
-    unsupported = [
-        (
-            cache.cache_dtype != "auto" and not checkpoint_sets_cache_dtype(config),
-            refusal(f"--kv-cache-dtype {cache.cache_dtype}", "leave it out, as the cache is always FP4"),
+    unsupported = {
+        refusal("--kv-cache-dtype-skip-layers", "leave it out, as every layer's cache is FP4"): (
+            cache.kv_cache_dtype_skip_layers
         ),
-        (
-            cache.kv_cache_dtype_skip_layers,
-            refusal("--kv-cache-dtype-skip-layers", "leave it out, as every layer's cache is FP4"),
+        refusal("a --kv-cache-dtype recipe for some layers", "name one type, or make this the main backend"): (
+            getattr(cache, "sliding_window_cache_dtype", None)
         ),
-        (cache.kv_sharing_fast_prefill, refusal("--kv-sharing-fast-prefill", "leave it out")),
-        (config.parallel_config.use_ubatching, refusal("micro-batching", "leave out --enable-dbo and --ubatch-size")),
-        (config.model_config.attention_chunk_size, refusal("chunked local attention")),
-        (most_requests > MAX_RING_ROWS, refusal(f"--max-num-seqs {most_requests}", f"pass at most {MAX_RING_ROWS}")),
-        (
-            config.num_speculative_tokens > _MAX_DRAFT_TOKENS,
-            refusal(f"{config.num_speculative_tokens} speculative tokens", f"use at most {_MAX_DRAFT_TOKENS}"),
+        refusal("--kv-sharing-fast-prefill", "leave it out"): cache.kv_sharing_fast_prefill,
+        refusal(
+            "--monokernel, whose kernels read the cache themselves", "leave it out"
+        ): config.kernel_config.monokernel,
+        refusal("micro-batching", "leave out --enable-dbo and --ubatch-size"): config.parallel_config.use_ubatching,
+        refusal(f"--max-num-seqs {most_requests}", f"pass at most {MAX_RING_ROWS}"): most_requests > MAX_RING_ROWS,
+        refusal(f"{drafts} speculative tokens", f"use at most {_MAX_DRAFT_TOKENS}"): drafts > _MAX_DRAFT_TOKENS,
+        refusal(f"sparse attention with {drafts} speculative tokens", f"use at most {most_sparse_drafts}"): (
+            drafts > most_sparse_drafts and options.sparse_share != "off"
         ),
-        (
-            config.num_speculative_tokens > most_sparse_drafts and _given_options(config).sparse_share != "off",
-            refusal(
-                f"sparse attention with {config.num_speculative_tokens} speculative tokens",
-                f"use at most {most_sparse_drafts}",
-            ),
-        ),
-    ]
-    for applies, reason in unsupported:
-        if applies:
-            raise ValueError(reason)
-
-
-def checkpoint_sets_cache_dtype(config: VllmConfig) -> bool:
-    """Whether vLLM turned "auto" into a quantised type because the checkpoint names one."""
-    declared = resolve_kv_cache_dtype_string("auto", config.model_config)
-    if declared == "auto" and getattr(config.quant_config, "kv_cache_scheme", None) is not None:
-        declared = "fp8"
-    return declared != "auto" and declared == config.cache_config.cache_dtype
+    }
+    return [reason for reason, applies in unsupported.items() if applies]
 
 
 def engine_options(config: VllmConfig) -> Options:

@@ -6,6 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.integrations import tiny_mla
 
@@ -45,6 +46,13 @@ SETTINGS = {
     | _MAMBA
     | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "attention_multiplier": 0.125},
     "qwen3_next": {**_GROUPED, **_DELTA_NET, "layer_types": ["linear_attention", "full_attention"]},
+    "hrm_text": {"head_dim": 64, "intermediate_size": 256, "H_cycles": 1, "L_cycles": 1},
+    "mimo_v2_flash": _MIXED
+    | {"v_head_dim": 32, "mlp_layer_types": ["dense"] * 2, "hybrid_layer_pattern": [0, 0], "moe_layer_freq": [0, 0]}
+    | {"layernorm_epsilon": 1e-5},
+    "bailing_hybrid": {"architectures": ["BailingMoeV2_5ForCausalLM"], "layer_group_size": 2, "head_dim": 64}
+    | {"num_attention_heads": 16, "num_key_value_heads": 16, "intermediate_size": 256, "max_position_embeddings": 512}
+    | {"num_nextn_predict_layers": 0},
     "bert": {"intermediate_size": 256, "hidden_size": 128},
 }
 
@@ -72,6 +80,24 @@ def save_model(folder, kind="llama", **settings):
     family = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
     _randomized(family.from_config(_config(kind, **settings))).save_pretrained(folder)
     return folder
+
+
+def save_config(folder, kind="llama", **settings):
+    """With no weights, for what is refused before they load."""
+    config = _config(kind, dtype="bfloat16", **settings)
+    config.architectures = config.architectures or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]]
+    config.save_pretrained(folder)
+    return folder
+
+
+def save_looped_model(folder):
+    """IQuest-LoopCoder: Llama's layers, whose second pass reads the first's cache with queries alone."""
+    tensors = load_file(save_model(folder) / "model.safetensors")
+    for layer in 0, 1:
+        tensors[f"model.gate_projections.{layer}.weight"] = torch.zeros(4, 64).bfloat16()
+        tensors[f"model.gate_projections.{layer}.bias"] = torch.ones(4).bfloat16()
+    save_config(folder, architectures=["IQuestLoopCoderForCausalLM"], loop_num=2, loop_window_size=40)
+    return _rewrite(folder, tensors)
 
 
 def save_encoder(folder):

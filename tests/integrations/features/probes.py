@@ -48,7 +48,7 @@ def wipe_cache(worker):
 
 
 def read_scales(worker):
-    return next(iter(our_layers(worker).values())).smoothing.scales.tolist()
+    return next(iter(our_layers(worker).values())).smoothing.key_scales.tolist()
 
 
 def _ring_hits(layer, step):

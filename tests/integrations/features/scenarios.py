@@ -6,11 +6,16 @@ import random
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from zlib import crc32
 
+import torch
 from PIL import Image
-from vllm import LLM, ModelRegistry, SamplingParams
+from vllm import LLM, EngineArgs, ModelRegistry, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from fp4_backend.integrations.vllm.connectors import page_identity
 from tests.integrations.features import probes
 from tests.integrations.features.checkpoints import BROKEN_TOKEN, IMAGE_TOKEN, VOCABULARY
 from tests.models import HAS_GPU
@@ -27,12 +32,26 @@ def _random_tokens(count, seed):
 PROMPTS = [_random_tokens(186, 0), _random_tokens(60, 1), _random_tokens(186, 0)[:70] + _random_tokens(52, 2)]
 
 
-@contextmanager
-def running(model, **settings):
-    # Given the class itself, vLLM does not start a process to inspect it.
+@register_model_loader("seeded")
+class SeededLoader(DummyModelLoader):
+    """For models that Transformers cannot write. Unlike vLLM's dummies, these weights make attention matter."""
+
+    def load_weights(self, model, model_config):
+        for name, weight in model.named_parameters():
+            draws = torch.randn(weight.shape, generator=torch.Generator().manual_seed(crc32(name.encode())), device="cpu")
+            weight.data.copy_(draws * weight.shape[-1] ** -0.5 if weight.dim() > 1 else 1 + 0.1 * draws)
+
+
+def _register(model):
+    """Given the class itself, vLLM does not start a process to inspect it."""
     (architecture,) = json.loads(Path(model, "config.json").read_text())["architectures"]
     for name in {architecture, "TransformersForCausalLM"} & set(ModelRegistry.models):
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+@contextmanager
+def running(model, **settings):
+    _register(model)
     defaults = {"attention_backend": "FP4_STREAM", "skip_tokenizer_init": True, "disable_log_stats": False}
     defaults |= {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 100, "max_logprobs": VOCABULARY}
     defaults |= {"kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.02}
@@ -97,9 +116,28 @@ def embed(model, engine):
 def start(model, engine):
     try:
         with running(model, **engine) as llm:
-            return {"scales": llm.collective_rpc(probes.read_scales)}
+            cache = llm.llm_engine.vllm_config.cache_config
+            scales = llm.collective_rpc(probes.read_scales) if "attention_backend" not in engine else None
+            return {"scales": scales, "tokens": cache.kv_cache_size_tokens, "block_size": cache.block_size}
     except ValueError as refusal:
         return {"refusal": str(refusal)}
+
+
+def configure(launches):
+    """What vLLM makes of each launch, before any engine starts."""
+    found = {}
+    for label, arguments in launches.items():
+        _register(arguments["model"])
+        try:
+            given = {"attention_backend": "FP4_STREAM", "skip_tokenizer_init": True, "max_model_len": 256} | arguments
+            config = EngineArgs(**given).create_engine_config()
+        except ValueError as refusal:
+            found[label] = {"refusals": str(refusal).splitlines()}
+        else:
+            cache = config.cache_config
+            found[label] = {"refusals": [], "cache": [cache.cache_dtype, cache.block_size]}
+            found[label]["identity"] = config.kv_transfer_config and page_identity(config)
+    return found
 
 
 def answer_after_sleep(model, engine, request):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.integrations.features import scenarios
-from tests.integrations.features.checkpoints import save_mla_model, save_with_mtp_layer, with_nan
+from tests.integrations.features.checkpoints import save_config, save_mla_model, save_with_mtp_layer, with_nan
 from tests.integrations.features.checks import acceptance
 from tests.models import HAS_GPU
 
@@ -16,6 +16,12 @@ def test_a_nan_stays_in_its_request(beside_stock, tmp_path):
     report = beside_stock(with_nan(save_mla_model(tmp_path)), stock=STOCK, scenario=scenarios.answer_beside_nan)
     assert report["cached"][0] == 64
     assert not any(report["broken_is_finite"])
+
+
+@pytest.mark.gpu
+def test_a_hybrid(beside_stock, tmp_path):
+    report = beside_stock(save_config(tmp_path, "bailing_hybrid"), both={"load_format": "seeded"}, stock=STOCK)
+    assert "1 of 1 attention layers; latent cache format 1" in report["log"]
 
 
 def test_mtp(beside_stock, tmp_path):

@@ -1,13 +1,17 @@
 """Kinds of model, each through the real engine beside a stock backend."""
 
+import re
+
 import pytest
 import torch
 
 from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import (
+    save_config,
     save_encoder,
     save_in_awq,
     save_in_fp8,
+    save_looped_model,
     save_model,
     save_vision_model,
 )
@@ -57,18 +61,66 @@ def test_head_sizes(beside_stock, tmp_path, head_size, preset, gain):
     assert_fast_path(report)
 
 
+@pytest.mark.parametrize("preset", ["default", "sparse"])
+def test_a_layer_that_is_called_with_queries_alone(beside_stock, tmp_path, preset):
+    options = {"additional_config": {"fp4_backend": {"preset": preset}}}
+    report = beside_stock(save_looped_model(tmp_path), options, stock=TRITON_ATTN)
+    assert "4 of 4 attention layers" in report["log"]
+
+
+@pytest.mark.parametrize(("target", "draft"), [(128, 256), (256, 64)])
+def test_a_hybrid_with_a_draft_model_of_another_head_size(engines, beside_stock, tmp_path, target, draft):
+    heads = {"num_attention_heads": 256 // target, "num_key_value_heads": 1}
+    model = save_model(tmp_path / "model", "lfm2", head_dim=target, **heads)
+    drafting = {"method": "draft_model", "model": save_model(tmp_path / "draft", head_dim=draft, num_key_value_heads=1)}
+    engine = {"speculative_config": drafting | {"num_speculative_tokens": 2}, "max_model_len": 512}
+    # The CPU mode cannot verify drafts through a convolution.
+    report = beside_stock(model, engine) if HAS_GPU else engines.run(scenarios.start, model=model, engine=engine)
+    assert announced_gain(report) > 2.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("lfm2", {"conv_L_cache": 400}), ("gemma3_text", {})], ids=["large states", "mixed windows"]
+)
+def test_the_announced_gain_is_the_engines(engines, tmp_path, kind, settings):
+    model, engine = save_model(tmp_path, kind, max_position_embeddings=4096, **settings), {"max_model_len": 4096}
+    ours = engines.run(scenarios.start, model=model, engine=engine)
+    stock = engines.run(
+        scenarios.start, model=model, engine=engine | {"attention_backend": scenarios.STOCK, "block_size": 16 if HAS_GPU else 64}
+    )
+    assert announced_gain(ours) == pytest.approx(ours["tokens"] / stock["tokens"], rel=0.01 if HAS_GPU else 0.04)
+
+
+def announced_gain(report):
+    return float(re.search(r"FP4_STREAM: preset default, .*\(([\d.]+)x BF16's tokens", report["log"])[1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "preset", "message"),
+    [
+        ("hrm_text", "accurate", "PrefillPrefixLMAttention layers, which have a mask or a cache of their own"),
+        ("mimo_v2_flash", "default", "whose own code gives 2 layers to the backend"),
+    ],
+)
+def test_a_model_that_wraps_or_replaces_the_backend_is_refused_before_its_weights_load(
+    engines, tmp_path, kind, preset, message
+):
+    engine = {"additional_config": {"fp4_backend": {"preset": preset}}}
+    assert message in engines.run(scenarios.start, model=save_config(tmp_path, kind), engine=engine)["refusal"]
+
+
 @pytest.mark.gpu
 def test_an_fp8_checkpoint_that_names_an_fp8_cache(beside_stock, tmp_path):
     report = beside_stock(save_in_fp8(tmp_path), stock={"kv_cache_dtype": "bfloat16"})
     assert "replaces the fp8 cache that the checkpoint names" in report["log"]
-    assert "scales from the model's weights" in report["log"]
+    assert "has measured its scales" in report["log"]
     assert_fast_path(report)
 
 
 @pytest.mark.gpu
 def test_an_awq_checkpoint(beside_stock, tmp_path):
     report = beside_stock(save_in_awq(tmp_path), both={"dtype": "float16"})
-    assert "scales from the model's weights" in report["log"]
+    assert "has measured its scales" in report["log"]
     assert_fast_path(report)
 
 

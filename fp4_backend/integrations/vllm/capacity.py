@@ -1,0 +1,42 @@
+"""How many more tokens an engine holds than it would with a 16-bit cache, over all of its layers."""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fp4_backend.integrations.vllm import names
+
+_STOCK_BLOCK_TOKENS = 16
+
+
+def gain_over_16_bits(config: Any, groups: Sequence[Any], ours: Container[str]) -> float:
+    """For requests of the longest length, as vLLM counts its cache's tokens. `ours` names the layers in FP4."""
+    specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
+    token_bytes = {
+        name: _stock_token_bytes(spec) if name in ours else spec.unpadded_page_size_bytes / spec.block_size
+        for name, spec in specs.items()
+        if isinstance(spec, names.AttentionSpec)
+    }
+    # A hybrid's block is the shortest whose page holds a layer's state, and that state is padded to the page.
+    states = [replace(specs[name], page_size_padded=None).page_size_bytes for name in specs.keys() - token_bytes]
+    widest = max(token_bytes.values())
+    state_block = -(-max(states, default=0) // int(_STOCK_BLOCK_TOKENS * widest)) * _STOCK_BLOCK_TOKENS
+
+    used = stock = 0.0
+    most_layers = max(len(group.kv_cache_specs) for group in groups)
+    block_bytes = max(group.page_size_bytes for group in groups)
+    for group in groups:
+        blocks, layers = group.max_allocated_blocks_per_request(config), group.layer_names
+        used += blocks * block_bytes
+        if layers[0] not in token_bytes:
+            stock += blocks * most_layers * state_block * widest
+            continue
+        block = state_block or group.block_size
+        tokens = replace(group, block_size=block).max_allocated_blocks_per_request(config) * block
+        stock += tokens * most_layers * sum(token_bytes[name] for name in layers) / len(layers)
+    return stock / used
+
+
+def _stock_token_bytes(spec: Any) -> int:
+    rows = 1 if isinstance(spec, names.MLAAttentionSpec) else 2
+    return 2 * rows * spec.num_kv_heads * spec.head_size

@@ -1,0 +1,21 @@
+"""Whether an engine has asked for FP4_STREAM: for all layers, or only for some kinds or its draft model."""
+
+from typing import Any
+
+from fp4_backend.config import BACKEND_NAME, cpu_mode_requested
+
+
+def is_ours(backend: Any) -> bool:
+    """For the engine's main backend, as a name or a member of vLLM's list. The CPU mode has no other default."""
+    name = str(getattr(backend, "name", backend)).upper()
+    return cpu_mode_requested() if name in ("NONE", "AUTO") else name == BACKEND_NAME
+
+
+def named_backends(config: Any) -> set[str]:
+    attention, drafting = config.attention_config, config.speculative_config
+    named = [attention.backend, *(attention.backend_per_kind or {}).values(), drafting and drafting.attention_backend]
+    return {backend.name for backend in named if backend is not None}
+
+
+def selects_backend(config: Any) -> bool:
+    return is_ours(config.attention_config.backend) or BACKEND_NAME in named_backends(config)

@@ -1,0 +1,39 @@
+"""What the engine's core does for FP4_STREAM around the creation of its cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fp4_backend.integrations.vllm import announce, support
+from fp4_backend.integrations.vllm.built_model import check_model, is_served, keeps_keys
+from fp4_backend.integrations.vllm.capacity import gain_over_16_bits
+from fp4_backend.integrations.vllm.scale_keeper import ScaleKeeper
+
+
+def start_engine(config: Any, executor: Any, create_cache: Callable[[], Any]) -> tuple[Any, ScaleKeeper | None]:
+    """Returns vLLM's description of the cache, and the keeper of the scales if there are any."""
+    support.refuse(support.engine_refusals(config))  # a caller may have made the configuration without `EngineArgs`
+    workers = executor.collective_rpc(_survey)
+    support.refuse([refusal for refusal, _ in workers if refusal])
+    layers = {name: description for _, found in workers for name, description in found.items()}
+    cache = create_cache()
+    ours = {name: description for name, description in layers.items() if description}
+    options = support.engine_options(config)
+    gain = gain_over_16_bits(config, cache.kv_cache_groups, ours.keys()) if ours else 1
+    announce.announce_engine(options, list(ours.values()), len(layers), gain, config.model_config.max_model_len)
+    return cache, ScaleKeeper(config, executor) if ours and options.smoothing != "off" else None
+
+
+def _survey(worker: Any) -> tuple[str, dict[str, announce.LayerDescription | None]]:
+    """Checks again, as some loaders build a model in their own way, and a draft's layers change as they load."""
+    try:
+        for model in worker.get_model(), worker.get_draft_model():
+            if model is not None:
+                check_model(worker.vllm_config, model)
+    except ValueError as refusal:
+        return str(refusal), {}
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    return "", {
+        name: layer.impl.description if is_served(layer) else None
+        for name, layer in layers.items()
+        if keeps_keys(layer)
+    }
