@@ -1,10 +1,11 @@
 """Reading back the JSON report of one of our commands."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+
+from fp4_backend.config import check_file
 
 REPORT_VERSION = 1
 _MAX_BYTES = 64 << 20
@@ -35,14 +36,12 @@ def read_report(path: Path, kind: str, extract: Callable[[Any], Content], *, nam
 
 
 def _read_json(path: Path) -> Any:
-    # A plain open would wait for ever on a pipe that nothing writes to.
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-        os.set_blocking(file.fileno(), True)
-        content = file.read(_MAX_BYTES + 1)
-    if not content:
+    try:
+        check_file(path, _MAX_BYTES)
+    except ValueError as error:
+        raise UnusableError(error) from None
+    if not (content := path.read_bytes()):
         raise UnusableError("it is empty")
-    if len(content) > _MAX_BYTES:
-        raise UnusableError(f"it is larger than {_MAX_BYTES >> 20} MiB")
     try:
         return json.loads(content)  # from bytes, it tells the encoding and drops a BOM
     except (ValueError, RecursionError):

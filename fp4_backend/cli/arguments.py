@@ -49,7 +49,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text",
         metavar="FILE",
-        help="plain text, JSONL or Parquet; a path or hf://datasets/OWNER/NAME/FILE (default: Python's reference)",
+        help="text or chat logs; a path or hf://datasets/OWNER/NAME/FILE (default: Python's reference)",
     )
     add_engine_flag(parser)
 

@@ -36,7 +36,7 @@ def add_command(commands: Any) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.length and arguments.length < MIN_SAMPLE_LENGTH:
         raise ValueError(f"--length must be at least {MIN_SAMPLE_LENGTH}")
-    from fp4_backend.evals import inputs, samples
+    from fp4_backend.evals import samples
     from fp4_backend.integrations.vllm import local
     from fp4_backend.smoothing.calibration import holds_calibration
 
@@ -47,7 +47,7 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{str(output)!r} exists; pass --force to replace it, or choose another --output")
     if os.path.realpath(output.parent) == os.path.realpath(arguments.model):
         raise ValueError("vLLM would load a file in the model's folder as weights; choose an --output elsewhere")
-    prose = inputs.read_prose(arguments.text)
+    text = samples.Text(arguments.text)
     memory = local.prepare(arguments.model, "MODEL")
     model = local.describe_model(arguments.model, arguments.engine_args)
     if model.is_mla:
@@ -56,7 +56,7 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--length {arguments.length} is beyond the model's {model.max_length} tokens; lower it")
     length = min(arguments.length or _LENGTH, model.max_length - 1)  # the engine generates one more
     count = arguments.samples or (_GPU_SAMPLES if local.uses_gpu() else _CPU_SAMPLES)
-    texts = samples.cut_samples(model, samples.tokenize(model, prose, count * length), count, length)
+    texts = samples.cut_samples(model, text.take(model, count * length), count, length)
 
     from fp4_backend.integrations.vllm.calibrate import calibrate
 

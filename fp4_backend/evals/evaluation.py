@@ -56,7 +56,7 @@ def evaluate(settings: Settings) -> Evaluation:
     for cache in ours.values():
         if cache.options and cache.options.calibration_file:
             Calibration.load(cache.options.calibration_file)
-    prose = inputs.read_prose(settings.text)
+    text = samples.Text(settings.text)
     problems, skipped = _read_problems(settings)
     users = dict(settings.engine_arguments)
     _engine_arguments(settings, Cache(None), {})  # refuses those that are ours to set
@@ -69,7 +69,10 @@ def evaluate(settings: Settings) -> Evaluation:
         raise ValueError("the CPU mode has no 16-bit or FP8 cache for MLA models to compare with; use a GPU")
     sizes = (GPU_SIZES if local.uses_gpu() else CPU_SIZES).fitted(settings.sizes, model.max_length)
     wanted = [name for name in TASKS if name in (settings.tasks or TASKS) and name not in skipped]
-    tasks = {name: _make_task(name, settings, sizes, model, prose, problems) for name in wanted}
+    needs = {"perplexity": sizes.samples * sizes.length, "lookup": sizes.lookup_samples * max(sizes.lookup_lengths)}
+    needs = {name: needs.get(name, 0) for name in wanted}
+    prose = text.take(model, most) if (most := max(needs.values())) else []
+    tasks = {name: _make_task(name, settings, sizes, model, prose[: needs[name]], problems) for name in wanted}
     requests = [request for task in tasks.values() for request in task.requests]
 
     defaults = {
@@ -91,7 +94,11 @@ def evaluate(settings: Settings) -> Evaluation:
         "device": machine.device.name,
         "versions": machine.versions,
         "dtype": model.dtype,
-        "text": {"source": settings.text or "Python's reference", "sha256": hashlib.sha256(prose.encode()).hexdigest()},
+        "text": {
+            "source": settings.text or "Python's reference",
+            "sha256": hashlib.sha256(model.tokenizer.decode(prose).encode()).hexdigest(),
+            "notes": text.notes,
+        },
         "problems": settings.problems_file or gsm8k.HUB_SOURCE if "gsm8k" in tasks else None,
         "seed": settings.seed,
         "top_tokens": replay.TOP_TOKENS,
@@ -123,20 +130,19 @@ def _read_problems(settings: Settings) -> tuple[list[gsm8k.Problem], dict[str, s
 
 
 def _make_task(
-    name: str, settings: Settings, sizes: Sizes, model: ModelFacts, prose: str, problems: list[gsm8k.Problem]
+    name: str, settings: Settings, sizes: Sizes, model: ModelFacts, prose: list[int], problems: list[gsm8k.Problem]
 ) -> Task:
     if name == "gsm8k":
         return gsm8k.Gsm8k(model, problems, sizes.problems, sizes.shots, sizes.max_tokens, sizes.max_length)
     if name == "perplexity":
-        tokens = samples.tokenize(model, prose, sizes.samples * sizes.length)
-        return Perplexity(samples.cut_samples(model, tokens, sizes.samples, sizes.length))
+        return Perplexity(samples.cut_samples(model, prose, sizes.samples, sizes.length))
     lengths = sizes.lookup_lengths
     if min(lengths) < haystack.MIN_LENGTH:
         raise ValueError(f"a look-up needs at least {haystack.MIN_LENGTH} tokens; raise the length, or change --tasks")
-    tokens = samples.tokenize(model, prose, sizes.lookup_samples * max(lengths))
+    opening = model.opening()
     return lookup.Lookup(
         model,
-        tokens,
+        [token for token in prose if token not in opening],  # a document has one BOS, at its start
         lengths,
         sizes.lookup_samples,
         settings.seed,

@@ -13,6 +13,7 @@ from fp4_backend.integrations.vllm.local import ModelFacts
 from fp4_backend.integrations.vllm.replay import Completion
 
 HUB_SOURCE = "hf://datasets/openai/gsm8k/main/test-00000-of-00001.parquet"
+_MAX_PROBLEMS = 1 << 22  # all are read, since the examples come from the end
 _MARK = "####"
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
@@ -38,6 +39,8 @@ def read_problems(source: str) -> list[Problem]:
             )
         solution = f"{_CALCULATOR_NOTE.sub('', working)}{_MARK} {result.strip()}".strip()
         problems.append(Problem(question.strip(), solution, _to_decimal(result.strip())))
+        if len(problems) > _MAX_PROBLEMS:
+            raise ValueError(f"{source!r} has more than {_MAX_PROBLEMS:,} problems; give a part of it")
     return problems
 
 

@@ -1,83 +1,89 @@
-"""The user's text and records: plain text, JSONL, a JSON list or Parquet, from a file or the hub."""
+"""The user's files, local or on the hub, read as far as they are needed: plain text, JSONL, a JSON list or Parquet."""
 
-import codecs
 import json
 import re
 from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fp4_backend.config import user_path
+from fp4_backend.config import check_file, user_path
 
-MAX_FILE_BYTES = 1 << 30
-MAX_RECORDS = 1 << 22  # each takes some hundred bytes of memory, however short it is
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+MAX_RECORD_SIZE = 64 << 20  # in characters; a request may hold images
+_CHUNK_CHARACTERS = 1 << 16
 _HUB_PREFIX = "hf://"
 _HUB_FILE = re.compile(r"hf://datasets/([^/]+/[^/]+)/(.+)")
-_RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-_TEXT_FIELDS = ("text", "prompt", "completion", "messages")
+_RECORD_START = re.compile(r"[^\s\[\],]")
 
 
 class HubUnreachableError(ValueError):
     pass
 
 
-def read_prose(source: str | None) -> str:
-    """Records are joined by blank lines. With no source, it is the Python reference that Python ships with."""
-    if source is None:
-        from pydoc_data.topics import topics
+def python_reference() -> str:
+    """The default text, which Python ships with."""
+    from pydoc_data.topics import topics
 
-        return "\n\n".join(dict.fromkeys(line for topic in topics.values() for line in topic.split("\n\n")))
-    if not source.lower().endswith(_RECORD_SUFFIXES):
-        return read_text(source).strip()
-    texts = (_text_of(*entry).strip() for entry in read_records(source, _TEXT_FIELDS))
-    return _unless_blank("\n\n".join(filter(None, texts)), source)
+    return "\n\n".join(dict.fromkeys(line for topic in topics.values() for line in topic.split("\n\n")))
 
 
 def read_text(source: str) -> str:
-    """Plain text, whatever the file is named."""
-    return _unless_blank(_decode(_locate(source), source), source)
-
-
-def read_records(source: str, fields: Collection[str] | None = None) -> list[tuple[str, dict[str, Any]]]:
-    """Each record with its place for messages, and with its field names in lower case.
-
-    Parquet columns that are not among the `fields` are left unread.
-    """
-    path, is_parquet = _locate(source), source.lower().endswith(".parquet")
-    records: list[tuple[str, dict[str, Any]]] = []
-    for place, record in _parquet_rows(path, source, fields) if is_parquet else _json_values(path, source):
-        if not isinstance(record, dict):
-            raise ValueError(f"{place} must be a JSON object, not {type(record).__name__}")
-        if len(records) == MAX_RECORDS:
-            raise ValueError(f"{source!r} has more than {MAX_RECORDS:,} records; give a part of it")
-        records.append((place, {name.strip().lower(): value for name, value in record.items()}))
-    if not records:
-        raise ValueError(f"{source!r} holds no records; give a file with at least one")
-    return records
-
-
-def _unless_blank(text: str, source: str) -> str:
-    if not text or text.isspace():
-        raise ValueError(f"{source!r} holds no text; give a file with some")
+    """All of a plain text, whatever the file is named."""
+    if not (text := "".join(read_chunks(source)).strip()):
+        raise no_text(source)
     return text
 
 
-def _text_of(place: str, record: dict[str, Any]) -> str:
-    given = {name: value for name, value in record.items() if value is not None}  # a table fills gaps with nulls
-    parts = [given["text"]] if "text" in given else [given[name] for name in ("prompt", "completion") if name in given]
-    if not parts and isinstance(record.get("messages"), list):
-        parts = [(turn.get("content") or "") if isinstance(turn, dict) else None for turn in record["messages"]]
-    if not parts or not all(isinstance(part, str) for part in parts):
-        raise ValueError(f'{place} needs text in "text", in "prompt" and "completion", or in "messages"')
-    return "\n".join(parts)
+def no_text(source: str | None) -> ValueError:
+    return ValueError(f"{source!r} holds no text; give a file with some")
+
+
+def read_chunks(source: str) -> Iterator[str]:
+    cause = "it is UTF-16, compressed, in another encoding or cut within a character"
+    refusal = ValueError(f"{source!r} is not UTF-8 text: {cause}; save it as UTF-8")
+    with _locate(source).open(encoding="utf-8-sig") as file:
+        try:
+            while chunk := file.read(_CHUNK_CHARACTERS):
+                if "\0" in chunk:
+                    raise refusal
+                yield chunk
+        except UnicodeError:
+            raise refusal from None
+
+
+def read_records(source: str, fields: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record with its place for messages.
+
+    Parquet columns that are not among the `fields` are left unread, and those that can hold text show as `...`.
+    """
+    place = None
+    for place, record in _parquet_rows(source, fields) if source.lower().endswith(".parquet") else _json_values(source):
+        if not isinstance(record, dict):
+            raise ValueError(f"{place} must be a JSON object, not {type(record).__name__}")
+        yield place, given_fields(record)
+    if place is None:
+        raise ValueError(f"{source!r} holds no records; give a file with at least one")
+
+
+def given_fields(record: dict[str, Any]) -> dict[str, Any]:
+    """By their names in lower case. A table fills its gaps with nulls, so those count as missing."""
+    return {name.strip().lower(): value for name, value in record.items() if value is not None}
+
+
+def check_encodable(value: Any) -> Any:
+    """JSON can spell half a surrogate pair, which would crash the tokenizer."""
+    json.dumps(value, ensure_ascii=False).encode()
+    return value
 
 
 def _locate(source: str) -> Path:
     path = _download(source) if source.startswith(_HUB_PREFIX) else user_path(source)
-    if not path.is_file():
-        raise ValueError(f"{source!r} is not a file; give a path, or hf://datasets/OWNER/NAME/FILE")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{source!r} is larger than {MAX_FILE_BYTES >> 30} GiB; give a part of it")
+    try:
+        check_file(path)
+    except (OSError, ValueError) as error:
+        remedy = "give a path, or hf://datasets/OWNER/NAME/FILE"
+        raise ValueError(f"{source!r} is not a file: {getattr(error, 'strerror', error)}; {remedy}") from None
     return path
 
 
@@ -92,47 +98,48 @@ def _download(source: str) -> Path:
         raise HubUnreachableError(f"cannot download {source} ({type(error).__name__}); give a local file") from None
 
 
-def _decode(path: Path, source: str) -> str:
-    content = path.read_bytes()
-    try:
-        # This drops half a character at the end, as `head -c` leaves it.
-        text = codecs.getincrementaldecoder(json.detect_encoding(content))().decode(content)
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ValueError(f"{source!r} is not UTF-8 or UTF-16 text; unpack it if it is compressed, or save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _json_values(source: str) -> Iterator[tuple[str, Any]]:
+    """Values that follow each other or form a list, on one line each or not.
 
-
-def _json_values(path: Path, source: str) -> Iterator[tuple[str, Any]]:
-    """Values that follow each other, on one line each or not. A list stands for its items."""
-    text, decoder, line, position = _decode(path, source), json.JSONDecoder(), 1, 0
-    next_value = re.compile(r"\S")
-    while found := next_value.search(text, position):
-        line += text.count("\n", position, found.start())
+    Streaming parsers refuse the NaN and -Infinity that Python writes into logs, and name no line.
+    """
+    chunks, decoder = read_chunks(source), json.JSONDecoder()
+    text, start, line, count = "", 0, 1, 0
+    while True:
+        found = _RECORD_START.search(text, start)
+        line += text.count("\n", start, start := found.start() if found else len(text))
         try:
-            value, position = decoder.raw_decode(text, found.start())
-            json.dumps(value, ensure_ascii=False).encode()  # half a surrogate pair would crash the tokenizer
+            value, end = decoder.raw_decode(text, start)
+            check_encodable(value)
+        except json.JSONDecodeError as error:
+            # No token spans lines, so only a fault on the last line can be where the chunk was cut.
+            fits, is_cut = len(text) - start <= MAX_RECORD_SIZE, "\n" not in text[error.pos :]
+            if fits and is_cut and (more := "".join(islice(chunks, 1 + (len(text) - start) // _CHUNK_CHARACTERS))):
+                text, start = text[start:] + more, 0
+                continue
+            if not found:
+                return
+            cause = error.msg if fits else f"{error.msg}, or a record is over {MAX_RECORD_SIZE >> 20} MiB"
+            raise _invalid(source, line + text.count("\n", start, error.pos), cause) from None
         except (ValueError, RecursionError) as error:
-            place = f"{source!r}, line {getattr(error, 'lineno', line)}"
-            other = "half a surrogate pair" if isinstance(error, UnicodeError) else "a value is too long or too deep"
-            cause = getattr(error, "msg", other)
-            raise ValueError(f"{place} is not valid JSON ({cause}); write one whole object a line") from None
-        if isinstance(value, list):
-            yield from ((f"{source!r}, item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"{source!r}, line {line}", value
-        line += text.count("\n", found.start(), position)
+            cause = "half a surrogate pair" if isinstance(error, UnicodeError) else "a value is too long or too deep"
+            raise _invalid(source, line, cause) from None
+        count += 1
+        yield f"{source!r}, record {count} on line {line}", value
+        line, start = line + text.count("\n", start, end), end
 
 
-def _parquet_rows(path: Path, source: str, fields: Collection[str] | None) -> Iterator[tuple[str, Any]]:
+def _invalid(source: str, line: int, cause: str) -> ValueError:
+    return ValueError(f"{source!r}, line {line} is not valid JSON ({cause}); write one whole object a line")
+
+
+def _parquet_rows(source: str, fields: Collection[str]) -> Iterator[tuple[str, Any]]:
     from fp4_backend.evals import parquet
 
     try:
-        rows = parquet.read_rows(path, fields, MAX_RECORDS, MAX_FILE_BYTES)
+        for number, row in enumerate(parquet.read_rows(_locate(source), fields, MAX_RECORD_SIZE), 1):
+            yield f"{source!r}, row {number}", row
     except parquet.TooLargeError:
-        limits = f"{MAX_FILE_BYTES >> 30} GiB or {MAX_RECORDS:,} records"
-        raise ValueError(f"{source!r} unpacks to more than {limits}; give a part of it") from None
+        raise ValueError(f"{source!r} has rows of more than {MAX_RECORD_SIZE >> 20} MiB; give shorter ones") from None
     except parquet.DamagedError:
         raise ValueError(f"{source!r} is not a Parquet file, or is damaged; download or export it again") from None
-    return ((f"{source!r}, row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,4 +1,4 @@
-"""The rows of a Parquet file. A few bytes of one can stand for gigabytes, so sizes are checked before unpacking."""
+"""The rows of a Parquet file, a few at a time. A few bytes can stand for gigabytes, so sizes are checked first."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -8,7 +8,8 @@ import pyarrow
 from pyarrow import compute, parquet, types
 
 _DELTAS = {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}
-_DELTA_BATCH_ROWS = 64
+_BATCH_ROWS = 16
+_BUFFER_BYTES = 1 << 20  # with none, Arrow loads a row group's whole column
 
 
 class TooLargeError(Exception):
@@ -19,37 +20,37 @@ class DamagedError(Exception):
     pass
 
 
-def read_rows(path: Path, fields: Collection[str] | None, max_values: int, max_bytes: int) -> list[dict[str, Any]]:
-    """Only the `fields`, which match in any letter case. `max_values` limits each column, nested or not."""
+def read_rows(path: Path, fields: Collection[str], max_row_size: int) -> Iterator[dict[str, Any]]:
+    """The `fields` match in any letter case. Other columns that can hold text show as `...`."""
     try:
-        return list(_rows(path, fields, max_values, max_bytes))
+        layout = parquet.read_metadata(path)
+        columns = layout.schema.to_arrow_schema()
+        names = [name for name in columns.names if name.strip().lower() in fields]
+        unread = {column.name: ... for column in columns if not types.is_primitive(column.type)}
+        for group in range(layout.num_row_groups):  # a nested dictionary cannot span groups
+            yield from (unread | row for row in _group_rows(path, layout, group, names, max_row_size))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError):
         raise DamagedError from None
 
 
-def _rows(path: Path, fields: Collection[str] | None, max_values: int, max_bytes: int) -> Iterator[dict[str, Any]]:
-    layout = parquet.read_metadata(path)
-    names = [name for name in layout.schema.to_arrow_schema().names if not fields or name.strip().lower() in fields]
-    columns = {
-        index: [layout.row_group(group).column(index) for group in range(layout.num_row_groups)]
+def _group_rows(path: Path, layout: Any, group: int, names: list[str], max_row_size: int) -> Iterator[dict[str, Any]]:
+    rows = layout.row_group(group)
+    chunks = {
+        index: rows.column(index)
         for index, column in enumerate(layout.schema)
         if column.path in names or column.path.partition(".")[0] in names
     }
-    values = max([layout.num_rows, *(sum(chunk.num_values for chunk in chunks) for chunks in columns.values())])
-    stored_bytes = sum(chunk.total_uncompressed_size for chunks in columns.values() for chunk in chunks)
-    if values > max_values or stored_bytes > max_bytes:
+    sizes = (max(chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks.values())
+    if sum(sizes) > max_row_size * max(rows.num_rows, 1):
         raise TooLargeError
-    # Repeats of a text stay indices until they are counted. Arrow cannot read deltas so; they come in small batches.
-    has_deltas = any(_DELTAS & set(chunk.encodings) for chunks in columns.values() for chunk in chunks)
-    indexed, batch_rows = ([], _DELTA_BATCH_ROWS) if has_deltas else (list(columns), max_values)
-    unpacked_bytes = 0
-    with parquet.ParquetFile(path, read_dictionary=indexed) as file:
-        for group in range(layout.num_row_groups):  # a nested dictionary cannot span groups
-            for batch in file.iter_batches(batch_rows, [group], names):
-                unpacked_bytes += sum(map(_unpacked_bytes, batch.columns))
-                if unpacked_bytes > max_bytes:
-                    raise TooLargeError
-                yield from batch.to_pylist()
+    # Repeats of a text stay indices until they are counted. Arrow cannot read deltas so.
+    indexed = [index for index, chunk in chunks.items() if not _DELTAS & set(chunk.encodings)]
+    settings = {"read_dictionary": indexed, "buffer_size": _BUFFER_BYTES, "pre_buffer": False}
+    with parquet.ParquetFile(path, metadata=layout, **settings) as file:
+        for batch in file.iter_batches(_BATCH_ROWS, [group], names, use_threads=False):
+            if sum(map(_unpacked_bytes, batch.columns)) > max_row_size * len(batch):
+                raise TooLargeError
+            yield from batch.to_pylist()
 
 
 def _unpacked_bytes(array: Any) -> int:

@@ -12,7 +12,7 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.outlier_models import stretch
-from fp4_backend.evals.inputs import read_prose
+from fp4_backend.evals.inputs import python_reference
 from fp4_backend.evals.lookup import Lookup
 from fp4_backend.integrations.vllm.local import ModelFacts
 from fp4_backend.smoothing.calibration import Calibration
@@ -71,7 +71,7 @@ def facts():
 
 @pytest.fixture(scope="module")
 def prose(facts):
-    return torch.tensor(facts.encode(read_prose(None)[:9000])[: SAMPLES * LENGTH]).view(SAMPLES, -1).tolist()
+    return torch.tensor(facts.encode(python_reference()[:9000])[: SAMPLES * LENGTH]).view(SAMPLES, -1).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_perplexity_is_that_of_transformers(evaluated, transformers, prose):
 
 @pytest.mark.skipif(HAS_GPU, reason="on a GPU, FP8 attention rounds the queries too")
 def test_fp8s_divergence_is_that_of_transformers(evaluated, transformers, prose, facts):
-    lookup = Lookup(facts, facts.encode(read_prose(None)[:9000])[:512], [256], 2, seed=0, prefill=True)
+    lookup = Lookup(facts, facts.encode(python_reference()[:9000])[:512], [256], 2, seed=0, prefill=True)
     answers = [(row, position - 1) for row, request in enumerate(lookup.requests) for position in request.scored]
     for task, factor, tokens, scored in (
         ("perplexity", 1.5, prose, ...),

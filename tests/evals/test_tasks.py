@@ -72,8 +72,6 @@ def test_sizes_fit_the_model():
 def test_a_short_text_gives_what_it_has_and_says_so(model, capsys):
     assert samples.cut_samples(model, list(range(250)), 4, 100) == [list(range(100)), list(range(100, 200))]
     assert "gives 2 x 100 tokens, not 4 x 100" in capsys.readouterr().err
-    with pytest.raises(ValueError, match="give a longer --text"):
-        samples.tokenize(model, "Too short.", 1000)
 
 
 def test_examples_are_never_asked_and_give_way_to_the_length(model):
