@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
@@ -17,4 +18,10 @@ def measure_each(measure: Callable[[str], Result], backends: list[str], *, toget
     """Call `measure` for each backend in a fresh process, whose engine it can step by hand."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     jobs = {backend: partial(measure, backend) for backend in backends}
-    return run_in_processes(jobs, together=together, remedy="ask for less work")
+    results = {}
+    with closing(run_in_processes(jobs, together=together, remedy="ask for less work")) as outcomes:
+        for backend, outcome in outcomes:
+            if isinstance(outcome, ValueError):
+                raise outcome
+            results[backend] = outcome
+    return {backend: results[backend] for backend in backends}

@@ -18,7 +18,7 @@ from fp4_backend.bench.capacity import CACHE
 from fp4_backend.bench.models import MODELS
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.bench.stored_report import UnusableError, read_report
-from fp4_backend.cli.arguments import output_path, parsed_by
+from fp4_backend.cli.arguments import output_path, parsed_by, write_plot
 from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
 from fp4_backend.device import CPU
 from fp4_backend.integrations.vllm.messages import printable
@@ -204,8 +204,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     except ValueError as error:
         sys.exit(str(error))
-    with matplotlib.rc_context({"font.size": 9, "text.parse_math": False}):  # a name may hold dollar signs
-        draw(pair(speeds, losses), shape, speed_source, loss_source).savefig(arguments.plot, dpi=180)
+    with matplotlib.rc_context({"font.size": 9}):
+        write_plot(arguments.plot, partial(draw, pair(speeds, losses), shape, speed_source, loss_source), dpi=180)
 
 
 if __name__ == "__main__":

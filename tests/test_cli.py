@@ -1,22 +1,91 @@
 import json
 import os
+import sysconfig
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from fp4_backend.cli import main
-from fp4_backend.integrations.vllm import names
+from fp4_backend.device import DeviceInfo
+from fp4_backend.integrations.vllm import doctor, names, needs
 from tests.models import HAS_GPU
 
 WITHOUT_GPU = pytest.mark.skipif(HAS_GPU, reason="has a GPU")
+PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 
 
+@pytest.fixture
+def servable(monkeypatch):
+    """test_generate.py runs `doctor` with the real imports, which would put this process into the CPU mode."""
+    monkeypatch.setattr(
+        os, "environ", {**os.environ, "FP4_BACKEND_CPU": str(int(not HAS_GPU)), "VLLM_LOGGING_LEVEL": "INFO"}
+    )
+    monkeypatch.setattr(needs, "_MODULES", {})
+
+
+@pytest.fixture
+def on_a_gpu(servable, monkeypatch):
+    monkeypatch.setattr(doctor, "describe_installation", lambda: ({}, DeviceInfo("H200", (9, 0), 132, 227 << 10)))
+    monkeypatch.setitem(os.environ, "TRITON_INTERPRET", "0")
+
+
+def problems(capsys):
+    assert main(["doctor"]) == 1
+    return capsys.readouterr().out.partition("Fix: ")[2]
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"fp4-backend {metadata.version('fp4-backend')}\n"
+
+
+@pytest.mark.usefixtures("servable")
 def test_doctor_reports_versions_and_kernels(tmp_path, capsys):
     assert main(["doctor", "--json", str(tmp_path / "doctor.json")]) == 0
     report = json.loads((tmp_path / "doctor.json").read_text())
-    assert (report["version"], report["versions"]["vllm"][:5]) == (1, "0.35.")
+    assert (report["version"], report["versions"]["vllm"]) == (1, metadata.version("vllm"))
     assert report["kernels"]["128"]["decode"] == ("gluon" if HAS_GPU else "reference")
     assert "Nothing to fix." in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("servable")
+@pytest.mark.parametrize(
+    ("mode", "problem"),
+    [
+        pytest.param("0", "torch finds no GPU", marks=WITHOUT_GPU),
+        ("maybe", "FP4_BACKEND_CPU='maybe' is not understood"),
+    ],
+)
+def test_doctor_fails_with_no_device_to_serve_on(capsys, mode, problem):
+    os.environ["FP4_BACKEND_CPU"] = mode
+    assert problems(capsys).startswith(problem)
+
+
+@pytest.mark.usefixtures("servable")
+def test_doctor_fails_on_a_package_that_does_not_load_or_is_too_old(tmp_path, monkeypatch, capsys):
+    (tmp_path / "broken_vllm.py").write_text("raise OSError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(needs, "_MODULES", {"broken_vllm": "vLLM"})
+    assert problems(capsys).startswith("vLLM cannot be imported: undefined symbol")
+    installed = names.installed_version
+    monkeypatch.setattr(names, "installed_version", lambda name: "3.7.1" if name == "triton" else installed(name))
+    assert "finds 3.7.1. Run: pip install 'triton>=3.8'" in problems(capsys)
+    assert "triton>={}.{}".format(*needs.MIN_TRITON) in PROJECT["dependencies"]
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+def test_doctor_fails_where_triton_cannot_build_its_launcher(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    os.environ["CC"] = str(tmp_path / "cc")
+    found = problems(capsys)
+    assert all(need in found for need in ("needs a C compiler", f"needs Python.h in {tmp_path}"))
+    if not HAS_GPU:
+        (tmp_path / "Python.h").touch()
+        (tmp_path / "cc").touch(0o700)
+        assert problems(capsys).startswith("Triton cannot launch kernels")
 
 
 def test_doctor_says_what_to_fix(monkeypatch, capsys):

@@ -1,9 +1,7 @@
 """`bench decode` as a picture: speed-up and bandwidth by shape."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -13,21 +11,20 @@ from fp4_backend.bench.labels import BF16, HEADINGS
 _COLOURS = dict(zip(HEADINGS, ("C0", "C7", "C7", "C1", "C2", "C4"), strict=True))
 
 
-def save_plot(results: Sequence[DecodeResult], title: str, path: Path) -> None:
+def draw(results: Sequence[DecodeResult], title: str) -> Figure:
     """Without FlashAttention's BF16 times, it shows bandwidth only."""
     has_baseline = any(BF16 in result.contenders for result in results)
-    with matplotlib.rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(max(8, 0.9 * len(results)), 6.4 if has_baseline else 3.8), layout="constrained")
-        figure.suptitle(title, fontsize="medium", wrap=True)
-        *upper, lower = figure.subplots(1 + has_baseline, sharex=True, squeeze=False)[:, 0]
-        for axes in upper:
-            _draw(axes, results, f"Speed-up over {HEADINGS[BF16]}", _speed_up)
-            axes.axhline(1, color="black", linewidth=0.6)
-        _draw(lower, results, "Cache read, TB/s", lambda result, name: result.contenders[name].terabytes_per_second)
-        lower.set_xticks(range(len(results)), [result.shape.replace("+", "\n+") for result in results], size="small")
-        lower.set_xlabel("Requests x context")
-        (upper or [lower])[0].legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(HEADINGS), frameon=False)
-        figure.savefig(path, dpi=110)
+    figure = Figure(figsize=(max(8, 0.9 * len(results)), 6.4 if has_baseline else 3.8), layout="constrained")
+    figure.suptitle(title, fontsize="medium", wrap=True)
+    *upper, lower = figure.subplots(1 + has_baseline, sharex=True, squeeze=False)[:, 0]
+    for axes in upper:
+        _draw(axes, results, f"Speed-up over {HEADINGS[BF16]}", _speed_up)
+        axes.axhline(1, color="black", linewidth=0.6)
+    _draw(lower, results, "Cache read, TB/s", lambda result, name: result.contenders[name].terabytes_per_second)
+    lower.set_xticks(range(len(results)), [result.shape.replace("+", "\n+") for result in results], size="small")
+    lower.set_xlabel("Requests x context")
+    (upper or [lower])[0].legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(HEADINGS), frameon=False)
+    return figure
 
 
 def _speed_up(result: DecodeResult, name: str) -> float:

@@ -6,6 +6,6 @@ from fp4_backend.integrations.vllm import doctor, names
 
 
 def describe_machine() -> dict[str, Any]:
-    found = doctor.diagnose()
+    versions, device = doctor.describe_installation()
     peers = {"flashinfer": names.installed_version("flashinfer-python")}
-    return {"device": found.device.name, "versions": found.versions | peers}
+    return {"device": device.name, "versions": versions | peers}

@@ -61,13 +61,10 @@ def bench_serve(settings: ServeSettings) -> Iterator[tuple[str, EngineResult]]:
             if config.use_mla and label in (BF16, "fp8") and local.uses_gpu():
                 arguments["attention_backend"] = None  # FLASH_ATTN has no MLA, so vLLM chooses
             job = partial(time_engine, label, arguments, shapes, settings.steps)
-            try:
-                result = run_in_processes({label: job}, together=False, remedy="lower --cache-memory")[label]
-            except ValueError as error:
-                if label == OURS:
-                    raise
-                result = EngineResult(failure=str(error))
-            yield label, result
+            ((_, result),) = run_in_processes({label: job}, together=False, remedy="lower --cache-memory")
+            if isinstance(result, ValueError) and label == OURS:
+                raise result
+            yield label, EngineResult(failure=str(result)) if isinstance(result, ValueError) else result
 
 
 def engine_defaults(shapes: Sequence[EngineShape], steps: int, model_length: int) -> dict[str, Any]:

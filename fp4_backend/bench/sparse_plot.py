@@ -2,9 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -16,22 +14,21 @@ from fp4_backend.bench.sparse_report import SparseResult, SparseRow
 _PANEL_INCHES, _PANEL_CHARACTERS = 4.6, 48
 
 
-def save_plot(results: Sequence[SparseResult], accuracy: Accuracy | None, title: str, path: Path) -> None:
+def draw(results: Sequence[SparseResult], accuracy: Accuracy | None, title: str) -> Figure:
     """Where FlashAttention did not run, prefills too are set against our dense kernel."""
     phases = {phase: shown for phase in (DECODE, PREFILL) if (shown := [r for r in results if r.phase == phase])}
     count = len(phases) + (accuracy is not None)
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):  # a label may hold dollar signs
-        figure = Figure(figsize=(_PANEL_INCHES * count, 4.2), layout="constrained")
-        figure.suptitle(textwrap.fill(title, _PANEL_CHARACTERS * count), fontsize="medium")
-        panels = figure.subplots(1, count, squeeze=False)[0]
-        for axes, (phase, shown) in zip(panels, phases.items(), strict=False):
-            if phase == PREFILL and all(result.flash_bf16 for result in shown):
-                _draw_speeds(axes, shown, HEADINGS[BF16], lambda row: row.speed_up_over_flash)
-            else:
-                _draw_speeds(axes, shown, "dense FP4", lambda row: row.speed_up_over_dense)
-        if accuracy:
-            _draw_accuracy(panels[-1], accuracy)
-        figure.savefig(path, dpi=110)
+    figure = Figure(figsize=(_PANEL_INCHES * count, 4.2), layout="constrained")
+    figure.suptitle(textwrap.fill(title, _PANEL_CHARACTERS * count), fontsize="medium")
+    panels = figure.subplots(1, count, squeeze=False)[0]
+    for axes, (phase, shown) in zip(panels, phases.items(), strict=False):
+        if phase == PREFILL and all(result.flash_bf16 for result in shown):
+            _draw_speeds(axes, shown, HEADINGS[BF16], lambda row: row.speed_up_over_flash)
+        else:
+            _draw_speeds(axes, shown, "dense FP4", lambda row: row.speed_up_over_dense)
+    if accuracy:
+        _draw_accuracy(panels[-1], accuracy)
+    return figure
 
 
 def _draw_speeds(

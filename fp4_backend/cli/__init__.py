@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 
 from fp4_backend.cli import (
     bench_decode,
@@ -16,6 +17,9 @@ from fp4_backend.cli import (
     evaluate,
 )
 from fp4_backend.cli.arguments import REPORT_VERSION, add_report_flag, positive, write_report
+from fp4_backend.cli.endings import run_to_an_end
+from fp4_backend.integrations.vllm.names import installed_version
+from fp4_backend.integrations.vllm.redaction import Redactor
 
 __all__ = ["DEFAULT_MODEL", "REPORT_VERSION", "main"]
 
@@ -23,18 +27,25 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    return run_to_an_end(partial(_run, _parser().parse_args(argv)))
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         return arguments.run(arguments)
-    except (ValueError, OSError) as error:
-        print(f"fp4-backend: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        raise
+    except (ValueError, OSError, ImportError) as error:
+        remedy = "; install this package again in a fresh environment" if isinstance(error, ImportError) else ""
+        cause = Redactor(getattr(arguments, "engine_args", {})).hide(str(error))
+        print(f"fp4-backend: {cause}{remedy}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fp4-backend", description="A 4-bit KV cache for vLLM.")
+    version = installed_version("fp4-backend") or "(not installed)"
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     reporting = argparse.ArgumentParser(add_help=False)
     add_report_flag(reporting)
@@ -75,6 +86,6 @@ def _doctor(arguments: argparse.Namespace) -> int:
     from fp4_backend.integrations.vllm.doctor import diagnose
 
     diagnosis = diagnose()
-    print(diagnosis.render())
     write_report(arguments.json, "doctor", asdict(diagnosis))
+    print(diagnosis.render())
     return 1 if diagnosis.problems else 0

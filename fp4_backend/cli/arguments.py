@@ -6,12 +6,16 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from io import BytesIO
 from itertools import combinations
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fp4_backend.bench.stored_report import REPORT_VERSION
-from fp4_backend.config import user_path
+from fp4_backend.config import is_stream, replace_file, user_path
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Parsed = TypeVar("Parsed")
 
@@ -66,7 +70,17 @@ def add_engine_flag(parser: argparse.ArgumentParser) -> None:
 
 def write_report(path: Path | None, kind: str, content: dict[str, object]) -> None:
     if path is not None:
-        path.write_text(json.dumps({"report": kind, "version": REPORT_VERSION, **content}, indent=2) + "\n")
+        report = {"report": kind, "version": REPORT_VERSION, **content}
+        replace_file(path, f"{json.dumps(report, indent=2)}\n".encode())
+
+
+def write_plot(path: Path | None, draw: Callable[[], "Figure"], dpi: int = 110) -> None:
+    if path is not None:
+        import matplotlib
+
+        with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):  # a label may hold dollar signs
+            draw().savefig(picture := BytesIO(), format=path.suffix[1:].lower(), dpi=dpi)
+        replace_file(path, picture.getvalue())
 
 
 def output_path(*suffixes: str) -> Callable[[str], Path]:
@@ -76,7 +90,9 @@ def output_path(*suffixes: str) -> Callable[[str], Path]:
         path = user_path(text)
         if path.is_dir() or not path.parent.is_dir():
             raise argparse.ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
+        # A file is replaced through a draft beside it.
+        has_room = is_stream(path) or os.access(os.path.dirname(os.path.realpath(path)), os.W_OK)
+        if not has_room or (path.exists() and not os.access(path, os.W_OK)):
             raise argparse.ArgumentTypeError(f"{text!r} cannot be written; choose another place")
         if suffixes and path.suffix.lower() not in suffixes:
             raise argparse.ArgumentTypeError(f"{text!r} must end in {' or '.join(suffixes)}")

@@ -80,7 +80,7 @@ def _run_dense(arguments: argparse.Namespace, peers: list[str]) -> int:
         attention.check(shape)
     require_gpu()
 
-    from fp4_backend.bench import decode
+    from fp4_backend.bench import decode, decode_plot
 
     for shape in arguments.shapes:
         decode.check_fits(shape, heads, attention)
@@ -91,10 +91,10 @@ def _run_dense(arguments: argparse.Namespace, peers: list[str]) -> int:
         title += f"; FP4 repairs {write_share(arguments.repair)} of its tiles ({options.residual_planes})"
     print(title, decode_report.LEGEND, decode_report.HEADER, sep="\n", flush=True)
     coming = (decode.bench_shape(shape, heads, attention, peers, options=options) for shape in arguments.shapes)
-    results = bench_layer.report_each(coming, labels.HEADINGS, arguments.json, "bench decode", report)
-    print(f"\n{decode_report.render_bandwidths(results)}", flush=True)
-    if arguments.plot:
-        from fp4_backend.bench.decode_plot import save_plot
 
-        save_plot(results, title, arguments.plot)
+    def plot(results: list[decode_report.DecodeResult]) -> None:
+        kinds.write_plot(arguments.plot, partial(decode_plot.draw, results, title))
+
+    results = bench_layer.report_each(coming, labels.HEADINGS, arguments.json, "bench decode", report, plot=plot)
+    print(f"\n{decode_report.render_bandwidths(results)}", flush=True)
     return 0

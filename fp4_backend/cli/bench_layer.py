@@ -76,15 +76,21 @@ def report_each(
     kind: str,
     report: dict[str, object],
     render: Callable[[Result], str] | None = None,
+    plot: Callable[[list[Result]], None] | None = None,
 ) -> list[Result]:
-    """Prints and saves each result as it comes, so that a run that is cut short keeps them."""
-    results, told = [], set()
-    for result in coming:
-        results.append(result)
-        for name, reason in result.skipped.items():
-            if (name, reason) not in told:
-                told.add((name, reason))
-                print(f"{headings[name]}: {reason}", file=sys.stderr)
-        print(render(result) if render else result.render(), flush=True)
-        kinds.write_report(path, kind, {**report, "results": list(map(asdict, results))})
+    """Saves each result before it prints it, and plots at any end, so that a run that is cut short keeps them."""
+    results: list[Result] = []
+    told = set()
+    try:
+        for result in coming:
+            results.append(result)
+            kinds.write_report(path, kind, {**report, "results": list(map(asdict, results))})
+            for name, reason in result.skipped.items():
+                if (name, reason) not in told:
+                    told.add((name, reason))
+                    print(f"{headings[name]}: {reason}", file=sys.stderr)
+            print(render(result) if render else result.render(), flush=True)
+    finally:
+        if plot and results:
+            plot(results)
     return results

@@ -1,7 +1,7 @@
 """`fp4-backend bench serve`."""
 
 import argparse
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from fp4_backend.bench.backends import BACKENDS, DEFAULT_BACKENDS, OURS
@@ -48,8 +48,8 @@ def _run(arguments: argparse.Namespace) -> int:
     from fp4_backend.bench.machine import describe_machine
     from fp4_backend.bench.serve import ServeSettings, bench_serve
     from fp4_backend.evals.caches import our_caches
-    from fp4_backend.integrations.vllm import local
     from fp4_backend.integrations.vllm.messages import printable
+    from fp4_backend.integrations.vllm.redaction import Redactor
 
     rows = our_caches(arguments.variants) if arguments.variants else {}
     settings = ServeSettings(
@@ -61,22 +61,25 @@ def _run(arguments: argparse.Namespace) -> int:
         engine_arguments=arguments.engine_args,
         variants={label: row.options for label, row in rows.items() if row.options},
     )
-    model, results = arguments.model or DEFAULT_MODEL, {}
+    redactor = Redactor(arguments.engine_args, arguments.model or "")
+    model, results = redactor.hide(arguments.model or DEFAULT_MODEL), {}
     machine: dict[str, Any] = {}
     for label, result in bench_serve(settings):
-        results[label] = result
+        results[label] = result = replace(
+            result, failure=redactor.hide(result.failure), skipped=redactor.hide(result.skipped)
+        )
         machine = machine or describe_machine()  # only now has the GPU or the CPU mode been chosen
-        print(result.render(label), flush=True)
         report = {
             **machine,
             "model": model,
             "cache_bytes": settings.cache_bytes,
             "steps": settings.steps,
-            "engine_arguments": local.without_secrets(arguments.engine_args),
+            "engine_arguments": redactor.arguments,
             "variants": {label: asdict(options) for label, options in settings.variants.items()},
             "engines": serve_report.as_data(results),
         }
         kinds.write_report(arguments.json, "bench serve", report)
+        print(result.render(label), flush=True)
     print(f"\n{printable(model)} on {machine['device']}\n")
     print(serve_report.render(results, list(dict.fromkeys(map(str, settings.shapes)))))
     ours = [result for label, result in results.items() if label == OURS or label in settings.variants]

@@ -1,6 +1,7 @@
 """`fp4-backend bench sparse`."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 from fp4_backend.bench import labels
@@ -44,7 +45,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from fp4_backend.bench.accuracy import read_accuracy
 
     accuracy = read_accuracy(arguments.accuracy) if arguments.accuracy else None
-    from fp4_backend.bench import sparse, sparse_report
+    from fp4_backend.bench import sparse, sparse_plot, sparse_report
     from fp4_backend.bench.flash_attention import require_gpu
 
     heads, attention = bench_layer.read_layer(arguments, arguments.queries)
@@ -59,12 +60,12 @@ def _run(arguments: argparse.Namespace) -> int:
     report |= {"checked": sparse_report.CHECKED, "max_workspace_mib": sparse_report.MAX_WORKSPACE_MIB}
     print(title, sparse_report.LEGEND, sparse_report.HEADER, sep="\n", flush=True)
     coming = (sparse.bench_shape(shape, heads, attention, shares) for shape in arguments.shapes)
-    results = bench_layer.report_each(coming, labels.HEADINGS, arguments.json, "bench sparse", report)
-    print(sparse_report.render_checks(results), flush=True)
-    if arguments.plot:
-        from fp4_backend.bench.sparse_plot import save_plot
 
-        save_plot(results, accuracy, title, arguments.plot)
+    def plot(results: list[sparse_report.SparseResult]) -> None:
+        kinds.write_plot(arguments.plot, partial(sparse_plot.draw, results, accuracy, title))
+
+    results = bench_layer.report_each(coming, labels.HEADINGS, arguments.json, "bench sparse", report, plot=plot)
+    print(sparse_report.render_checks(results), flush=True)
     return 1 if any(result.failures for result in results) else 0
 
 

@@ -1,13 +1,19 @@
 """`fp4-backend eval`."""
 
 import argparse
+import sys
+from contextlib import closing
 from dataclasses import fields
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from fp4_backend.cli import arguments as kinds
-from fp4_backend.config import Options, user_path
-from fp4_backend.evals.gates import GATES, PAGES_READ_GATE, check_applicable, judge
+from fp4_backend.config import Options, is_stream, user_path
+from fp4_backend.evals.gates import GATES, PAGES_READ_GATE, check_applicable, judge, shortfalls
 from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Sizes
+
+if TYPE_CHECKING:
+    from fp4_backend.evals.evaluation import Evaluation, Plan
 
 GATE_FAILED = 3  # 1 is an error, and 2 a malformed argument
 
@@ -81,10 +87,9 @@ def _run(arguments: argparse.Namespace) -> int:
     for source in arguments.text, arguments.gsm8k:
         files = {f"the input {source!r}": source and user_path(source), "--json": arguments.json}
         kinds.check_distinct(files | {"--plot": arguments.plot})
-    from fp4_backend.evals import plot, report
-    from fp4_backend.evals.evaluation import Settings, evaluate
+    from fp4_backend.evals.evaluation import NOT_FINISHED, Settings, make_plan
 
-    evaluation = evaluate(
+    plan = make_plan(
         Settings(
             model=arguments.model,
             tasks=arguments.tasks,
@@ -100,9 +105,31 @@ def _run(arguments: argparse.Namespace) -> int:
             look_alikes=not arguments.no_look_alikes,
         )
     )
-    verdicts = judge(limits, evaluation)
-    print(report.render(evaluation, verdicts), flush=True)
-    kinds.write_report(arguments.json, "eval", report.as_data(evaluation, verdicts))
-    if arguments.plot:
-        plot.save_plot(evaluation, arguments.plot)
-    return 0 if all(verdict.passed for verdict in verdicts) else GATE_FAILED
+    for task, cause in shortfalls(limits, {name: task.size for name, task in plan.tasks.items()}).items():
+        print(f"No gate can pass on {task}: {cause}.", file=sys.stderr)
+    evaluation = _run_and_report(plan, limits, arguments)
+    if failures := [cause for cause in evaluation.unfinished.values() if cause != NOT_FINISHED]:
+        raise ValueError(failures[0])
+    return 0 if all(verdict.passed for verdict in judge(limits, evaluation)) else GATE_FAILED
+
+
+def _run_and_report(plan: "Plan", limits: dict[str, float], arguments: argparse.Namespace) -> "Evaluation":
+    """Saves after each engine, in case this process is killed, and reports what it has at any other end."""
+    from fp4_backend.evals import plot, report
+
+    def save(evaluation: "Evaluation") -> None:
+        kinds.write_report(arguments.json, "eval", report.as_data(evaluation, judge(limits, evaluation)))
+
+    evaluation = plan.blank
+    try:
+        with closing(plan.run()) as stages:
+            for evaluation in stages:
+                if evaluation.caches and arguments.json and not is_stream(arguments.json):
+                    save(evaluation)
+    finally:
+        if evaluation.caches:  # or an earlier report would give way to an empty one
+            save(evaluation)
+            if all(task.has_reference for task in evaluation.tasks.values()):
+                kinds.write_plot(arguments.plot, partial(plot.draw, evaluation))
+            print(report.render(evaluation, judge(limits, evaluation)), flush=True)
+    return evaluation

@@ -1,6 +1,7 @@
 """The caches that an evaluation compares, and running an engine for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -59,12 +60,20 @@ def baseline_caches(model_dtype: str, is_mla: bool = False) -> dict[str, Cache]:
 
 def run_engines(
     arguments: Mapping[str, dict[str, Any]], requests: Sequence[Request], *, parallel: bool
-) -> dict[str, EngineRun]:
-    """Ours go first, so that a model that FP4_STREAM refuses is refused before the others have run."""
-    labels = sorted(arguments, key=lambda label: arguments[label]["attention_backend"] != BACKEND_NAME)
+) -> Generator[tuple[str, EngineRun | ValueError], None, None]:
+    """Each as it ends. The first of `arguments` is the reference.
+
+    One of ours goes first, so that a model that FP4_STREAM refuses is refused before the others have run. The
+    reference follows, so that every later row can be compared at once. Only their failures end the others.
+    """
+    reference, *others = arguments
+    ours = [label for label in others if arguments[label]["attention_backend"] == BACKEND_NAME]
     jobs = {
         label: partial(run_engine, label, arguments[label], requests, line if parallel else 0)
-        for line, label in enumerate(labels)
+        for line, label in enumerate(dict.fromkeys([ours[0], reference, *ours, *others]))
     }
-    runs = run_in_processes(jobs, together=parallel, remedy="lower --max-length")
-    return {label: runs[label] for label in arguments}
+    with closing(run_in_processes(jobs, together=parallel, remedy="lower --max-length")) as outcomes:
+        for label, outcome in outcomes:
+            yield label, outcome
+            if isinstance(outcome, ValueError) and label in (ours[0], reference):
+                return

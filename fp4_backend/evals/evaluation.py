@@ -1,20 +1,23 @@
 """One evaluation, from its settings to its results. Inputs are checked before any engine starts."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from fp4_backend.evals import gsm8k, haystack, inputs, lookup, samples
 from fp4_backend.evals.caches import Cache, baseline_caches, our_caches, peer_caches, run_engines
-from fp4_backend.evals.figures import Task, TaskResult
+from fp4_backend.evals.figures import Task, TaskResult, summarize_apart
 from fp4_backend.evals.perplexity import Perplexity
 from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Sizes
 from fp4_backend.integrations.vllm import local, replay
-from fp4_backend.integrations.vllm.doctor import diagnose
+from fp4_backend.integrations.vllm.doctor import describe_installation
 from fp4_backend.integrations.vllm.local import ModelFacts
+from fp4_backend.integrations.vllm.redaction import Redactor
 from fp4_backend.smoothing.calibration import Calibration
 
+NOT_FINISHED = "the run ended before this engine did"
 _PARALLEL_MEMORY = {"kv_cache_memory_bytes": 4 << 30, "gpu_memory_utilization": 0.05}
 
 
@@ -41,6 +44,7 @@ class Evaluation:
     caches: dict[str, dict[str, Any]]  # by label, the reference first
     tasks: dict[str, TaskResult]
     skipped: dict[str, str]  # why, by task
+    unfinished: dict[str, str] = field(default_factory=dict)  # why, by the label of a cache that has no row
 
     @property
     def ours(self) -> list[str]:
@@ -51,7 +55,41 @@ class Evaluation:
         return [label for label in self.ours if self.caches[label]["options"].get("sparse_share", "off") != "off"]
 
 
-def evaluate(settings: Settings) -> Evaluation:
+@dataclass(frozen=True)
+class Plan:
+    """An evaluation whose inputs are read and checked."""
+
+    settings: Settings
+    blank: Evaluation  # with no rows yet
+    caches: dict[str, Cache]
+    arguments: dict[str, dict[str, Any]]  # of each cache's engine
+    tasks: dict[str, Task]
+
+    def run(self) -> Generator[Evaluation, None, None]:
+        """All that is known, after each engine."""
+        requests = [request for task in self.tasks.values() for request in task.requests]
+        redactor, runs = Redactor(self.settings.engine_arguments, self.settings.model), {}
+        unfinished = dict.fromkeys(self.caches, NOT_FINISHED)
+        with closing(run_engines(self.arguments, requests, parallel=self.settings.parallel)) as outcomes:
+            for label, outcome in outcomes:
+                if isinstance(outcome, ValueError):
+                    unfinished[label] = redactor.hide(str(outcome))
+                else:
+                    runs[label] = outcome
+                    del unfinished[label]
+                yield self._summarize({label: runs[label] for label in self.caches if label in runs}, unfinished)
+
+    def _summarize(self, runs: dict[str, replay.EngineRun], unfinished: dict[str, str]) -> Evaluation:
+        results, first, has_reference = {}, 0, next(iter(self.caches)) in runs
+        for name, task in self.tasks.items() if runs else ():
+            own = slice(first, first := first + len(task.requests))
+            answers = {label: run.answers[own] for label, run in runs.items()}
+            results[name] = task.summarize(answers) if has_reference else summarize_apart(task, answers)
+        described = {label: _describe(self.caches[label], run) for label, run in runs.items()}
+        return replace(self.blank, caches=described, tasks=results, unfinished=dict(unfinished))
+
+
+def make_plan(settings: Settings) -> Plan:
     ours, peers = our_caches(settings.variants), peer_caches(settings.peers)
     for cache in ours.values():
         if cache.options and cache.options.calibration_file:
@@ -83,16 +121,10 @@ def evaluate(settings: Settings) -> Evaluation:
     }
     caches = baseline_caches(model.dtype, model.is_mla) | peers | ours
     arguments = {label: _engine_arguments(settings, cache, defaults) for label, cache in caches.items()}
-    runs = run_engines(arguments, requests, parallel=settings.parallel)
-
-    results, first = {}, 0
-    for name, task in tasks.items():
-        own = slice(first, first := first + len(task.requests))
-        results[name] = task.summarize({label: run.answers[own] for label, run in runs.items()})
-    machine = diagnose()
+    (versions, device), redactor = describe_installation(), Redactor(users, settings.model)
     setup = {
-        "device": machine.device.name,
-        "versions": machine.versions,
+        "device": device.name,
+        "versions": versions,
         "dtype": model.dtype,
         "text": {
             "source": settings.text or "Python's reference",
@@ -102,10 +134,9 @@ def evaluate(settings: Settings) -> Evaluation:
         "problems": settings.problems_file or gsm8k.HUB_SOURCE if "gsm8k" in tasks else None,
         "seed": settings.seed,
         "top_tokens": replay.TOP_TOKENS,
-        "engine_arguments": local.without_secrets(users),
+        "engine_arguments": redactor.arguments,
     }
-    described = {label: _describe(cache, runs[label]) for label, cache in caches.items()}
-    return Evaluation(settings.model, setup, described, results, skipped)
+    return Plan(settings, Evaluation(redactor.hide(settings.model), setup, {}, {}, skipped), caches, arguments, tasks)
 
 
 def _describe(cache: Cache, run: replay.EngineRun) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What the tasks measure, and the comparisons with the 16-bit cache that they share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +24,7 @@ class TaskResult:
     size: dict[str, Any]
     figures: Figures
     breakdowns: dict[str, dict[str, Figures]] = field(default_factory=dict)  # by axis, then by bin
+    has_reference: bool = True  # or its engine did not finish
 
     @property
     def reference(self) -> dict[str, Estimate]:
@@ -31,7 +32,9 @@ class TaskResult:
 
     @property
     def score_is_evidence(self) -> bool | None:
-        return self.reference["score"].value > EVIDENCE_SCORE if "score" in self.reference else None
+        if not self.has_reference or "score" not in self.reference:
+            return None
+        return self.reference["score"].value > EVIDENCE_SCORE
 
     def within_reference_interval(self, label: str) -> bool:
         return self.reference["score"].low <= self.figures[label]["score"].value <= self.reference["score"].high
@@ -41,8 +44,18 @@ class Task(Protocol):
     @property
     def requests(self) -> Sequence[Request]: ...
 
+    @property
+    def size(self) -> dict[str, Any]: ...
+
     def summarize(self, answers: Mapping[str, list[Any]]) -> TaskResult:
         """`answers` has one for each request, by the cache's label, the reference first."""
+
+
+def summarize_apart(task: Task, answers: Mapping[str, list[Any]]) -> TaskResult:
+    """The figures that need no reference."""
+    results = {label: task.summarize({label: own}) for label, own in answers.items()}
+    figures = {label: result.figures[label] for label, result in results.items()}
+    return replace(next(iter(results.values())), figures=figures, breakdowns={}, has_reference=False)
 
 
 @dataclass(frozen=True)

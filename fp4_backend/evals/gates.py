@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from fp4_backend.config import RING_DEPTHS
 from fp4_backend.evals.settings import TASKS
 
 if TYPE_CHECKING:
     from fp4_backend.evals.evaluation import Evaluation
 
 PAGES_READ_GATE = "--max-pages-read"
+MIN_TOKENS, MIN_QUESTIONS = 1000, 30
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Verdict:
     task: str | None  # or a phase. None: no task gave evidence, which fails
     value: float | None
     passed: bool
+    cause: str | None = None  # why it fails whatever its value
 
 
 def check_applicable(limits: Mapping[str, float], tasks: Sequence[str]) -> None:
@@ -51,8 +54,26 @@ def check_applicable(limits: Mapping[str, float], tasks: Sequence[str]) -> None:
             raise ValueError(f"{flag} has nothing to judge; add {' or '.join(GATES[flag].tasks)} to --tasks")
 
 
+def shortfall(task: str, size: Mapping[str, Any]) -> str | None:
+    """Why a task of this size is too small for a gate to pass on it, with the remedy."""
+    if task == "perplexity":
+        ring = RING_DEPTHS[-1]  # a sample's first tokens read a finer cache
+        found, least = size["samples"] * (size["length"] - ring), MIN_TOKENS
+        unit, remedy = f"tokens beyond each sample's first {ring}", "--samples, --length or --text"
+    else:
+        unit, remedy = ("questions", "--lookup-samples") if task == "lookup" else ("problems", "--problems")
+        found, least = size[unit], MIN_QUESTIONS
+    return f"{found} {unit} are too few to judge; give {least} or more with {remedy}" if found < least else None
+
+
+def shortfalls(limits: Mapping[str, float], sizes: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """By task, of those that the limits would judge."""
+    judged = {task for flag in limits if flag != PAGES_READ_GATE for task in GATES[flag].tasks}
+    return {task: cause for task, size in sizes.items() if task in judged and (cause := shortfall(task, size))}
+
+
 def judge(limits: Mapping[str, float], evaluation: "Evaluation") -> list[Verdict]:
-    """Each limit against each FP4_STREAM row's measured value. A NaN fails."""
+    """Each limit against each FP4_STREAM row's measured value. A NaN fails, and so does too small a task."""
     verdicts = []
     for flag, limit in limits.items():
         if flag == PAGES_READ_GATE:
@@ -66,10 +87,14 @@ def judge(limits: Mapping[str, float], evaluation: "Evaluation") -> list[Verdict
             if not tasks:
                 verdicts.append(Verdict(flag, limit, cache, None, None, passed=False))
             for name, task in tasks.items():
-                value = gate.sign * task.figures[cache][gate.metric].value + 0.0
-                verdicts.append(
-                    Verdict(flag, limit, cache, name, value, value >= limit if gate.is_floor else value <= limit)
-                )
+                if (found := task.figures[cache].get(gate.metric)) is None:
+                    verdicts.append(
+                        Verdict(flag, limit, cache, name, None, False, "a cache to compare with is missing")
+                    )
+                    continue
+                value, cause = gate.sign * found.value + 0.0, shortfall(name, task.size)
+                is_within = value >= limit if gate.is_floor else value <= limit
+                verdicts.append(Verdict(flag, limit, cache, name, value, is_within and not cause, cause))
     return verdicts
 
 

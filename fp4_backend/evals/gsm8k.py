@@ -74,6 +74,7 @@ class Gsm8k:
                 "lower --max-tokens, or leave gsm8k out of --tasks"
             )
         self.requests = [Completion(prompt, max_tokens, ["Question:"]) for prompt in prompts]
+        self.size = {"problems": len(self.problems), "shots": self.shots, "max_tokens": max_tokens}
 
     def summarize(self, answers: Mapping[str, list[str]]) -> TaskResult:
         correct = {
@@ -83,8 +84,8 @@ class Gsm8k:
             ]
             for label, texts in answers.items()
         }
-        size = {"problems": len(self.problems), "shots": self.shots, "max_tokens": self.requests[0].steps}
-        return TaskResult(f"GSM8K: {len(self.problems)} problems, {self.shots}-shot", size, score_figures(correct))
+        title = f"GSM8K: {len(self.problems)} problems, {self.shots}-shot"
+        return TaskResult(title, self.size, score_figures(correct))
 
 
 def _ask(problem: Problem) -> str:

@@ -33,7 +33,7 @@ class Lookup:
         most_keys: int = MAX_LOOKUP_KEYS,
         look_alikes: bool = True,
     ) -> None:
-        self.lengths, self.prefill, self.look_alikes = sorted(set(lengths)), prefill, look_alikes
+        self.lengths, self.look_alikes = sorted(set(lengths)), look_alikes
         make = partial(make_haystack, model.tokenizer, most_keys=most_keys, look_alikes=look_alikes)
         self.haystacks = [
             make(model.opening(), prose, length, random.Random(f"{seed} {length} {sample}"))
@@ -48,6 +48,13 @@ class Lookup:
             )
             for haystack in self.haystacks
         ]
+        self.size = {
+            "questions": sum(len(haystack.questions) for haystack in self.haystacks),
+            "documents": len(self.haystacks),
+            "lengths": self.lengths,
+            "prefill": prefill,
+            "look_alikes": look_alikes,
+        }
 
     def summarize(self, answers: Mapping[str, list[Predictions]]) -> TaskResult:
         drifts = measure_drift(answers)
@@ -62,18 +69,11 @@ class Lookup:
                 f"{length} {depth}": figures(length, depth) for length in self.lengths for depth in _DEPTHS
             },
         }
-        questions = sum(len(haystack.questions) for haystack in self.haystacks)
         lengths = ", ".join(map(str, self.lengths))
         kind = "" if self.look_alikes else ", without look-alikes"
         return TaskResult(
-            f"Look-up: {questions} questions in {len(self.haystacks)} documents of {lengths} tokens{kind}",
-            {
-                "questions": questions,
-                "documents": len(self.haystacks),
-                "lengths": self.lengths,
-                "prefill": self.prefill,
-                "look_alikes": self.look_alikes,
-            },
+            f"Look-up: {self.size['questions']} questions in {len(self.haystacks)} documents of {lengths} tokens{kind}",
+            self.size,
             figures(),
             {axis: {name: part for name, part in bins.items() if part} for axis, bins in breakdowns.items()},
         )

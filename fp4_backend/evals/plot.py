@@ -1,9 +1,7 @@
 """An evaluation as a picture: KL by position and length, and scores by length, depth and task."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -27,23 +25,22 @@ class _Panel:
     bins: dict[str, Figures]
 
 
-def save_plot(evaluation: Evaluation, path: Path) -> None:
+def draw(evaluation: Evaluation) -> Figure:
     panels = _panels(evaluation)
     columns = min(len(panels) + 1, _PANELS_PER_ROW)
     rows = len(panels) // columns + 1
-    with matplotlib.rc_context({"text.parse_math": False}):  # a label may hold dollar signs
-        figure = Figure(figsize=(4.4 * columns, 3.3 * rows), layout="constrained")
-        figure.suptitle(f"{printable(evaluation.model)}, with {CONFIDENCE:.0%} intervals")
-        handles: dict[str, Artist] = {}
-        for number, panel in enumerate(panels, 1):
-            axes = figure.add_subplot(rows, columns, number)
-            _draw(axes, panel, list(evaluation.caches))
-            handles |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-        legend = figure.add_subplot(rows, columns, len(panels) + 1)
-        labels = [label for label in evaluation.caches if label in handles]
-        legend.legend([handles[label] for label in labels], labels, loc="center", frameon=False)
-        legend.set_axis_off()
-        figure.savefig(path, dpi=110)
+    figure = Figure(figsize=(4.4 * columns, 3.3 * rows), layout="constrained")
+    figure.suptitle(f"{printable(evaluation.model)}, with {CONFIDENCE:.0%} intervals")
+    handles: dict[str, Artist] = {}
+    for number, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        _draw_panel(axes, panel, list(evaluation.caches))
+        handles |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    legend = figure.add_subplot(rows, columns, len(panels) + 1)
+    labels = [label for label in evaluation.caches if label in handles]
+    legend.legend([handles[label] for label in labels], labels, loc="center", frameon=False)
+    legend.set_axis_off()
+    return figure
 
 
 def _panels(evaluation: Evaluation) -> list[_Panel]:
@@ -60,7 +57,7 @@ def _panels(evaluation: Evaluation) -> list[_Panel]:
     return panels
 
 
-def _draw(axes: Axes, panel: _Panel, labels: list[str]) -> None:
+def _draw_panel(axes: Axes, panel: _Panel, labels: list[str]) -> None:
     column, places = COLUMNS[panel.metric], np.arange(len(panel.bins))
     for index, label in enumerate(labels):
         estimates = [figures.get(label, {}).get(panel.metric) for figures in panel.bins.values()]

@@ -47,7 +47,9 @@ def render(evaluation: Evaluation, verdicts: Sequence[Verdict]) -> str:
         smoothing = f", smoothing: {' and '.join(cache['smoothing'])}" if cache["smoothing"] else ""
         shares = " and ".join(f"{share:.1%} in {phase}" for phase, share in cache.get("pages_read", {}).items())
         lines.append(f"  {label}: {cache['backend']}{smoothing}{shares and f', pages read: {shares}'}")
-    lines.append(f"Changes are from {next(iter(evaluation.caches))}. Brackets hold {CONFIDENCE:.0%} intervals.")
+    compared = all(task.has_reference for task in evaluation.tasks.values())
+    changes = f"Changes are from {next(iter(evaluation.caches))}. " if compared else ""
+    lines.append(f"{changes}Brackets hold {CONFIDENCE:.0%} intervals.")
     parts = ["\n".join(lines), *map(_render_task, evaluation.tasks.values())]
     parts += ["\n".join(extra) for extra in (_notes(evaluation), [*map(_render_verdict, verdicts)]) if extra]
     return "\n\n".join(parts)
@@ -60,7 +62,8 @@ def as_data(evaluation: Evaluation, verdicts: Sequence[Verdict]) -> dict[str, An
             data["tasks"][name]["score_is_evidence"] = task.score_is_evidence
             within = {label: task.within_reference_interval(label) for label in task.figures}
             data["tasks"][name]["within_reference_interval"] = within
-    data |= {"gates": [asdict(verdict) for verdict in verdicts], "passed": all(verdict.passed for verdict in verdicts)}
+    passed = not evaluation.unfinished and all(verdict.passed for verdict in verdicts)
+    data |= {"gates": [asdict(verdict) for verdict in verdicts], "passed": passed}
     return _without_nan(data)
 
 
@@ -92,6 +95,7 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
 
 def _notes(evaluation: Evaluation) -> list[str]:
     notes = [f"Not run: {name}: {cause}." for name, cause in evaluation.skipped.items()]
+    notes += [f"No row for {label}: {printable(cause).rstrip('.')}." for label, cause in evaluation.unfinished.items()]
     if any("unreadable" in cache["smoothing"] for cache in evaluation.caches.values()):
         notes.append(
             "This model's Q and K weights could not be read, so its keys were not smoothed. "
@@ -112,10 +116,10 @@ def _notes(evaluation: Evaluation) -> list[str]:
 
 def _render_verdict(verdict: Verdict) -> str:
     style = ".2%" if GATES[verdict.gate].is_share else ".4g"
-    found = "no task gave evidence" if verdict.value is None else f"{verdict.value:{style}} on {verdict.task}"
-    return (
-        f"{'Passed' if verdict.passed else 'FAILED'} {verdict.gate} {verdict.limit:{style}}: {verdict.cache}: {found}"
-    )
+    found = "" if verdict.value is None else f"{verdict.value:{style}} on {verdict.task}"
+    found = ", but ".join(filter(None, [found, verdict.cause])) or "no task gave evidence"
+    outcome = "Passed" if verdict.passed else "FAILED"
+    return f"{outcome} {verdict.gate} {verdict.limit:{style}}: {verdict.cache}: {found}"
 
 
 def _without_nan(data: Any) -> Any:

@@ -10,8 +10,8 @@ from tests.bench import stand_ins
 @pytest.fixture
 def pretend_hopper(monkeypatch):
     """With 1 GiB free, no L2, and PyTorch for FlashAttention."""
-    machine = doctor.diagnose()
-    monkeypatch.setattr(doctor, "diagnose", lambda: machine)
+    machine = doctor.describe_installation()
+    monkeypatch.setattr(doctor, "describe_installation", lambda: machine)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(L2_cache_size=0))

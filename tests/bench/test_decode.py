@@ -1,6 +1,7 @@
 """`bench decode`. Without a GPU, PyTorch stands in for FlashAttention and a counter for the clock."""
 
 import json
+import signal
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -92,6 +93,24 @@ def test_ours_runs_alone_and_a_shape_too_large_is_refused_first(tmp_path, capsys
         "",
         "fp4-backend: 64x128k does not fit this GPU's free memory; pass smaller --shapes\n",
     )
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_a_signal_keeps_the_shapes_so_far_in_the_report_and_the_plot(tmp_path, monkeypatch):
+    bench = decode.bench_shape
+
+    def bench_until_stopped(shape, *arguments, **keywords):
+        if str(shape) == "1x9":
+            signal.raise_signal(signal.SIGTERM)
+        return bench(shape, *arguments, **keywords)
+
+    monkeypatch.setattr(decode, "bench_shape", bench_until_stopped)
+    files = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.svg")]
+    assert (
+        main(["bench", "decode", "--shapes", "1x8", "1x9", "--heads", "1", "--kv-heads", "1", *files, "--peers"]) == 143
+    )
+    assert [row["shape"] for row in json.loads((tmp_path / "a.json").read_text())["results"]] == ["1x8"]
+    assert "1x8" in (tmp_path / "a.svg").read_text()
 
 
 @pytest.mark.usefixtures("on_the_cpu")

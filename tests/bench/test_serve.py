@@ -17,6 +17,9 @@ from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.cli import main
 from fp4_backend.config import Options
 from fp4_backend.integrations.vllm import local
+from tests.pipes import closed_pipe
+
+MEASURED = EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, 400.0, 1000.0)})
 
 
 class ToyEngine:
@@ -149,8 +152,8 @@ def test_presets_and_options_add_engines_of_ours(tmp_path, monkeypatch):
         ((label, job),) = jobs.items()
         started[label] = job.args[1]
         if "0.5" in label:
-            raise ValueError("it failed")
-        return {label: EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, 400.0, 1000.0)})}
+            return [(label, ValueError("it failed"))]
+        return [(label, MEASURED)]
 
     run_engines_with(run, monkeypatch)
     command = ["bench", "serve", "any", "--shapes", "2x64", "--backends", "bf16", "fp4", "--json", str(report)]
@@ -177,9 +180,10 @@ def test_the_command_saves_each_engine_and_outlives_a_peer(tmp_path, monkeypatch
         ((label, job),) = jobs.items()
         assert list(json.loads(report.read_text())["engines"] if started else []) == list(started)
         started[label] = job.args[1]
+        skipped = {"9x64": "secret is wrong"} if label == "bf16" else {}
         if label == "fp8":
-            raise ValueError("the fp8 engine failed: \x1b[2J")
-        return {label: EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, rates[label], 1000.0)})}
+            return [(label, ValueError("the fp8 engine failed: \x1b[2J with secret"))]
+        return [(label, EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, rates[label], 1000.0)}, skipped))]
 
     run_engines_with(run, monkeypatch)
     flags = ["--shapes", "2x64", "--cache-memory", "0.5", "--engine-args", '{"hf_token": "secret"}']
@@ -191,12 +195,19 @@ def test_the_command_saves_each_engine_and_outlives_a_peer(tmp_path, monkeypatch
     }
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"fp4 4,096 2 5.00 600 3.00x 1.50x 1,000 1.00x 1.00x", "fp8" + " -" * 9} <= set(lines)
-    assert r"the fp8 engine failed: \x1b[2J" in lines
+    assert r"the fp8 engine failed: \x1b[2J with hidden" in lines
     assert any(line.startswith(r"a\nb on ") for line in lines)
     assert "secret" not in report.read_text()
     engines = json.loads(report.read_text())["engines"]
     assert engines["fp4"]["shapes"]["2x64"]["ratios"]["decode_tokens_per_second"] == {"bf16": 3, "best_fp8": 1.5}
     assert engines["fp8"]["failure"].startswith("the fp8 engine failed")
+
+
+def test_a_closed_pipe_keeps_the_engine_that_was_measured(tmp_path, monkeypatch):
+    run_engines_with(lambda jobs, **_: [(*jobs, MEASURED)], monkeypatch)
+    with closed_pipe():
+        assert main(["bench", "serve", "any", "--shapes", "2x64", "--json", str(tmp_path / "a.json")]) == 141
+    assert list(json.loads((tmp_path / "a.json").read_text())["engines"]) == ["fp4"]
 
 
 def test_an_mla_models_peers_are_the_backends_that_vllm_chooses(monkeypatch):
@@ -205,7 +216,7 @@ def test_an_mla_models_peers_are_the_backends_that_vllm_chooses(monkeypatch):
     def run(jobs, **_):
         ((label, job),) = jobs.items()
         started[label] = job.args[1]["attention_backend"], job.args[1]["kv_cache_dtype"]
-        return {label: EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, 400.0, 1000.0)})}
+        return [(label, MEASURED)]
 
     run_engines_with(run, monkeypatch, mla=True)
     assert main(["bench", "serve", "any", "--shapes", "2x64"]) == 0

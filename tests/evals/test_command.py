@@ -151,10 +151,10 @@ def test_repair_and_a_native_prefill_are_reported(evaluated):
 def test_the_gate_sets_the_exit_status_and_everything_is_reported(evaluated, folder):
     process, report = evaluated
     unsmoothed = f"fp4 preset={folder / 'off.toml'}"
-    assert {gate["cache"] for gate in report["gates"] if not gate["passed"] and gate["task"] == "perplexity"} == {
-        unsmoothed
-    }
-    assert all(gate["passed"] for gate in report["gates"] if gate["cache"] == "fp4")
+    beyond = [gate for gate in report["gates"] if gate["value"] > gate["limit"]]
+    assert {gate["cache"] for gate in beyond if gate["task"] == "perplexity"} == {unsmoothed}
+    assert "fp4" not in {gate["cache"] for gate in beyond}
+    assert all("too few to judge" in gate["cause"] for gate in report["gates"])
     assert (process.returncode, report["passed"], report["report"], report["version"]) == (3, False, "eval", 1)
     assert list(report["tasks"]) == ["perplexity", "lookup", "gsm8k"]
     assert process.stdout.startswith(str(folder / "my model"))

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from fp4_backend.cli.arguments import write_plot
 from fp4_backend.evals import gates, plot, report, samples
 from fp4_backend.evals.caches import our_caches
 from fp4_backend.evals.evaluation import Evaluation
@@ -94,7 +95,7 @@ def confident(request, margin, wrong=()):
 @pytest.fixture(scope="module")
 def evaluation(model):
     margins = {"bf16": 5.0, "fp8": 4.0, OURS: 4.5}
-    prose = Perplexity([list(range(start, start + 100)) for start in (1, 101)])
+    prose = Perplexity([3 * list(range(start, start + 190)) for start in (1, 101)])
     lookup = Lookup(model, model.encode(filler(20)), [1280, 2560], 2, seed=0, prefill=True)
     shallow = [
         {question.positions[-1] for question in haystack.questions if question.depth < 0.25}
@@ -150,6 +151,22 @@ def test_gates_judge_our_rows_on_the_tasks_that_are_evidence(evaluation):
 
 
 @pytest.mark.parametrize(
+    ("gate", "task", "enough", "too_few"),
+    [
+        ("--max-kl", "perplexity", {"samples": 10, "length": 164}, {"samples": 62, "length": 80}),
+        ("--max-lookup-kl", "lookup", {"questions": 30}, {"questions": 29}),
+        ("--max-score-drop", "lookup", {"questions": 30}, {"questions": 29}),
+        ("--max-score-drop", "gsm8k", {"problems": 30}, {"problems": 29}),
+    ],
+)
+def test_no_gate_passes_on_too_little(evaluation, gate, task, enough, too_few):
+    result = evaluation.tasks["lookup" if task == "gsm8k" else task]  # whose score is evidence
+    for size in enough, too_few:
+        (verdict,) = gates.judge({gate: 100}, replace(evaluation, tasks={task: replace(result, size=size)}))
+        assert (verdict.passed, "too few to judge" in (verdict.cause or "")) == (size is enough, size is too_few)
+
+
+@pytest.mark.parametrize(
     ("read", "passed", "line"),
     [
         ({"prefill": 0.4, "decode": 0.2}, [True, True], "pages read: 40.0% in prefill and 20.0% in decode"),
@@ -167,7 +184,7 @@ def test_a_sparse_row_shows_and_is_judged_by_the_pages_that_it_read(evaluation, 
 
 
 def test_nan_predictions_fail_the_gates_and_leave_valid_json(evaluation, tmp_path):
-    prose = Perplexity([list(range(1, 101))])
+    prose = Perplexity([11 * list(range(1, 101))])
     answers = {label: [confident(prose.requests[0], 5.0 - index)] for index, label in enumerate(evaluation.caches)}
     answers[OURS][0].logprobs[50] = math.nan
     broken = replace(evaluation, tasks={"perplexity": prose.summarize(answers)})
@@ -175,7 +192,7 @@ def test_nan_predictions_fail_the_gates_and_leave_valid_json(evaluation, tmp_pat
     assert [verdict.passed for verdict in verdicts] == [False] * 3
     data = json.loads(json.dumps(report.as_data(broken, verdicts), allow_nan=False))
     assert (data["passed"], data["tasks"]["perplexity"]["figures"][OURS]["kl"]["value"]) == (False, None)
-    plot.save_plot(broken, tmp_path / "plot.png")
+    write_plot(tmp_path / "plot.png", lambda: plot.draw(broken))
 
 
 def test_the_table_and_the_plot_keep_labels_as_text(evaluation, tmp_path):
@@ -184,6 +201,6 @@ def test_the_table_and_the_plot_keep_labels_as_text(evaluation, tmp_path):
     assert f"Scores outside bf16's interval: {OURS}." in table
     assert "These scores are no evidence: bf16 itself scores 20% or less." in table
     assert f"FAILED --max-score-drop 10.00%: {OURS}" in table
-    plot.save_plot(evaluation, tmp_path / "plot.svg")
+    write_plot(tmp_path / "plot.svg", lambda: plot.draw(evaluation))
     assert OURS in (tmp_path / "plot.svg").read_text()
     assert list(our_caches([{}, {"ring_tokens": 64}])) == ["fp4", "fp4 ring_tokens=64"]

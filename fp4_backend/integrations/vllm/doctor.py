@@ -1,15 +1,12 @@
 """What is installed, which kernels would run, and what to fix: `fp4-backend doctor`."""
 
-import os
 import platform
-import shutil
 from dataclasses import dataclass, field
-from importlib import metadata
 
 import torch
 
 from fp4_backend import formats
-from fp4_backend.config import BACKEND_NAME, CPU_MODE_VARIABLE, cpu_mode_requested
+from fp4_backend.config import CPU_MODE_VARIABLE, cpu_mode_requested
 from fp4_backend.device import (
     CPU,
     DeviceInfo,
@@ -19,7 +16,9 @@ from fp4_backend.device import (
     choose_latent_decode,
     describe,
 )
-from fp4_backend.integrations.vllm import names, plugin
+from fp4_backend.integrations.vllm import names, needs
+from fp4_backend.integrations.vllm.local import uses_gpu
+from fp4_backend.integrations.vllm.messages import cause_of
 
 _PACKAGES = ("fp4-backend", "vllm", "torch", "triton")
 
@@ -50,37 +49,32 @@ class Diagnosis:
         return "\n".join(lines)
 
 
+def describe_installation() -> tuple[dict[str, str | None], DeviceInfo]:
+    """The versions, and the device that an engine would take."""
+    device = describe(torch.device("cuda")) if uses_gpu() else CPU
+    return _versions(), device
+
+
 def diagnose() -> Diagnosis:
-    has_gpu, cpu_mode = torch.cuda.is_available(), cpu_mode_requested()
-    versions = {"python": platform.python_version(), **{name: names.installed_version(name) for name in _PACKAGES}}
-    device = describe(torch.device("cuda")) if has_gpu and not cpu_mode else CPU
-    found = Diagnosis({**versions, "cuda": torch.version.cuda}, device, problems=_installation_problems(device))
+    found = Diagnosis(_versions(), CPU)
     try:
-        found.kernels = {size: choose_kernels(device, size) for size in formats.HEAD_SIZES}
-        found.latent_decode = choose_latent_decode(device)
-    except ValueError as too_old:
-        found.problems.append(str(too_old))
-    if has_gpu and cpu_mode:
-        found.advice.append(f"{CPU_MODE_VARIABLE} is set, so the GPU goes unused. Unset it for speed.")
-    if not has_gpu and not cpu_mode:
-        found.advice.append(
-            f"torch finds no GPU. Check the driver with nvidia-smi, or set {CPU_MODE_VARIABLE}=1 to serve slowly."
-        )
+        _, found.device = describe_installation()
+        found.kernels = {size: choose_kernels(found.device, size) for size in formats.HEAD_SIZES}
+        found.latent_decode = choose_latent_decode(found.device)
+        if not found.device.is_gpu and not cpu_mode_requested():
+            raise ValueError(
+                f"torch finds no GPU. Check the driver with nvidia-smi, or set {CPU_MODE_VARIABLE}=1 to serve slowly."
+            )
+        if cpu_mode_requested() and torch.cuda.is_available():
+            found.advice.append(f"{CPU_MODE_VARIABLE} is set, so the GPU goes unused. Unset it for speed.")
+    except (ValueError, RuntimeError) as unusable:
+        found.problems.append(cause_of(unusable))
+    found.problems += needs.unmet(found.device)
+    if not found.problems and (problem := needs.start_up_problem(found.device)):
+        found.problems.append(problem)
     return found
 
 
-def _installation_problems(device: DeviceInfo) -> list[str]:
-    problems = [problem] if (problem := names.version_problem()) else []
-    groups = ["vllm.general_plugins"] if device.is_gpu else ["vllm.general_plugins", "vllm.platform_plugins"]
-    entries = [entry for group in groups for entry in metadata.entry_points(group=group)]
-    needed = {entry.name for entry in entries if entry.module == plugin.__name__}
-    if not needed:
-        problems.append(f"vLLM cannot see {BACKEND_NAME}. Install the package with pip; PYTHONPATH is not enough.")
-    allowed = os.environ.get("VLLM_PLUGINS")
-    if allowed is not None and (missing := needed - set(allowed.split(","))):
-        problems.append(f"VLLM_PLUGINS leaves the backend out. Add {','.join(sorted(missing))} to it, or unset it.")
-    if device.is_gpu and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        problems.append("Triton needs a C compiler to launch kernels. Install gcc, or set CC.")
-    if device.is_gpu and os.environ.get("TRITON_INTERPRET") == "1":
-        problems.append("TRITON_INTERPRET=1 keeps kernels off the GPU. Unset it.")
-    return problems
+def _versions() -> dict[str, str | None]:
+    packages = {name: names.installed_version(name) for name in _PACKAGES}
+    return {"python": platform.python_version(), **packages, "cuda": torch.version.cuda}

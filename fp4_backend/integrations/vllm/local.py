@@ -11,7 +11,7 @@ from typing import Any, get_args
 import torch
 
 from fp4_backend.config import CPU_MODE_VARIABLE, cpu_mode_requested
-from fp4_backend.integrations.vllm import names, plugin
+from fp4_backend.integrations.vllm import logs, names, plugin
 from fp4_backend.integrations.vllm.messages import cause_of
 
 _TOKENIZER_LOGGER = "transformers.tokenization_utils_base"
@@ -41,7 +41,7 @@ def prepare(model: str, argument: str = "--model") -> dict[str, Any]:
         raise ValueError(f"{model!r} does not exist; give {argument} a folder or a Hugging Face model id")
     # In this process, an error reaches the caller and not only the log.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    logs.quieten()
     if not uses_gpu():
         cause = f"{CPU_MODE_VARIABLE} is set" if cpu_mode_requested() else "No GPU was found"
         print(f"{cause}: using the slow CPU mode.", file=sys.stderr)
@@ -89,7 +89,7 @@ def explained(what_failed: str) -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     except Exception as error:
-        if os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG":
+        if logs.is_debugging():
             raise
         raise ValueError(f"{what_failed}: {cause_of(error)}") from None
 
@@ -104,11 +104,6 @@ def merge_arguments(ours: dict[str, Any], users: dict[str, Any], reserved: dict[
         if isinstance(value, dict) and isinstance(ours.get(name), dict)
     }
     return ours | users | joined | reserved
-
-
-def without_secrets(engine_arguments: dict[str, Any]) -> dict[str, Any]:
-    """For a report."""
-    return {name: "hidden" if name == "hf_token" else value for name, value in engine_arguments.items()}
 
 
 def our_layers(worker: Any) -> dict[str, Any]:
