@@ -90,7 +90,7 @@ def test_doctor_fails_where_triton_cannot_build_its_launcher(tmp_path, monkeypat
 
 def test_doctor_says_what_to_fix(monkeypatch, capsys):
     monkeypatch.setenv("VLLM_PLUGINS", "another_plugin")
-    monkeypatch.setattr(names, "SUPPORTED_RELEASE", (9, 9))
+    monkeypatch.setattr(names, "SUPPORTED_RELEASES", ("9.9",))
     assert main(["doctor"]) == 1
     printed = capsys.readouterr().out
     assert "Fix: FP4_STREAM needs vLLM 9.9" in printed

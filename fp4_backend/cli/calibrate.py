@@ -51,7 +51,7 @@ def _run(arguments: argparse.Namespace) -> int:
     memory = local.prepare(arguments.model, "MODEL")
     model = local.describe_model(arguments.model, arguments.engine_args)
     if model.is_mla:
-        raise ValueError("MLA models are smoothed from their weights, and take no calibration file; serve it as it is")
+        raise ValueError("MLA models are smoothed by the probe, and take no calibration file; serve it as it is")
     if (arguments.length or 0) > model.max_length:
         raise ValueError(f"--length {arguments.length} is beyond the model's {model.max_length} tokens; lower it")
     length = min(arguments.length or _LENGTH, model.max_length - 1)  # the engine generates one more

@@ -1,17 +1,21 @@
 """The user's files, local or on the hub, read as far as they are needed: plain text, JSONL, a JSON list or Parquet."""
 
+import io
 import json
 import re
 from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+from webencodings import iter_decode
 
 from fp4_backend.config import check_file, user_path
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 MAX_RECORD_SIZE = 64 << 20  # in characters; a request may hold images
-_CHUNK_CHARACTERS = 1 << 16
+_CHUNK_BYTES = 1 << 16
 _HUB_PREFIX = "hf://"
 _HUB_FILE = re.compile(r"hf://datasets/([^/]+/[^/]+)/(.+)")
 _RECORD_START = re.compile(r"[^\s\[\],]")
@@ -40,14 +44,17 @@ def no_text(source: str | None) -> ValueError:
 
 
 def read_chunks(source: str) -> Iterator[str]:
-    cause = "it is UTF-16, compressed, in another encoding or cut within a character"
+    """A byte order mark tells UTF-16 from UTF-8."""
+    cause = "it is compressed, in another encoding, cut within a character, or UTF-16 with no byte order mark"
     refusal = ValueError(f"{source!r} is not UTF-8 text: {cause}; save it as UTF-8")
-    with _locate(source).open(encoding="utf-8-sig") as file:
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    with _locate(source).open("rb") as file:
         try:
-            while chunk := file.read(_CHUNK_CHARACTERS):
+            for chunk in iter_decode(iter(partial(file.read, _CHUNK_BYTES), b""), "utf-8", "strict")[0]:
                 if "\0" in chunk:
                     raise refusal
-                yield chunk
+                if text := line_ends.decode(chunk):
+                    yield text
         except UnicodeError:
             raise refusal from None
 
@@ -114,7 +121,7 @@ def _json_values(source: str) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             # No token spans lines, so only a fault on the last line can be where the chunk was cut.
             fits, is_cut = len(text) - start <= MAX_RECORD_SIZE, "\n" not in text[error.pos :]
-            if fits and is_cut and (more := "".join(islice(chunks, 1 + (len(text) - start) // _CHUNK_CHARACTERS))):
+            if fits and is_cut and (more := "".join(islice(chunks, 1 + (len(text) - start) // _CHUNK_BYTES))):
                 text, start = text[start:] + more, 0
                 continue
             if not found:

@@ -96,11 +96,6 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
 def _notes(evaluation: Evaluation) -> list[str]:
     notes = [f"Not run: {name}: {cause}." for name, cause in evaluation.skipped.items()]
     notes += [f"No row for {label}: {printable(cause).rstrip('.')}." for label, cause in evaluation.unfinished.items()]
-    if any("unreadable" in cache["smoothing"] for cache in evaluation.caches.values()):
-        notes.append(
-            "This model's Q and K weights could not be read, so its keys were not smoothed. "
-            """Run `fp4-backend calibrate MODEL`, then pass --options '{"smoothing": "FILE"}'."""
-        )
     for label in evaluation.sparse:
         if min(evaluation.caches[label]["pages_read"].values(), default=1) == 1:
             notes.append(f"{label} skipped no page, so its figures say nothing of sparsity. Use longer contexts.")

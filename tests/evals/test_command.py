@@ -16,7 +16,8 @@ from fp4_backend.evals.inputs import python_reference
 from fp4_backend.evals.lookup import Lookup
 from fp4_backend.integrations.vllm.local import ModelFacts
 from fp4_backend.smoothing.calibration import Calibration
-from fp4_backend.smoothing.scales import Rope, balance, channel_powers
+from fp4_backend.smoothing.meter import Meter
+from fp4_backend.smoothing.scales import Rope, balance
 from tests.models import HAS_GPU, MODEL, run_command
 
 pytestmark = pytest.mark.engine
@@ -33,7 +34,11 @@ class Attention:
         self.fp8, self.powers = fp8, []
 
     def __call__(self, module, query, key, value, mask, scaling, **_):
-        self.powers.append(torch.stack([*map(channel_powers, query.transpose(1, 2), key.transpose(1, 2))]).mean(0))
+        meter = Meter(key.shape[1])
+        for queries, keys in zip(query.transpose(1, 2), key.transpose(1, 2), strict=True):
+            meter.add("queries", queries)
+            meter.add("keys", keys)
+        self.powers.append(torch.stack(list(meter.powers().values())))
         if self.fp8:
             key, value = (x.clamp(-448, 448).to(torch.float8_e4m3fn).float() for x in (key, value))
         attend = torch.nn.functional.scaled_dot_product_attention

@@ -38,6 +38,7 @@ def saved(tmp_path, name, content):
         JSONL,
         "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n") + "\r\n",
         JSONL.replace('"question"', '"Question"'),
+        JSONL.replace("\n", "\r\n").encode("utf-16"),
         json.dumps(RECORDS, indent=2),
     ],
 )
@@ -59,6 +60,7 @@ def test_the_default_problems_come_from_the_hubs_parquet_file(tmp_path, monkeypa
     ("name", "content"),
     [
         ("a.txt", f"\ufeff\r\nOne\r\ntwo\r\n\r\n{LAST}\r\n"),
+        ("a.txt", f"One\r\ntwo\r\n\r\n{LAST}".encode("utf-16")),
         ("a.txt", f"One\rtwo\r\r{LAST}"),
         ("a.jsonl", f'{{"text": "One\\ntwo", "score": NaN}}\n{{"text": ""}}\n{{"TEXT": "{LAST}"}}'),
         ("a.jsonl", f'{{"text": null, "prompt": "One\\ntwo", "completion": null}}\n{{"text": "{LAST}"}}'),
@@ -68,7 +70,7 @@ def test_the_default_problems_come_from_the_hubs_parquet_file(tmp_path, monkeypa
 )
 @pytest.mark.parametrize("chunk", [1, 7, 1 << 16])
 def test_prose_reads_alike_from_text_and_records(tmp_path, monkeypatch, name, content, chunk):
-    monkeypatch.setattr(inputs, "_CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(inputs, "_CHUNK_BYTES", chunk)
     assert read(saved(tmp_path, name, content)) == f"One\ntwo\n\n{LAST}"
 
 
@@ -139,8 +141,7 @@ def test_the_default_prose_fills_the_default_samples():
         ("a.txt", " \n", "holds no text"),
         ("a.txt", b"caf\xe9 au lait", "save it as UTF-8"),
         ("a.txt", "Too short.", "give a longer --text"),
-        ("a.txt", LAST.encode("utf-16"), "it is UTF-16"),
-        ("a.jsonl", JSONL.encode("utf-16-le"), "it is UTF-16"),
+        ("a.jsonl", JSONL.encode("utf-16-le"), "UTF-16 with no byte order mark"),
         ("a.txt", LAST.encode()[:-1], "cut within a character"),
         ("a.jsonl", '{"text": "a"}\n{"text": "cut sh', "line 2 is not valid JSON"),
         ("a.json", '[{"text": "a"},\n{"text":\n oops}]', "line 3 is not valid JSON"),

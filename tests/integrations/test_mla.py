@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -155,26 +154,13 @@ def test_unsupported_mla_is_refused_by_name(change, message):
     assert message in reason
 
 
-@pytest.mark.parametrize(
-    ("options", "change", "message"),
-    [
-        *(({"preset": preset}, {}, "for MLA; use the default preset") for preset in ("sparse", "accurate", "native")),
-        ({"smoothing": "scales.safetensors"}, {}, "calibration files for MLA"),
-        ({}, {"kv_lora_rank": 448, "qk_rope_head_dim": 128}, "448 . 128 dims"),
-        ({}, {"kv_sharing_target_layer_name": "first"}, "share a cache"),
-    ],
-)
-def test_unsupported_options_and_layers_are_refused(options, change, message):
-    layer = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "kv_sharing_target_layer_name": None}
-    with pytest.raises(ValueError, match=message):
-        support.check_latent_layer(SimpleNamespace(additional_config={"fp4_backend": options}), layer | change, None)
-
-
-def test_a_model_that_writes_the_cache_itself_is_refused():
+def test_unsupported_layers_are_refused():
     own = type("OwnAttention", (names.AttentionLayerBase,), {})
     own.__abstractmethods__ = frozenset()
-    with pytest.raises(ValueError, match="OwnAttention, whose own code writes"):
-        support.check_latent_layer(SimpleNamespace(additional_config={}), {}, own())
+    layer = {"kv_lora_rank": 448, "qk_rope_head_dim": 128, "kv_sharing_target_layer_name": "first"}
+    reasons = support.latent_layer_refusals(layer, own())
+    for reason, message in zip(reasons, ("OwnAttention, whose own", "448 + 128 dims", "share a cache"), strict=True):
+        assert message in reason
 
 
 def test_what_the_backend_overrides_of_vllms_mla_still_exists():

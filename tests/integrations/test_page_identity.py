@@ -3,50 +3,38 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from fp4_backend import formats
+from fp4_backend.config import Options
 from fp4_backend.integrations.vllm import connectors, names, plugin
-from fp4_backend.smoothing.calibration import Calibration
 
 
-def engine(connector="OffloadingConnector", settings=None, backend="FP4_STREAM", ranks=1, quantization=None, **options):
-    model = {"model": "org/model", "use_mla": False, "quantization": quantization, "model_impl": "auto"}
+def engine(connector="OffloadingConnector", settings=None, backend="FP4_STREAM", **options):
+    """Unsmoothed: test_launch.py has the identities that depend on weights."""
     return SimpleNamespace(
         kv_transfer_config=SimpleNamespace(kv_connector=connector, kv_connector_extra_config=settings or {}),
-        model_config=SimpleNamespace(**model, get_total_num_kv_heads=lambda: 2),
-        parallel_config=SimpleNamespace(tensor_parallel_size=ranks),
+        model_config=SimpleNamespace(model="org/model", use_mla=False),
         attention_config=SimpleNamespace(backend=SimpleNamespace(name=backend), backend_per_kind={}),
         scheduler_config=SimpleNamespace(disable_hybrid_kv_cache_manager=True),
         speculative_config=None,
         num_speculative_tokens=0,
         num_hash_lookahead_tokens=0,
-        additional_config={"fp4_backend": options},
+        additional_config={"fp4_backend": {"smoothing": "off"} | options},
     )
 
 
-def calibration_file(path, scale):
-    Calibration("model", "digest", {"layer": torch.full((2, 64), scale)}).save(path)
-    return str(path)
-
-
-def test_every_way_of_writing_pages_has_its_own_name(tmp_path, monkeypatch):
+def test_every_way_of_writing_pages_has_its_own_name(monkeypatch):
     configs = [engine(preset=preset) for preset in ("default", "accurate", "sparse", "native")]
-    configs += [engine(preset="accurate", residual_planes="both"), engine(quantization="fp8"), engine(ranks=4)]
-    configs += [engine(smoothing=calibration_file(tmp_path / f"{scale}.safetensors", scale)) for scale in (1.0, 2.0)]
-    identities = [connectors.page_identity(config) for config in (*configs, engine(smoothing="off"))]
+    configs += [engine(preset="accurate", residual_planes="both"), engine(refit_keys=False)]
+    identities = [connectors.page_identity(config) for config in configs]
     monkeypatch.setattr(formats, "FORMAT_VERSION", 2)
     identities.append(connectors.page_identity(engine()))
     assert len(set(identities)) == len(identities)
 
 
-def test_what_leaves_pages_alike_keeps_their_name(tmp_path):
-    alike = engine(), engine(ring_tokens=64), engine(kernels="triton"), engine(ranks=2)
-    assert {connectors.page_identity(config) for config in alike} == {
-        "4b4cf77e27340822"
-    }  # stored pages are filed under it
-    copies = (engine(smoothing=calibration_file(tmp_path / f"{name}.safetensors", 2.0)) for name in "ab")
-    assert len({connectors.page_identity(config) for config in copies}) == 1
+def test_what_leaves_pages_alike_keeps_the_name_that_stored_pages_are_filed_under():
+    alike = engine(), engine(ring_tokens=64), engine(kernels="triton")
+    assert {connectors.page_identity(config) for config in alike} == {"5e5fbf8b2105e97e"}
 
 
 @pytest.mark.parametrize("backend", ["FP4_STREAM", "FLASH_ATTN"])
@@ -98,8 +86,8 @@ def several(*connector_names):
     ],
 )
 def test_connectors_that_could_tear_or_mix_pages_are_refused(connector, message):
-    with pytest.raises(ValueError, match=message):
-        connectors.check_connectors(engine(*connector))
+    (reason,) = connectors.connector_refusals(engine(*connector), Options(smoothing="off"))
+    assert message in reason
 
 
 @pytest.mark.parametrize(
@@ -112,5 +100,5 @@ def test_connectors_that_could_tear_or_mix_pages_are_refused(connector, message)
     ],
 )
 def test_whole_page_connectors_are_allowed(connector, leaves):
-    connectors.check_connectors(engine(*connector))
+    assert not connectors.connector_refusals(engine(*connector), Options(smoothing="off"))
     assert connectors.pages_leave_the_engine(engine(*connector)) == leaves

@@ -4,6 +4,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+from dataclasses import fields, make_dataclass
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import torch
 from fp4_backend.config import Options
 from fp4_backend.integrations.vllm import cpu_linear, cpu_sampling, names, plugin, support
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
+from fp4_backend.integrations.vllm.builder import step_batch
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
 from tests.models import engine_environment
 
@@ -22,27 +24,13 @@ def resolve(path):
     return getattr(import_module(module), name)
 
 
-def engine_config(drafts=0, requests=256, ubatching=False, chunk=None, quantization=None, **cache):
-    cache = {"cache_dtype": "auto", "kv_cache_dtype_skip_layers": [], "kv_sharing_fast_prefill": False, **cache}
-    return SimpleNamespace(
-        cache_config=SimpleNamespace(**cache),
-        scheduler_config=SimpleNamespace(max_num_seqs=requests),
-        parallel_config=SimpleNamespace(use_ubatching=ubatching),
-        model_config=SimpleNamespace(attention_chunk_size=chunk),
-        quant_config=quantization,
-        num_speculative_tokens=drafts,
-        speculative_config=None,
-        additional_config={},
-    )
-
-
 @pytest.mark.parametrize("name", names.MODULES)
 def test_every_borrowed_name_is_where_we_expect_it(name):
-    assert getattr(names, name).__name__ == ("Literal" if name == "CacheDType" else name)
+    assert getattr(names, name).__name__ == {"CacheDType": "Literal", "envs": "vllm.envs"}.get(name, name)
 
 
 def test_everything_that_the_backend_overrides_still_exists():
-    additions = {"has_summaries", "with_summaries", "residual_planes", "with_residuals", "token_bytes"}
+    additions = {"has_summaries", "residual_planes", "unit_head_size", "token_bytes"}
     ours = {name for name in vars(Fp4StreamBackend) if not name.startswith("_")} - additions
     assert ours <= set(dir(names.AttentionBackend))
     assert hasattr(names.AttentionMetadataBuilder, "_cudagraph_support")
@@ -95,12 +83,12 @@ def test_the_cpu_platform_stays_out_of_the_way_unless_asked(monkeypatch):
     assert plugin.select_platform() is None
 
 
-@pytest.mark.parametrize("version", ["0.34.2", "0.36.0", "1.35.0"])
+@pytest.mark.parametrize("version", ["0.34.2", "0.37.0", "1.35.0"])
 def test_another_vllm_is_refused_by_name_only_when_the_backend_is_used(monkeypatch, caplog, version):
     monkeypatch.setattr(names.metadata, "version", lambda _: version)
     plugin.register_backend()
-    assert f"needs vLLM 0.35, but vLLM {version} is installed" in caplog.text
-    with pytest.raises(RuntimeError, match=r"pip install 'vllm==0\.35\.\*'"):
+    assert f"needs vLLM 0.35 or 0.36, but vLLM {version} is installed" in caplog.text
+    with pytest.raises(RuntimeError, match=r"pip install 'vllm==0\.36\.\*'"):
         _ = names.AttentionBackend
 
 
@@ -109,7 +97,7 @@ def test_another_vllm_is_refused_by_name_only_when_the_backend_is_used(monkeypat
     [
         ({"head_size": 512}, "head size 512, only up to 256"),
         ({"dtype": torch.float32}, "--dtype bfloat16"),
-        ({"block_size": 16}, "a multiple of 64"),
+        ({"use_rswa": True}, "R-SWA"),
         ({"use_batch_invariant": True}, "unset VLLM_BATCH_INVARIANT"),
         ({"attn_type": "encoder_decoder"}, "cross attention"),
         ({"use_mm_prefix": True}, "pass --language-model-only"),
@@ -135,30 +123,16 @@ def test_features_that_vllm_does_not_check_are_refused():
 
 @pytest.mark.parametrize("preset", ["accurate", "sparse", "native"])
 def test_alibi_is_refused_with_presets_whose_kernels_lack_it(preset):
-    with pytest.raises(ValueError, match="with ALiBi; use the default preset"):
-        support.check_alibi_layer(Options.parse({"preset": preset}))
+    (reason,) = support.head_refusals(Options.parse({"preset": preset}), group=4, has_alibi=True)
+    assert "with ALiBi; use the default preset" in reason
 
 
-@pytest.mark.parametrize(
-    ("setting", "message"),
-    [
-        ({"cache_dtype": "fp8"}, "--kv-cache-dtype fp8; leave it out"),
-        ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
-        ({"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
-        ({"ubatching": True}, "--enable-dbo"),
-        ({"chunk": 8192}, "chunked local attention"),
-        ({"requests": 20000}, "at most 16384"),
-        ({"drafts": 49}, "at most 48"),
-    ],
-)
-def test_unsupported_engine_settings_are_refused_with_the_remedy(setting, message):
-    with pytest.raises(ValueError, match=message):
-        support.check_engine(engine_config(**setting))
+def test_sparse_attention_refuses_larger_groups_than_its_kernels_take():
+    (reason,) = support.head_refusals(Options.parse({"preset": "sparse"}), group=71, has_alibi=False)
+    assert "more than 64 query heads on one KV head; use the default preset" in reason
 
 
 def test_a_cache_type_that_the_checkpoint_chose_gives_way_to_fp4():
-    config = engine_config(cache_dtype="fp8", quantization=SimpleNamespace(kv_cache_scheme={"num_bits": 8}))
-    support.check_engine(config)
     spec = names.AttentionSpec(
         block_size=64, num_kv_heads=8, head_size=128, dtype=torch.uint8, kv_quant_mode=names.KVQuantMode.FP8_PER_TENSOR
     )
@@ -167,18 +141,18 @@ def test_a_cache_type_that_the_checkpoint_chose_gives_way_to_fp4():
 
 @pytest.mark.parametrize(("drafts", "ring_tokens"), [(0, 32), (16, 32), (17, 64)])
 def test_the_ring_deepens_for_many_drafts(drafts, ring_tokens):
-    assert support.engine_options(engine_config(drafts=drafts)).ring_tokens == ring_tokens
+    config = SimpleNamespace(additional_config={}, num_speculative_tokens=drafts)
+    assert support.engine_options(config).ring_tokens == ring_tokens
 
 
-def test_sparse_attention_refuses_more_drafts_and_larger_groups_than_its_kernels_take():
-    config = engine_config(drafts=7)
-    config.additional_config = {"fp4_backend": {"preset": "sparse"}}
-    support.check_engine(config)
-    config.num_speculative_tokens = 8
-    with pytest.raises(ValueError, match="sparse attention with 8 speculative tokens; use at most 7"):
-        support.check_engine(config)
-    config.num_speculative_tokens, config.speculative_config = 7, SimpleNamespace(max_num_new_slots_for_drafting=1)
-    with pytest.raises(ValueError, match="sparse attention with 7 speculative tokens; use at most 6"):
-        support.check_engine(config)
-    with pytest.raises(ValueError, match="more than 64 query heads on one KV head; use the default preset"):
-        support.check_sparse_layer(71, 1)
+def test_metadata_that_we_do_not_know_is_refused_while_it_is_set():
+    later = make_dataclass("Later", [("new_mask", object, None)], bases=(names.CommonAttentionMetadata,))
+    offsets, one = torch.tensor([0, 1]), torch.ones(1)
+    step = later(offsets, offsets, one, 1, 1, 1, 1, one[None], one, positions=one, mm_req_doc_ranges={})
+    assert step_batch(step).num_tokens == 1
+    masks = {field.name for field in fields(later)} - set(names.KNOWN_METADATA)
+    assert {"causal", "mm_req_doc_ranges", "rswa_prefix_lens", "new_mask"} <= masks
+    for name in masks:
+        for value in False, one, {0: [(0, 1)]}:
+            with pytest.raises(ValueError, match=f"attention with {name} set"):
+                step_batch(step.replace(**{name: value}))

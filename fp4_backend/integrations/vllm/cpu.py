@@ -1,6 +1,7 @@
 """FP4_BACKEND_CPU=1: the CUDA build of vLLM, running on a CPU without its compiled operations."""
 
 import logging
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -117,7 +118,9 @@ def _longest_request_bytes(vllm_config: Any) -> int:
     from fp4_backend.integrations.vllm import support  # it needs vLLM's config, which imports this platform
 
     stored_size = formats.stored_head_size(head_size) if head_size < formats.HEAD_SIZES[-1] else head_size
-    planes = support.engine_options(vllm_config).stored_planes
+    planes = None
+    with suppress(ValueError):  # bad options are refused later, with all else
+        planes = support.engine_options(vllm_config).stored_planes
     return int(1.1 * rows * formats.token_bytes(stored_size, summaries=True, residual_planes=planes))
 
 

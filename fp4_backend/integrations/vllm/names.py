@@ -101,6 +101,20 @@ GUMBEL_SAMPLE = "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"
 TOKEN_LOGPROBS = "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs"
 TOKEN_RANKS = "vllm.v1.worker.gpu.sample.logprob._ranks_kernel"
 TOP_K_TOP_P_SWITCH = "vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON"
+# What vLLM hands us, or we replace, without importing it. changes.py watches these beside the tables above.
+REACHED_INDIRECTLY = (
+    *(f"vllm.config.{part}Config" for part in ("Attention", "Cache", "Load", "Model", "Parallel", "Speculative")),
+    *(CPU_LINEAR, GUMBEL_SAMPLE, TOKEN_LOGPROBS, TOKEN_RANKS, f"{REGISTRY_MODULE}.AttentionBackendEnum"),
+    "vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata.compute_nixl_compatibility_hash",
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading.config.build_offloading_config",
+    "vllm.platforms.interface.Platform",
+    "vllm.v1.core.sched.scheduler.Scheduler",
+    "vllm.v1.kv_cache_interface.KVCacheGroup",
+    "vllm.v1.worker.gpu.kv_connector.ActiveKVConnector",
+    "vllm.v1.worker.gpu.model_runner.GPUModelRunner",
+    "vllm.v1.worker.gpu.spec_decode.speculator_config.SpeculatorConfig",
+    "vllm.v1.worker.gpu_worker.Worker",
+)
 
 
 def installed_version(package: str) -> str | None:

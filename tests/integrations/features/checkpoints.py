@@ -52,7 +52,7 @@ SETTINGS = {
     | {"layernorm_epsilon": 1e-5},
     "bailing_hybrid": {"architectures": ["BailingMoeV2_5ForCausalLM"], "layer_group_size": 2, "head_dim": 64}
     | {"num_attention_heads": 16, "num_key_value_heads": 16, "intermediate_size": 256, "max_position_embeddings": 512}
-    | {"num_nextn_predict_layers": 0},
+    | {"num_nextn_predict_layers": 0, "use_bias": False, "use_qkv_bias": False},
     "bert": {"intermediate_size": 256, "hidden_size": 128},
 }
 
@@ -173,6 +173,16 @@ def save_with_adapter(folder):
     settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["k_proj", "v_proj"]}
     (folder / "adapter/adapter_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def with_large_values(folder):
+    """A few channels of V are 32 times the rest. In exact arithmetic the model is unchanged."""
+    tensors = load_file(folder / "model.safetensors")
+    sizes = torch.ones(64).index_fill(0, torch.tensor([1, 22, 39, 60]), 32).bfloat16()
+    for layer in 0, 1:
+        tensors[f"model.layers.{layer}.self_attn.v_proj.weight"] *= sizes.repeat(2)[:, None]
+        tensors[f"model.layers.{layer}.self_attn.o_proj.weight"] /= sizes.repeat(4)
+    return _rewrite(folder, tensors)
 
 
 def with_nan(folder):

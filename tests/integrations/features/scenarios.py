@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import time
 from contextlib import contextmanager
@@ -10,10 +11,12 @@ from zlib import crc32
 
 import torch
 from PIL import Image
-from vllm import LLM, EngineArgs, ModelRegistry, SamplingParams
+from vllm import LLM, AsyncEngineArgs, EngineArgs, ModelRegistry, SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from fp4_backend.integrations.vllm.connectors import page_identity
 from tests.integrations.features import probes
@@ -38,7 +41,9 @@ class SeededLoader(DummyModelLoader):
 
     def load_weights(self, model, model_config):
         for name, weight in model.named_parameters():
-            draws = torch.randn(weight.shape, generator=torch.Generator().manual_seed(crc32(name.encode())), device="cpu")
+            draws = torch.randn(
+                weight.shape, generator=torch.Generator().manual_seed(crc32(name.encode())), device="cpu"
+            )
             weight.data.copy_(draws * weight.shape[-1] ** -0.5 if weight.dim() > 1 else 1 + 0.1 * draws)
 
 
@@ -123,12 +128,25 @@ def start(model, engine):
         return {"refusal": str(refusal)}
 
 
-def configure(launches):
+def serve_from_yaml(model, file):
+    """As `vllm serve MODEL --config FILE` reads it."""
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(parser.load_config_file(file)))
+    given = ("attention_backend", "kv_cache_dtype", "block_size", "additional_config")
+    with running(model, **{name: getattr(arguments, name) for name in given}) as llm:
+        report = describe(llm, generate(llm, PROMPTS))
+        return report | {"block_size": llm.llm_engine.vllm_config.cache_config.block_size}
+
+
+def configure(folder, launches):
     """What vLLM makes of each launch, before any engine starts."""
+    os.chdir(folder)
     found = {}
     for label, arguments in launches.items():
         _register(arguments["model"])
         try:
+            if transfer := arguments.get("kv_transfer_config"):
+                arguments["kv_transfer_config"] = KVTransferConfig(**transfer)
             given = {"attention_backend": "FP4_STREAM", "skip_tokenizer_init": True, "max_model_len": 256} | arguments
             config = EngineArgs(**given).create_engine_config()
         except ValueError as refusal:

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.server import free_port
 from tests.integrations.features import scenarios
-from tests.integrations.features.checkpoints import save_model
+from tests.integrations.features.checkpoints import save_mla_model, save_model
 from tests.models import HAS_GPU
 
 pytestmark = pytest.mark.engine
@@ -96,16 +96,13 @@ def test_nixl_hands_pages_only_to_an_engine_that_writes_them_alike(start_engines
         agrees_with_stock(report, model)
 
 
-def test_weights_that_cannot_smooth_are_refused_where_pages_are_shared(engines, tmp_path):
-    engine = in_files(tmp_path / "pages") | {"load_format": "dummy"}
-    refusal = engines.run(scenarios.start, model=save_model(tmp_path / "model"), engine=engine)["refusal"]
-    assert 'set the option "smoothing" to "off"' in refusal
-
-
 @pytest.mark.skipif(HAS_GPU, reason="needs two workers, which the CPU mode has")
-@needs_nixl
-def test_ranks_that_hold_one_head_smooth_it_alike(engines, tmp_path):
-    model, engine = save_model(tmp_path, num_key_value_heads=1), NIXL | {"tensor_parallel_size": 2}
-    first, second = engines.run(scenarios.start, own_port(), model=model, engine=engine)["scales"]
+def test_ranks_that_hold_one_latent_smooth_it_as_one_rank_does(engines, tmp_path):
+    """Or one could not read the other's pages."""
+    model = save_mla_model(tmp_path)
+    alone, (first, second) = (
+        engines.run(scenarios.start, model=model, engine={"tensor_parallel_size": ranks})["scales"] for ranks in (1, 2)
+    )
     assert first == second
-    assert torch.tensor(first).std() > 0
+    assert torch.tensor(first).log().std() > 0.5
+    torch.testing.assert_close(torch.tensor([first]), torch.tensor(alone), atol=0, rtol=2e-3)

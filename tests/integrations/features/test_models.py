@@ -14,6 +14,7 @@ from tests.integrations.features.checkpoints import (
     save_looped_model,
     save_model,
     save_vision_model,
+    with_large_values,
 )
 from tests.integrations.features.checks import assert_fast_path
 from tests.models import HAS_GPU
@@ -61,6 +62,10 @@ def test_head_sizes(beside_stock, tmp_path, head_size, preset, gain):
     assert_fast_path(report)
 
 
+def test_large_value_channels(beside_stock, tmp_path):
+    assert_fast_path(beside_stock(with_large_values(save_model(tmp_path))))
+
+
 @pytest.mark.parametrize("preset", ["default", "sparse"])
 def test_a_layer_that_is_called_with_queries_alone(beside_stock, tmp_path, preset):
     options = {"additional_config": {"fp4_backend": {"preset": preset}}}
@@ -86,7 +91,9 @@ def test_the_announced_gain_is_the_engines(engines, tmp_path, kind, settings):
     model, engine = save_model(tmp_path, kind, max_position_embeddings=4096, **settings), {"max_model_len": 4096}
     ours = engines.run(scenarios.start, model=model, engine=engine)
     stock = engines.run(
-        scenarios.start, model=model, engine=engine | {"attention_backend": scenarios.STOCK, "block_size": 16 if HAS_GPU else 64}
+        scenarios.start,
+        model=model,
+        engine=engine | {"attention_backend": scenarios.STOCK, "block_size": 16 if HAS_GPU else 64},
     )
     assert announced_gain(ours) == pytest.approx(ours["tokens"] / stock["tokens"], rel=0.01 if HAS_GPU else 0.04)
 
@@ -106,7 +113,10 @@ def test_a_model_that_wraps_or_replaces_the_backend_is_refused_before_its_weight
     engines, tmp_path, kind, preset, message
 ):
     engine = {"additional_config": {"fp4_backend": {"preset": preset}}}
-    assert message in engines.run(scenarios.start, model=save_config(tmp_path, kind), engine=engine)["refusal"]
+    own_core = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} if kind == "hrm_text" else {}
+    assert (
+        message in engines.run(scenarios.start, own_core, model=save_config(tmp_path, kind), engine=engine)["refusal"]
+    )
 
 
 @pytest.mark.gpu
