@@ -86,7 +86,8 @@ def _read_back(batch: PagedBatch, writes: bool) -> PagedBatch:
     found = PagedBatch.from_lengths(query_lens.tolist(), kv_lens.tolist(), table)
     if batch.query_offsets[0] or (found.decodes, found.prefills) != spans:
         raise ValueError("query_offsets differs from the host_query_offsets that the batch was made with")
-    if batch.host_lengths is not None and (kv_lens.numpy() > batch.host_lengths.kv_lens).any():
+    planned = slice(batch.prefills.requests.start, None)  # a draft model's decodes grow in place
+    if batch.host_lengths is not None and (kv_lens.numpy() > batch.host_lengths.kv_lens)[planned].any():
         raise ValueError("kv_lens exceeds host_kv_lens, which must hold upper bounds")
     slots = batch.slots[: batch.num_tokens]
     if writes and ((slots >= 0) & (slots != found.slots)).any():

@@ -43,4 +43,4 @@ def test_the_harness_generates_through_the_backend(tmp_path):
     reports = list(tmp_path.glob("results/**/results*.json"))
     assert reports, process.stdout[-6000:]
     assert json.loads(reports[0].read_text())["results"]["buried_fact"]["exact_match,trimmed"] == 1
-    assert "FP4_STREAM smooths keys" in process.stdout
+    assert "FP4_STREAM has measured its scales" in process.stdout

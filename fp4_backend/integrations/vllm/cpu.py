@@ -85,6 +85,7 @@ class Fp4CpuPlatform(CpuPlatform):
         vLLM calls this before it builds layers, so the stand-in for their matrix product goes in here too.
         """
         _replace(names.TOP_K_TOP_P_SWITCH, False)
+        _replace(names.CPU_TOP_K_TOP_P, names.apply_top_k_top_p_pytorch)  # vLLM's needs its build for CPUs
         if cpu_linear.is_needed():
             _replace(names.CPU_LINEAR, cpu_linear.linear)
         names.register_kernels(

@@ -55,6 +55,7 @@ MODULES = {
     "QueryLenSupport": _MLA,
     "accumulate_mla_context_chunk": _MLA,
     "init_mla_context_partial": _MLA,
+    "apply_top_k_top_p_pytorch": "vllm.v1.sample.ops.topk_topp_sampler",
     "RequestOutputKind": "vllm.sampling_params",
     "cached_tokenizer_from_config": "vllm.tokenizers.registry",
     "init_logger": "vllm.logger",
@@ -100,11 +101,14 @@ CPU_LINEAR = "vllm.model_executor.layers.utils.cpu_unquantized_gemm"
 GUMBEL_SAMPLE = "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"
 TOKEN_LOGPROBS = "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs"
 TOKEN_RANKS = "vllm.v1.worker.gpu.sample.logprob._ranks_kernel"
-TOP_K_TOP_P_SWITCH = "vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON"
+_TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_sampler"
+TOP_K_TOP_P_SWITCH = f"{_TOP_K_TOP_P}.HAS_TRITON"
+CPU_TOP_K_TOP_P = f"{_TOP_K_TOP_P}.apply_top_k_top_p_cpu"
 # What vLLM hands us, or we replace, without importing it. changes.py watches these beside the tables above.
 REACHED_INDIRECTLY = (
     *(f"vllm.config.{part}Config" for part in ("Attention", "Cache", "Load", "Model", "Parallel", "Speculative")),
-    *(CPU_LINEAR, GUMBEL_SAMPLE, TOKEN_LOGPROBS, TOKEN_RANKS, f"{REGISTRY_MODULE}.AttentionBackendEnum"),
+    *(CPU_LINEAR, CPU_TOP_K_TOP_P, GUMBEL_SAMPLE, TOKEN_LOGPROBS, TOKEN_RANKS),
+    f"{REGISTRY_MODULE}.AttentionBackendEnum",
     "vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata.compute_nixl_compatibility_hash",
     "vllm.distributed.kv_transfer.kv_connector.v1.offloading.config.build_offloading_config",
     "vllm.platforms.interface.Platform",
