@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from engines import BACKENDS, measure_each
+from engines import BACKENDS, measure_each, read_samples
 
 from fp4_backend.cli.arguments import parsed_by, positive
 from fp4_backend.evals.inputs import read_text
@@ -51,20 +51,13 @@ def score(model: str, samples: list[list[int]], backend: str) -> tuple[list[floa
 
 
 def main() -> None:
-    from transformers import AutoTokenizer
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=parsed_by(read_text), help="a text file, such as WikiText-2's validation split")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--samples", type=positive, default=24)
     parser.add_argument("--length", type=positive, default=1024)
     arguments = parser.parse_args()
-    wanted = arguments.samples * arguments.length
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    tokens = tokenizer(arguments.text, truncation=True, max_length=wanted).input_ids
-    if len(tokens) < wanted:
-        parser.error(f"the text has {len(tokens)} tokens, and {wanted} are needed; pass fewer --samples")
-    samples = torch.tensor(tokens).view(arguments.samples, -1).tolist()
+    samples = read_samples(parser, arguments)
 
     scores = measure_each(partial(score, arguments.model, samples), ["bf16", "fp8", "fp4"], together=True)
     exact, exact_top = map(torch.tensor, scores.pop("bf16"))
