@@ -31,7 +31,7 @@ def gain_over_16_bits(config: Any, groups: Sequence[Any], ours: Container[str]) 
         if layers[0] not in token_bytes:
             stock += blocks * most_layers * state_block * widest
             continue
-        block = state_block or group.block_size
+        block = state_block or _STOCK_BLOCK_TOKENS
         tokens = replace(group, block_size=block).max_allocated_blocks_per_request(config) * block
         stock += tokens * most_layers * sum(token_bytes[name] for name in layers) / len(layers)
     return stock / used

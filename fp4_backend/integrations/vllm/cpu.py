@@ -64,11 +64,12 @@ class Fp4CpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        # The parent would start another process, and restrict MLA models to what its own kernels take.
+        # The parent would start another process, schedule unlike a GPU, and restrict MLA to what its own kernels take.
         kept = [
             (vllm_config.parallel_config, "distributed_executor_backend"),
             (vllm_config.cache_config, "block_size"),
             (vllm_config.cache_config, "enable_prefix_caching"),
+            (vllm_config.scheduler_config, "async_scheduling"),
             (vllm_config.scheduler_config, "enable_chunked_prefill"),
             (vllm_config.scheduler_config, "max_num_batched_tokens"),
         ]

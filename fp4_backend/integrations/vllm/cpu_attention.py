@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from fp4_backend.formats import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.builder import step_batch
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
@@ -13,6 +12,7 @@ from fp4_backend.metadata.varlen import PagedBatch
 from fp4_backend.reference.attention import attend, attend_in_blocks
 
 _FP8 = torch.float8_e4m3fn
+_BLOCK_TOKENS = 16  # as on a GPU
 
 
 class PlainBackend(AttentionBackend):
@@ -33,7 +33,7 @@ class PlainBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [PAGE_TOKENS]
+        return [_BLOCK_TOKENS]
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
@@ -82,7 +82,7 @@ class PlainImpl(AttentionImpl):
         rows, slots = torch.cat([key, value], -1)[written], slot_mapping[written]
         if kv_cache.itemsize == 1:
             rows = rows.clamp(-448, 448).to(_FP8).view(kv_cache.dtype)
-        kv_cache[slots // PAGE_TOKENS, :, slots % PAGE_TOKENS] = rows.to(kv_cache.dtype)
+        kv_cache[slots // _BLOCK_TOKENS, :, slots % _BLOCK_TOKENS] = rows.to(kv_cache.dtype)
 
     def forward(
         self,
@@ -105,7 +105,7 @@ class PlainImpl(AttentionImpl):
                 output[tokens], _ = attend(queries, keys, values, self.scoring, causal=False)
                 continue
             position = torch.arange(max(0, kv_len - len(query[tokens]) - self.scoring.window + 1), kv_len)
-            rows = kv_cache[attn_metadata.page_table[request, position // PAGE_TOKENS], :, position % PAGE_TOKENS]
+            rows = kv_cache[attn_metadata.page_table[request, position // _BLOCK_TOKENS], :, position % _BLOCK_TOKENS]
             keys, values = (rows.view(_FP8) if rows.itemsize == 1 else rows).float().chunk(2, -1)
             attend_in_blocks(query[tokens].float(), keys, values, self.scoring, output[tokens])
         return output

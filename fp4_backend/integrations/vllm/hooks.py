@@ -99,7 +99,7 @@ def _initialize_kv_caches(initialize: Any, core: Any, config: Any) -> Any:
 
 def _step(step: Any, core: Any) -> Any:
     keeper = getattr(core, "fp4_scale_keeper", None)
-    return ({}, True) if keeper and keeper.takes_step(core) else step(core)
+    return keeper.step(core, lambda: step(core)) if keeper else step(core)
 
 
 def _access_weights(call: Any, owner: Any, *arguments: Any, **keywords: Any) -> Any:

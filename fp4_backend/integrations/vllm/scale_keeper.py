@@ -1,5 +1,7 @@
 """In the engine's core: when the scales are measured. That is at start-up, and after the weights have changed."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fp4_backend.config import BACKEND_NAME
@@ -21,10 +23,24 @@ class ScaleKeeper:
             while self.waiting:
                 self._advance()
 
-    def takes_step(self, core: Any) -> bool:
-        """Whether the probe has used this step of the engine. It goes ahead of any request that would start now."""
-        if not (self.waiting or self.stale or self.accesses_seen != hooks.weight_accesses()) or not _is_starting(core):
-            return False
+    def step(self, core: Any, serve: Callable[[], Any]) -> Any:
+        """One step of the engine, which `serve` gives to requests. The probe goes ahead of any that would start now."""
+        scheduler = core.scheduler
+        if (self.waiting or self.stale or self.accesses_seen != hooks.weight_accesses()) and _is_starting(core):
+            self._look_for_changes()
+            if self.stale and _is_winding_down(core):
+                with _admitting_none(scheduler):
+                    return serve()
+            # What is still cached was computed by the old weights.
+            if self.stale and not scheduler.get_kv_cache_usage() and scheduler.reset_prefix_cache(reset_connector=True):
+                self.stale = False
+                self._begin()
+            if self.waiting:
+                self._advance()
+                return {}, True
+        return serve()
+
+    def _look_for_changes(self) -> None:
         if self.accesses_seen != hooks.weight_accesses():
             self.accesses_seen = hooks.weight_accesses()
             self.stale |= any(self.on_workers(weight_changes.have_changed))
@@ -35,14 +51,6 @@ class ScaleKeeper:
                 "Restart it to serve weights that are unlike those.",
                 BACKEND_NAME,
             )
-        # What is still cached was computed by the old weights.
-        if self.stale and core.scheduler.reset_prefix_cache(reset_connector=True):
-            self.stale = False
-            self._begin()
-        if not self.waiting:
-            return False
-        self._advance()
-        return True
 
     def _begin(self) -> None:
         """A calibration file describes the first real weights, and no others."""
@@ -57,8 +65,21 @@ class ScaleKeeper:
 
 
 def _is_starting(core: Any) -> bool:
-    """Whether a request is about to be scheduled on a cache of which no request holds a block."""
-    scheduler = core.scheduler
-    if core.is_sleeping() or core.batch_queue or not scheduler.has_unfinished_requests():
-        return False
-    return scheduler.get_kv_cache_usage() == 0
+    """Whether a request is about to be scheduled while none runs."""
+    return not core.is_sleeping() and not core.scheduler.running and core.scheduler.has_unfinished_requests()
+
+
+def _is_winding_down(core: Any) -> bool:
+    """With async scheduling or offloading, a request that has ended keeps its blocks for some more steps."""
+    queued = core.batch_queue or ()
+    return core.scheduler.has_finished_requests() or any(step.total_num_scheduled_tokens for _, step, _ in queued)
+
+
+@contextmanager
+def _admitting_none(scheduler: Any) -> Iterator[None]:
+    """Pausing the scheduler instead would reject the requests that arrive meanwhile."""
+    most, scheduler.max_num_active_reqs = scheduler.max_num_active_reqs, 0
+    try:
+        yield
+    finally:
+        scheduler.max_num_active_reqs = most

@@ -131,7 +131,7 @@ def start(model, engine):
 def serve_from_yaml(model, file):
     """As `vllm serve MODEL --config FILE` reads it."""
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
-    arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(parser.load_config_file(file)))
+    arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", model, *parser.load_config_file(file)]))
     given = ("attention_backend", "kv_cache_dtype", "block_size", "additional_config")
     with running(model, **{name: getattr(arguments, name) for name in given}) as llm:
         report = describe(llm, generate(llm, PROMPTS))

@@ -81,11 +81,15 @@ def test_a_hybrid_with_a_draft_model_of_another_head_size(engines, beside_stock,
     engine = {"speculative_config": drafting | {"num_speculative_tokens": 2}, "max_model_len": 512}
     # The CPU mode cannot verify drafts through a convolution.
     report = beside_stock(model, engine) if HAS_GPU else engines.run(scenarios.start, model=model, engine=engine)
-    assert announced_gain(report) > 2.5
+    assert announced_gain(report) > 2
+
+
+WIDE = dict.fromkeys(("hidden_size", "conv_dim", "block_dim"), 2048) | {"num_attention_heads": 32}
+LARGE_STATES = WIDE | {"conv_L_cache": 7, "num_key_value_heads": 1}
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings"), [("lfm2", {"conv_L_cache": 400}), ("gemma3_text", {})], ids=["large states", "mixed windows"]
+    ("kind", "settings"), [("lfm2", LARGE_STATES), ("gemma3_text", {})], ids=["large states", "mixed windows"]
 )
 def test_the_announced_gain_is_the_engines(engines, tmp_path, kind, settings):
     model, engine = save_model(tmp_path, kind, max_position_embeddings=4096, **settings), {"max_model_len": 4096}
@@ -93,9 +97,9 @@ def test_the_announced_gain_is_the_engines(engines, tmp_path, kind, settings):
     stock = engines.run(
         scenarios.start,
         model=model,
-        engine=engine | {"attention_backend": scenarios.STOCK, "block_size": 16 if HAS_GPU else 64},
+        engine=engine | {"attention_backend": scenarios.STOCK, "block_size": 16},
     )
-    assert announced_gain(ours) == pytest.approx(ours["tokens"] / stock["tokens"], rel=0.01 if HAS_GPU else 0.04)
+    assert announced_gain(ours) == pytest.approx(ours["tokens"] / stock["tokens"], rel=0.01)
 
 
 def announced_gain(report):

@@ -34,7 +34,7 @@ def test_a_drafting_model(engines, beside_stock, tmp_path, record_property, meth
     assert_fast_path(report, width=DRAFTS + 1)
 
 
-@pytest.mark.parametrize("asynchronous", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("asynchronous", [False, True])
 def test_preemption_with_either_scheduling(beside_stock, tmp_path, asynchronous):
     report = beside_stock(save_model(tmp_path), {"num_gpu_blocks_override": 5, "async_scheduling": asynchronous})
     assert report["asynchronous"] == asynchronous
