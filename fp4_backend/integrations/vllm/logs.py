@@ -10,6 +10,7 @@ def quieten() -> None:
     """Unless the user has chosen. vLLM's own set-up has one level for all, and resets ours at each start."""
     if os.environ.keys().isdisjoint([*_QUIET, "VLLM_LOGGING_CONFIG_PATH"]):
         os.environ.update(_QUIET)
+        os.environ.setdefault("FLASHINFER_LOGGING_LEVEL", "warning")
     _set_levels()
 
 
