@@ -3,16 +3,12 @@
 A prefill attends to its own chunk exactly, so the text is fed one token a step.
 """
 
-import argparse
 import json
 from functools import partial
 from typing import Any
 
 import torch
-from engines import BACKENDS, measure_each, read_samples
-
-from fp4_backend.cli.arguments import parsed_by, positive
-from fp4_backend.evals.inputs import read_text
+from engines import BACKENDS, measure_each, parse_samples
 
 
 def score(model: str, samples: list[list[int]], backend: str) -> tuple[list[float], list[int]]:
@@ -51,15 +47,9 @@ def score(model: str, samples: list[list[int]], backend: str) -> tuple[list[floa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=parsed_by(read_text), help="a text file, such as WikiText-2's validation split")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--samples", type=positive, default=24)
-    parser.add_argument("--length", type=positive, default=1024)
-    arguments = parser.parse_args()
-    samples = read_samples(parser, arguments)
+    model, samples = parse_samples(__doc__, samples=24, length=1024)
 
-    scores = measure_each(partial(score, arguments.model, samples), ["bf16", "fp8", "fp4"], together=True)
+    scores = measure_each(partial(score, model, samples), ["bf16", "fp8", "fp4"], together=True)
     exact, exact_top = map(torch.tensor, scores.pop("bf16"))
     report = {
         backend: {

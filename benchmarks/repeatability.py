@@ -1,13 +1,9 @@
 """How often a prefix hit, or another chunking of the prompt, changes a greedy answer with each cache."""
 
-import argparse
 from functools import partial
 
-from engines import BACKENDS, measure_each, read_samples
+from engines import BACKENDS, measure_each, parse_samples
 from tabulate import tabulate
-
-from fp4_backend.cli.arguments import parsed_by, positive
-from fp4_backend.evals.inputs import read_text
 
 Answers = list[list[int]]
 REQUESTS = 32
@@ -55,14 +51,8 @@ def changed_share(whole: Answers, other: Answers, tokens: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=parsed_by(read_text), help="a text file, such as WikiText-2's validation split")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--samples", type=positive, default=256)
-    parser.add_argument("--length", type=positive, default=800)
-    arguments = parser.parse_args()
-    prompts = read_samples(parser, arguments)
-    found = measure_each(partial(answer_each_way, arguments.model, prompts), ["bf16", "fp8", "fp4"], together=True)
+    model, prompts = parse_samples(__doc__, samples=256, length=800)
+    found = measure_each(partial(answer_each_way, model, prompts), ["bf16", "fp8", "fp4"], together=True)
     rows = [
         [backend, way, *(changed_share(answers["whole"], answers[way], tokens) for tokens in (1, ANSWER_TOKENS))]
         for backend, answers in found.items()
