@@ -10,7 +10,7 @@ from typing import TypeVar
 from fp4_backend.bench.backends import BACKENDS
 from fp4_backend.cli.arguments import parsed_by, positive
 from fp4_backend.evals.inputs import read_text
-from fp4_backend.integrations.vllm.processes import run_in_processes
+from fp4_backend.integrations.vllm.tools.processes import run_in_processes
 
 __all__ = ["BACKENDS", "measure_each", "parse_samples"]
 

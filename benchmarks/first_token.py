@@ -13,7 +13,7 @@ import numpy as np
 from engines import BACKENDS, measure_each
 
 from fp4_backend.bench.models import DEFAULT_MODEL, MODELS, loadable
-from fp4_backend.integrations.vllm import local
+from fp4_backend.integrations.vllm.tools import local
 
 SHAPES = (0, 128), (0, 512), (0, 1024), (0, 2048), (4096, 64), (4096, 512)  # cached tokens, new tokens
 REPEATS = 15

@@ -15,12 +15,12 @@ from tabulate import tabulate
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
+from fp4_backend.cache.reference.quantize import quantize_rows
 from fp4_backend.cli.arguments import parsed_by, positive
+from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.evals.inputs import read_text
-from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.latent_format import LATENT_SIZE, ROPE_SIZE
-from fp4_backend.reference import latent_quantize as arithmetic
-from fp4_backend.reference.quantize import quantize_rows
+from fp4_backend.mla import reference
+from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE
 from fp4_backend.smoothing.scales import balance
 
 TOKENS, HEAD_SIZE, STRETCH = 1024, 64, 8
@@ -78,13 +78,13 @@ def through_cache(latents: torch.Tensor, rope: torch.Tensor, factors: Factors, r
     """Latents from pages alone, latents with the ring, and RoPE keys."""
     if recipe.fp8:
         return [rows.clamp(-448, 448).to(torch.float8_e4m3fn).float() for rows in (latents, latents, rope)]
-    turn = arithmetic.rotate_blocks if recipe.rotate else torch.clone
+    turn = reference.rotate_blocks if recipe.rotate else torch.clone
     scales = balance(factors.up.square().sum(1), factors.power) if recipe.smooth else 1
     rows, rope = pad(turn(latents / scales), (0, LATENT_SIZE - latents.shape[1])), turn(rope)
-    anchors = arithmetic.make_latent_anchor(rows[torch.arange(len(rows)) // PAGE_TOKENS * PAGE_TOKENS]) * recipe.anchor
-    kept = arithmetic.quantize_latents(rows, rope, anchors)
+    anchors = reference.make_latent_anchor(rows[torch.arange(len(rows)) // PAGE_TOKENS * PAGE_TOKENS]) * recipe.anchor
+    kept = reference.quantize_latents(rows, rope, anchors)
     planes = kept.base.values(), kept.base.values() + kept.residual.values()
-    restored = [arithmetic.restore_latents(plane, kept.factors, anchors)[:, : latents.shape[1]] for plane in planes]
+    restored = [reference.restore_latents(plane, kept.factors, anchors)[:, : latents.shape[1]] for plane in planes]
     if recipe.fp4_rope:
         rope_factors, plane, _ = quantize_rows(rope)
         rope = plane.values() * rope_factors.float()

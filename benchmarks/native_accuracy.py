@@ -12,11 +12,11 @@ from transformers import AttentionInterface, AutoModel, AutoTokenizer
 
 from fp4_backend import fp4_attention
 from fp4_backend.cli.arguments import parsed_by, positive
+from fp4_backend.common.scoring import NO_WINDOW, Scoring
 from fp4_backend.evals.haystack import MIN_LENGTH, make_haystack
 from fp4_backend.evals.inputs import read_text
-from fp4_backend.metadata.native import Recipe, Repair
-from fp4_backend.metadata.scoring import NO_WINDOW, Scoring
-from fp4_backend.reference import native
+from fp4_backend.native import reference
+from fp4_backend.native.plan import Recipe, Repair
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Layer = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # [batch, token, head, dim]
@@ -55,7 +55,7 @@ def random_error(layer: Layer, repair: float) -> float:
     """By the reference, with as many tiles drawn at random."""
     recipe = Recipe(Repair((repair,), 4), Repair((repair,), 4))
     scoring = Scoring(layer[0].shape[3] ** -0.5, NO_WINDOW, None, None)
-    return error(native.attend(*(rows[0] for rows in layer), scoring, True, recipe, torch.rand_like)[0][None], layer)
+    return error(reference.attend(*(rows[0] for rows in layer), scoring, True, recipe, torch.rand_like)[0][None], layer)
 
 
 def main(model: str, text: str, length: int) -> None:

@@ -19,9 +19,9 @@ from fp4_backend.bench.models import MODELS
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.bench.stored_report import UnusableError, read_report
 from fp4_backend.cli.arguments import output_path, parsed_by, write_plot
-from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
-from fp4_backend.device import CPU
-from fp4_backend.integrations.vllm.messages import printable
+from fp4_backend.common.device import CPU
+from fp4_backend.integrations.vllm.tools.messages import printable
+from fp4_backend.options import BACKEND_NAME, OPTIONS_KEY, Options
 
 TASKS = {"perplexity": "Prose", "lookup": "Long-range look-up"}
 OUR_PRESETS = {"default": BACKEND_NAME, "accurate": f"{BACKEND_NAME}, accurate"}

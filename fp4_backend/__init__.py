@@ -4,22 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fp4_backend.cache import LatentCache, PagedCache, RingIndex
-    from fp4_backend.metadata.block_csr import BlockCsr
-    from fp4_backend.metadata.latent_plan import LatentPlan, LatentShares
-    from fp4_backend.metadata.prefill_plan import PrefillPlan
-    from fp4_backend.metadata.schedule import lpt_schedule
-    from fp4_backend.metadata.sparse_plan import SparseBuffers, SparsePlan
-    from fp4_backend.metadata.sparsity import Sparsity
-    from fp4_backend.metadata.task_list import DecodePlan, TaskList
-    from fp4_backend.metadata.varlen import PagedBatch
-    from fp4_backend.ops.block_csr import block_csr
-    from fp4_backend.ops.fp4_attention import fp4_attention
-    from fp4_backend.ops.fused_a import fused_a_gemm
-    from fp4_backend.ops.latent import gather_latents, latent_append, latent_decode, plan_latent_decode
-    from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
-    from fp4_backend.ops.prefill import plan_prefill
-    from fp4_backend.ops.sparse import plan_sparse, slow_channels, sparse_attention
+    from fp4_backend.cache.ops import plan_ring
+    from fp4_backend.cache.tensors import PagedCache, RingIndex
+    from fp4_backend.common.batch import PagedBatch
+    from fp4_backend.common.csr.ops import block_csr
+    from fp4_backend.common.csr.table import BlockCsr
+    from fp4_backend.common.schedule import lpt_schedule
+    from fp4_backend.dense.decode.ops import plan_decode
+    from fp4_backend.dense.decode.plan import DecodePlan, TaskList
+    from fp4_backend.dense.prefill.ops import plan_prefill
+    from fp4_backend.dense.prefill.plan import PrefillPlan
+    from fp4_backend.mla.cache import LatentCache
+    from fp4_backend.mla.fused_a.ops import fused_a_gemm
+    from fp4_backend.mla.ops import gather_latents, latent_append, latent_decode, plan_latent_decode
+    from fp4_backend.mla.plan import LatentPlan, LatentShares
+    from fp4_backend.native.sequences import fp4_attention
+    from fp4_backend.paged import paged_append, paged_attention
+    from fp4_backend.sparse.ops import plan_sparse, slow_channels, sparse_attention
+    from fp4_backend.sparse.plan import SparseBuffers, SparsePlan
+    from fp4_backend.sparse.sparsity import Sparsity
 
 __all__ = [
     "BlockCsr",
@@ -54,35 +57,35 @@ __all__ = [
 ]
 
 _MODULES = {
-    "BlockCsr": "metadata.block_csr",
-    "DecodePlan": "metadata.task_list",
-    "LatentCache": "cache",
-    "LatentPlan": "metadata.latent_plan",
-    "LatentShares": "metadata.latent_plan",
-    "PagedBatch": "metadata.varlen",
-    "PagedCache": "cache",
-    "PrefillPlan": "metadata.prefill_plan",
-    "RingIndex": "cache",
-    "SparseBuffers": "metadata.sparse_plan",
-    "SparsePlan": "metadata.sparse_plan",
-    "Sparsity": "metadata.sparsity",
-    "TaskList": "metadata.task_list",
-    "block_csr": "ops.block_csr",
-    "fp4_attention": "ops.fp4_attention",
-    "fused_a_gemm": "ops.fused_a",
-    "gather_latents": "ops.latent",
-    "latent_append": "ops.latent",
-    "latent_decode": "ops.latent",
-    "lpt_schedule": "metadata.schedule",
-    "paged_append": "ops.paged",
-    "paged_attention": "ops.paged",
-    "plan_decode": "ops.paged",
-    "plan_latent_decode": "ops.latent",
-    "plan_prefill": "ops.prefill",
-    "plan_ring": "ops.paged",
-    "plan_sparse": "ops.sparse",
-    "slow_channels": "ops.sparse",
-    "sparse_attention": "ops.sparse",
+    "BlockCsr": "common.csr.table",
+    "DecodePlan": "dense.decode.plan",
+    "LatentCache": "mla.cache",
+    "LatentPlan": "mla.plan",
+    "LatentShares": "mla.plan",
+    "PagedBatch": "common.batch",
+    "PagedCache": "cache.tensors",
+    "PrefillPlan": "dense.prefill.plan",
+    "RingIndex": "cache.tensors",
+    "SparseBuffers": "sparse.plan",
+    "SparsePlan": "sparse.plan",
+    "Sparsity": "sparse.sparsity",
+    "TaskList": "dense.decode.plan",
+    "block_csr": "common.csr.ops",
+    "fp4_attention": "native.sequences",
+    "fused_a_gemm": "mla.fused_a.ops",
+    "gather_latents": "mla.ops",
+    "latent_append": "mla.ops",
+    "latent_decode": "mla.ops",
+    "lpt_schedule": "common.schedule",
+    "paged_append": "paged",
+    "paged_attention": "paged",
+    "plan_decode": "dense.decode.ops",
+    "plan_latent_decode": "mla.ops",
+    "plan_prefill": "dense.prefill.ops",
+    "plan_ring": "cache.ops",
+    "plan_sparse": "sparse.ops",
+    "slow_channels": "sparse.ops",
+    "sparse_attention": "sparse.ops",
 }
 
 

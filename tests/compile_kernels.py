@@ -19,10 +19,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from fp4_backend import RingIndex, slow_channels
-from fp4_backend.config import Options
-from fp4_backend.device import DeviceInfo
-from fp4_backend.metadata.native import Recipe
-from fp4_backend.ops.warm_up import warm_up, warm_up_latent
+from fp4_backend.common.device import DeviceInfo
+from fp4_backend.native.plan import Recipe
+from fp4_backend.options import Options
+from fp4_backend.warm_up import warm_up, warm_up_latent
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
@@ -64,7 +64,7 @@ def compile_all(capability, size, plain, sparse=False, residual_planes=None, nat
         recipe["summary_channels"] = slow_channels(size)
     with (
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch("fp4_backend.ops.checks.describe", return_value=device),
+        mock.patch("fp4_backend.common.device.describe", return_value=device),
     ):
         if latent:
             warm_up_latent(size, torch.bfloat16, RingIndex.allocate(256), smoothing=torch.ones(512))

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from fp4_backend.cli import main
-from fp4_backend.device import DeviceInfo
-from fp4_backend.integrations.vllm import doctor, names, needs
+from fp4_backend.common.device import DeviceInfo
+from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.tools import doctor, needs
 from tests.models import HAS_GPU
 
 WITHOUT_GPU = pytest.mark.skipif(HAS_GPU, reason="has a GPU")

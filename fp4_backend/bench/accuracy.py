@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp4_backend.bench.stored_report import UnusableError, read_report
-from fp4_backend.integrations.vllm.messages import printable
+from fp4_backend.integrations.vllm.tools.messages import printable
 
 
 class Score(NamedTuple):

@@ -1,6 +1,6 @@
 """The engines that `bench serve` compares."""
 
-from fp4_backend.config import BACKEND_NAME
+from fp4_backend.options import BACKEND_NAME
 
 OURS, BF16 = "fp4", "bf16"
 BACKENDS = {

@@ -15,7 +15,7 @@ from fp4_backend.bench.race import Race, Runner, refusing_too_large, too_large
 from fp4_backend.bench.shapes import Shape, evened
 from fp4_backend.bench.timing import Recording, time_in_turns
 from fp4_backend.bench.workload import Attention, Heads, Workload
-from fp4_backend.config import Options
+from fp4_backend.options import Options
 
 __all__ = [
     "HEADER",

@@ -14,7 +14,7 @@ from fp4_backend.bench.capacity import SPARE_STEPS, Capacity
 from fp4_backend.bench.serve_report import EngineResult, ShapeResult
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.integrations.vllm import names
-from fp4_backend.integrations.vllm.local import explained, uses_gpu
+from fp4_backend.integrations.vllm.tools.local import explained, uses_gpu
 
 SETTLING_STEPS = 8
 _WARM_UP_REQUESTS = 3  # enough for a step that mixes decodes with a prefill

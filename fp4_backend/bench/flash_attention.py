@@ -9,9 +9,8 @@ import torch
 from fp4_backend.bench.contender import Call, Entry, UnsupportedError
 from fp4_backend.bench.timing import copies_to_overflow_l2
 from fp4_backend.bench.workload import Workload, keys_and_values
-from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.integrations.vllm import names
-from fp4_backend.metadata.varlen import PagedBatch
 
 _GRAPH_SPLITS = 32  # vLLM's limit under CUDA graphs
 

@@ -15,7 +15,7 @@ from fp4_backend.bench.layer_report import line
 from fp4_backend.bench.race import Race
 from fp4_backend.bench.timing import Recording, copies_to_overflow_l2, time_in_turns
 from fp4_backend.integrations.vllm import names
-from fp4_backend.ops.fused_a import fused_a_gemm, why_matmul
+from fp4_backend.mla.fused_a.ops import fused_a_gemm, why_matmul
 
 _COLUMNS = {"shape": 10, "tokens": 6, "ours, us": 8, "TB/s": 4, "waiting": 7, "error": 7, "cuBLAS's": 8}
 _COLUMNS |= {GEMM_HEADINGS[name]: 11 for name in GEMM_PEERS}

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from fp4_backend import latent_format
 from fp4_backend.bench import latent_peers
 from fp4_backend.bench.contender import Entry
 from fp4_backend.bench.decode import measure
@@ -17,9 +16,11 @@ from fp4_backend.bench.layer_report import line
 from fp4_backend.bench.race import Race, refusing_too_large, too_large
 from fp4_backend.bench.shapes import Shape
 from fp4_backend.bench.timing import Recording, copies_to_overflow_l2, time_in_shuffled_turns
-from fp4_backend.cache import LatentCache, RingIndex
-from fp4_backend.ops.latent import latent_append, latent_decode, plan_latent_decode
-from fp4_backend.ops.paged import plan_ring
+from fp4_backend.cache.ops import plan_ring
+from fp4_backend.cache.tensors import RingIndex
+from fp4_backend.mla import formats
+from fp4_backend.mla.cache import LatentCache
+from fp4_backend.mla.ops import latent_append, latent_decode, plan_latent_decode
 
 _COLUMNS = {"shape": 12, "FP4, us": 7, "TB/s": 4, "+append": 7, "plan": 5, "error": 5}
 _COLUMNS |= {MLA_HEADINGS[name]: 13 for name in MLA_PEERS}
@@ -58,7 +59,7 @@ class OurLatentStep:
             latent_append(*self.rows, cache, step)
         self.queries = [part.contiguous() for part in halves(work.query)]
         self.plan = plan_latent_decode(work.batch, work.heads, ring)
-        self.bytes_read = sum(work.lengths) * latent_format.TOKEN_BYTES
+        self.bytes_read = sum(work.lengths) * formats.TOKEN_BYTES
         copies = range(copies_to_overflow_l2(self.bytes_read))
         self.caches = [replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone()) for _ in copies]
 
@@ -80,7 +81,7 @@ class OurLatentStep:
 
 def check_fits(shape: Shape) -> None:
     """The BF16 rows, a cache for each BF16 peer, and the smaller ones."""
-    if 4 * sum(shape.lengths()) * 2 * latent_format.ROW_SIZE > torch.cuda.mem_get_info()[0]:
+    if 4 * sum(shape.lengths()) * 2 * formats.ROW_SIZE > torch.cuda.mem_get_info()[0]:
         raise too_large(shape)
 
 

@@ -11,9 +11,9 @@ from fp4_backend.bench.flash_attention import DECODE_SETTINGS, Setting, flash_at
 from fp4_backend.bench.labels import FA_MLA, FLASHMLA, FLASHMLA_FP8
 from fp4_backend.bench.latent_workload import SCALE, LatentWorkload, halves
 from fp4_backend.bench.timing import copies_to_overflow_l2
-from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
-from fp4_backend.latent_format import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
+from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
 
 
 def enter(peer: str, work: LatentWorkload) -> Entry:

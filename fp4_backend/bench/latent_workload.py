@@ -6,10 +6,9 @@ from typing import Self
 import torch
 
 from fp4_backend.bench.workload import shuffled_page_table
-from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.latent_format import LATENT_SIZE, ROW_SIZE
-from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.reference.latent import attend
+from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
+from fp4_backend.mla.formats import LATENT_SIZE, ROW_SIZE
+from fp4_backend.mla.reference import attend
 
 SCALE = 192**-0.5  # DeepSeek's, before its projections are absorbed
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fp4_backend.integrations.vllm import doctor, names
+from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.tools import doctor
 
 
 def describe_machine() -> dict[str, Any]:

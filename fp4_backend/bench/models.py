@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fp4_backend.config import replace_file
+from fp4_backend.options import replace_file
 
 DEFAULT_MODEL = "llama-3.1-8b"
 

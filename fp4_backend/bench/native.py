@@ -12,10 +12,10 @@ from fp4_backend.bench.our_prefill import OurPrefill
 from fp4_backend.bench.prefill_report import PrefillResult
 from fp4_backend.bench.shares import write_share
 from fp4_backend.bench.workload import Heads
-from fp4_backend.config import Options
-from fp4_backend.device import DeviceInfo, describe
-from fp4_backend.metadata.native import Recipe, Repair
-from fp4_backend.ops.native import check_support, plan_native
+from fp4_backend.common.device import DeviceInfo, describe
+from fp4_backend.native.ops import check_support, plan_native
+from fp4_backend.native.plan import Recipe, Repair
+from fp4_backend.options import Options
 
 LEGEND = "Unpacking a prefix, packing and selecting are counted. Errors are relative, from FA BF16's output."
 

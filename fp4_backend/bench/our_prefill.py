@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 import torch
 
-from fp4_backend import formats
 from fp4_backend.bench.contender import Call, Entry
 from fp4_backend.bench.labels import OURS, PLAIN_GRID, STREAMED, WITH_APPEND
 from fp4_backend.bench.ours import copy_of, filled_cache
 from fp4_backend.bench.prefill_report import PlanCost
 from fp4_backend.bench.timing import device_microseconds, head_start_for, host_microseconds
 from fp4_backend.bench.workload import Workload
-from fp4_backend.cache import PagedCache
-from fp4_backend.metadata.native import NativePlan
-from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.ops.paged import paged_append, paged_attention
-from fp4_backend.ops.prefill import PrefillPlan, forget_prefill_plans, plan_prefill
+from fp4_backend.cache import formats
+from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.dense.prefill.ops import forget_prefill_plans, plan_prefill
+from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.native.plan import NativePlan
+from fp4_backend.paged import paged_append, paged_attention
 
 _MAX_STREAMED_TOKENS = 2048  # every tile of queries unpacks the prefix again, so more would take long
 

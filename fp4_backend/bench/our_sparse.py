@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from fp4_backend import formats
 from fp4_backend.bench.contender import Entry
 from fp4_backend.bench.ours import copy_of, filled_cache
 from fp4_backend.bench.race import relative_error
 from fp4_backend.bench.timing import copies_to_overflow_l2
 from fp4_backend.bench.workload import Workload
-from fp4_backend.cache import PagedCache
-from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.kernels.sparse_prefill import choose_pass
-from fp4_backend.metadata.sparse_plan import SparsePlan
-from fp4_backend.metadata.sparsity import Sparsity
-from fp4_backend.ops.paged import paged_append, paged_attention, plan_ring
-from fp4_backend.ops.sparse import plan_sparse, slow_channels, sparse_attention
+from fp4_backend.cache import formats
+from fp4_backend.cache.ops import plan_ring
+from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.paged import paged_append, paged_attention
+from fp4_backend.sparse.kernels.prefill import choose_pass
+from fp4_backend.sparse.ops import plan_sparse, slow_channels, sparse_attention
+from fp4_backend.sparse.plan import SparsePlan
+from fp4_backend.sparse.sparsity import Sparsity
 
 _QUERY_GAIN = 6
 

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from fp4_backend import formats
 from fp4_backend.bench.timing import copies_to_overflow_l2
 from fp4_backend.bench.workload import Heads, Workload
-from fp4_backend.cache import PagedCache, RingIndex
-from fp4_backend.config import Options, ResidualPlanes
-from fp4_backend.ops.paged import paged_append, paged_attention, plan_decode, plan_ring
+from fp4_backend.cache import formats
+from fp4_backend.cache.ops import plan_ring
+from fp4_backend.cache.tensors import PagedCache, RingIndex
+from fp4_backend.dense.decode.ops import plan_decode
+from fp4_backend.options import Options, ResidualPlanes
+from fp4_backend.paged import paged_append, paged_attention
 
 
 def served_cache(

@@ -16,10 +16,10 @@ from fp4_backend.bench.race import Race, Runner, refusing_too_large, too_large
 from fp4_backend.bench.shapes import PrefillShape
 from fp4_backend.bench.timing import Pace, Recording, time_in_shuffled_turns
 from fp4_backend.bench.workload import Attention, Heads, Workload
-from fp4_backend.cache import MAX_RING_ROWS
-from fp4_backend.config import MAX_SHORT_QUERIES
-from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.metadata.scoring import NO_WINDOW
+from fp4_backend.cache.tensors import MAX_RING_ROWS
+from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.common.scoring import NO_WINDOW
+from fp4_backend.options import MAX_SHORT_QUERIES
 
 # Roughly a Hopper's. They only set the pace, which is then the same for every contender and in every run.
 _FLOPS_PER_MICROSECOND, _BYTES_PER_MICROSECOND = 600e6, 2e6

@@ -14,7 +14,7 @@ from fp4_backend.bench import flash_attention
 from fp4_backend.bench.contender import Call, Entry
 from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE
 from fp4_backend.bench.timing import Timed
-from fp4_backend.integrations.vllm.messages import cause_of
+from fp4_backend.integrations.vllm.tools.messages import cause_of
 
 Runner = tuple[str, str]  # a contender, and one of its settings
 

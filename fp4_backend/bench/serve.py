@@ -13,9 +13,10 @@ from fp4_backend.bench.engine_timing import SETTLING_STEPS, time_engine
 from fp4_backend.bench.models import DEFAULT_MODEL, loadable
 from fp4_backend.bench.serve_report import EngineResult
 from fp4_backend.bench.shapes import TIMED_STEPS, EngineShape
-from fp4_backend.config import OPTIONS_KEY, Options
-from fp4_backend.integrations.vllm import local, names
-from fp4_backend.integrations.vllm.processes import run_in_processes
+from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.tools import local
+from fp4_backend.integrations.vllm.tools.processes import run_in_processes
+from fp4_backend.options import OPTIONS_KEY, Options
 from fp4_backend.smoothing.calibration import Calibration
 
 _ROOM_TO_GENERATE = 4096  # while other requests prefill

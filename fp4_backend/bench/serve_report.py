@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from fp4_backend.bench.backends import BF16, FP8_BACKENDS
 from fp4_backend.bench.capacity import CACHE
-from fp4_backend.integrations.vllm.messages import printable
+from fp4_backend.integrations.vllm.tools.messages import printable
 
 _BASELINES = {"bf16": (BF16,), "best_fp8": FP8_BACKENDS}
 _RATES = ("decode_tokens_per_second", "prefill_tokens_per_second")

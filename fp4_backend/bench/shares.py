@@ -3,7 +3,7 @@
 import math
 from fractions import Fraction
 
-from fp4_backend.config import Options
+from fp4_backend.options import Options
 
 _MAX_DENOMINATOR = 64
 

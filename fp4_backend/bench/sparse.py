@@ -19,9 +19,9 @@ from fp4_backend.bench.shares import preset_share, sparse_preset
 from fp4_backend.bench.sparse_report import Costs, SparseResult, SparseRow
 from fp4_backend.bench.timing import Pace, QueuedCalls, Recording, peak_bytes, time_in_shuffled_turns, time_in_turns
 from fp4_backend.bench.workload import Attention, Heads, Workload
-from fp4_backend.config import SPARSE_PASSES
-from fp4_backend.metadata.sparse_plan import SparsePlan
-from fp4_backend.metadata.sparsity import VOTING_ROWS, Sparsity
+from fp4_backend.options import SPARSE_PASSES
+from fp4_backend.sparse.plan import SparsePlan
+from fp4_backend.sparse.sparsity import VOTING_ROWS, Sparsity
 
 _PLANS = "plans"
 _BF16_CACHES = 3  # the BF16 cache, the copy that fills ours, and ours with and without summaries

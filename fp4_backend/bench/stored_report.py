@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fp4_backend.config import check_file
+from fp4_backend.options import check_file
 
 REPORT_VERSION = 1
 _MAX_BYTES = 64 << 20

@@ -7,14 +7,13 @@ from typing import Self
 
 import torch
 
-from fp4_backend import formats
 from fp4_backend.bench.shapes import Shape
 from fp4_backend.bench.timing import copies_to_overflow_l2
-from fp4_backend.cache import MAX_RING_ROWS
-from fp4_backend.config import MAX_SHORT_QUERIES
-from fp4_backend.formats import PAGE_TOKENS
-from fp4_backend.metadata.scoring import NO_WINDOW
-from fp4_backend.metadata.varlen import PagedBatch
+from fp4_backend.cache import formats
+from fp4_backend.cache.tensors import MAX_RING_ROWS
+from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
+from fp4_backend.common.scoring import NO_WINDOW
+from fp4_backend.options import MAX_SHORT_QUERIES
 
 
 @dataclass(frozen=True)

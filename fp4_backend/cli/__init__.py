@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 
+from fp4_backend.bench.stored_report import REPORT_VERSION
 from fp4_backend.cli import (
     bench_decode,
     bench_fused_a,
@@ -16,10 +17,10 @@ from fp4_backend.cli import (
     calibrate,
     evaluate,
 )
-from fp4_backend.cli.arguments import REPORT_VERSION, add_report_flag, positive, write_report
+from fp4_backend.cli.arguments import add_report_flag, positive, write_report
 from fp4_backend.cli.endings import run_to_an_end
 from fp4_backend.integrations.vllm.names import installed_version
-from fp4_backend.integrations.vllm.redaction import Redactor
+from fp4_backend.integrations.vllm.tools.redaction import Redactor
 
 __all__ = ["DEFAULT_MODEL", "REPORT_VERSION", "main"]
 
@@ -76,14 +77,14 @@ def _parser() -> argparse.ArgumentParser:
 def _generate(arguments: argparse.Namespace) -> int:
     if not arguments.prompt.strip():
         raise ValueError("the prompt is empty; give some text to answer")
-    from fp4_backend.integrations.vllm.generate import generate
+    from fp4_backend.integrations.vllm.tools.generate import generate
 
     print(generate(arguments.prompt, arguments.model, arguments.max_tokens))
     return 0
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from fp4_backend.integrations.vllm.doctor import diagnose
+    from fp4_backend.integrations.vllm.tools.doctor import diagnose
 
     diagnosis = diagnose()
     write_report(arguments.json, "doctor", asdict(diagnosis))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fp4_backend.bench.stored_report import REPORT_VERSION
-from fp4_backend.config import is_stream, replace_file, user_path
+from fp4_backend.options import is_stream, replace_file, user_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,7 +9,7 @@ from fp4_backend.bench.shapes import Shape
 from fp4_backend.bench.shares import parse_share, write_share
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
-from fp4_backend.config import Options, valid_values
+from fp4_backend.options import Options, valid_values
 
 _DEFAULT_SHAPES = "1x512 8x512 64x512 1x8k 1x128k 16x8k 64x4k 64x16k 256x1k 512x1k 64x128-128k 1x128k+63x1k"
 _DENSE_FLAGS = ("kv_heads", "head_size", "window", "sinks", "soft_cap", "repair", "residual_planes", "plot")

@@ -7,7 +7,7 @@ from typing import Any
 from fp4_backend.bench import labels
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
-from fp4_backend.config import MAX_FUSED_A_TOKENS
+from fp4_backend.options import MAX_FUSED_A_TOKENS
 
 
 def add_command(benchmarks: Any) -> None:

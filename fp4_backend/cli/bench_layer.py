@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fp4_backend.cli import arguments as kinds
-from fp4_backend.config import MAX_SHORT_QUERIES
+from fp4_backend.options import MAX_SHORT_QUERIES
 
 if TYPE_CHECKING:
     from fp4_backend.bench.decode_report import DecodeResult

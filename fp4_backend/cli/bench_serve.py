@@ -48,8 +48,8 @@ def _run(arguments: argparse.Namespace) -> int:
     from fp4_backend.bench.machine import describe_machine
     from fp4_backend.bench.serve import ServeSettings, bench_serve
     from fp4_backend.evals.caches import our_caches
-    from fp4_backend.integrations.vllm.messages import printable
-    from fp4_backend.integrations.vllm.redaction import Redactor
+    from fp4_backend.integrations.vllm.tools.messages import printable
+    from fp4_backend.integrations.vllm.tools.redaction import Redactor
 
     rows = our_caches(arguments.variants) if arguments.variants else {}
     settings = ServeSettings(

@@ -7,8 +7,8 @@ import shlex
 from typing import Any
 
 from fp4_backend.cli import arguments as kinds
-from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY
 from fp4_backend.evals.settings import MIN_SAMPLE_LENGTH
+from fp4_backend.options import BACKEND_NAME, OPTIONS_KEY
 
 _LENGTH = 1024
 _GPU_SAMPLES, _CPU_SAMPLES = 16, 2
@@ -37,7 +37,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.length and arguments.length < MIN_SAMPLE_LENGTH:
         raise ValueError(f"--length must be at least {MIN_SAMPLE_LENGTH}")
     from fp4_backend.evals import samples
-    from fp4_backend.integrations.vllm import local
+    from fp4_backend.integrations.vllm.tools import local
     from fp4_backend.smoothing.calibration import holds_calibration
 
     output = arguments.output
@@ -58,7 +58,7 @@ def _run(arguments: argparse.Namespace) -> int:
     count = arguments.samples or (_GPU_SAMPLES if local.uses_gpu() else _CPU_SAMPLES)
     texts = samples.cut_samples(model, text.take(model, count * length), count, length)
 
-    from fp4_backend.integrations.vllm.calibrate import calibrate
+    from fp4_backend.integrations.vllm.tools.calibrate import calibrate
 
     calibration = calibrate(arguments.model, texts, memory, arguments.engine_args)
     calibration.save(output)

@@ -8,9 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fp4_backend.cli import arguments as kinds
-from fp4_backend.config import Options, is_stream, user_path
 from fp4_backend.evals.gates import GATES, PAGES_READ_GATE, check_applicable, judge, shortfalls
 from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Sizes
+from fp4_backend.options import Options, is_stream, user_path
 
 if TYPE_CHECKING:
     from fp4_backend.evals.evaluation import Evaluation, Plan

@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from fp4_backend.config import BACKEND_NAME, OPTIONS_KEY, Options
 from fp4_backend.evals.figures import FP8
 from fp4_backend.integrations.vllm import names
-from fp4_backend.integrations.vllm.local import uses_gpu
-from fp4_backend.integrations.vllm.messages import printable
-from fp4_backend.integrations.vllm.processes import run_in_processes
-from fp4_backend.integrations.vllm.replay import EngineRun, Request, run_engine
+from fp4_backend.integrations.vllm.tools.local import uses_gpu
+from fp4_backend.integrations.vllm.tools.messages import printable
+from fp4_backend.integrations.vllm.tools.processes import run_in_processes
+from fp4_backend.integrations.vllm.tools.replay import EngineRun, Request, run_engine
+from fp4_backend.options import BACKEND_NAME, OPTIONS_KEY, Options
 
 
 @dataclass(frozen=True)

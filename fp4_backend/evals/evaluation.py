@@ -11,10 +11,10 @@ from fp4_backend.evals.caches import Cache, baseline_caches, our_caches, peer_ca
 from fp4_backend.evals.figures import Task, TaskResult, summarize_apart
 from fp4_backend.evals.perplexity import Perplexity
 from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Sizes
-from fp4_backend.integrations.vllm import local, replay
-from fp4_backend.integrations.vllm.doctor import describe_installation
-from fp4_backend.integrations.vllm.local import ModelFacts
-from fp4_backend.integrations.vllm.redaction import Redactor
+from fp4_backend.integrations.vllm.tools import local, replay
+from fp4_backend.integrations.vllm.tools.doctor import describe_installation
+from fp4_backend.integrations.vllm.tools.local import ModelFacts
+from fp4_backend.integrations.vllm.tools.redaction import Redactor
 from fp4_backend.smoothing.calibration import Calibration
 
 NOT_FINISHED = "the run ended before this engine did"

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fp4_backend.config import RING_DEPTHS
 from fp4_backend.evals.settings import TASKS
+from fp4_backend.options import RING_DEPTHS
 
 if TYPE_CHECKING:
     from fp4_backend.evals.evaluation import Evaluation

@@ -9,8 +9,8 @@ import numpy as np
 
 from fp4_backend.evals import inputs
 from fp4_backend.evals.figures import TaskResult, score_figures
-from fp4_backend.integrations.vllm.local import ModelFacts
-from fp4_backend.integrations.vllm.replay import Completion
+from fp4_backend.integrations.vllm.tools.local import ModelFacts
+from fp4_backend.integrations.vllm.tools.replay import Completion
 
 HUB_SOURCE = "hf://datasets/openai/gsm8k/main/test-00000-of-00001.parquet"
 _MAX_PROBLEMS = 1 << 22  # all are read, since the examples come from the end

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from fp4_backend.config import RING_DEPTHS
 from fp4_backend.evals.settings import MAX_LOOKUP_KEYS
+from fp4_backend.options import RING_DEPTHS
 
 MIN_LENGTH = 256
 _TOKENS_PER_KEY = 80

@@ -11,7 +11,7 @@ from typing import Any
 
 from webencodings import iter_decode
 
-from fp4_backend.config import check_file, user_path
+from fp4_backend.options import check_file, user_path
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 MAX_RECORD_SIZE = 64 << 20  # in characters; a request may hold images

@@ -9,8 +9,8 @@ import numpy as np
 from fp4_backend.evals.figures import Drift, Figures, TaskResult, drift_figures, joined, measure_drift, score_figures
 from fp4_backend.evals.haystack import make_haystack
 from fp4_backend.evals.settings import MAX_LOOKUP_KEYS
-from fp4_backend.integrations.vllm.local import ModelFacts
-from fp4_backend.integrations.vllm.replay import Predictions, Replay
+from fp4_backend.integrations.vllm.tools.local import ModelFacts
+from fp4_backend.integrations.vllm.tools.replay import Predictions, Replay
 
 _DEPTHS = ("0-25%", "25-50%", "50-75%", "75-100%")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fp4_backend.evals import stats
 from fp4_backend.evals.figures import Figures, TaskResult, drift_figures, joined, measure_drift
-from fp4_backend.integrations.vllm.replay import Predictions, Replay
+from fp4_backend.integrations.vllm.tools.replay import Predictions, Replay
 
 _POSITION_BINS = 8
 

@@ -11,7 +11,7 @@ from fp4_backend.evals.evaluation import Evaluation
 from fp4_backend.evals.figures import Figures
 from fp4_backend.evals.report import COLUMNS
 from fp4_backend.evals.stats import CONFIDENCE
-from fp4_backend.integrations.vllm.messages import printable
+from fp4_backend.integrations.vllm.tools.messages import printable
 
 _MARKERS = "osD^v<>"
 _PANELS_PER_ROW = 3

@@ -11,7 +11,7 @@ from fp4_backend.evals.evaluation import Evaluation
 from fp4_backend.evals.figures import EVIDENCE_SCORE, TaskResult
 from fp4_backend.evals.gates import GATES, Verdict
 from fp4_backend.evals.stats import CONFIDENCE, Estimate
-from fp4_backend.integrations.vllm.messages import printable
+from fp4_backend.integrations.vllm.tools.messages import printable
 
 _SHORT_SAMPLE = 512
 

@@ -8,7 +8,7 @@ from fp4_backend.evals import inputs, traffic
 from fp4_backend.evals.chat import encode_chat
 from fp4_backend.evals.settings import MIN_SAMPLE_LENGTH
 from fp4_backend.evals.traffic import Conversation
-from fp4_backend.integrations.vllm.local import ModelFacts
+from fp4_backend.integrations.vllm.tools.local import ModelFacts
 
 # Text is tokenised in long runs, since a seam can change the tokens beside it.
 _MAX_CHARACTERS_PER_TOKEN = 16

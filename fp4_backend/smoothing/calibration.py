@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from fp4_backend import formats
-from fp4_backend.config import check_file, replace_file
+from fp4_backend.cache import formats
+from fp4_backend.options import check_file, replace_file
 
 FORMAT_NAME = "fp4-backend calibration"
 FORMAT_VERSION = 1

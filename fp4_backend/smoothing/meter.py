@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 
-from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.common.batch import PAGE_TOKENS
 
 Powers = dict[str, torch.Tensor]  # "queries", "keys" and "values": FP32 [KV head, dim] on the CPU
 

@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from fp4_backend.formats import SUMMARY_RATIO
+from fp4_backend.cache.formats import SUMMARY_RATIO
 
 SCALES_VERSION = 2  # stored pages depend on the scales that a model's weights give
 _MAX_SCALE = 64.0  # a dead channel would otherwise take an infinite one

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fp4_backend.integrations.vllm import doctor, names
+from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.tools import doctor
 from tests.bench import stand_ins
 
 

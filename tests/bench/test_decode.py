@@ -12,8 +12,8 @@ import torch
 from fp4_backend.bench import decode, flash_infer
 from fp4_backend.bench.shapes import Shape
 from fp4_backend.bench.workload import Attention, Heads, Workload
+from fp4_backend.cache.formats import token_bytes
 from fp4_backend.cli import main
-from fp4_backend.formats import token_bytes
 from fp4_backend.integrations.vllm import names
 
 HEADS = Heads(4, 2, 64)

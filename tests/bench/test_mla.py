@@ -12,7 +12,7 @@ from fp4_backend.bench.labels import GEMM_PEERS, MLA_PEERS
 from fp4_backend.bench.shapes import Shape
 from fp4_backend.cli import main
 from fp4_backend.integrations.vllm import names
-from fp4_backend.reference.latent import attend
+from fp4_backend.mla.reference import attend
 
 
 def flashmla(query, cache, table, lengths, value_size, *, softmax_scale, causal, **_):

@@ -8,7 +8,7 @@ import pytest
 
 from fp4_backend.bench import prefill
 from fp4_backend.cli import main
-from fp4_backend.device import DeviceInfo
+from fp4_backend.common.device import DeviceInfo
 
 COMMAND = ["bench", "native", "--heads", "2", "--kv-heads", "1", "--head-size", "64", "--peers", "fa-bf16"]
 TIMES = {"fp4": 12, "fa-bf16": 10, "native 0": 4, "native 1/4": 5, "native 1": 20}

@@ -15,8 +15,8 @@ from fp4_backend.bench.models import MODELS, loadable
 from fp4_backend.bench.serve_report import EngineResult, ShapeResult
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.cli import main
-from fp4_backend.config import Options
-from fp4_backend.integrations.vllm import local
+from fp4_backend.integrations.vllm.tools import local
+from fp4_backend.options import Options
 from tests.pipes import closed_pipe
 
 MEASURED = EngineResult(4096, {"2x64": ShapeResult(2, 64, 5.0, 400.0, 1000.0)})

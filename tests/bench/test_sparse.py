@@ -18,13 +18,13 @@ from fp4_backend.bench.shares import parse_share, preset_share, write_share
 from fp4_backend.bench.workload import Attention, Heads, Workload
 from fp4_backend.cli import main
 from fp4_backend.cli.arguments import write_report
-from fp4_backend.config import Options
 from fp4_backend.evals.evaluation import Evaluation
 from fp4_backend.evals.figures import TaskResult
 from fp4_backend.evals.report import as_data
 from fp4_backend.evals.stats import Estimate
-from fp4_backend.reference import summaries
-from fp4_backend.reference.selection import page_ranks, pick_pages
+from fp4_backend.options import Options
+from fp4_backend.sparse import reference
+from fp4_backend.sparse.reference import page_ranks, pick_pages
 
 HEADS = Heads(4, 1, 64)
 COMMAND = ["bench", "sparse", "--heads", "4", "--kv-heads", "1", "--head-size", "64"]
@@ -139,7 +139,7 @@ def test_every_copy_has_its_own_summaries_and_tiles_pick_all_over_the_context(mo
     work = with_decisive_queries(plain)
     first, *_, last = OurSparse(work, [Sparsity(0.5), Sparsity(0.125)]).caches
     assert first.summaries.data_ptr() != last.summaries.data_ptr()
-    summarized = summaries.read(last.summaries[work.batch.page_table[0, :pages]])
+    summarized = reference.read(last.summaries[work.batch.page_table[0, :pages]])
 
     def picked_by(query):
         tiles = query[:, None, :, slow_channels(128)].split(tile)

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.outlier_models import stretch
 from fp4_backend.evals.inputs import python_reference
 from fp4_backend.evals.lookup import Lookup
-from fp4_backend.integrations.vllm.local import ModelFacts
+from fp4_backend.integrations.vllm.tools.local import ModelFacts
 from fp4_backend.smoothing.calibration import Calibration
 from fp4_backend.smoothing.meter import Meter
 from fp4_backend.smoothing.scales import Rope, balance

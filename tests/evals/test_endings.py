@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from fp4_backend.cli import main
 from fp4_backend.evals import caches
-from fp4_backend.integrations.vllm import local
-from fp4_backend.integrations.vllm.replay import EngineRun
+from fp4_backend.integrations.vllm.tools import local
+from fp4_backend.integrations.vllm.tools.replay import EngineRun
 from tests.evals.predictions import predict
 from tests.models import MODEL
 from tests.pipes import closed_pipe

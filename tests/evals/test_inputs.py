@@ -8,7 +8,7 @@ import pytest
 
 from fp4_backend.evals import gsm8k, inputs
 from fp4_backend.evals.samples import Text
-from fp4_backend.integrations.vllm.local import ModelFacts
+from fp4_backend.integrations.vllm.tools.local import ModelFacts
 
 RECORDS = [
     {"question": "Zoë has 2 €. Twice that?", "answer": "2*2 = <<2*2=4>>4\n#### 4"},

@@ -21,7 +21,7 @@ from fp4_backend.evals.haystack import make_haystack
 from fp4_backend.evals.lookup import Lookup
 from fp4_backend.evals.perplexity import Perplexity
 from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES
-from fp4_backend.integrations.vllm.local import ModelFacts
+from fp4_backend.integrations.vllm.tools.local import ModelFacts
 from tests.evals.predictions import predict
 from tests.models import MODEL, filler
 

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, MistralCommonBackend
 
 from fp4_backend.evals import samples
 from fp4_backend.evals.chat import NO_TEMPLATE
-from fp4_backend.integrations.vllm.local import ModelFacts
+from fp4_backend.integrations.vllm.tools.local import ModelFacts
 from tests.models import MODEL
 
 ASKED, ANSWERED = "Which way is the ferry?", "Past the chapel, then left."

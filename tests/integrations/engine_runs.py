@@ -34,7 +34,7 @@ class CacheProbe:
 
     def count_ring_hits(self):
         """From now on, count how many of each decode's latest 16 tokens the reference finds in the ring."""
-        from fp4_backend.reference import pages
+        from fp4_backend.cache.reference import pages
 
         read, self.ring_hits = pages.read, []
 
@@ -48,10 +48,10 @@ class CacheProbe:
 
     def count_prefills(self):
         """From now on: the plans that prefills run, and those that were streamed with none."""
-        from fp4_backend.kernels import prefill
-        from fp4_backend.kernels.triton import streaming
+        from fp4_backend.dense import streaming
+        from fp4_backend.dense.prefill import rounds
 
-        planned, streamed = prefill.prefill_attention, streaming.streaming_attention
+        planned, streamed = rounds.prefill_attention, streaming.streaming_attention
         self.plans, self.unplanned = [], 0
 
         def count_planned(query, chunk, cache, batch, plan, *rest):
@@ -62,7 +62,7 @@ class CacheProbe:
             self.unplanned += span.max_query_len > 8
             streamed(query, chunk, cache, batch, span, *rest, **options)
 
-        prefill.prefill_attention, streaming.streaming_attention = count_planned, count_streamed
+        rounds.prefill_attention, streaming.streaming_attention = count_planned, count_streamed
 
     def report_prefills(self):
         unpacked = sum(plan.layout.workspace_pages > 0 for plan in self.plans)
@@ -71,10 +71,10 @@ class CacheProbe:
     def watch_native_prefills(self):
         """From now on, compare what the all-FP4 kernel is launched with against the builder's and the CSR's."""
         from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
-        from fp4_backend.kernels import native
+        from fp4_backend.native.kernels import rounds as native_rounds
 
-        build, allocate, invert = Fp4StreamBuilder.build, native.allocate_planes, native.block_csr
-        kernel, latest, unwritten = native.native_attention_kernel, {}, 0x7F
+        build, allocate, invert = Fp4StreamBuilder.build, native_rounds.allocate_planes, native_rounds.block_csr
+        kernel, latest, unwritten = native_rounds.native_attention_kernel, {}, 0x7F
         self.native_launches = launches = []
 
         def keep(name, call):
@@ -109,8 +109,8 @@ class CacheProbe:
             def __getitem__(self, grid):
                 return partial(launch, grid)
 
-        Fp4StreamBuilder.build, native.block_csr = keep("batch", build), keep("csr", invert)
-        native.allocate_planes, native.native_attention_kernel = marked_planes, Watched()
+        Fp4StreamBuilder.build, native_rounds.block_csr = keep("batch", build), keep("csr", invert)
+        native_rounds.allocate_planes, native_rounds.native_attention_kernel = marked_planes, Watched()
 
     def report_native_prefills(self):
         return self.native_launches
@@ -127,12 +127,12 @@ class CacheProbe:
         return {"profiled_bytes": max(sizes), "workspace_bytes": impl.workspace_bytes()}
 
     def start_tally(self):
-        from fp4_backend.integrations.vllm.replay import _start_tally
+        from fp4_backend.integrations.vllm.tools.replay import _start_tally
 
         _start_tally(self)
 
     def report_tally(self):
-        from fp4_backend.integrations.vllm.replay import _read_tally
+        from fp4_backend.integrations.vllm.tools.replay import _read_tally
 
         return {"pages_read": _read_tally(self)}
 

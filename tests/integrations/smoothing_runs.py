@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from vllm import SamplingParams
 
-from fp4_backend.integrations.vllm.local import our_layers
+from fp4_backend.integrations.vllm.scales.probe import our_layers
 from tests.integrations.features.scenarios import PROMPTS, generate, running
 
 

@@ -1,6 +1,6 @@
 """The report on another vLLM's internals."""
 
-from fp4_backend.integrations.vllm import changes
+from fp4_backend.integrations.vllm.tools import changes
 
 OLD = '''
 class Runner:

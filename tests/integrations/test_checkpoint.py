@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fp4_backend.integrations.vllm.checkpoint import checkpoint_folder, weights_digest
+from fp4_backend.integrations.vllm.scales.checkpoint import checkpoint_folder, weights_digest
 from fp4_backend.smoothing.calibration import checkpoint_digest
 
 COMMIT = "0123456789" * 4

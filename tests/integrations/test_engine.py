@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import Gemma2Config, Gemma2ForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from fp4_backend.device import KernelChoice, choose_kernels, describe
+from fp4_backend.common.device import KernelChoice, choose_kernels, describe
 from tests.integrations import engine_runs
 from tests.integrations.engine_runs import CODES, LONG_TINY_PROMPTS, TINY_PROMPTS
 from tests.models import HAS_GPU
@@ -66,7 +66,7 @@ def test_kernels_match_transformers_with_windows_soft_caps_and_large_blocks(engi
     model.save_pretrained(tmp_path / "model")
 
     report = engines.run(engine_runs.tiny_model, folder=tmp_path / "model", every_page=every_page)
-    choice = choose_kernels(describe(torch.device("cuda")), 64) if HAS_GPU else KernelChoice("triton", "triton")
+    choice = choose_kernels(describe(torch.device("cuda"))) if HAS_GPU else KernelChoice("triton", "triton")
     assert f"{choice.decode} decode, {choice.prefill} prefill" in report["log"]
     assert (report["rings"], report["ring_entries"]) == (2, [32, 32])
     assert report["planned"] > report["unpacked"] > report["unplanned"] == 0

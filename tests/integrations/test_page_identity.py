@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from fp4_backend import formats
-from fp4_backend.config import Options
+from fp4_backend.cache import formats
 from fp4_backend.integrations.vllm import connectors, names, plugin
+from fp4_backend.options import Options
 
 
 def engine(connector="OffloadingConnector", settings=None, backend="FP4_STREAM", **options):

@@ -11,11 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fp4_backend.config import Options
-from fp4_backend.integrations.vllm import cpu_linear, cpu_sampling, names, plugin, support
+from fp4_backend.integrations.vllm import names, plugin, support
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.builder import step_batch
+from fp4_backend.integrations.vllm.cpu import linear, sampling
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
+from fp4_backend.options import Options
 from tests.models import engine_environment
 
 
@@ -40,14 +41,14 @@ def test_everything_that_the_backend_overrides_still_exists():
 
 def test_the_cpu_stand_ins_take_the_arguments_of_what_they_replace():
     ours, theirs = (
-        list(inspect.signature(f).parameters)[:7] for f in (cpu_sampling.gumbel_sample, resolve(names.GUMBEL_SAMPLE))
+        list(inspect.signature(f).parameters)[:7] for f in (sampling.gumbel_sample, resolve(names.GUMBEL_SAMPLE))
     )
     assert ours == theirs
     assert len(inspect.signature(resolve(names.TOKEN_LOGPROBS)).parameters) == 2
     ranks = resolve(names.TOKEN_RANKS)
     assert len(inspect.signature(getattr(ranks, "fn", ranks)).parameters) == 6
     assert isinstance(resolve(names.TOP_K_TOP_P_SWITCH), bool)
-    assert list(inspect.signature(cpu_linear.linear).parameters) == list(
+    assert list(inspect.signature(linear.linear).parameters) == list(
         inspect.signature(resolve(names.CPU_LINEAR)).parameters
     )
 
@@ -57,14 +58,14 @@ def test_the_cpu_stand_ins_take_the_arguments_of_what_they_replace():
 def test_cpu_linear_layers_round_only_their_result(shape, has_bias, is_packed):
     x, weight, bias = torch.randn(shape).bfloat16(), torch.randn(24, 64).bfloat16(), torch.randn(24).bfloat16()
     layer = SimpleNamespace(cpu_linear=lambda rows, _, added: torch.nn.functional.linear(rows, weight, added))
-    found = cpu_linear.linear(layer, x, weight[:0] if is_packed else weight, bias if has_bias else None)
+    found = linear.linear(layer, x, weight[:0] if is_packed else weight, bias if has_bias else None)
     torch.testing.assert_close(found, (x.double() @ weight.double().T + has_bias * bias).bfloat16())
 
 
 def test_cpu_sampling_follows_the_tempered_distribution():
     logits, draws = torch.tensor([0.0, 1, 2]), 3000
     request = torch.zeros(draws, dtype=torch.long)
-    tokens = cpu_sampling.gumbel_sample(
+    tokens = sampling.gumbel_sample(
         logits.expand(draws, -1), request, torch.tensor([2.0]), torch.tensor([7]), torch.arange(draws), True, False
     )
     torch.testing.assert_close(tokens.bincount() / draws, (logits / 2).softmax(0), atol=0.03, rtol=0)

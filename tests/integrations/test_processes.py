@@ -13,7 +13,7 @@ import pytest
 
 from fp4_backend.cli.endings import run_to_an_end
 from fp4_backend.integrations.vllm import names
-from fp4_backend.integrations.vllm.processes import run_in_processes
+from fp4_backend.integrations.vllm.tools.processes import run_in_processes
 
 
 def endless_engine():

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fp4_backend.integrations.vllm.redaction import Redactor
+from fp4_backend.integrations.vllm.tools.redaction import Redactor
 
 SECRET = "t0p-5ecret"
 

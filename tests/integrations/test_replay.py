@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fp4_backend.integrations.vllm.local import merge_arguments
-from fp4_backend.integrations.vllm.replay import Replay, answer_all
+from fp4_backend.integrations.vllm.tools.local import merge_arguments
+from fp4_backend.integrations.vllm.tools.replay import Replay, answer_all
 
 REQUESTS = [Replay(list(range(start, start + 72)), 1, [5, 71]) for start in range(0, 500, 100)]
 

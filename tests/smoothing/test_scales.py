@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp4_backend import formats
-from fp4_backend.integrations.vllm.calibrate import merge_ranks
+from fp4_backend.cache import formats
+from fp4_backend.integrations.vllm.tools.calibrate import merge_ranks
 from fp4_backend.smoothing.meter import Meter, pool_ranks
 from fp4_backend.smoothing.probe import probe_sequences
 from fp4_backend.smoothing.scales import Rope, balance, first_local_head, level

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fp4_backend import formats, latent_format
-from fp4_backend.config import BACKEND_NAME, Options
-from fp4_backend.device import DeviceInfo, choose_kernels, choose_latent_decode
+from fp4_backend.cache import formats
+from fp4_backend.common.device import DeviceInfo, choose_kernels, choose_latent_decode
 from fp4_backend.integrations.vllm.names import init_logger
+from fp4_backend.mla import formats as mla_formats
+from fp4_backend.options import BACKEND_NAME, Options
 
 logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
 
@@ -19,7 +20,7 @@ class LayerDescription(NamedTuple):
 def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> LayerDescription:
     stored_size, planes = formats.stored_head_size(head_size), options.stored_planes
     token_bytes = formats.token_bytes(stored_size, summaries=options.sparse_share != "off", residual_planes=planes)
-    choice = choose_kernels(device, stored_size, options.kernels)
+    choice = choose_kernels(device, options.kernels)
     padding = f", heads of {head_size} padded to {stored_size}" if stored_size != head_size else ""
     return LayerDescription(
         f"cache format {formats.FORMAT_VERSION}{padding}, {token_bytes} bytes a token and KV head",
@@ -29,7 +30,7 @@ def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> Laye
 
 def describe_latent(options: Options, device: DeviceInfo) -> LayerDescription:
     return LayerDescription(
-        f"latent cache format {latent_format.FORMAT_VERSION}, {latent_format.TOKEN_BYTES} bytes a token",
+        f"latent cache format {mla_formats.FORMAT_VERSION}, {mla_formats.TOKEN_BYTES} bytes a token",
         f"{choose_latent_decode(device, options.kernels)} decode",
     )
 

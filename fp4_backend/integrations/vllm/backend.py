@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from fp4_backend import formats
-from fp4_backend.config import BACKEND_NAME, ResidualPlanes
+from fp4_backend.cache import formats
+from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionSpec, KVCacheLayout, KVQuantMode
+from fp4_backend.options import BACKEND_NAME, ResidualPlanes
 
 
 class Fp4StreamBackend(AttentionBackend):
@@ -36,11 +37,11 @@ class Fp4StreamBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: AttentionSpec | None = None) -> list[int]:
-        return [formats.PAGE_TOKENS]
+        return [PAGE_TOKENS]
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return formats.PAGE_TOKENS
+        return PAGE_TOKENS
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:

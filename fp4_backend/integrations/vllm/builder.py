@@ -7,6 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from fp4_backend.cache.ops import plan_ring
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.device import is_capturing
+from fp4_backend.dense.decode.ops import plan_decode
+from fp4_backend.dense.decode.plan import DecodePlan, TaskList
+from fp4_backend.dense.prefill.ops import plan_prefill
+from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.integrations.vllm import names, support
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
@@ -16,15 +23,10 @@ from fp4_backend.integrations.vllm.names import (
     VllmConfig,
 )
 from fp4_backend.integrations.vllm.rings import share_rings
-from fp4_backend.metadata.native import NativePlan, Recipe
-from fp4_backend.metadata.prefill_plan import PrefillPlan
-from fp4_backend.metadata.sparse_plan import SparseBuffers, SparsePlan
-from fp4_backend.metadata.task_list import DecodePlan, TaskList
-from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.ops.native import plan_native
-from fp4_backend.ops.paged import plan_decode, plan_ring
-from fp4_backend.ops.prefill import is_capturing, plan_prefill
-from fp4_backend.ops.sparse import plan_sparse
+from fp4_backend.native.ops import plan_native
+from fp4_backend.native.plan import NativePlan, Recipe
+from fp4_backend.sparse.ops import plan_sparse
+from fp4_backend.sparse.plan import SparseBuffers, SparsePlan
 
 
 class LayerKind(NamedTuple):

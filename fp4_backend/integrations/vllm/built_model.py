@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from fp4_backend.config import BACKEND_NAME
 from fp4_backend.integrations.vllm import names, support
 from fp4_backend.integrations.vllm.selection import is_ours, named_backends
 from fp4_backend.integrations.vllm.support import refusal
+from fp4_backend.options import BACKEND_NAME
 
 
 def check_model(config: Any, model: nn.Module) -> None:

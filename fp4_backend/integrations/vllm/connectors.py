@@ -11,10 +11,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from fp4_backend import formats, latent_format
-from fp4_backend.config import Options
-from fp4_backend.integrations.vllm import probe, support
-from fp4_backend.integrations.vllm.checkpoint import weights_digest
+from fp4_backend.cache import formats
+from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.scales import probe
+from fp4_backend.integrations.vllm.scales.checkpoint import weights_digest
+from fp4_backend.mla import formats as mla_formats
+from fp4_backend.options import Options
 from fp4_backend.smoothing.calibration import Calibration
 from fp4_backend.smoothing.scales import SCALES_VERSION
 
@@ -57,7 +59,7 @@ def page_identity(config: Any) -> str:
     options, model, defaults = support.engine_options(config), config.model_config, asdict(Options())
     factors = {name: value for name, value in asdict(options).items() if value != defaults[name]}
     factors = {name: value for name, value in factors.items() if name not in _NOT_IN_PAGES}
-    factors["format"] = (latent_format if model.use_mla else formats).FORMAT_VERSION
+    factors["format"] = (mla_formats if model.use_mla else formats).FORMAT_VERSION
     if options.smoothing != "off":
         factors["smoothing"] = _origin_of_scales(config)
     if options.calibration_file:

@@ -4,26 +4,27 @@ from typing import Any
 
 import torch
 
-from fp4_backend import formats
-from fp4_backend.cache import PagedCache, RingIndex, allocate_residuals
-from fp4_backend.config import BACKEND_NAME
-from fp4_backend.device import choose_kernels, describe
+from fp4_backend.cache import formats
+from fp4_backend.cache.ops import widen_heads
+from fp4_backend.cache.tensors import PagedCache, RingIndex, allocate_residuals
+from fp4_backend.common.device import choose_kernels, describe, is_capturing
+from fp4_backend.dense.decode.repair.plan import repair_workspace_bytes
+from fp4_backend.dense.prefill.ops import prefill_workspace_bytes
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.announce import announce_replaced_cache, describe_dense, logger
 from fp4_backend.integrations.vllm.builder import LayerKind, PlannedBatch
 from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config
 from fp4_backend.integrations.vllm.per_engine import is_first
-from fp4_backend.integrations.vllm.rope import find_rope
-from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
-from fp4_backend.metadata.native import Recipe
-from fp4_backend.metadata.sparsity import Sparsity
-from fp4_backend.metadata.tally import PageTally
-from fp4_backend.ops.native import check_support, native_workspace_bytes
-from fp4_backend.ops.paged import append_to_slots, paged_attention, repair_workspace_bytes
-from fp4_backend.ops.prefill import is_capturing, prefill_workspace_bytes
-from fp4_backend.ops.sparse import sparse_attention, sparse_workspace_bytes
-from fp4_backend.ops.warm_up import warm_up
-from fp4_backend.ops.widen import widen_heads
+from fp4_backend.integrations.vllm.scales.layer import LayerSmoothing
+from fp4_backend.integrations.vllm.scales.rope import find_rope
+from fp4_backend.native.ops import check_support, native_workspace_bytes
+from fp4_backend.native.plan import Recipe
+from fp4_backend.options import BACKEND_NAME
+from fp4_backend.paged import append_to_slots, paged_attention
+from fp4_backend.sparse.counters import PageTally
+from fp4_backend.sparse.ops import sparse_attention, sparse_workspace_bytes
+from fp4_backend.sparse.sparsity import Sparsity
+from fp4_backend.warm_up import warm_up
 
 
 class Fp4StreamImpl(AttentionImpl):
@@ -65,7 +66,7 @@ class Fp4StreamImpl(AttentionImpl):
         self.tally: PageTally | None = None  # an evaluation may set one
         self.max_requests = config.scheduler_config.max_num_seqs
         self.device = torch.device(config.device_config.device)
-        self.choice = choose_kernels(describe(self.device), self.stored_size, self.options.kernels)
+        self.choice = choose_kernels(describe(self.device), self.options.kernels)
         self.slopes: torch.Tensor | None = None
         if alibi_slopes is not None:
             self.slopes = torch.tensor(alibi_slopes, dtype=torch.float32, device=self.device)

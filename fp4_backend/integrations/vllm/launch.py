@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fp4_backend.formats import PAGE_TOKENS
+from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm.selection import is_ours, selects_backend
 
 

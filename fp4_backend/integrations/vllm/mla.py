@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from fp4_backend import latent_format
-from fp4_backend.cache import LatentCache, RingIndex
-from fp4_backend.config import BACKEND_NAME
-from fp4_backend.device import describe
+from fp4_backend.cache.ops import plan_ring
+from fp4_backend.cache.tensors import RingIndex
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.device import describe
 from fp4_backend.integrations.vllm import names, support
 from fp4_backend.integrations.vllm.announce import announce_replaced_cache, describe_latent
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
@@ -28,13 +28,14 @@ from fp4_backend.integrations.vllm.names import (
 from fp4_backend.integrations.vllm.parents import parent_of
 from fp4_backend.integrations.vllm.per_engine import is_first
 from fp4_backend.integrations.vllm.rings import share_rings
-from fp4_backend.integrations.vllm.smoothing import LayerSmoothing
-from fp4_backend.latent_format import LATENT_SIZE, ROW_SIZE
-from fp4_backend.metadata.latent_plan import LatentPlan, LatentShares
-from fp4_backend.metadata.varlen import PagedBatch
-from fp4_backend.ops.latent import append_latents_to_slots, gather_latents, latent_decode, plan_latent_decode
-from fp4_backend.ops.paged import plan_ring
-from fp4_backend.ops.warm_up import warm_up_latent
+from fp4_backend.integrations.vllm.scales.layer import LayerSmoothing
+from fp4_backend.mla import formats
+from fp4_backend.mla.cache import LatentCache
+from fp4_backend.mla.formats import LATENT_SIZE, ROW_SIZE
+from fp4_backend.mla.ops import append_latents_to_slots, gather_latents, latent_decode, plan_latent_decode
+from fp4_backend.mla.plan import LatentPlan, LatentShares
+from fp4_backend.options import BACKEND_NAME
+from fp4_backend.warm_up import warm_up_latent
 
 
 class Fp4LatentBackend(Fp4StreamBackend):
@@ -56,7 +57,7 @@ class Fp4LatentBackend(Fp4StreamBackend):
 
     @classmethod
     def token_bytes(cls, spec: AttentionSpec) -> int:
-        return latent_format.TOKEN_BYTES
+        return formats.TOKEN_BYTES
 
 
 @dataclass

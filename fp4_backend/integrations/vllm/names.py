@@ -104,7 +104,7 @@ TOKEN_RANKS = "vllm.v1.worker.gpu.sample.logprob._ranks_kernel"
 _TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_sampler"
 TOP_K_TOP_P_SWITCH = f"{_TOP_K_TOP_P}.HAS_TRITON"
 CPU_TOP_K_TOP_P = f"{_TOP_K_TOP_P}.apply_top_k_top_p_cpu"
-# What vLLM hands us, or we replace, without importing it. changes.py watches these beside the tables above.
+# What vLLM hands us, or we replace, without importing it. tools/changes.py watches these too.
 REACHED_INDIRECTLY = (
     *(f"vllm.config.{part}Config" for part in ("Attention", "Cache", "Load", "Model", "Parallel", "Speculative")),
     *(CPU_LINEAR, CPU_TOP_K_TOP_P, GUMBEL_SAMPLE, TOKEN_LOGPROBS, TOKEN_RANKS),

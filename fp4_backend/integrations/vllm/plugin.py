@@ -5,16 +5,16 @@ import os
 from importlib import import_module
 from typing import Any
 
-from fp4_backend.config import BACKEND_NAME, cpu_mode_requested
 from fp4_backend.integrations.vllm import names
+from fp4_backend.options import BACKEND_NAME, cpu_mode_requested
 
 BACKEND_CLASS = f"{__package__}.selector.Fp4StreamSelector"
-CPU_PLATFORM_CLASS = f"{__package__}.cpu.Fp4CpuPlatform"
+CPU_PLATFORM_CLASS = f"{__package__}.cpu.platform.Fp4CpuPlatform"
 
 
 def register_backend() -> None:
     """Add FP4_STREAM to vLLM's backends. Another vLLM version keeps working without it."""
-    from fp4_backend.integrations.vllm import hooks, parents  # not above: the CPU mode is set up before torch loads
+    from fp4_backend.integrations.vllm import hooks, parents
 
     problem = names.version_problem()
     if problem:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fp4_backend.cache import RingIndex
+from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.names import VllmConfig
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fp4_backend.config import BACKEND_NAME, cpu_mode_requested
+from fp4_backend.options import BACKEND_NAME, cpu_mode_requested
 
 
 def is_ours(backend: Any) -> bool:

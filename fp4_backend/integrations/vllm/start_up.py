@@ -6,7 +6,7 @@ from typing import Any
 from fp4_backend.integrations.vllm import announce, support
 from fp4_backend.integrations.vllm.built_model import check_model, is_served, keeps_keys
 from fp4_backend.integrations.vllm.capacity import gain_over_16_bits
-from fp4_backend.integrations.vllm.scale_keeper import ScaleKeeper
+from fp4_backend.integrations.vllm.scales.keeper import ScaleKeeper
 
 
 def start_engine(config: Any, executor: Any, create_cache: Callable[[], Any]) -> tuple[Any, ScaleKeeper | None]:

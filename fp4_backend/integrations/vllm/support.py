@@ -8,16 +8,16 @@ from typing import Any
 
 from packaging.version import Version
 
-from fp4_backend.cache import MAX_RING_ROWS
-from fp4_backend.config import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
-from fp4_backend.formats import HEAD_SIZES
+from fp4_backend.cache.formats import HEAD_SIZES
+from fp4_backend.cache.tensors import MAX_RING_ROWS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
 from fp4_backend.integrations.vllm.selection import is_ours
-from fp4_backend.latent_format import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
-from fp4_backend.metadata.sparsity import VOTING_ROWS
+from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
+from fp4_backend.options import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
 from fp4_backend.smoothing.calibration import Calibration
+from fp4_backend.sparse.sparsity import VOTING_ROWS
 
 USE_ANOTHER_BACKEND = "serve this model with another --attention-backend"
 # By vLLM's name for each: what it is, and the remedy.

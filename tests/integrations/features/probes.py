@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import torch
 
-from fp4_backend.integrations.vllm.local import our_layers
-from fp4_backend.reference import pages
+from fp4_backend.cache.reference import pages
+from fp4_backend.integrations.vllm.scales.probe import our_layers
 
 RECENT_TOKENS = 16
 

@@ -1,0 +1,1 @@
+"""The FP4 cache: its format, its tensors, and writing and reading its pages."""

@@ -1,0 +1,1 @@
+"""Device code that writes pages, and turns them into tensor-core operands."""

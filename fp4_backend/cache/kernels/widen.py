@@ -1,0 +1,52 @@
+"""Padding queries, keys and values with zeros, in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.common.kernels.launch import Relauncher
+from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
+
+_TOKENS = tl.constexpr(16)
+
+
+def widen(parts: tuple[torch.Tensor, ...], wide: torch.Tensor) -> None:
+    """`parts` are the queries, alone or with the keys and values. Their heads follow each other in `wide`."""
+    query, key, value = parts if len(parts) > 1 else parts * 3
+    tokens, heads, stored_size = wide.shape
+    _launch(
+        (-(-tokens // _TOKENS.value), heads),
+        wide.device,
+        *map(as_rows, (query, key, value, wide)),
+        tokens,
+        HEADS=query.shape[1],
+        KV_HEADS=key.shape[1],
+        HEAD_SIZE=query.shape[2],
+        STORED_SIZE=stored_size,
+    )
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def widen_kernel(
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    wide: Rows,
+    num_tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    STORED_SIZE: tl.constexpr,
+) -> None:
+    token, head = (tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS))[:, None], tl.program_id(1)
+    real = (token < num_tokens) & (tl.arange(0, STORED_SIZE)[None, :] < HEAD_SIZE)
+    if head < HEADS:
+        rows = tl.load(row_pointers(query, token, head, STORED_SIZE), real, 0.0)
+    elif head < HEADS + KV_HEADS:
+        rows = tl.load(row_pointers(key, token, head - HEADS, STORED_SIZE), real, 0.0)
+    else:
+        rows = tl.load(row_pointers(value, token, head - HEADS - KV_HEADS, STORED_SIZE), real, 0.0)
+    tl.store(row_pointers(wide, token, head, STORED_SIZE), rows, token < num_tokens)
+
+
+_launch = Relauncher(widen_kernel)

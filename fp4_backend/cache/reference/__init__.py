@@ -1,0 +1,1 @@
+"""The cache in PyTorch, which the kernels repeat bit for bit."""

@@ -1,0 +1,1 @@
+"""What every feature shares: the batch, score options, scheduling, devices and tuning."""

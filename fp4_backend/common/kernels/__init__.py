@@ -1,0 +1,1 @@
+"""Device code that kernels of every feature call."""

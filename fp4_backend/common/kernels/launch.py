@@ -1,0 +1,58 @@
+"""Launching kernels cheaply: again without Triton's look-up, and while the kernel before still runs."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class Relauncher:
+    """Tells a kernel's variants apart by all that Triton could specialise it on, and more."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        self.compiled: dict[Hashable, Any] = {}
+        parameters = getattr(kernel, "params", [])  # the interpreter has none, and compiles nothing
+        self.constants = [parameter.name for parameter in parameters if parameter.is_constexpr]
+        self.specialised = [parameter.num for parameter in parameters if not parameter.do_not_specialize]
+        self.specialised = self.specialised[: len(self.specialised) - len(self.constants)]
+        self.unspecialised = [parameter.num for parameter in parameters if parameter.do_not_specialize]
+
+    def __call__(self, grid: tuple[int, ...], device: torch.device, *arguments: Any, **settings: Any) -> None:
+        """Constants come last and by name. An unspecialised argument is None or of one type; integers fit 32 bits."""
+        absent = tuple([number for number in self.unspecialised if arguments[number] is None])
+        variant = device, absent, _traits([arguments[number] for number in self.specialised]), *settings.values()
+        if compiled := self.compiled.get(variant):
+            compiled[(*grid, 1, 1)[:3]](*arguments, *[settings[name] for name in self.constants])
+        else:
+            self.compiled[variant] = self.kernel[grid](*arguments, **settings)
+
+
+def _traits(arguments: Iterable[Any]) -> tuple[object, ...]:
+    traits: list[object] = []
+    for argument in arguments:
+        if isinstance(argument, int):
+            traits += argument == 1, argument % 16 == 0, argument >> 31
+        elif isinstance(argument, tuple):
+            traits += _traits(argument)
+        elif isinstance(argument, torch.Tensor):
+            traits += argument.dtype, argument.data_ptr() % 16 == 0
+        elif isinstance(argument, TensorDescriptor):
+            traits += argument.base.dtype, *argument.block_shape
+        elif isinstance(argument, tl.constexpr):
+            traits.append(argument.value)
+        else:
+            traits.append(type(argument))
+    return tuple(traits)
+
+
+@triton.jit
+def follow_previous_kernel(DEPENDENT_LAUNCH: tl.constexpr) -> None:
+    """The next kernel may start only after the wait, so that it can read at once what came before this one."""
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,58 @@
+"""How a layer turns the products of queries and keys into attention weights."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fp4_backend.common.checks import check_positive
+
+NO_WINDOW = 1 << 30  # longer than any sequence
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    window: int = NO_WINDOW  # a query sees this many tokens, itself included
+    soft_cap: float | None = None
+    sinks: torch.Tensor | None = None  # [query heads] logits that join the softmax with no value
+    slopes: torch.Tensor | None = None  # ALiBi: FP32 [query heads], what a score loses for each token of its key's age
+
+    @property
+    def base_2_scale(self) -> float:
+        """Kernels keep scores in base 2, for the GPU's exponential."""
+        return self.scale * math.log2(math.e)
+
+    @property
+    def base_2_soft_cap(self) -> float | None:
+        return self.soft_cap * math.log2(math.e) if self.soft_cap else None
+
+
+def window_reach(window: int | None) -> int:
+    check_positive("window", window)
+    if window is not None and window != int(window):
+        raise ValueError(f"window must be a whole number of tokens, not {window}")
+    return min(int(window or NO_WINDOW), NO_WINDOW)
+
+
+def make_scoring(
+    query: torch.Tensor,
+    scale: float | None,
+    window: int | None,
+    soft_cap: float | None,
+    sinks: torch.Tensor | None,
+    slopes: torch.Tensor | None = None,
+) -> Scoring:
+    _, heads, head_size = query.shape
+    check_positive("scale", scale)
+    check_positive("soft_cap", soft_cap)
+    if sinks is not None and not (
+        sinks.shape == (heads,) and sinks.is_floating_point() and sinks.is_contiguous() and sinks.device == query.device
+    ):
+        raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {query.device}")
+    if slopes is not None and not (
+        (slopes.shape, slopes.dtype, slopes.device) == ((heads,), torch.float32, query.device)
+        and slopes.is_contiguous()
+    ):
+        raise ValueError(f"alibi_slopes must be contiguous float32 [{heads}] on {query.device}")
+    return Scoring(scale or head_size**-0.5, window_reach(window), soft_cap, sinks, slopes)

@@ -1,0 +1,1 @@
+"""Attention over every cached token."""

@@ -1,0 +1,217 @@
+"""Persistent decode attention that unpacks FP4 in registers, straight into the tensor cores.
+
+A worker is one warp. It takes the task of its own number, then draws the longest that is left.
+"""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.language.extra.cuda import gdc_wait
+
+from fp4_backend.cache.kernels import layout, tiles
+from fp4_backend.cache.kernels.layout import PAGE_TILES, TILE, CacheArgs, cache_args, table_args, table_row
+from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.device import DeviceInfo
+from fp4_backend.common.kernels.combine import Partials, Results, allocate_partials
+from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.rows import Rows, as_rows
+from fp4_backend.common.scoring import Scoring
+from fp4_backend.dense.decode import attend, results, stream
+from fp4_backend.dense.decode.combine import combine_decodes
+from fp4_backend.dense.decode.mask import DecodeStep, Lengths
+from fp4_backend.dense.decode.plan import DecodePlan, TaskList
+from fp4_backend.dense.decode.plan_kernel import PARTS
+from fp4_backend.dense.decode.queries import load_queries, prepare_queries
+from fp4_backend.dense.decode.repair.kernel import repair_decodes
+from fp4_backend.dense.decode.repair.selection import Masses, first_tile_of, list_picks, masses_in_slices
+from fp4_backend.dense.decode.stream import MassRows
+from fp4_backend.dense.decode.tasks import cut_to_sight, draw, has_work, is_whole_result, read_part
+from fp4_backend.options import REPAIR_SHARE
+
+_RING_PREFETCH_TILES = gl.constexpr(8)  # ahead of a longer task, the row would leave L2 before its turn
+
+
+def decode_attention(
+    query: torch.Tensor,
+    chunk: tuple[torch.Tensor, torch.Tensor] | None,
+    cache: PagedCache,
+    batch: PagedBatch,
+    plan: DecodePlan,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    device: DeviceInfo,
+    head_tables: torch.Tensor | None = None,
+    repair: float = REPAIR_SHARE,
+) -> None:
+    """`head_tables`, as [request, KV head, page], replaces the batch's page table."""
+    shape = plan.shape
+    if shape.queries > 1 and out.data_ptr() == query.data_ptr():
+        query = query.clone()  # the combine reads it while it writes the output
+    partials = allocate_partials((shape.queries, shape.max_parts, query.shape[1]), query)
+    step = DecodeStep(query, cache, batch, chunk is not None, scoring, device)
+    targets = Results(as_rows(out), lse, scoring.sinks, partials)
+    if cache.residual_planes is None:
+        _stream(step, plan, targets, head_tables, None)
+    else:
+        for masses in masses_in_slices(step):
+            _stream(step, plan, targets, None, masses)
+            repair_decodes(step, plan, targets, masses, list_picks(step, masses, repair))
+    tokens = len(batch.short.tokens)
+    combine_decodes(partials, query, chunk, batch.query_offsets, tokens, plan, scoring, out, lse, device)
+
+
+def _stream(
+    step: DecodeStep, plan: DecodePlan, targets: Results, head_tables: torch.Tensor | None, masses: Masses | None
+) -> None:
+    query, cache, batch, exact_chunks, scoring, device = step
+    shape, settings = plan.shape, plan.shape.settings
+    _launch(
+        (settings.workers,),
+        query.device,
+        as_rows(query),
+        cache_args(cache),
+        plan.tasks,
+        batch.query_offsets,
+        batch.kv_lens,
+        *table_args(batch, head_tables),
+        shape.queries,
+        shape.max_parts,
+        int(exact_chunks),
+        scoring.base_2_scale,
+        scoring.window,
+        scoring.base_2_soft_cap,
+        scoring.slopes,
+        *targets,
+        *(masses or (None, None, None)),
+        KV_HEADS=cache.kv_heads,
+        GROUP=shape.group,
+        HEAD_SIZE=cache.head_size,
+        RING_DEPTH=cache.ring.depth,
+        ROWS=settings.rows,
+        STAGES=settings.stages,
+        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        num_warps=1,
+        maxnreg=settings.registers,
+        launch_pdl=device.has_dependent_launch,
+    )
+
+
+@gluon.jit(
+    do_not_specialize=[
+        "table_stride",
+        "table_head_stride",
+        "table_width",
+        "max_queries",
+        "max_parts",
+        "exact_chunks",
+        "window",
+        "first_request",
+        "request_stop",
+    ],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "slopes", "sinks", "lse"],
+)
+def decode_kernel(
+    query: Rows,
+    cache: CacheArgs,
+    tasks: TaskList,
+    query_offsets: gl.tensor,
+    kv_lens: gl.tensor,
+    page_table: gl.tensor,
+    table_stride: gl.tensor,
+    table_head_stride: gl.tensor | None,
+    table_width: gl.tensor,
+    max_queries: gl.tensor,
+    max_parts: gl.tensor,
+    exact_chunks: gl.tensor,
+    scale: gl.tensor,
+    window: gl.tensor,
+    soft_cap: gl.tensor | None,
+    slopes: gl.tensor | None,
+    out: Rows,
+    lse: gl.tensor | None,
+    sinks: gl.tensor | None,
+    partials: Partials,
+    masses: gl.tensor | None,
+    first_request: gl.tensor | None,
+    request_stop: gl.tensor | None,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEAD_SIZE: gl.constexpr,
+    RING_DEPTH: gl.constexpr,
+    ROWS: gl.constexpr,
+    STAGES: gl.constexpr,
+    DEPENDENT_LAUNCH: gl.constexpr,
+) -> None:
+    """Until it waits for the kernel before it, a worker reads only what was fixed when the step was planned.
+
+    With `masses`, it serves only the requests that they have room for, and leaves every result to the repair.
+    """
+    number, row_sets = gl.program_id(0), gl.cdiv(max_queries * GROUP, ROWS)
+    part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
+    num_tasks = gl.load(tasks.counts + PARTS) * (KV_HEADS * row_sets)
+    if DEPENDENT_LAUNCH and table_head_stride is not None:
+        gdc_wait()  # each head's table comes from this layer's selection
+    while number < num_tasks:
+        # The planned first page lets the pages be looked up beside the lengths, and not after them.
+        pages = table_row(page_table, table_stride, table_head_stride, part.request, part.kv_head)
+        page_in_lane = stream.look_up_pages(pages, part.first_page, table_width - 1)
+        task, first_token = cut_to_sight(part, pages, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
+        start, stop = task.start, task.stop
+        in_slice = True if masses is None else (part.request >= first_request) & (part.request < request_stop)
+
+        if has_work(task, GROUP) & in_slice:
+            first_page = start // PAGE_TILES
+            if first_page != part.first_page:
+                page_in_lane = stream.look_up_pages(pages, first_page, table_width - 1)
+            ring_row = layout.ring_row_of(cache, stream.page_of(page_in_lane, (stop - 1) // PAGE_TILES - first_page))
+            follow_previous_kernel(DEPENDENT_LAUNCH)  # the combine reads queries before it waits
+            # Every load starts before the first is used, so that the task waits for memory once.
+            rows = load_queries(query, first_token, task, GROUP, HEAD_SIZE, ROWS)
+            channel = task.kv_head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, rows.type.layout))
+            smoothing = None if cache.smoothing is None else gl.load(cache.smoothing + channel)
+            if cache.value_smoothing is not None:  # the loop has no registers to hold them until the task's end
+                tiles.prefetch(cache.value_smoothing + task.kv_head * HEAD_SIZE, 4 * HEAD_SIZE, "L1")
+            anchors = stream.load_anchors(cache, task, page_in_lane, first_page, HEAD_SIZE)
+            buffers = tiles.allocate_buffers(HEAD_SIZE, STAGES)
+            for stage in gl.static_range(STAGES):
+                stream.start_tile(buffers, stage, cache, task, start + stage, page_in_lane, first_page)
+            if (stop * TILE > task.kv_len - RING_DEPTH) & (stop - start <= _RING_PREFETCH_TILES):
+                stream.prefetch_ring(cache, task, ring_row, HEAD_SIZE, RING_DEPTH)
+            prepared = prepare_queries(rows, smoothing, scale)
+            mass_rows = None
+            if masses is not None:
+                first_tile = first_tile_of(part.request - first_request, part.kv_head, table_width, KV_HEADS)
+                mass_rows = MassRows(masses + first_tile * (max_queries * GROUP), max_queries * GROUP)
+            state = stream.stream_tiles(
+                buffers,
+                page_in_lane,
+                anchors,
+                prepared,
+                cache,
+                task,
+                window,
+                soft_cap,
+                slopes,
+                mass_rows,
+                GROUP,
+                RING_DEPTH,
+            )
+        else:
+            follow_previous_kernel(DEPENDENT_LAUNCH)
+            state = attend.start_softmax(HEAD_SIZE, ROWS)
+
+        output, log_sums = attend.finish_softmax(state)
+        output = results.unsmooth(output, cache.value_smoothing, task.kv_head)
+        if masses is None and is_whole_result(part, max_queries):
+            results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
+        elif in_slice:
+            place = results.partial_place(output, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
+            results.store_partial(place, output, log_sums)
+        number = draw(tasks, num_tasks)
+        if number < num_tasks:
+            part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
+
+
+_launch = Relauncher(decode_kernel)

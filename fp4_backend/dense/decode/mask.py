@@ -1,0 +1,60 @@
+"""What a decode reads from the cache. The passes of a repair must agree on it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.cache.kernels.layout import TILE
+from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.device import DeviceInfo
+from fp4_backend.common.scoring import Scoring
+
+
+class DecodeStep(NamedTuple):
+    """One layer's call, for the requests of `batch.short`."""
+
+    query: torch.Tensor
+    cache: PagedCache
+    batch: PagedBatch
+    exact_chunks: bool
+    scoring: Scoring
+    device: DeviceInfo
+
+    @property
+    def group(self) -> int:
+        return self.query.shape[1] // self.cache.kv_heads
+
+
+class Lengths(NamedTuple):
+    query_offsets: tl.tensor
+    kv_lens: tl.tensor
+    exact_chunks: tl.tensor
+    window: tl.tensor
+
+
+class Seen(NamedTuple):
+    first_token: tl.tensor
+    kv_len: tl.tensor
+    first_query: tl.tensor  # its position
+    cached_stop: tl.tensor  # positions from here on are not read from the cache
+    first_tile: tl.tensor
+    stop_tile: tl.tensor
+
+
+@triton.jit
+def seen_by(lengths: Lengths, request: tl.tensor) -> Seen:
+    first_token, kv_len = tl.load(lengths.query_offsets + request), tl.load(lengths.kv_lens + request)
+    queries = tl.load(lengths.query_offsets + request + 1) - first_token
+    first_query = kv_len - queries
+    cached_stop = tl.where((lengths.exact_chunks != 0) & (queries > 1), first_query, kv_len)
+    first_tile = tl.maximum(first_query - lengths.window + 1, 0) // TILE
+    return Seen(first_token, kv_len, first_query, cached_stop, first_tile, (cached_stop + (TILE - 1)) // TILE)
+
+
+@triton.jit
+def old_tiles_stop(kv_len: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
+    """From this tile on, all tokens are the ring's."""
+    return (tl.maximum(kv_len - RING_DEPTH, 0) + (TILE - 1)) // TILE

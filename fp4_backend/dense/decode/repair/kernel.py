@@ -1,0 +1,248 @@
+"""The decode's second pass: each task reads its picked tiles again, with their residuals, and corrects its result.
+
+A task sums only what changes, as a softmax of its own: the repaired weights less those that the
+first pass used.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from fp4_backend.cache.kernels import layout, operands, tiles
+from fp4_backend.cache.kernels.layout import TILE, CacheArgs, cache_args
+from fp4_backend.cache.kernels.tiles import Buffers, ResidualBuffers
+from fp4_backend.cache.kernels.unpack import PLANE_UNIT
+from fp4_backend.common.kernels import softmax
+from fp4_backend.common.kernels.combine import Partials, Results
+from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.rows import Rows, as_rows
+from fp4_backend.dense.decode import attend, results, stream
+from fp4_backend.dense.decode.attend import RUN_PAGES, Running
+from fp4_backend.dense.decode.mask import DecodeStep, Lengths, old_tiles_stop
+from fp4_backend.dense.decode.plan import DecodePlan, TaskList
+from fp4_backend.dense.decode.plan_kernel import PARTS
+from fp4_backend.dense.decode.queries import Queries, load_queries, prepare_queries
+from fp4_backend.dense.decode.repair.selection import Masses, Picks, first_tile_of
+from fp4_backend.dense.decode.tasks import Task, cut_to_sight, draw, has_work, is_whole_result, read_part
+
+_STAGES = gl.constexpr(2)
+# The first pass rounded its weights to FP16. Of a part that loses more than this, only that rounding would be left.
+_LEAST_KEPT = gl.constexpr(1 / 64)
+
+
+class Run(NamedTuple):
+    """A pick in each lane: those whose anchors are scored together, and more for the copies that go ahead."""
+
+    tiles: gl.tensor
+    pages: gl.tensor
+    picks: gl.tensor  # that the task has from the run's first on
+
+
+def repair_decodes(step: DecodeStep, plan: DecodePlan, targets: Results, masses: Masses, picks: Picks) -> None:
+    query, cache, batch, exact_chunks, scoring, device = step
+    shape, settings = plan.shape, plan.shape.settings
+    _launch(
+        (settings.workers,),
+        query.device,
+        as_rows(query),
+        cache_args(cache),
+        plan.tasks,
+        picks,
+        picks.listed.shape[2],
+        masses.first_request,
+        masses.request_stop,
+        batch.query_offsets,
+        batch.kv_lens,
+        batch.page_table.shape[1],
+        shape.queries,
+        shape.max_parts,
+        int(exact_chunks),
+        scoring.base_2_scale,
+        scoring.window,
+        scoring.base_2_soft_cap,
+        *targets,
+        KV_HEADS=cache.kv_heads,
+        GROUP=shape.group,
+        HEAD_SIZE=cache.head_size,
+        RING_DEPTH=cache.ring.depth,
+        ROWS=settings.rows,
+        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        num_warps=1,
+        maxnreg=settings.registers,
+        launch_pdl=device.has_dependent_launch,
+    )
+
+
+@gluon.jit(
+    do_not_specialize=[
+        *("slots", "first_request", "request_stop", "table_width"),
+        *("max_queries", "max_parts", "exact_chunks", "window"),
+    ],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "sinks", "lse"],
+)
+def repair_kernel(
+    query: Rows,
+    cache: CacheArgs,
+    tasks: TaskList,
+    picks: Picks,
+    slots: gl.tensor,
+    first_request: gl.tensor,
+    request_stop: gl.tensor,
+    query_offsets: gl.tensor,
+    kv_lens: gl.tensor,
+    table_width: gl.tensor,
+    max_queries: gl.tensor,
+    max_parts: gl.tensor,
+    exact_chunks: gl.tensor,
+    scale: gl.tensor,
+    window: gl.tensor,
+    soft_cap: gl.tensor | None,
+    out: Rows,
+    lse: gl.tensor | None,
+    sinks: gl.tensor | None,
+    partials: Partials,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEAD_SIZE: gl.constexpr,
+    RING_DEPTH: gl.constexpr,
+    ROWS: gl.constexpr,
+    DEPENDENT_LAUNCH: gl.constexpr,
+) -> None:
+    """Workers take the first pass's tasks."""
+    number, row_sets = gl.program_id(0), gl.cdiv(max_queries * GROUP, ROWS)
+    num_tasks = gl.load(tasks.counts + PARTS) * (KV_HEADS * row_sets)
+    while number < num_tasks:
+        part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
+        task, first_token = cut_to_sight(part, 0, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
+        rows = load_queries(query, first_token, task, GROUP, HEAD_SIZE, ROWS)
+        channel = task.kv_head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, rows.type.layout))
+        smoothing = None if cache.smoothing is None else gl.load(cache.smoothing + channel)
+        follow_previous_kernel(DEPENDENT_LAUNCH)
+
+        if (part.request >= first_request) & (part.request < request_stop):
+            in_slice = part.request - first_request
+            so_far = picks.so_far + first_tile_of(in_slice, task.kv_head, table_width, KV_HEADS)
+            first, count = _picks_of(task, so_far, window, GROUP, RING_DEPTH)
+            state = attend.start_softmax(HEAD_SIZE, ROWS)
+            if count > 0:
+                listed = picks.listed + ((in_slice * KV_HEADS + task.kv_head).to(gl.int64) * slots + first) * 2
+                run = _look_up(listed, count)
+                anchors = stream.anchors_in_lanes(cache, task.kv_head, run.pages, count - 1, HEAD_SIZE)
+                base = tiles.allocate_buffers(HEAD_SIZE, _STAGES)
+                residuals = tiles.allocate_residual_buffers(HEAD_SIZE, _STAGES, cache.residual_sides)
+                for stage in gl.static_range(_STAGES):
+                    _start_pick(base, residuals, stage, cache, task, run, stage)
+                queries = prepare_queries(rows, smoothing, scale)
+                state = _sum_changes(
+                    base, residuals, listed, run, anchors, queries, cache, task, window, soft_cap, GROUP, RING_DEPTH
+                )
+
+            if (count > 0) | is_whole_result(part, max_queries):
+                changes = results.unsmooth(operands.output_rows(state.output), cache.value_smoothing, task.kv_head)
+                place = results.partial_place(changes, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
+                output, log_sums = results.load_partial(place)
+                output, log_sums = _apply(output, log_sums, changes, attend.row_totals(state.totals), state.top)
+                if is_whole_result(part, max_queries):
+                    results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
+                else:
+                    results.store_partial(place, output, log_sums)
+        number = draw(tasks, num_tasks)
+
+
+@gluon.jit
+def _picks_of(
+    task: Task, so_far: gl.tensor, window: gl.tensor, GROUP: gl.constexpr, RING_DEPTH: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The first that lies within the task, and how many do."""
+    stop = gl.minimum(task.stop, old_tiles_stop(task.kv_len, RING_DEPTH))
+    has_old = has_work(task, GROUP) & (task.start < stop)
+    follows_seen = task.start * TILE > gl.maximum(task.first_query - window + 1, 0)
+    first = gl.load(so_far + task.start - 1, has_old & follows_seen, 0)
+    return first, gl.load(so_far + stop - 1, has_old, 0) - first
+
+
+@gluon.jit
+def _look_up(listed: gl.tensor, picks: gl.tensor) -> Run:
+    entries = listed + 2 * gl.minimum(gl.arange(0, 32, tiles.lane_runs(1)), picks - 1)
+    return Run(gl.load(entries), gl.load(entries + 1), picks)
+
+
+@gluon.jit
+def _start_pick(
+    base: Buffers, residuals: ResidualBuffers, stage: gl.tensor, cache: CacheArgs, task: Task, run: Run, lane: gl.tensor
+) -> None:
+    if lane < run.picks:
+        page = layout.page_block(cache, stream.page_of(run.pages, lane), task.kv_head)
+        tile = stream.page_of(run.tiles, lane)
+        tiles.start_copy(base, stage, page, tile)
+        tiles.start_residual_copy(residuals, stage, page, tile, base.scales.shape[1])
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _sum_changes(
+    base: Buffers,
+    residuals: ResidualBuffers,
+    listed: gl.tensor,
+    run: Run,
+    anchors: gl.tensor,
+    queries: Queries,
+    cache: CacheArgs,
+    task: Task,
+    window: gl.tensor,
+    soft_cap: gl.tensor | None,
+    GROUP: gl.constexpr,
+    RING_DEPTH: gl.constexpr,
+) -> Running:
+    """Given the first run and its anchors, and with a copy started into every stage."""
+    HEAD_SIZE: gl.constexpr = queries.operand.shape[0]
+    ROWS: gl.constexpr = queries.operand.shape[1]
+    on_anchors = gl.allocate_shared_memory(gl.float32, [RUN_PAGES * ROWS], tiles.UNSWIZZLED)
+    attend.score_anchors(on_anchors, anchors, queries)
+    state, count, old_stop = attend.start_softmax(HEAD_SIZE, ROWS), run.picks, task.kv_len - RING_DEPTH
+    for first in range(0, count, RUN_PAGES):
+        if first > 0:
+            run = _look_up(listed + 2 * first, count - first)
+            anchors = stream.anchors_in_lanes(cache, task.kv_head, run.pages, run.picks - 1, HEAD_SIZE)
+            attend.score_anchors(on_anchors, anchors, queries)
+        for lane in range(0, gl.minimum(run.picks, RUN_PAGES)):
+            async_copy.wait_group(_STAGES - 1)
+            tile, stage = stream.page_of(run.tiles, lane), lane % _STAGES
+
+            products = attend.key_products(tiles.copied_side(base, stage, HEAD_SIZE, VALUES=False), queries)
+            lost = attend.key_products(tiles.copied_side(residuals, stage, HEAD_SIZE, VALUES=False), queries)
+            terms = tiles.copied_terms(base, stage)
+            old = attend.to_scores(products, terms, on_anchors, lane, queries, soft_cap)
+            new = attend.to_scores(products + lost, terms, on_anchors, lane, queries, soft_cap)
+            factors = layout.low_bfloat16(operands.value_factors(terms.of_values))
+            if (tile + 1) * TILE > old_stop or tile * TILE < task.kv_len - window:
+                old, _ = stream.mask(old, factors, task, tile, old_stop, window, GROUP)
+                new, factors = stream.mask(new, factors, task, tile, old_stop, window, GROUP)
+            state, changes, weights = attend.exchange_scores(state, old, new, factors)
+
+            state = attend.add_values(state, tiles.copied_side(base, stage, HEAD_SIZE, VALUES=True), changes)
+            if cache.residual_sides > 1:
+                state = attend.add_values(state, tiles.copied_side(residuals, stage, HEAD_SIZE, VALUES=True), weights)
+            _start_pick(base, residuals, stage, cache, task, run, lane + _STAGES)
+    return state
+
+
+@gluon.jit
+def _apply(
+    output: gl.tensor, log_sums: gl.tensor, changes: gl.tensor, total_change: gl.tensor, top: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """The first pass's normalised output and log-sum-exp, with the changes that were summed against `top`."""
+    BY_OUTPUT_ROW: gl.constexpr = gl.SliceLayout(1, output.type.layout)
+    both_top = gl.maximum(log_sums, top)
+    before, unit = gl.exp2(log_sums - both_top), gl.exp2(top - both_top)
+    total = before + unit * total_change
+    sound = total > before * _LEAST_KEPT
+    inverse, log_sums = softmax.normalize(gl.where(sound, total, before * _LEAST_KEPT), both_top)
+    kept = gl.convert_layout(gl.where(sound, before * inverse, 1.0), BY_OUTPUT_ROW, assert_trivial=True)
+    added = gl.convert_layout(gl.where(sound, unit * inverse * PLANE_UNIT, 0.0), BY_OUTPUT_ROW, assert_trivial=True)
+    return output * kept[:, None] + changes * added[:, None], log_sums
+
+
+_launch = Relauncher(repair_kernel)

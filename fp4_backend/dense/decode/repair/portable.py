@@ -1,0 +1,100 @@
+"""The portable decode's selection for repair: a pass over the keys alone finds each tile's weight."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.cache.kernels.layout import PAGE_TILES, TILE, CacheArgs, cache_args
+from fp4_backend.cache.kernels.unpack import load_rows
+from fp4_backend.common.kernels import softmax
+from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET
+from fp4_backend.dense.decode.mask import DecodeStep, Lengths, seen_by
+from fp4_backend.dense.decode.repair.selection import first_tile_of, masses_in_slices, pick_tiles
+from fp4_backend.dense.streaming_loops import rotated_operand
+
+_ROWS = tl.constexpr(16)
+_PROGRAMS_PER_MULTIPROCESSOR = 8
+
+
+def mark_picks(step: DecodeStep, share: float) -> torch.Tensor:
+    """uint8 [request, KV head, tile]. Only a request's old tiles are written."""
+    query, cache, batch, exact_chunks, scoring, device = step
+    width, rows = batch.page_table.shape[1], batch.short.max_query_len * step.group
+    marks = query.new_empty(len(batch.short.requests), cache.kv_heads, width * PAGE_TILES.value, dtype=torch.uint8)
+    for masses in masses_in_slices(step):
+        units, row_sets = (masses.request_stop - masses.first_request) * cache.kv_heads, triton.cdiv(rows, _ROWS.value)
+        splits = max(device.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (units * row_sets), 1)
+        tile_masses_kernel[units, row_sets, min(splits, width)](
+            masses.logs,
+            as_rows(query),
+            cache_args(cache),
+            masses.first_request,
+            batch.query_offsets,
+            batch.kv_lens,
+            batch.page_table,
+            batch.page_table.stride(0),
+            width,
+            rows,
+            int(exact_chunks),
+            scoring.window,
+            scoring.base_2_scale,
+            scoring.base_2_soft_cap,
+            KV_HEADS=cache.kv_heads,
+            GROUP=step.group,
+            HEAD_SIZE=cache.head_size,
+            RING_DEPTH=cache.ring.depth,
+        )
+        pick_tiles(step, masses, share, marks[masses.first_request :], None)
+    return marks
+
+
+@triton.jit(
+    do_not_specialize=["first_request", "table_stride", "table_width", "rows", "exact_chunks", "window"],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
+)
+def tile_masses_kernel(
+    masses: tl.tensor,
+    query: Rows,
+    cache: CacheArgs,
+    first_request: tl.tensor,
+    query_offsets: tl.tensor,
+    kv_lens: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    table_width: tl.tensor,
+    rows: tl.tensor,
+    exact_chunks: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor | None,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    RING_DEPTH: tl.constexpr,
+) -> None:
+    """The grid is (request of the slice and KV head, set of rows, share of the tiles)."""
+    in_slice, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    request, row = first_request + in_slice, tl.program_id(1) * _ROWS + tl.arange(0, _ROWS)
+    seen = seen_by(Lengths(query_offsets, kv_lens, exact_chunks, window), request)
+    real = row < (seen.kv_len - seen.first_query) * GROUP
+    token, head = seen.first_token + row // GROUP, kv_head * GROUP + row % GROUP
+    queries = tl.load(row_pointers(query, token[:, None], head[:, None], HEAD_SIZE), real[:, None], 0.0)
+    queries, query_factors = rotated_operand(queries, cache.smoothing, kv_head, scale)
+    masses += first_tile_of(in_slice, kv_head, table_width, KV_HEADS) * rows
+    pages, unrepaired = page_table + request.to(tl.int64) * table_stride, tl.full((TILE,), False, tl.int1)
+
+    for tile in tl.range(seen.first_tile + tl.program_id(2), seen.stop_tile, tl.num_programs(2), num_stages=1):
+        page, position = tl.load(pages + tile // PAGE_TILES), tl.arange(0, TILE) + tile * TILE
+        keys, key_factors, _, _ = load_rows(
+            cache, page, kv_head, tile * TILE, seen.kv_len, HEAD_SIZE, TILE, RING_DEPTH, unrepaired
+        )
+        scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
+        if soft_cap is not None:
+            scores = softmax.cap_scores(scores, soft_cap)
+        age = (seen.first_query + row // GROUP)[:, None] - position[None, :]
+        scores = tl.where((age >= 0) & (age < window) & (position < seen.cached_stop)[None, :], scores, MINUS_INFINITY)
+        top = tl.maximum(tl.max(scores, 1), NO_SCORE_YET)
+        tl.store(
+            masses + (tile * rows + row), softmax.normalize(tl.sum(tl.exp2(scores - top[:, None]), 1), top)[1], real
+        )

@@ -1,0 +1,94 @@
+"""A decode worker's view of the task list."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fp4_backend.dense.decode.mask import Lengths, seen_by
+from fp4_backend.dense.decode.plan import TaskList
+from fp4_backend.dense.decode.plan_kernel import DRAWN, NO_STOP, PART_FIELDS
+
+
+class Part(NamedTuple):
+    """A row of TaskList.parts, and which of its tasks is meant."""
+
+    request: gl.tensor
+    start: gl.tensor
+    stop: gl.tensor
+    partial: gl.tensor
+    first_page: gl.tensor
+    kv_head: gl.tensor
+    row_set: gl.tensor
+
+
+class Task(NamedTuple):
+    """A part, cut to what the request's queries see."""
+
+    pages: gl.tensor  # the request's row of the page table
+    kv_head: gl.tensor
+    first_row: gl.tensor  # rows run over the request's queries and, within one, over the heads of the group
+    start: gl.tensor  # tiles
+    stop: gl.tensor
+    kv_len: gl.tensor
+    first_query: gl.tensor  # its position
+    cached_stop: gl.tensor  # positions from here on are not read from the cache
+
+
+@gluon.jit
+def read_part(
+    tasks: TaskList, number: gl.tensor, row_sets: gl.tensor, max_parts: gl.tensor, KV_HEADS: gl.constexpr
+) -> Part:
+    """Neighbouring tasks read the same bytes for other rows, or the next head's bytes of the same pages."""
+    head_number, row_set = divide(number, row_sets)
+    fields = tasks.parts + gl.minimum(head_number // KV_HEADS, max_parts - 1) * PART_FIELDS
+    request, start, stop, partial, first_page = [gl.load(fields + field) for field in (0, 1, 2, 3, 4)]
+    return Part(request, start, stop, partial, first_page, head_number % KV_HEADS, row_set)
+
+
+@gluon.jit
+def cut_to_sight(part: Part, pages: gl.tensor, lengths: Lengths, ROWS: gl.constexpr) -> tuple[Task, gl.tensor]:
+    """Also the request's first token."""
+    seen = seen_by(lengths, part.request)
+    start, stop = gl.maximum(part.start, seen.first_tile), gl.minimum(part.stop, seen.stop_tile)
+    task = Task(pages, part.kv_head, part.row_set * ROWS, start, stop, seen.kv_len, seen.first_query, seen.cached_stop)
+    return task, seen.first_token
+
+
+@gluon.jit
+def has_work(task: Task, GROUP: gl.constexpr) -> gl.tensor:
+    return (task.start < task.stop) & (task.first_row < (task.kv_len - task.first_query) * GROUP)
+
+
+@gluon.jit
+def is_whole_result(part: Part, max_queries: gl.tensor) -> gl.tensor:
+    """A single query in a single part leaves nothing to combine."""
+    return (part.start == 0) & (part.stop == NO_STOP) & (max_queries == 1)
+
+
+@gluon.jit
+def draw(tasks: TaskList, num_tasks: gl.tensor) -> gl.tensor:
+    """Every task is followed by one draw, so the last draw knows to reset the count for the next layer."""
+    number = num_tasks
+    if num_tasks > gl.num_programs(0):
+        drawn = gl.atomic_add(tasks.counts + DRAWN, 1, sem="relaxed")
+        if drawn == num_tasks - 1:
+            gl.store(tasks.counts + DRAWN, 0)
+        number = gl.num_programs(0) + drawn
+    return number
+
+
+@gluon.jit
+def name_rows(task: Task, row: gl.tensor, GROUP: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Each row's query within the request, its head, and whether the request has that query."""
+    in_chunk, member = (task.first_row + row) // GROUP, (task.first_row + row) % GROUP
+    return in_chunk, task.kv_head * GROUP + member, in_chunk < task.kv_len - task.first_query
+
+
+@gluon.jit
+def divide(number: gl.tensor, divisor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Quotient and remainder. The divisor is mostly 1, and a division takes tens of dependent instructions."""
+    quotient = number
+    if divisor > 1:
+        quotient = number // divisor
+    return quotient, number - quotient * divisor

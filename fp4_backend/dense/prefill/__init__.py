@@ -1,0 +1,1 @@
+"""Long chunks, whose prefixes are unpacked into a workspace first."""

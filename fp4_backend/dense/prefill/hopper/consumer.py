@@ -1,0 +1,100 @@
+"""A consumer of the prefill kernel: one warp group that attends with 64 rows of each task, and stores them."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from fp4_backend.common.kernels.combine import Results
+from fp4_backend.common.kernels.softmax import load_slopes
+from fp4_backend.dense.prefill.hopper import mainloop
+from fp4_backend.dense.prefill.hopper.mainloop import Feed
+from fp4_backend.dense.prefill.hopper.producer import CONSUMER_ROWS, Ring, TaskRange, release, take, whole_lines
+from fp4_backend.dense.prefill.hopper.softmax import accumulator_layout, mask_scores, subtract_ages
+from fp4_backend.dense.prefill.results import finish_rows, store_output, store_partial
+from fp4_backend.dense.prefill.tasks import Task, key_tile, name_rows, needs_mask, read_task
+
+
+class Consumer(NamedTuple):
+    tasks: TaskRange
+    query_ring: Ring
+    feed: Feed
+    slopes: gl.tensor | None
+    results: Results
+
+
+@gluon.jit
+def consume(
+    me: Consumer, NUMBER: gl.constexpr, ROWS: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr
+) -> None:
+    CONSUMERS: gl.constexpr = ROWS // CONSUMER_ROWS
+    TOKENS: gl.constexpr = me.feed.key_ring.buffers.shape[1]
+    mainloop.begin_turns(NUMBER, CONSUMERS)
+    use = gl.to_tensor(0)
+    for place in range(me.tasks.first, me.tasks.stop):
+        task = read_task(me.tasks.work, place, GROUP, ROWS, TOKENS)
+        query_use = (place - me.tasks.first) * CONSUMERS + NUMBER
+        queries = take(me.query_ring, query_use)
+        fence_async_shared()  # the queries came by plain copies
+        window, slopes = me.tasks.work.sight.window, me.slopes
+        if slopes is not None:
+            row = NUMBER * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, accumulator_layout(TOKENS)))
+            slopes = load_slopes(slopes, name_rows(task, row, GROUP)[1]) / mainloop.score_unit(me.feed)
+        state, use = mainloop.attend_to_tiles(
+            me.feed,
+            queries,
+            task.first_tile,
+            task.stop_tile,
+            use,
+            _mask,
+            (task, window, slopes, NUMBER, GROUP),
+            NUMBER,
+            CONSUMERS,
+        )
+        release(me.query_ring, query_use)
+        output, top, totals = mainloop.add_last_values(me.feed, state, use)
+        _store(me.results, task, output, top, totals, NUMBER, ROWS, KV_HEADS, GROUP)
+        use += 1
+    mainloop.end_turns(NUMBER)
+
+
+@gluon.jit
+def _mask(
+    scores: gl.tensor,
+    number: gl.tensor,
+    task: Task,
+    window: gl.tensor,
+    slopes: gl.tensor | None,
+    NUMBER: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> gl.tensor:
+    tile = key_tile(task, number, scores.shape[1])
+    if slopes is not None:
+        scores = subtract_ages(scores, slopes, task, tile, NUMBER * CONSUMER_ROWS, GROUP)
+    if needs_mask(task, tile, window, scores.shape[1]):
+        scores = mask_scores(scores, task, tile, NUMBER * CONSUMER_ROWS, window, GROUP)
+    return scores
+
+
+@gluon.jit
+def _store(
+    results: Results,
+    task: Task,
+    output: gl.tensor,
+    top: gl.tensor,
+    totals: gl.tensor,
+    NUMBER: gl.constexpr,
+    ROWS: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
+    row, dim = mainloop.indices(output, NUMBER)
+    output *= finish_rows(results, task, row, totals, top, KV_HEADS, GROUP, ROWS)[:, None]
+    if task.partial >= 0:
+        store_partial(results, task, row[:, None], dim[None, :], output, GROUP, ROWS)
+    else:
+        out: gl.tensor = results.out.data
+        lines = gl.convert_layout(output.to(out.dtype.element_ty), whole_lines(4))
+        line_row, line_dim = mainloop.indices(lines, NUMBER)
+        store_output(results, task, line_row[:, None], line_dim[None, :], lines, GROUP)

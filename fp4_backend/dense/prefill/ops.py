@@ -1,0 +1,116 @@
+"""Planning a step's prefills, and running the plan in each layer."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from fp4_backend.cache.checks import check_heads
+from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.common.batch import HostLengths, PagedBatch, split_batch
+from fp4_backend.common.checks import check_batch
+from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing
+from fp4_backend.common.scoring import Scoring, window_reach
+from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, lay_out, prefill_settings, workspace_bound
+from fp4_backend.options import MAX_SHORT_QUERIES, Kernels
+
+_REMEMBERED_PLANS = 32  # as many as the chunks of a 256k prompt, in steps of 8k
+
+
+def plan_prefill(
+    batch: PagedBatch,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    *,
+    window: int | None = None,
+    exact_chunks: bool = True,
+    balance: bool = True,
+    kernels: Kernels = "auto",
+) -> PrefillPlan | None:
+    """Balance a step's prefills over the GPU, once for all layers of this shape. None where no kernel needs it.
+
+    The plan serves any batch with the same numbers of queries and no longer `kv_lens`. `exact_chunks`
+    says whether attention will be given `key` and `value`. Without `balance`, each task gets a
+    program of its own, as in a plain grid.
+    """
+    place = batch.kv_lens.device
+    device = device_for(place, kernels)
+    check_batch(batch, place)
+    check_heads(heads, kv_heads, head_size)
+    reach, choice = window_reach(window), choose_kernels(device, kernels)
+    span = split_batch(batch)[1]
+    if not span.tokens or span.max_query_len <= MAX_SHORT_QUERIES or choice.prefill == "reference":
+        return None
+    if batch.host_lengths is None:
+        raise ValueError("plan_prefill needs the lengths on the host; pass host_kv_lens to PagedBatch.from_offsets")
+    if is_capturing(place):
+        raise ValueError("plan_prefill cannot be captured in a CUDA graph; call it before, and keep the plan")
+    settings = prefill_settings(device, head_size, choice.tuned_prefill)
+    shape = PrefillShape(span, kv_heads, heads // kv_heads, head_size, reach, exact_chunks, settings)
+    return make_plan(shape, batch.host_lengths, place, balance)
+
+
+def forget_prefill_plans() -> None:
+    """Free the recent plans, which are kept for batches that repeat."""
+    _remembered_plan.cache_clear()
+
+
+def prefill_workspace_bytes(head_size: int, most_cached: int, place: torch.device, *, kernels: Kernels = "auto") -> int:
+    """The most that a layer's prefill allocates, where no request sees more than `most_cached` cached tokens."""
+    device = device_for(place, kernels)
+    choice = choose_kernels(device, kernels)
+    if choice.prefill == "reference":
+        return 0
+    return workspace_bound(prefill_settings(device, head_size, choice.tuned_prefill), head_size, most_cached)
+
+
+def attend_to_prefills(
+    query: torch.Tensor,
+    chunk: tuple[torch.Tensor, torch.Tensor] | None,
+    cache: PagedCache,
+    batch: PagedBatch,
+    plan: PrefillPlan | None,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    device: DeviceInfo,
+    choice: KernelChoice,
+) -> None:
+    """Pages are streamed, with no workspace, for a few queries and where the host cannot know the lengths."""
+    from fp4_backend.dense.prefill.rounds import prefill_attention
+    from fp4_backend.dense.streaming import streaming_attention
+
+    span, group = split_batch(batch)[1], query.shape[1] // cache.kv_heads
+    settings = prefill_settings(device, cache.head_size, choice.tuned_prefill)
+    shape = PrefillShape(span, cache.kv_heads, group, cache.head_size, scoring.window, chunk is not None, settings)
+    if plan is not None:
+        if plan.shape != shape or plan.parts.device != cache.device or not plan.covers(batch.host_lengths):
+            raise ValueError("prefill_plan was made for another batch, heads, window or exact_chunks; plan this step")
+        prefill_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
+    elif span.max_query_len <= MAX_SHORT_QUERIES or batch.host_lengths is None or is_capturing(cache.device):
+        streaming_attention(query, chunk, cache, batch, span, scoring, out, lse, device)
+    else:
+        # The batch's tensors may have changed in place since the host saw them.
+        plan = make_plan(shape, batch.host_lengths, cache.device, balance=True)
+        query = query.clone() if query.data_ptr() == out.data_ptr() else query
+        prefill_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
+        streaming_attention(query, chunk, cache, batch, span, scoring, out, lse, device, planned=plan)
+
+
+def make_plan(shape: PrefillShape, lengths: HostLengths, place: torch.device, balance: bool) -> PrefillPlan:
+    requests = slice(shape.span.requests.start, shape.span.requests.stop)
+    query_lens, kv_lens = lengths.query_lens[requests].tobytes(), lengths.kv_lens[requests].tobytes()
+    stream = torch.cuda.current_stream(place).cuda_stream if place.type == "cuda" else None
+    return _remembered_plan(shape, query_lens, kv_lens, place, balance, stream)
+
+
+@lru_cache(_REMEMBERED_PLANS)
+def _remembered_plan(
+    shape: PrefillShape, query_lens: bytes, kv_lens: bytes, place: torch.device, balance: bool, stream: int | None
+) -> PrefillPlan:
+    """Only the `stream` that made a plan knows that it is ready."""
+    from fp4_backend.dense.prefill import plan_kernel
+
+    lengths = HostLengths(np.frombuffer(query_lens, np.int64), np.frombuffer(kv_lens, np.int64))
+    return plan_kernel.make_plan(shape, lay_out(shape, lengths), place, balance)

@@ -1,0 +1,127 @@
+"""The persistent prefill kernel for any GPU, and for the interpreter. A program walks its own list of tasks."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.kernels import softmax
+from fp4_backend.common.kernels.combine import Partials, Results
+from fp4_backend.common.kernels.launch import Relauncher
+from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY
+from fp4_backend.common.scoring import Scoring
+from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.dense.prefill.results import finish_rows, store_output, store_partial
+from fp4_backend.dense.prefill.tasks import KeyTile, Sight, Task, Work, key_tile, name_rows, needs_mask, read_task
+
+
+def attend(
+    query: torch.Tensor,
+    chunk: tuple[torch.Tensor, torch.Tensor] | None,
+    workspace: torch.Tensor,
+    batch: PagedBatch,
+    plan: PrefillPlan,
+    offsets: torch.Tensor,
+    scoring: Scoring,
+    results: Results,
+) -> None:
+    shape, settings = plan.shape, plan.shape.settings
+    _launch(
+        (plan.workers,),
+        query.device,
+        as_rows(query),
+        *map(as_rows, chunk or (workspace, workspace)),
+        workspace,
+        plan.parts,
+        offsets,
+        batch.query_offsets,
+        batch.kv_lens,
+        shape.window,
+        int(shape.exact_chunks),
+        scoring.base_2_scale,
+        scoring.base_2_soft_cap,
+        scoring.slopes,
+        *results,
+        KV_HEADS=shape.kv_heads,
+        GROUP=shape.group,
+        HEAD_SIZE=shape.head_size,
+        ROWS=settings.rows,
+        TOKENS=settings.tile_tokens,
+        num_warps=settings.warps,
+        num_stages=settings.stages,
+    )
+
+
+@triton.jit(
+    do_not_specialize=["window", "exact_chunks"],
+    do_not_specialize_on_alignment=["offsets", "query_offsets", "kv_lens", "slopes", "lse", "sinks"],
+)
+def portable_prefill_kernel(
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    workspace: tl.tensor,
+    parts: tl.tensor,
+    offsets: tl.tensor,
+    query_offsets: tl.tensor,
+    kv_lens: tl.tensor,
+    window: tl.tensor,
+    exact_chunks: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor | None,
+    slopes: tl.tensor | None,
+    out: Rows,
+    lse: tl.tensor | None,
+    sinks: tl.tensor | None,
+    partials: Partials,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    work, results = Work(parts, query_offsets, kv_lens, Sight(window, exact_chunks)), Results(out, lse, sinks, partials)
+    row, column, dim = tl.arange(0, ROWS), tl.arange(0, TOKENS), tl.arange(0, HEAD_SIZE)[None, :]
+    unit = scale if soft_cap is None else 1.0
+    for place in range(tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)):
+        task = read_task(work, place, GROUP, ROWS, TOKENS)
+        in_chunk, head, real = name_rows(task, row[:, None], GROUP)
+        queries = tl.load(row_pointers(query, task.first_token + in_chunk, head, HEAD_SIZE), real, 0.0)
+        output, top, totals = softmax.start(ROWS, HEAD_SIZE)
+
+        for number in range(task.first_tile, task.stop_tile):
+            tile = key_tile(task, number, TOKENS)
+            filled = column < tile.stop - tile.start
+            keys = _load_tile(key, workspace, task, tile, filled, HEAD_SIZE)
+            values = _load_tile(value, workspace + HEAD_SIZE, task, tile, filled, HEAD_SIZE)
+            scores = softmax.product(queries, keys.T, None)
+            if soft_cap is not None:
+                scores = softmax.cap_scores(scores * scale, soft_cap)
+            if slopes is not None:
+                ages = task.prefix_len + in_chunk - (tile.start + column)[None, :]
+                scores -= softmax.load_slopes(slopes, head) / unit * ages
+            if needs_mask(task, tile, window, TOKENS):
+                age = task.prefix_len + in_chunk - (tile.start + column)[None, :]
+                scores = tl.where((age >= 0) & (age < window) & filled[None, :], scores, MINUS_INFINITY)
+            output, top, totals = softmax.add_values(output, top, totals, scores, values, unit)
+
+        output *= finish_rows(results, task, row, totals, top * unit, KV_HEADS, GROUP, ROWS)[:, None]
+        if task.partial >= 0:
+            store_partial(results, task, row[:, None], dim, output, GROUP, ROWS)
+        else:
+            store_output(results, task, row[:, None], dim, output, GROUP)
+
+
+@triton.jit
+def _load_tile(
+    chunk: Rows, workspace: tl.tensor, task: Task, tile: KeyTile, filled: tl.tensor, HEAD_SIZE: tl.constexpr
+) -> tl.tensor:
+    """The source is chosen by address, since loads inside a branch are not pipelined."""
+    base = tl.where(tile.exact, chunk.data + task.kv_head.to(tl.int64) * chunk.head_stride, workspace)
+    stride = tl.where(tile.exact, chunk.token_stride, 2 * HEAD_SIZE)
+    rows = base + tile.first_row.to(tl.int64) * stride + tl.arange(0, filled.shape[0]).to(tl.int64)[:, None] * stride
+    return tl.load(rows + tl.arange(0, HEAD_SIZE)[None, :], filled[:, None], 0.0)
+
+
+_launch = Relauncher(portable_prefill_kernel)

@@ -1,0 +1,55 @@
+"""Running a prefill plan: in each round, unpack the prefixes, attend, and merge the tasks that were cut."""
+
+from functools import cache
+
+import torch
+
+from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.device import DeviceInfo
+from fp4_backend.common.kernels.combine import Partials, Results, allocate_partials
+from fp4_backend.common.kernels.rows import as_rows
+from fp4_backend.common.scoring import Scoring
+from fp4_backend.dense.prefill import portable
+from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.dense.prefill.results import merge_cut_tasks
+from fp4_backend.dense.prefill.workspace import allocate_workspace, unpack_prefixes
+
+
+def prefill_attention(
+    query: torch.Tensor,
+    chunk: tuple[torch.Tensor, torch.Tensor] | None,
+    cache: PagedCache,
+    batch: PagedBatch,
+    plan: PrefillPlan,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    device: DeviceInfo,
+) -> None:
+    shape, attend = plan.shape, portable.attend
+    if shape.settings.tuned:
+        from fp4_backend.dense.prefill.hopper.kernel import attend
+
+    # Kernels take both, even where they touch neither.
+    pages = plan.layout.workspace_pages
+    workspace = chunk[0] if chunk and not pages else allocate_workspace(pages, query)
+    results = Results(as_rows(out), lse, scoring.sinks, partials_for(plan, query))
+    for number in range(plan.layout.rounds):
+        if pages:
+            unpack_prefixes(workspace, cache, batch, plan, number, device)
+        attend(query, chunk, workspace, batch, plan, plan.offsets[number], scoring, results)
+        if plan.cut_tasks is not None:
+            merge_cut_tasks(results, plan.cut_tasks[number, : plan.layout.tasks], batch.query_offsets, shape, device)
+
+
+def partials_for(plan: PrefillPlan, query: torch.Tensor) -> Partials:
+    if plan.cut_tasks is None:
+        return _no_partials(query.device)
+    return allocate_partials((2 * plan.workers, plan.shape.settings.rows), query)
+
+
+@cache
+def _no_partials(device: torch.device) -> Partials:
+    nothing = torch.empty(0, dtype=torch.float32, device=device)
+    return Partials(nothing, nothing)

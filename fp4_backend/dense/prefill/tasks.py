@@ -1,0 +1,150 @@
+"""What a prefill task covers. The plan and both prefill kernels read tasks through these functions.
+
+Kernels take the lengths from the batch, so a plan's own need only be upper bounds.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from fp4_backend.cache.kernels.layout import PAGE
+from fp4_backend.dense.prefill import plan
+from fp4_backend.dense.prefill.plan import CutTask, Part, Table
+
+
+def number_columns(table: Any) -> tuple[tl.constexpr, tl.constexpr]:
+    """Of a named tuple: each column's number under its name, and how many there are."""
+    numbers = {name: number for number, name in enumerate(table._fields)}
+    columns = tl.constexpr(table(**numbers))
+    vars(columns).update(numbers)  # the compiler looks inside a constexpr, and the interpreter does not
+    return columns, tl.constexpr(len(numbers))
+
+
+TABLE, _ = number_columns(Table)
+PART, PART_FIELDS = number_columns(Part)
+CUT, CUT_FIELDS = number_columns(CutTask)
+TILE_COST, TASK_COST = tl.constexpr(plan.TILE_COST), tl.constexpr(plan.TASK_COST)
+
+
+class Sight(NamedTuple):
+    window: tl.tensor
+    exact_chunks: tl.tensor
+
+
+class Work(NamedTuple):
+    """A plan's parts, and the batch that they refer to."""
+
+    parts: tl.tensor
+    query_offsets: tl.tensor
+    kv_lens: tl.tensor
+    sight: Sight
+
+
+class Keys(NamedTuple):
+    """The positions that a tile of rows sees: cached ones up to `exact_start`, then the chunk's own."""
+
+    first_query: tl.tensor
+    start: tl.tensor
+    exact_start: tl.tensor
+    stop: tl.tensor
+    exact_tiles: tl.tensor
+    tiles: tl.tensor
+
+
+class Task(NamedTuple):
+    kv_head: tl.tensor
+    first_row: tl.tensor
+    first_token: tl.tensor  # of the request
+    query_len: tl.tensor
+    prefix_len: tl.tensor
+    seen: Keys
+    room_shift: tl.tensor  # from a position to its row of the workspace
+    outgrown: tl.tensor  # whether the request has more cached tokens than its room was planned for
+    first_tile: tl.tensor
+    stop_tile: tl.tensor  # beyond `first_tile`, even where no key is left
+    partial: tl.tensor
+
+
+class KeyTile(NamedTuple):
+    start: tl.tensor
+    stop: tl.tensor
+    exact: tl.tensor
+    first_row: tl.tensor  # of the chunk's tensors if it is exact, or else of the workspace
+
+
+@triton.jit
+def cached_range(query_len: tl.tensor, kv_len: tl.tensor, sight: Sight) -> tuple[tl.tensor, tl.tensor]:
+    """The positions that some query of a request reads from the cache. A lone query reads even its own there."""
+    prefix_len = kv_len - query_len
+    stop = tl.where((sight.exact_chunks != 0) & (query_len > 1), prefix_len, kv_len)
+    return tl.maximum(prefix_len - sight.window + 1, 0), stop
+
+
+@triton.jit
+def keys_seen(
+    first_row: tl.tensor,
+    query_len: tl.tensor,
+    kv_len: tl.tensor,
+    sight: Sight,
+    group: tl.tensor,
+    rows: tl.tensor,
+    tile_tokens: tl.tensor,
+) -> Keys:
+    first_query = kv_len - query_len + first_row // group
+    stop = tl.minimum(kv_len - query_len + (first_row + rows - 1) // group + 1, kv_len)
+    start = tl.minimum(tl.maximum(first_query - sight.window + 1, 0), stop)
+    exact_start = tl.minimum(tl.maximum(cached_range(query_len, kv_len, sight)[1], start), stop)
+    cached_tiles = (exact_start - start + tile_tokens - 1) // tile_tokens
+    exact_tiles = (stop - exact_start + tile_tokens - 1) // tile_tokens
+    return Keys(first_query, start, exact_start, stop, exact_tiles, cached_tiles + exact_tiles)
+
+
+@triton.jit
+def read_task(work: Work, place: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr) -> Task:
+    part, sight = work.parts + place * PART_FIELDS, work.sight
+    request, first_row = tl.load(part + PART.request), tl.load(part + PART.first_row)
+    first_token, kv_len = tl.load(work.query_offsets + request), tl.load(work.kv_lens + request)
+    query_len = tl.load(work.query_offsets + request + 1) - first_token
+    seen = keys_seen(first_row, query_len, kv_len, sight, GROUP, ROWS, TOKENS)
+    cached_start, cached_stop = cached_range(query_len, kv_len, sight)
+    first_page = cached_start // PAGE
+    outgrown = (cached_stop > cached_start) & (cached_stop > (first_page + tl.load(part + PART.room_pages)) * PAGE)
+    first_tile = tl.load(part + PART.first_tile)
+    return Task(
+        tl.load(part + PART.kv_head),
+        first_row,
+        first_token,
+        query_len,
+        kv_len - query_len,
+        seen,
+        (tl.load(part + PART.room) - first_page) * PAGE,
+        outgrown,
+        first_tile,
+        tl.maximum(tl.minimum(tl.load(part + PART.stop_tile), tl.where(outgrown, 0, seen.tiles)), first_tile + 1),
+        tl.load(part + PART.partial),
+    )
+
+
+@triton.jit
+def key_tile(task: Task, tile: tl.tensor, TOKENS: tl.constexpr) -> KeyTile:
+    """Tiles count back from the diagonal. The chunk and the prefix may each start with a short one."""
+    seen = task.seen
+    exact = tile < seen.exact_tiles
+    stop = tl.where(exact, seen.stop, seen.exact_start + seen.exact_tiles * TOKENS) - tile * TOKENS
+    start = tl.maximum(stop - TOKENS, tl.where(exact, seen.exact_start, seen.start))
+    stop = tl.where(task.outgrown, start, tl.maximum(stop, start))
+    return KeyTile(start, stop, exact, start + tl.where(exact, task.first_token - task.prefix_len, task.room_shift))
+
+
+@triton.jit
+def needs_mask(task: Task, tile: KeyTile, window: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    is_short = tile.stop - tile.start < TOKENS
+    return is_short | (tile.stop > task.seen.first_query + 1) | (tile.start < task.seen.stop - window)
+
+
+@triton.jit
+def name_rows(task: Task, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For rows of a task: the query's place in its chunk, its head, and whether it exists."""
+    row += task.first_row
+    return row // GROUP, task.kv_head * GROUP + row % GROUP, row < task.query_len * GROUP

@@ -1,0 +1,63 @@
+"""Finding units and rounds in a prefill plan's table. Units are numbered by request, then by KV head."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fp4_backend.dense.prefill.tasks import TABLE
+
+
+class Units(NamedTuple):
+    table: tl.tensor
+    num_requests: tl.tensor
+    kv_heads: tl.tensor
+    round_pages: tl.tensor
+
+
+class Unit(NamedTuple):
+    request: tl.tensor  # counted from the plan's first
+    kv_head: tl.tensor
+
+
+@triton.jit
+def look_up(units: Units, ROW: tl.constexpr, request: tl.tensor) -> tl.tensor:
+    return tl.load(units.table + ROW * (units.num_requests + 1) + request)
+
+
+@triton.jit
+def total(units: Units, SUMS: tl.constexpr) -> tl.tensor:
+    return look_up(units, SUMS, units.num_requests) * units.kv_heads
+
+
+@triton.jit
+def extent(units: Units, unit: Unit, SUMS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The number of a unit's first task, page or key, and how many it has."""
+    before = look_up(units, SUMS, unit.request)
+    count = look_up(units, SUMS, unit.request + 1) - before
+    return before * units.kv_heads + unit.kv_head * count, count.to(tl.int32)
+
+
+@triton.jit
+def unit_at(units: Units, SUMS: tl.constexpr, number: tl.tensor) -> Unit:
+    """The one that has the task or page of this number, by binary search."""
+    request, span = (number * 0).to(tl.int32), units.num_requests
+    while span > 1:
+        half = span // 2
+        request = tl.where(look_up(units, SUMS, request + half) * units.kv_heads <= number, request + half, request)
+        span -= half
+    first, count = extent(units, Unit(request, request * 0), SUMS)
+    return Unit(request, (number - first).to(tl.int32) // count)
+
+
+@triton.jit
+def round_starts(units: Units, this_round: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A round's first page and first task. After the last round, their totals."""
+    page = this_round.to(tl.int64) * units.round_pages
+    first_page, first_task = total(units, TABLE.pages_before), total(units, TABLE.tasks_before)
+    if this_round == 0:
+        first_page, first_task = page, page
+    elif page < first_page:
+        unit = unit_at(units, TABLE.pages_before, page)
+        first_page, first_task = extent(units, unit, TABLE.pages_before)[0], extent(units, unit, TABLE.tasks_before)[0]
+    return first_page, first_task.to(tl.int32)

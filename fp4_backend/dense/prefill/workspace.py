@@ -1,0 +1,175 @@
+"""Unpacking cached prefixes, once for all of a chunk's queries, into keys and values like the model's own."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.cache.kernels.layout import PAGE, TILE, CacheArgs, cache_args, page_block, terms_start
+from fp4_backend.cache.kernels.quantize import round_to_bfloat16
+from fp4_backend.cache.kernels.rotation import hadamard_signs, unrotate_keys, unsmooth
+from fp4_backend.cache.kernels.unpack import load_rows
+from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
+from fp4_backend.common.device import DeviceInfo
+from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.softmax import INTERPRETED
+from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.dense.prefill.tasks import TABLE, Sight, cached_range
+from fp4_backend.dense.prefill.units import Units, extent, round_starts, unit_at
+
+_LARGEST_FP16 = tl.constexpr(torch.finfo(torch.float16).max)
+_LINE_BYTES = tl.constexpr(128)
+
+
+def allocate_workspace(pages: int, query: torch.Tensor) -> torch.Tensor:
+    """[row, key or value, dim]."""
+    return query.new_empty(pages * PAGE_TOKENS, 2, query.shape[2])
+
+
+def unpack_tiling(head_size: int) -> tuple[int, int, int]:
+    """Measured on an H200: tokens at once, programs on a multiprocessor, and the registers that leave them room."""
+    return (PAGE_TOKENS, 3, 168) if head_size <= 128 else (PAGE_TOKENS // 2, 2, 255)
+
+
+def unpack_prefixes(
+    workspace: torch.Tensor,
+    cache: PagedCache,
+    batch: PagedBatch,
+    plan: PrefillPlan,
+    this_round: int,
+    device: DeviceInfo,
+) -> None:
+    tokens, programs, registers = unpack_tiling(cache.head_size)
+    _launch(
+        (min(plan.layout.workspace_pages, programs * device.multiprocessors),),
+        workspace.device,
+        workspace,
+        cache_args(cache),
+        plan.table,
+        plan.shape.span.requests.start,
+        len(plan.shape.span.requests),
+        cache.kv_heads,
+        plan.layout.round_pages,
+        this_round,
+        batch.query_offsets,
+        batch.kv_lens,
+        batch.page_table,
+        batch.page_table.stride(0),
+        plan.shape.window,
+        int(plan.shape.exact_chunks),
+        HEAD_SIZE=cache.head_size,
+        RING_DEPTH=cache.ring.depth,
+        TOKENS=tokens,
+        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        num_warps=4,
+        maxnreg=registers,
+        launch_pdl=device.has_dependent_launch,
+    )
+
+
+@triton.jit(
+    do_not_specialize=[
+        "first_request",
+        "num_requests",
+        "kv_heads",
+        "round_pages",
+        "this_round",
+        "table_stride",
+        "window",
+        "exact_chunks",
+    ],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
+)
+def unpack_kernel(
+    workspace: tl.tensor,
+    cache: CacheArgs,
+    table: tl.tensor,
+    first_request: tl.tensor,
+    num_requests: tl.tensor,
+    kv_heads: tl.tensor,
+    round_pages: tl.tensor,
+    this_round: tl.tensor,
+    query_offsets: tl.tensor,
+    kv_lens: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    window: tl.tensor,
+    exact_chunks: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    RING_DEPTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """A program takes neighbouring pages, so that it builds the rotation and looks up a request seldom."""
+    signs = hadamard_signs(min(HEAD_SIZE, 128))
+    follow_previous_kernel(DEPENDENT_LAUNCH)
+    units = Units(table, num_requests, kv_heads, round_pages)
+    round_start = round_starts(units, this_round)[0]
+    num_pages = (round_starts(units, this_round + 1)[0] - round_start).to(tl.int32)
+    share = tl.cdiv(num_pages, tl.num_programs(0))
+    place, last_place = tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, num_pages)
+    while place < last_place:
+        unit = unit_at(units, TABLE.pages_before, round_start + place)
+        room, room_pages = extent(units, unit, TABLE.pages_before)
+        room = (room - round_start).to(tl.int32)
+        next_place = tl.minimum(room + room_pages, last_place)
+        request, kv_head = first_request + unit.request, unit.kv_head
+        kv_len, pages = tl.load(kv_lens + request), page_table + request.to(tl.int64) * table_stride
+        query_len = tl.load(query_offsets + request + 1) - tl.load(query_offsets + request)
+        start, stop = cached_range(query_len, kv_len, Sight(window, exact_chunks))
+        shift = (room - start // PAGE) * PAGE  # from a position to its row of the workspace
+        stop = tl.minimum(stop, next_place * PAGE - shift)
+
+        first = place * PAGE - shift
+        while first < stop:
+            page = tl.load(pages + first // PAGE)
+            next_page = tl.load(pages + tl.minimum(first + PAGE, stop - 1) // PAGE)
+            _prefetch(page_block(cache, next_page, kv_head), HEAD_SIZE)
+            if first + TOKENS > kv_len - RING_DEPTH:
+                rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, RING_DEPTH)
+            else:
+                rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, 0)
+            store_rows(workspace, first + shift, rows, signs, cache, kv_head)
+            first += TOKENS
+        place = next_place
+
+
+@triton.jit
+def store_rows(
+    workspace: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tuple,
+    signs: tl.tensor,
+    cache: CacheArgs,
+    kv_head: tl.tensor,
+) -> None:
+    """Of what `load_rows` gives."""
+    keys, key_factors, values, value_factors = rows
+    HEAD_SIZE: tl.constexpr = keys.shape[1]
+    targets = workspace + first_row.to(tl.int64) * (2 * HEAD_SIZE)
+    _store(
+        targets + HEAD_SIZE, unsmooth(values.to(tl.float32) * value_factors[:, None], cache.value_smoothing, kv_head)
+    )
+    keys = unrotate_keys(keys, signs, cache.smoothing, kv_head)
+    _store(targets, keys * (key_factors * HEAD_SIZE**-0.5)[:, None])
+
+
+@triton.jit
+def _prefetch(page: tl.tensor, HEAD_SIZE: tl.constexpr) -> None:
+    if not INTERPRETED:
+        last_byte = terms_start(PAGE // TILE, HEAD_SIZE, PAGE) + 2 * HEAD_SIZE - 1  # of the anchor
+        lines = page + tl.minimum(tl.arange(0, HEAD_SIZE) * _LINE_BYTES, last_byte)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
+def _store(first_row: tl.tensor, rows: tl.tensor) -> None:
+    pointers = first_row + tl.arange(0, rows.shape[0])[:, None] * (2 * rows.shape[1]) + tl.arange(0, rows.shape[1])
+    if pointers.dtype.element_ty == tl.float16:  # quantising can take a value just past the range
+        rows = tl.clamp(rows, -_LARGEST_FP16, _LARGEST_FP16, tl.PropagateNan.ALL)
+    elif INTERPRETED:  # which would truncate
+        rows = round_to_bfloat16(rows)
+    tl.store(pointers, rows)
+
+
+_launch = Relauncher(unpack_kernel)

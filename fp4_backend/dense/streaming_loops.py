@@ -1,0 +1,174 @@
+"""The streaming kernel's two passes over keys: FP4 pages, then the exact chunk. Scores are in base 2."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fp4_backend.cache.kernels.layout import PAGE, TILE, CacheArgs
+from fp4_backend.cache.kernels.rotation import rotate_queries, unsmooth
+from fp4_backend.cache.kernels.unpack import load_rows
+from fp4_backend.common.kernels import softmax
+from fp4_backend.common.kernels.rows import Rows, row_pointers
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
+
+
+class KeyTiles(NamedTuple):
+    """A range of key tiles. Every row sees all of a plain tile; edges need a mask, or the ring."""
+
+    first: tl.tensor
+    first_plain: tl.tensor
+    plain: tl.tensor
+    edges: tl.tensor
+
+
+@triton.jit
+def attend_to_pages(
+    queries: tl.tensor,
+    query_positions: tl.tensor,
+    cache: CacheArgs,
+    pages: tl.tensor,
+    picked_tiles: tl.tensor | None,
+    kv_head: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    kv_len: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    soft_cap: tl.tensor | None,
+    slopes: tl.tensor | None,
+    RING_DEPTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The normalised output and log-sum-exp over positions `start:stop`.
+
+    `picked_tiles` has a byte for each tile, which says whether it is repaired. Without it, all are that can be.
+    """
+    ROWS: tl.constexpr = queries.shape[0]
+    HEAD_SIZE: tl.constexpr = queries.shape[1]
+    queries, query_factors = rotated_operand(queries, cache.smoothing, kv_head, scale)
+
+    output, top, totals = softmax.start(ROWS, HEAD_SIZE)
+    plain_start = tl.maximum(tl.max(query_positions) - window + 1, start)
+    plain_stop = tl.minimum(tl.minimum(tl.min(query_positions) + 1, stop), kv_len - RING_DEPTH)
+    first_seen = tl.maximum(tl.min(query_positions) - window + 1, 0)
+    tiles = _split_tiles(start, stop, plain_start, plain_stop, TOKENS)
+    for at_edge in tl.static_range(2):
+        for step in tl.range(tiles.edges if at_edge else tiles.plain, num_stages=1):
+            first = _nth_tile(tiles, step, at_edge) * TOKENS
+            page = tl.load(pages + first // PAGE)
+            position, repaired = first + tl.arange(0, TOKENS), None
+            if picked_tiles is not None:
+                is_old = (position < kv_len - RING_DEPTH) & (position >= first_seen // TILE * TILE)
+                repaired = tl.load(picked_tiles + position // TILE, is_old, 0) != 0
+            keys, key_factors, values, value_factors = load_rows(
+                cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, at_edge * RING_DEPTH, repaired
+            )
+            scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
+            if soft_cap is not None:
+                scores = softmax.cap_scores(scores, soft_cap)
+            if slopes is not None:
+                scores -= slopes * (query_positions[:, None] - position[None, :])
+            if at_edge:
+                value_factors = tl.where(position < stop, value_factors, 1.0)
+            factor_logs, factor_inverses = softmax.log_and_inverse(value_factors)
+            scores += factor_logs[None, :]
+            if at_edge:
+                scores = _mask(scores, query_positions, tl.where(position < stop, position, kv_len), window)
+            output, top, totals = add_cached_values(output, top, totals, scores, values, factor_inverses)
+    inverse, log_sums = softmax.normalize(totals, top)
+    return unsmooth(output * inverse[:, None], cache.value_smoothing, kv_head), log_sums
+
+
+@triton.jit
+def rotated_operand(
+    queries: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor, scale: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """FP16 queries in the cache's coordinates, and the factor that turns each one's products into scores."""
+    dims = tl.broadcast_to(tl.arange(0, queries.shape[1])[None, :], queries.shape[0], queries.shape[1])
+    queries = rotate_queries(queries, dims, smoothing, kv_head)
+    factors = tl.maximum(tl.max(tl.abs(queries), 1), 2.0**-60)
+    return (queries * (1 / factors)[:, None]).to(tl.float16), factors * scale
+
+
+@triton.jit
+def add_cached_values(
+    output: tl.tensor,
+    top: tl.tensor,
+    totals: tl.tensor,
+    scores: tl.tensor,
+    values: tl.tensor,
+    factor_inverses: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of online softmax, on scores that include the logarithms of the values' factors."""
+    new_top = tl.maximum(top, tl.max(scores, 1) - WEIGHT_HEADROOM)
+    decay, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+    totals = totals * decay + tl.sum(weights * factor_inverses[None, :], 1)
+    return tl.dot(weights.to(tl.float16), values, output * decay[:, None]), new_top, totals
+
+
+@triton.jit
+def attend_to_chunk(
+    output: tl.tensor,
+    log_sums: tl.tensor,
+    queries: tl.tensor,
+    query_positions: tl.tensor,
+    key: Rows,
+    value: Rows,
+    first_token: tl.tensor,
+    kv_head: tl.tensor,
+    first_query: tl.tensor,
+    last_query: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    soft_cap: tl.tensor | None,
+    slopes: tl.tensor | None,
+    TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Continue a normalised output over the request's own keys. Positions count from the chunk's start."""
+    HEAD_SIZE: tl.constexpr = queries.shape[1]
+    unit = scale if soft_cap is None else 1.0
+    top = tl.maximum(log_sums / unit, NO_SCORE_YET)
+    totals = tl.where(log_sums == MINUS_INFINITY, 0.0, 1.0)
+
+    start = tl.maximum(first_query - window + 1, 0)
+    tiles = _split_tiles(start, last_query + 1, tl.maximum(last_query - window + 1, 0), first_query + 1, TOKENS)
+    for at_edge in tl.static_range(2):
+        for step in range(tiles.edges if at_edge else tiles.plain):
+            position = _nth_tile(tiles, step, at_edge) * TOKENS + tl.arange(0, TOKENS)
+            token = first_token + (tl.minimum(position, last_query) if at_edge else position)
+            scores = softmax.product(queries, tl.load(row_pointers(key, token[:, None], kv_head, HEAD_SIZE)).T, None)
+            if soft_cap is not None:
+                scores = softmax.cap_scores(scores * scale, soft_cap)
+            if slopes is not None:
+                scores -= slopes / unit * (query_positions[:, None] - position[None, :])
+            if at_edge:
+                scores = _mask(scores, query_positions, position, window)
+            values = tl.load(row_pointers(value, token[:, None], kv_head, HEAD_SIZE))
+            output, top, totals = softmax.add_values(output, top, totals, scores, values, unit)
+    inverse, log_sums = softmax.normalize(totals, top * unit)
+    return output * inverse[:, None], log_sums
+
+
+@triton.jit
+def _split_tiles(
+    start: tl.tensor, stop: tl.tensor, plain_start: tl.tensor, plain_stop: tl.tensor, TOKENS: tl.constexpr
+) -> KeyTiles:
+    """The tiles that cover positions `start:stop`; those within `plain_start:plain_stop` are plain."""
+    first, first_plain = start // TOKENS, tl.cdiv(plain_start, TOKENS)
+    plain = tl.maximum(plain_stop // TOKENS - first_plain, 0)
+    return KeyTiles(first, first_plain, plain, tl.cdiv(stop, TOKENS) - first - plain)
+
+
+@triton.jit
+def _nth_tile(tiles: KeyTiles, step: tl.tensor, AT_EDGE: tl.constexpr) -> tl.tensor:
+    tile = (tiles.first if AT_EDGE else tiles.first_plain) + step
+    if AT_EDGE:
+        tile += tl.where(tile >= tiles.first_plain, tiles.plain, 0)
+    return tile
+
+
+@triton.jit
+def _mask(scores: tl.tensor, query_positions: tl.tensor, key_positions: tl.tensor, window: tl.tensor) -> tl.tensor:
+    age = query_positions[:, None] - key_positions[None, :]
+    return tl.where((age >= 0) & (age < window), scores, MINUS_INFINITY)

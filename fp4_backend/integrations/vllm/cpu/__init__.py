@@ -1,0 +1,1 @@
+"""The CPU mode: a vLLM platform, and PyTorch stand-ins for what needs a GPU."""

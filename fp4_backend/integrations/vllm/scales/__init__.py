@@ -1,0 +1,1 @@
+"""Keeping an engine's smoothing scales in step with its weights."""

@@ -1,0 +1,1 @@
+"""The engines that our commands run, and checks of an installation."""

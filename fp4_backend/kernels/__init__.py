@@ -1,1 +1,0 @@
-"""Device code and its launchers. Importing any module below this one imports Triton."""

@@ -1,1 +1,0 @@
-"""Tuned kernels with explicit register layouts. They have no interpreter."""

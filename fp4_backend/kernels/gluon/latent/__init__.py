@@ -1,1 +1,0 @@
-"""The latent decode on Hopper."""

@@ -1,1 +1,0 @@
-"""The portable kernels of the latent cache."""

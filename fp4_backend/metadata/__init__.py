@@ -1,1 +1,0 @@
-"""What is worked out once a step and shared by every layer."""

@@ -1,0 +1,1 @@
+"""The GEMM of the fused Q and KV down-projection, in the CuTe DSL."""

@@ -1,0 +1,1 @@
+"""MLA's Triton kernels, for any GPU."""

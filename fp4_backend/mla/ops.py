@@ -1,0 +1,194 @@
+"""One step on an MLA model's latent cache: plan once, then append and decode, or gather a prefill's context."""
+
+import math
+
+import torch
+
+from fp4_backend.cache.checks import check_pages
+from fp4_backend.cache.reference import pages as reference_pages
+from fp4_backend.cache.tensors import RingIndex
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.checks import (
+    check_batch,
+    check_matrix,
+    check_no_stray_rows,
+    check_page_table,
+    check_positive,
+    check_rows,
+    check_vector,
+)
+from fp4_backend.common.device import DeviceInfo, Implementation, choose_general, choose_latent_decode, device_for
+from fp4_backend.mla import reference
+from fp4_backend.mla.cache import LatentCache
+from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
+from fp4_backend.mla.plan import LatentPlan, LatentShape, LatentShares, latent_settings
+from fp4_backend.options import Kernels
+
+
+def latent_append(
+    latent: torch.Tensor,
+    rope_key: torch.Tensor,
+    cache: LatentCache,
+    batch: PagedBatch,
+    *,
+    quarantine: bool = False,
+    kernels: Kernels = "auto",
+) -> None:
+    """Quantise this step's [token, 512] latents and [token, 64] RoPE keys into the cache, after `plan_ring`.
+
+    `quarantine` is as in `paged_append`, with the latent as the value.
+    """
+    check_batch(batch, cache.device)
+    check_pages(batch, cache.pages, writes=True)
+    check_no_stray_rows(batch, latent=latent, rope_key=rope_key)
+    append_latents_to_slots(
+        latent, rope_key, cache, batch.slots[: batch.num_tokens], quarantine=quarantine, kernels=kernels
+    )
+
+
+def append_latents_to_slots(
+    latent: torch.Tensor,
+    rope_key: torch.Tensor,
+    cache: LatentCache,
+    slots: torch.Tensor,
+    *,
+    quarantine: bool = False,
+    kernels: Kernels = "auto",
+) -> None:
+    """`latent_append` with the slots alone, under the rules of `append_to_slots`."""
+    device = device_for(cache.device, kernels)
+    check_vector("slots", slots, torch.int64, 0, cache.device)
+    check_matrix("latent", latent, len(slots), LATENT_SIZE, cache.device)
+    check_matrix("rope_key", rope_key, len(slots), ROPE_SIZE, cache.device)
+    if choose_general(device, kernels) == "reference":
+        reference.append(latent, rope_key, cache, slots)
+        if quarantine:
+            reference_pages.quarantine(rope_key, latent)
+    elif len(slots):
+        from fp4_backend.mla.kernels.append import append
+
+        append(latent, rope_key, cache, slots, device, quarantine)
+
+
+def plan_latent_decode(
+    batch: PagedBatch, heads: int, ring: RingIndex, *, shares: LatentShares | None = None, kernels: Kernels = "auto"
+) -> LatentPlan | None:
+    """Balance a step's decodes over the GPU, once for all layers. None where no kernel needs it.
+
+    Call it when the batch's tensors are final. Give `shares` to plan outside a CUDA graph that attends.
+    """
+    place = ring.page_rows.device
+    device = device_for(place, kernels)
+    _check_decodes(batch, heads, ring)
+    if shares is not None and (shares.max_requests < batch.num_requests or shares.tokens.device != place):
+        raise ValueError(f"shares must be allocated for at least {batch.num_requests} requests on {place}")
+    choice = choose_latent_decode(device, kernels)
+    if choice == "reference" or not batch.num_requests:
+        return None
+    from fp4_backend.mla.kernels.plan import plan_decode
+
+    shares = shares or LatentShares.allocate(batch.num_requests, device=place)
+    plan = LatentPlan(_decode_shape(batch, heads, device, choice), shares)
+    plan_decode(plan, batch)
+    return plan
+
+
+def latent_decode(
+    latent_query: torch.Tensor,
+    rope_query: torch.Tensor,
+    cache: LatentCache,
+    batch: PagedBatch,
+    *,
+    scale: float,
+    out: torch.Tensor | None = None,
+    plan: LatentPlan | None = None,
+    kernels: Kernels = "auto",
+) -> torch.Tensor:
+    """Causal attention over a cache that already holds this step's tokens, as [token, head, 512] latents.
+
+    The queries are [token, head, 512], with the keys' up-projection absorbed, and [token, head, 64]. A
+    request has at most as many as the ring is deep. Without this step's `plan`, the call makes its own.
+    """
+    device, tokens = device_for(cache.device, kernels), batch.num_tokens
+    heads = latent_query.shape[1] if latent_query.dim() == 3 else 1
+    out = torch.empty_like(latent_query, memory_format=torch.contiguous_format) if out is None else out
+    sized = (
+        ("latent_query", latent_query, LATENT_SIZE),
+        ("rope_query", rope_query, ROPE_SIZE),
+        ("out", out, LATENT_SIZE),
+    )
+    for name, rows, size in sized:
+        check_rows(name, rows, tokens, heads, size, cache.device)
+    _check_decodes(batch, heads, cache.ring)
+    check_pages(batch, cache.pages)
+    check_no_stray_rows(batch, latent_query=latent_query, rope_query=rope_query)
+    check_positive("scale", scale)
+    choice = choose_latent_decode(device, kernels)
+    if choice == "reference":
+        reference.decode(torch.cat([latent_query[:tokens], rope_query[:tokens]], -1), cache, batch, scale, out)
+    if choice == "reference" or not tokens:
+        return out
+
+    from fp4_backend.mla.kernels import combine, portable, queries
+    from fp4_backend.mla.kernels.workspace import LatentStep, Workspace
+
+    plan = plan or plan_latent_decode(batch, heads, cache.ring, kernels=kernels)
+    shape = _decode_shape(batch, heads, device, choice)
+    if plan is None or plan.shape != shape or plan.shares.tokens.device != cache.device:
+        raise ValueError("plan was made for another batch or other heads; call plan_latent_decode for this step")
+    step = LatentStep(cache, batch, plan, Workspace.allocate(tokens, shape, cache.device), device)
+    queries.prepare(step, latent_query, rope_query, scale * math.log2(math.e))
+    if choice == "gluon":
+        from fp4_backend.mla.hopper import kernel
+
+        kernel.attend_to_pages(step)
+    else:
+        portable.attend_to_pages(step)
+    combine.combine(step, out)
+    return out
+
+
+def gather_latents(
+    cache: LatentCache,
+    page_table: torch.Tensor,
+    starts: torch.Tensor,
+    offsets: torch.Tensor,
+    out: torch.Tensor,
+    *,
+    kernels: Kernels = "auto",
+) -> torch.Tensor:
+    """Cached latents, each followed by its RoPE key, for a prefill to project and attend to.
+
+    Rows `offsets[r]:offsets[r + 1]` of the [row, 576] `out` get request `r`'s tokens from position
+    `starts[r]` on. Both vectors are int32, and are read on the device.
+    """
+    device = device_for(cache.device, kernels)
+    check_vector("starts", starts, torch.int32, 0, cache.device)
+    check_vector("offsets", offsets, torch.int32, len(starts) + 1, cache.device)
+    check_page_table(page_table, len(starts), cache.device)
+    check_matrix("out", out, 0, ROW_SIZE, cache.device)
+    if choose_general(device, kernels) == "reference":
+        reference.gather(cache, page_table, starts, offsets, out)
+    elif len(starts) and len(out):
+        from fp4_backend.mla.kernels.gather import gather
+
+        gather(cache, page_table, starts, offsets, out)
+    return out
+
+
+def _check_decodes(batch: PagedBatch, heads: int, ring: RingIndex) -> None:
+    check_batch(batch, ring.page_rows.device)
+    if heads < 1:
+        raise ValueError(f"there must be at least one head, not {heads}")
+    if batch.prefills.max_query_len > ring.depth:
+        raise ValueError(
+            f"a latent decode takes at most {ring.depth} queries a request, not {batch.prefills.max_query_len}; "
+            "prefill longer chunks from gather_latents"
+        )
+
+
+def _decode_shape(batch: PagedBatch, heads: int, device: DeviceInfo, choice: Implementation) -> LatentShape:
+    """A few drafts among many decodes take several passes, and do not widen the kernel."""
+    mostly_single = 2 * len(batch.decodes.requests) > batch.num_requests
+    queries = 1 if mostly_single else max(batch.prefills.max_query_len, 1)
+    return LatentShape(heads, latent_settings(device, queries * heads, choice == "gluon"))

@@ -1,0 +1,1 @@
+"""The `native` preset: attention whose two products both run on FP4 operands."""

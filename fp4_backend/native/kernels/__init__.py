@@ -1,0 +1,1 @@
+"""Device code that packs operands, selects tiles to repair, and attends."""

@@ -1,1 +1,0 @@
-"""The public operations: they check their arguments and choose a kernel."""

@@ -1,1 +1,0 @@
-"""Plain PyTorch: the specification of every operation, and the path that CPU tensors take."""

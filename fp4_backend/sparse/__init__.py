@@ -1,0 +1,1 @@
+"""The `sparse` preset: attention over the pages that their summaries select."""

@@ -1,0 +1,30 @@
+"""Counting the pages that sparse attention reads, so that an evaluation can show that it skipped any."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
+from fp4_backend.sparse.sparsity import Sparsity
+
+PHASES = ("prefill", "decode")
+
+
+@dataclass
+class PageTally:
+    """By phase, the full cached pages that queries had behind them, and those that they read."""
+
+    cached: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PHASES, 0))
+    read: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PHASES, 0))
+
+    def add(self, batch: PagedBatch, sparsity: Sparsity) -> None:
+        """Waits for the GPU."""
+        queries = np.diff(batch.query_offsets[: batch.num_requests + 1].cpu().numpy()).astype(np.int64)
+        before = np.maximum(batch.kv_lens[: batch.num_requests].cpu().numpy() - queries, 0)
+        full, (old, picks) = before // PAGE_TOKENS, sparsity.budget(before)
+        for phase, span in zip(PHASES, (batch.long, batch.short), strict=True):
+            self.cached[phase] += int((queries * full)[span.requests].sum())
+            self.read[phase] += int((queries * (full - old + picks))[span.requests].sum())
+
+    def shares(self) -> dict[str, float]:
+        return {phase: self.read[phase] / pages for phase, pages in self.cached.items() if pages}

@@ -1,0 +1,1 @@
+"""Device code that summarises pages, selects them, and attends to those selected."""

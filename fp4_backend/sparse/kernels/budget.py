@@ -1,0 +1,115 @@
+"""sparse/sparsity.py on the device: a request's budget of pages, and a tile's voters."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.cache.kernels.layout import PAGE
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.kernels.launch import Relauncher
+from fp4_backend.common.selection import SHARE_UNIT
+from fp4_backend.sparse import plan, sparsity
+from fp4_backend.sparse.sparsity import Sparsity
+
+KEPT_PAGES = tl.constexpr(sparsity.KEPT_PAGES)
+_SHARE_UNIT = tl.constexpr(SHARE_UNIT)
+_VOTING_ROWS = tl.constexpr(sparsity.VOTING_ROWS)
+_TILE_COLUMNS = tl.constexpr(len(plan.Tile._fields))
+_BLOCK = tl.constexpr(256)
+
+
+class Tile(NamedTuple):
+    """A row of a slice's tiles."""
+
+    request: tl.tensor
+    first_token: tl.tensor
+    tokens: tl.tensor
+    first_block: tl.tensor
+
+
+class Chooser(NamedTuple):
+    """A tile, or a whole decode, with its request's budget."""
+
+    request: tl.tensor
+    first_token: tl.tensor
+    tokens: tl.tensor
+    old: tl.tensor
+    picks: tl.tensor
+
+
+class Requests(NamedTuple):
+    """A batch and its rule. Kernels take the fields one by one, so that none is specialised."""
+
+    query_offsets: torch.Tensor
+    kv_lens: torch.Tensor
+    page_table: torch.Tensor
+    table_stride: int
+    most_pages: int  # the full pages that buffers have room for
+    share_parts: int
+    dense_below: int
+
+
+def shorten_decodes(kept_lens: torch.Tensor, batch: PagedBatch, rule: Sparsity) -> None:
+    """Each decode's length without the pages that it skips."""
+    requests = len(batch.short.requests)
+    arguments = kept_lens, batch.query_offsets, batch.kv_lens, requests, rule.share_parts, rule.dense_below
+    _launch((-(-requests // _BLOCK.value),), kept_lens.device, *arguments)
+
+
+@triton.jit(
+    do_not_specialize=["requests", "share_parts", "dense_below"],
+    do_not_specialize_on_alignment=["kept_lens", "query_offsets", "kv_lens"],
+)
+def shorten_kernel(
+    kept_lens: tl.tensor,
+    query_offsets: tl.tensor,
+    kv_lens: tl.tensor,
+    requests: tl.tensor,
+    share_parts: tl.tensor,
+    dense_below: tl.tensor,
+) -> None:
+    request = tl.minimum(tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK), requests - 1)
+    kv_len = tl.load(kv_lens + request)
+    queries = tl.load(query_offsets + request + 1) - tl.load(query_offsets + request)
+    old, picks = _budget(kv_len - queries, share_parts, dense_below)
+    tl.store(kept_lens + request, kv_len - (old - picks) * PAGE)
+
+
+@triton.jit
+def read_tile(tiles: tl.tensor, number: tl.tensor) -> Tile:
+    row = tiles + number * _TILE_COLUMNS
+    return Tile(tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3))
+
+
+@triton.jit
+def read_chooser(tiles: tl.tensor | None, number: tl.tensor, requests: Requests) -> Chooser:
+    """Without `tiles`, `number` is a request."""
+    request = number if tiles is None else read_tile(tiles, number).request
+    first_token = tl.load(requests.query_offsets + request)
+    tokens = tl.load(requests.query_offsets + request + 1) - first_token
+    cached = tl.minimum(tl.load(requests.kv_lens + request) - tokens, requests.most_pages * PAGE + PAGE - 1)
+    old, picks = _budget(cached, requests.share_parts, requests.dense_below)
+    if tiles is not None:
+        tile = read_tile(tiles, number)
+        first_token, tokens = tile.first_token, tile.tokens
+    return Chooser(request, first_token, tokens, old, picks)
+
+
+@triton.jit
+def voters(chooser: Chooser, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's token, from the last one back, and whether there is one. Rows run over the group first."""
+    behind = row // GROUP * tl.cdiv(chooser.tokens, _VOTING_ROWS // GROUP)
+    return chooser.first_token + chooser.tokens - 1 - behind, behind < chooser.tokens
+
+
+@triton.jit
+def _budget(cached: tl.tensor, share_parts: tl.tensor, dense_below: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    full = tl.maximum(cached, 0) // PAGE
+    old = tl.maximum(full - KEPT_PAGES, 0)
+    share = tl.cdiv(full.to(tl.int64) * share_parts, _SHARE_UNIT).to(tl.int32)
+    return old, tl.where(cached < dense_below, old, tl.minimum(tl.maximum(share - KEPT_PAGES, 1), old))
+
+
+_launch = Relauncher(shorten_kernel)

@@ -1,0 +1,67 @@
+"""Adding a slice's picked pages to the result that the dense prefill left for its other keys."""
+
+import math
+
+import torch
+
+from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.common.csr.kernels import block_csr
+from fp4_backend.common.csr.table import Selections
+from fp4_backend.common.device import DeviceInfo, choose_kernels
+from fp4_backend.common.kernels.combine import allocate_partials, combine
+from fp4_backend.common.scoring import Scoring
+from fp4_backend.options import SparsePass
+from fp4_backend.sparse.kernels.key_pass import key_pass
+from fp4_backend.sparse.kernels.query_pass import query_pass
+from fp4_backend.sparse.kernels.selection import select_for_slice
+from fp4_backend.sparse.plan import Slice, SparsePlan, sparse_settings
+
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+_MIN_SPLIT_PAGES = 4
+_MAX_SPLITS = 64
+
+
+def choose_pass(part: Slice, wanted: SparsePass) -> SparsePass:
+    """Unpacking into a workspace pays once several tiles read a page."""
+    if wanted != "auto":
+        return wanted
+    return "keys" if part.tiles.shape[0] <= sparse_settings().key_pass_tiles * part.pieces else "queries"
+
+
+def add_picked_pages(
+    query: torch.Tensor,
+    cache: PagedCache,
+    plan: SparsePlan,
+    part: Slice,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    device: DeviceInfo,
+) -> None:
+    picked = select_for_slice(query, cache, plan, part, scoring, device)
+    lengths, blocks = (part.cu_seqlens, part.kv_lens), part.block_pages.shape[0]
+    csr = block_csr(
+        Selections(picked[None], None, part.most_picks, *lengths, PAGE_TOKENS, plan.layer.tile_tokens, blocks)
+    )
+    by_keys = choose_pass(part, plan.sparsity.prefill_pass) == "keys"
+    programs = (part.pieces if by_keys else picked.shape[0]) * cache.kv_heads
+    splits = min(
+        device.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // programs,
+        part.most_picks // _MIN_SPLIT_PAGES,
+        sparse_settings().partial_bytes // (len(part.tokens) * plan.layer.partial_bytes),
+        _MAX_SPLITS,
+    )
+
+    # The first split continues from the dense result, which holds the sinks' share already.
+    tokens = slice(part.tokens.start, part.tokens.stop)
+    partials = allocate_partials((len(part.tokens), query.shape[1], max(splits, 1)), query)
+    partials.outputs[:, :, 0] = out[tokens]
+    torch.mul(lse[tokens], math.log2(math.e), out=partials.log_sums[:, :, 0])
+    partials.log_sums[:, :, 1:] = -math.inf
+    if by_keys:
+        key_pass(query, cache, part, csr, scoring, partials, device)
+    else:
+        tuned = choose_kernels(device, plan.kernels).tuned_prefill
+        query_pass(query, cache, part, picked, csr, scoring, partials, device, tuned)
+    combine(partials, tokens.start, None, out, lse, device)

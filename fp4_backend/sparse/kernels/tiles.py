@@ -1,0 +1,84 @@
+"""What the sparse prefill's kernels do with a tile: find its picks, load its queries and add to its partial result.
+
+Callers give the indices, as [row, 1] and [1, dim], so that Gluon can give them a layout.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fp4_backend.common.kernels import softmax
+from fp4_backend.common.kernels.combine import Merge, Partials, add_part
+from fp4_backend.common.kernels.rows import Rows, row_starts
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET
+from fp4_backend.sparse.kernels.budget import Tile, read_tile
+
+SLOTS_AT_ONCE = tl.constexpr(512)
+
+
+class Picks(NamedTuple):
+    """Those of one tile and KV head that a program attends to in one round of the pass over queries."""
+
+    tile: Tile
+    pages: tl.tensor  # points to the first
+    count: tl.tensor
+    shift: tl.tensor  # from a page's number to its place in the workspace
+
+
+@triton.jit
+def find_picks(
+    tiles: tl.tensor, picked: tl.tensor, slots: tl.tensor, first_block: tl.tensor, blocks: tl.tensor, lanes: tl.tensor
+) -> Picks:
+    """The grid is (tile, split, KV head), so that programs which run together share their pages in L2."""
+    tile, kv_head = read_tile(tiles, tl.program_id(0)), tl.program_id(2)
+    picked += (tl.program_id(0) * tl.num_programs(2) + kv_head).to(tl.int64) * slots
+    first_page = first_block - tile.first_block  # of the round, within the request
+    start, stop = 0, 0
+    for first in range(0, slots, SLOTS_AT_ONCE):
+        page = tl.load(picked + first + lanes, first + lanes < slots, -1)
+        start += tl.sum(((page >= 0) & (page < first_page)).to(tl.int32))
+        stop += tl.sum(((page >= 0) & (page < first_page + blocks)).to(tl.int32))
+    share = tl.cdiv(stop - start, tl.num_programs(1))
+    start += tl.program_id(1) * share
+    return Picks(tile, picked + start, tl.minimum(share, stop - start), kv_head * blocks - first_page)
+
+
+@triton.jit
+def load_queries(query: Rows, tile: Tile, row: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    token, head, real = _name_rows(tile, row, GROUP)
+    return tl.load(row_starts(query, token, head) + dim, real, 0.0)
+
+
+@triton.jit
+def add_to_partial(
+    partials: Partials,
+    first_token: tl.tensor,
+    tile: Tile,
+    row: tl.tensor,
+    dim: tl.tensor,
+    output: tl.tensor,
+    top: tl.tensor,
+    totals: tl.tensor,
+    GROUP: tl.constexpr,
+) -> None:
+    """Partials are [token from `first_token`, head, split]. The grid's last two axes are split and KV head."""
+    token, head, real = _name_rows(tile, row, GROUP)
+    token_and_head = (token - first_token).to(tl.int64) * (tl.num_programs(2) * GROUP) + head
+    partial = token_and_head * tl.num_programs(1) + tl.program_id(1)
+    outputs = partials.outputs + partial * output.shape[1] + dim
+    earlier = tl.load(partials.log_sums + partial, real, MINUS_INFINITY)
+    written = earlier != MINUS_INFINITY
+    merge = Merge(tl.load(outputs, written, 0.0), written.to(tl.float32), tl.maximum(earlier, NO_SCORE_YET))
+
+    inverse, log_sums = softmax.normalize(totals, top)
+    merge = add_part(merge, log_sums[:, None], output * inverse[:, None])
+    inverse, log_sums = softmax.normalize(merge.total, merge.top)
+    tl.debug_barrier()  # several threads read each log-sum
+    tl.store(outputs, merge.output * inverse, real)
+    tl.store(partials.log_sums + partial, log_sums, real)
+
+
+@triton.jit
+def _name_rows(tile: Tile, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return tile.first_token + row // GROUP, tl.program_id(2) * GROUP + row % GROUP, row // GROUP < tile.tokens

@@ -1,0 +1,192 @@
+"""One step of sparse attention: plan once, then attend in each layer. The append is the dense one."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fp4_backend.cache import formats
+from fp4_backend.cache.checks import check_heads, check_pages, check_tensors
+from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
+from fp4_backend.common.checks import check_batch, check_vector
+from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing
+from fp4_backend.common.scoring import Scoring, make_scoring
+from fp4_backend.dense.decode.ops import plan_decode
+from fp4_backend.dense.prefill.ops import attend_to_prefills, plan_prefill
+from fp4_backend.options import Kernels
+from fp4_backend.smoothing.scales import Rope
+from fp4_backend.sparse import reference
+from fp4_backend.sparse.plan import (
+    Layer,
+    SparseBuffers,
+    SparseDecodes,
+    SparsePlan,
+    SparsePrefills,
+    cut_into_slices,
+    make_slice,
+    shorten_prefills,
+    sparse_settings,
+)
+from fp4_backend.sparse.sparsity import KEPT_PAGES, VOTING_ROWS, Sparsity
+
+
+def slow_channels(head_size: int, rotary_size: int | None = None, *, interleaved: bool = False) -> torch.Tensor:
+    """A cache's `summary_channels`, where RoPE turns the first `rotary_size` channels (by default all).
+
+    RoPE pairs a channel with the one half of that size away, or with its neighbour if `interleaved`.
+    """
+    formats.check_head_size(head_size)
+    rotary_size = head_size if rotary_size is None else rotary_size
+    if rotary_size not in range(2, head_size + 1, 2):
+        raise ValueError(f"rotary_size must be even, from 2 to {head_size}, not {rotary_size}")
+    return Rope.describe(head_size, rotary_size, interleaved=interleaved).slow_channels()
+
+
+def plan_sparse(
+    batch: PagedBatch,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    sparsity: Sparsity,
+    *,
+    exact_chunks: bool = True,
+    buffers: SparseBuffers | None = None,
+    kernels: Kernels = "auto",
+) -> SparsePlan:
+    """Plan a step once for all layers of this shape, when the batch's tensors are final. Never syncs.
+
+    `exact_chunks` says whether attention will be given `key` and `value`. Give `buffers` to plan
+    outside a CUDA graph that attends. A graph may hold requests of up to 8 queries only.
+    """
+    place = batch.kv_lens.device
+    device = device_for(place, kernels)
+    check_batch(batch, place)
+    check_heads(heads, kv_heads, head_size)
+    if heads // kv_heads > VOTING_ROWS:
+        raise ValueError(f"sparse attention takes up to {VOTING_ROWS} heads a KV head, not {heads // kv_heads}")
+    if buffers is not None:
+        check_vector("buffers.kept_lens", buffers.kept_lens, torch.int32, len(batch.short.requests), place)
+    plan = SparsePlan(batch, Layer(heads, kv_heads, head_size), sparsity, exact_chunks, kernels)
+    if choose_kernels(device, kernels).general == "reference":
+        return plan
+    decodes = _plan_decodes(plan, buffers) if batch.short.tokens else None
+    return replace(plan, decodes=decodes, prefills=_plan_prefills(plan) if batch.long.tokens else None)
+
+
+def sparse_attention(
+    query: torch.Tensor,
+    cache: PagedCache,
+    plan: SparsePlan,
+    *,
+    key: torch.Tensor | None = None,
+    value: torch.Tensor | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    lse: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`paged_attention` on the plan's batch, over the pages that each tile of queries and KV head selects."""
+    batch, device = plan.batch, device_for(cache.device, plan.kernels)
+    choice = choose_kernels(device, plan.kernels)
+    if cache.summaries is None:
+        raise ValueError("this cache has no page summaries; allocate it with summary_channels=slow_channels(...)")
+    check_batch(batch, cache.device)
+    check_pages(batch, cache.pages)
+    out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
+    chunk = check_tensors(query, key, value, out, lse, cache, batch)
+    scoring = make_scoring(query, scale, None, soft_cap, sinks)
+    if (plan.layer, plan.exact_chunks) != ((query.shape[1], cache.kv_heads, cache.head_size), chunk is not None):
+        raise ValueError("plan was made for other heads or exact_chunks; call plan_sparse for this layer")
+
+    if choice.general == "reference":
+        reference.sparse_attention(query, chunk, cache, plan, scoring, out, lse)
+    if plan.decodes is not None:
+        _attend_to_decodes(query, chunk, cache, plan, plan.decodes, scoring, out, lse, device)
+    if plan.prefills is not None:
+        _attend_to_prefills(query, chunk, cache, plan, plan.prefills, scoring, out, lse, device, choice)
+    return out
+
+
+def sparse_workspace_bytes() -> int:
+    """The most that a layer allocates beside the dense kernels' own, which is freed by then."""
+    sizes = sparse_settings()
+    return sizes.selection_bytes + max(sizes.score_bytes, sizes.partial_bytes + sizes.round_bytes)
+
+
+def _plan_decodes(plan: SparsePlan, buffers: SparseBuffers | None) -> SparseDecodes:
+    from fp4_backend.sparse.kernels.budget import shorten_decodes
+
+    batch, width = plan.batch, plan.batch.page_table.shape[1]
+    kept_lens = batch.kv_lens.new_empty(len(batch.short.requests)) if buffers is None else buffers.kept_lens
+    shorten_decodes(kept_lens, batch, plan.sparsity)
+    # Beside its full pages, a request has an unfilled one, and its drafts may cross into another.
+    most_pages = min(plan.sparsity.most_picks(width * PAGE_TOKENS) + KEPT_PAGES + 2, width)
+    shortened = batch.only_short(kept_lens, min(batch.max_kv_len, most_pages * PAGE_TOKENS))
+    tasks = None if buffers is None else buffers.tasks
+    decode_plan = plan_decode(shortened, *plan.layer, tasks=tasks, kernels=plan.kernels)
+    return SparseDecodes(shortened, decode_plan, width * PAGE_TOKENS, most_pages)
+
+
+def _plan_prefills(plan: SparsePlan) -> SparsePrefills:
+    batch = plan.batch
+    if batch.host_lengths is None:
+        raise ValueError("a sparse prefill needs the lengths on the host; pass host_kv_lens to PagedBatch.from_offsets")
+    _refuse_capture(batch.kv_lens.device)
+    cuts = list(cut_into_slices(batch.long, batch.host_lengths, plan.layer, plan.sparsity, sparse_settings()))
+    slices = [make_slice(pieces, plan.layer, plan.sparsity, batch.page_table) for pieces in cuts]
+    shortened = shorten_prefills(batch, np.unique([piece.request for pieces in cuts for piece in pieces]))
+    dense_plan = plan_prefill(shortened, *plan.layer, exact_chunks=plan.exact_chunks, kernels=plan.kernels)
+    return SparsePrefills(shortened, dense_plan, slices)
+
+
+def _attend_to_decodes(
+    query: torch.Tensor,
+    chunk: tuple[torch.Tensor, torch.Tensor] | None,
+    cache: PagedCache,
+    plan: SparsePlan,
+    decodes: SparseDecodes,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    device: DeviceInfo,
+) -> None:
+    from fp4_backend.sparse.kernels.selection import select_for_decodes
+
+    batch, tables = decodes.shortened, select_for_decodes(query, cache, plan, decodes, scoring, device)
+    if decodes.plan is not None:
+        from fp4_backend.dense.decode.kernel import decode_attention
+
+        decode_attention(query, chunk, cache, batch, decodes.plan, scoring, out, lse, device, head_tables=tables)
+    else:
+        from fp4_backend.dense.streaming import streaming_attention
+
+        streaming_attention(query, chunk, cache, batch, batch.short, scoring, out, lse, device, head_tables=tables)
+
+
+def _attend_to_prefills(
+    query: torch.Tensor,
+    chunk: tuple[torch.Tensor, torch.Tensor] | None,
+    cache: PagedCache,
+    plan: SparsePlan,
+    prefills: SparsePrefills,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    device: DeviceInfo,
+    choice: KernelChoice,
+) -> None:
+    from fp4_backend.sparse.kernels.prefill import add_picked_pages
+
+    _refuse_capture(query.device)
+    lse = query.new_empty(query.shape[:2], dtype=torch.float32) if lse is None else lse
+    query = query.clone() if query.data_ptr() == out.data_ptr() else query
+    attend_to_prefills(query, chunk, cache, prefills.shortened, prefills.plan, scoring, out, lse, device, choice)
+    for part in prefills.slices:
+        add_picked_pages(query, cache, plan, part, scoring, out, lse, device)
+
+
+def _refuse_capture(place: torch.device) -> None:
+    if is_capturing(place):
+        raise ValueError("a sparse prefill cannot be captured in a CUDA graph; capture steps of up to 8 queries only")

@@ -1,0 +1,58 @@
+import hashlib
+
+import pytest
+import torch
+
+from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, plan_ring
+from fp4_backend.cache import formats
+
+
+@pytest.mark.parametrize(("head_size", "size"), [(64, 80), (128, 154), (256, 302)])
+def test_bytes_a_token(head_size, size):
+    assert formats.token_bytes(head_size) == size
+    assert formats.page_bytes(head_size) == 64 * size
+
+
+@pytest.mark.parametrize("head_size", formats.HEAD_SIZES)
+@pytest.mark.parametrize("tokens", [32, 64])
+def test_every_byte_belongs_to_exactly_one_token(head_size, tokens):
+    sides = formats.row_offsets(head_size, tokens, torch.device("cpu"))
+    offsets = torch.cat([section.flatten() for side in sides for section in vars(side).values()])
+    assert offsets.sort().values.tolist() == list(range(formats.tiles_bytes(head_size, tokens)))
+
+
+@pytest.mark.parametrize(("planes", "sizes"), [("keys", [116, 226, 446]), ("both", [152, 298, 590])])
+def test_residual_planes_fill_the_rest_of_a_larger_page(planes, sizes):
+    assert [formats.token_bytes(head_size, residual_planes=planes) for head_size in formats.HEAD_SIZES] == sizes
+    for head_size, size in zip(formats.HEAD_SIZES, sizes, strict=True):
+        sides = formats.residual_offsets(head_size, planes, torch.device("cpu"))
+        offsets = torch.cat([section.flatten() for side in sides for section in (side.codes, side.scales)])
+        assert offsets.sort().values.tolist() == list(range(formats.page_bytes(head_size), 64 * size))
+
+
+def test_every_byte_is_a_pair_of_codes():
+    packed = torch.arange(256).byte()
+    assert torch.equal(formats.pack_codes(formats.unpack_codes(packed)), packed)
+    assert formats.pack_codes(torch.tensor([0b1001, 0b0000, 0b0000, 0b1001]).byte()).tolist() == [0x82, 0x11]
+
+
+@pytest.mark.parametrize(
+    ("head_size", "planes", "digest"),
+    [
+        (64, None, "274c6dbbcdbdbac8"),
+        (128, None, "8e66ca32cd88ec76"),
+        (256, None, "9b820de6667b62b5"),
+        (128, "keys", "1e739b2d00054f8c"),
+        (64, "both", "668d204333ae7e7f"),
+    ],
+)
+def test_version_1_pages_never_change(head_size, planes, digest):
+    """Pages outlive the process through offloading: other bytes need another FORMAT_VERSION."""
+    numbers = torch.arange(2 * 64 * head_size) ** 2 * 7919 % 509 - 254
+    key, value = (numbers / 64).bfloat16().view(2, 64, 1, head_size)
+    cache = PagedCache.allocate(1, 1, head_size, RingIndex.allocate(1), refit_keys=False, residual_planes=planes)
+    batch = PagedBatch.from_lengths([64], [64], torch.tensor([[0]]))
+    plan_ring(cache.ring, batch)
+    paged_append(key, value, cache, batch)
+    assert formats.FORMAT_VERSION == 1
+    assert hashlib.sha256(cache.pages.numpy().tobytes()).hexdigest()[:16] == digest

@@ -1,0 +1,165 @@
+"""The prefill plan, with the Hopper kernel's tiles, against plain Python."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from fp4_backend import PagedBatch, lpt_schedule, plan_prefill
+from fp4_backend.bench.shapes import Shape
+from fp4_backend.common.device import DeviceInfo
+from fp4_backend.common.scoring import NO_WINDOW
+from fp4_backend.dense.prefill.ops import forget_prefill_plans
+from fp4_backend.dense.prefill.plan import (
+    TASK_COST,
+    TILE_COST,
+    CutTask,
+    Part,
+    PrefillShape,
+    lay_out,
+    prefill_settings,
+    workspace_bound,
+)
+from fp4_backend.dense.prefill.plan_kernel import make_plan
+from tests.steps import DEVICE
+
+H200 = prefill_settings(DeviceInfo("NVIDIA H200", (9, 0), 132, 227 << 10), 128, tuned=True)
+
+
+def batch_of(requests, device="cpu"):
+    """Of (new tokens, cached tokens)."""
+    lens = [sum(request) for request in requests]
+    table = torch.zeros(len(lens), -(-max(lens) // 64), dtype=torch.int32, device=device)
+    return PagedBatch.from_lengths([queries for queries, _ in requests], lens, table)
+
+
+def plan_for(requests, kv_heads=8, group=4, window=NO_WINDOW, exact=True, balance=True, **settings):
+    batch = batch_of(requests)
+    span = replace(batch.prefills, requests=range(len(requests)))
+    shape = PrefillShape(span, kv_heads, group, 128, window, exact, replace(H200, **settings))
+    return make_plan(shape, lay_out(shape, batch.host_lengths), torch.device(DEVICE), balance)
+
+
+def lists_of(plan):
+    """[round][worker][part]"""
+    parts = [Part(*row) for row in plan.parts.tolist()]
+    return [[parts[start:stop] for start, stop in itertools.pairwise(edges)] for edges in plan.offsets.tolist()]
+
+
+def expected_tiles(requests, shape):
+    tiles = {}
+    for request, (queries, cached) in enumerate(requests):
+        for head, row in itertools.product(range(shape.kv_heads), range(0, queries * shape.group, 128)):
+            stop = cached + min((row + 127) // shape.group + 1, queries)
+            start = max(cached + row // shape.group - shape.window + 1, 0)
+            exact_start = max(cached, start) if shape.exact_chunks and queries > 1 else stop
+            tiles[request, head, row] = -((start - exact_start) // 128) - (exact_start - stop) // 128
+    return tiles
+
+
+@given(
+    requests=st.lists(
+        st.tuples(st.sampled_from([0, 1, 9, 33, 300]), st.sampled_from([0, 0, 1, 700, 9000])), min_size=1, max_size=5
+    ).filter(lambda requests: any(queries for queries, _ in requests)),
+    kv_heads=st.integers(1, 3),
+    group=st.sampled_from([1, 4, 7]),
+    window=st.sampled_from([NO_WINDOW, NO_WINDOW, 1, 100, 2000]),
+    exact=st.booleans(),
+    balance=st.sampled_from([True, True, False]),
+    workers=st.sampled_from([1, 3, 11, 40]),
+    round_bytes=st.sampled_from([1 << 27, 1 << 22]),
+)
+@example([(9, 0)], 1, 1, NO_WINDOW, True, True, 132, 1 << 27)  # one task, and workers with none
+@example([(32, 0)] * 5, 3, 4, NO_WINDOW, True, True, 4, 1 << 27)  # equal tasks
+@example([(9, 0), (9, 1 << 20), (9, 0)], 1, 4, NO_WINDOW, True, True, 7, 1 << 27)  # one that dwarfs a round
+@example([(3000, 0), (2600, 64)], 7, 4, NO_WINDOW, True, True, 132, 1 << 27)  # more than are sorted at once
+def test_every_tile_of_every_task_is_scheduled_once(
+    requests, kv_heads, group, window, exact, balance, workers, round_bytes
+):
+    plan = plan_for(requests, kv_heads, group, window, exact, balance, workers=workers, round_bytes=round_bytes)
+    expected, found = expected_tiles(requests, plan.shape), {}
+    for number, lists in enumerate(lists_of(plan)):
+        by_task, rooms = defaultdict(list), {}
+        for part in sorted(itertools.chain(*lists), key=lambda part: part.first_tile):
+            by_task[part[:3]].append(part)
+            rooms[part[:2]] = range(part.room, part.room + part.room_pages)
+        assert not by_task.keys() & found.keys()
+        cut = [CutTask(*row) for row in plan.cut_tasks[number].tolist()] if plan.cut_tasks is not None else []
+        cut = {task[:3]: range(task.first_partial, task.first_partial + task.parts) for task in cut if task.parts}
+        for task, parts in by_task.items():
+            edges = [0, *itertools.accumulate((part.cost - TASK_COST) // TILE_COST for part in parts)]
+            assert [part.first_tile for part in parts] == edges[:-1]
+            assert [part.stop_tile for part in parts] == [*edges[1:-1], 1 << 30]
+            assert [part.partial for part in parts] == list(cut.get(task, [-1]))
+            found[task] = edges[-1]
+        for places, size in (cut.values(), 2 * workers), (rooms.values(), plan.layout.workspace_pages):
+            taken = list(itertools.chain(*places))
+            assert len(set(taken)) == len(taken)
+            assert set(taken) <= set(range(size))
+    assert found == expected
+    longest = max(map(sum, requests))
+    assert plan.layout.workspace_pages * 64 * 128 * 4 <= workspace_bound(plan.shape.settings, 128, longest)
+
+
+@given(lengths=st.lists(st.integers(9, 900), min_size=1, max_size=4), workers=st.sampled_from([2, 5, 33]))
+def test_the_device_deals_and_swaps_as_lpt_schedule_does(lengths, workers):
+    requests = [(length, 0) for length in lengths]
+    plan = plan_for(requests, kv_heads=2, workers=workers, head_group_bytes=1 << 19)
+    tiles = expected_tiles(requests, plan.shape)
+    names = sorted(tiles, key=lambda name: (*name[:2], -name[2]))
+    keys_after = [2 * sum(lengths[request + 1 :]) + (1 - head) * lengths[request] for request, head, _ in names]
+    costs = torch.tensor([tiles[name] * TILE_COST + TASK_COST for name in names])
+    tasks, offsets = lpt_schedule(costs, workers, groups=-(torch.tensor(keys_after) // 1024))
+    assert plan.offsets.tolist() == [offsets.tolist()]
+    assert [tuple(row) for row in plan.parts[:, :3].tolist()] == [names[task] for task in tasks]
+
+
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [(2048, 0)],
+        [(8192, 0)],
+        [(32768, 0)],
+        [(2048, 32768)],
+        [(length, 0) for length in Shape.parse("16x64-8k").lengths()],
+        [(4096, 0)] + [(32, 0)] * 120,
+    ],
+    ids=["2k", "8k", "32k", "2k behind 32k", "ragged", "short ones last"],
+)
+def test_the_heaviest_worker_is_within_three_percent_of_the_bound(requests):
+    plan = plan_for(requests)
+    total = sum(tiles * TILE_COST + TASK_COST for tiles in expected_tiles(requests, plan.shape).values())
+    heaviest = max(sum(part.cost for part in parts) for parts in lists_of(plan)[0])
+    assert plan.imbalance() == pytest.approx(heaviest / (total / 132))
+    assert plan.imbalance() < 1.03
+
+
+def test_a_few_long_tasks_are_cut_to_fill_the_gpu():
+    (lists,) = lists_of(plan_for([(16, 32768)], kv_heads=1, workers=32))
+    assert sum(map(bool, lists)) >= 30
+    assert max(sum(part.cost for part in parts) for parts in lists) <= 10 * TILE_COST + TASK_COST
+
+
+def test_a_plan_is_reused_when_the_lengths_repeat():
+    def plan(requests, **options):
+        return plan_prefill(batch_of(requests, DEVICE), 4, 2, 64, kernels="triton", **options)
+
+    first = plan([(40, 0), (20, 5)])
+    assert plan([(40, 0), (20, 5)]) is first
+    others = plan([(40, 0), (20, 6)]), plan([(39, 1), (21, 4)]), plan([(40, 0), (20, 5)], window=9)
+    assert all(other is not first for other in others)
+    forget_prefill_plans()
+    assert plan([(40, 0), (20, 5)]) is not first
+
+
+def test_only_long_chunks_with_known_lengths_are_planned():
+    assert plan_prefill(batch_of([(1, 5), (8, 0)], DEVICE), 4, 2, 64, kernels="triton") is None
+    assert plan_prefill(batch_of([(40, 0)]), 4, 2, 64) is None
+    with pytest.raises(ValueError, match="pass host_kv_lens"):
+        plan_prefill(replace(batch_of([(40, 0)], DEVICE), host_lengths=None), 4, 2, 64, kernels="triton")
+    with pytest.raises(ValueError, match="multiple of kv_heads"):
+        plan_prefill(batch_of([(40, 0)]), 3, 2, 64)

@@ -1,0 +1,131 @@
+"""The latent format: its bytes, its error, and the checks of its operations."""
+
+import hashlib
+import re
+
+import pytest
+import torch
+
+from fp4_backend import (
+    LatentCache,
+    LatentShares,
+    PagedBatch,
+    RingIndex,
+    gather_latents,
+    latent_append,
+    latent_decode,
+    plan_latent_decode,
+)
+from fp4_backend.mla import formats, reference
+from fp4_backend.mla.formats import IN_PAGE, IN_RING, anchor_places, row_offsets
+from tests.mla.steps import SCALE, LatentSequences, halves, latent_step
+
+CPU = torch.device("cpu")
+
+
+def errors_after_caching(rows, recent=False, smoothing=None):
+    """Of the latents and of the RoPE keys, for each token."""
+    sequences = LatentSequences([len(rows)], plain=True)
+    sequences.rows, sequences.cache = rows[None], LatentCache.allocate(4, sequences.cache.ring, smoothing=smoothing)
+    step = sequences.step([len(rows)])
+    restored = reference.read(step.cache, step.batch.slots, torch.full((len(rows),), recent))
+    pairs = zip(halves(restored), halves(rows.float()), strict=True)
+    return [(ours - exact).norm(dim=1) / exact.norm(dim=1) for ours, exact in pairs]
+
+
+def test_every_byte_of_a_page_and_a_ring_row_has_one_owner():
+    page = row_offsets(IN_PAGE, 64, CPU)
+    anchor = formats.ANCHOR * 64 + 2 * anchor_places(CPU)
+    owned = torch.cat([part.flatten() for part in (page.codes, page.scales, page.terms, page.rope, anchor, anchor + 1)])
+    assert owned.sort().values.tolist() == list(range(formats.PAGE_BYTES))
+    for depth in 32, 64:
+        ring = row_offsets(IN_RING, depth, CPU)
+        owned = torch.cat([part.flatten() for part in (ring.codes, ring.scales, ring.terms)])
+        assert owned.sort().values.tolist() == list(range(formats.ring_bytes(depth)))
+    assert 3 * formats.TOKEN_BYTES < 2 * formats.ROW_SIZE
+
+
+def test_version_1_keeps_its_bytes():
+    sequences = LatentSequences([64], plain=True)
+    sequences.rows = (torch.arange(64 * 576) ** 2 % 251 - 120).view(1, 64, 576).bfloat16()
+    digest = hashlib.sha256(sequences.step([64]).cache.pages.numpy().tobytes()).hexdigest()
+    assert (formats.FORMAT_VERSION, digest[:16]) == (1, "508c98d71f6e3b4b")
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1e5])
+def test_the_error_is_that_of_4_bits_and_far_less_for_rope_anchors_and_the_ring(size):
+    rows = (torch.randn(128, 576) * size).bfloat16()
+    latents, rope = errors_after_caching(rows)
+    assert 0.07 < latents.mean() < 0.085
+    assert latents[[0, 64]].max() < 2e-3
+    assert rope.max() < 0.01
+    assert errors_after_caching(rows, recent=True)[0][-32:].max() < 0.01
+
+
+@pytest.mark.parametrize("ratio", [1e-3, 1e3])
+def test_latents_and_rope_keys_of_very_different_size(ratio):
+    rows = torch.randn(64, 576)
+    rows[:, 512:] *= ratio
+    latents, rope = errors_after_caching(rows.bfloat16())
+    assert latents.max() < 0.095
+    assert rope.max() < 0.012
+
+
+def test_the_anchor_removes_a_shared_component_and_a_zero_one_does_no_harm():
+    rows = (torch.randn(64, 576) + 10 * torch.randn(576)).bfloat16()
+    assert errors_after_caching(rows)[0].max() < 0.015
+    rows[0] = 0
+    assert errors_after_caching(rows)[0][1:].max() < 0.095
+
+
+def test_decoding_approaches_attention_to_the_exact_rows():
+    sequences = LatentSequences([200])
+    step = sequences.step_after_prefix([3], [200])
+    query, rows = step.query.float().transpose(0, 1), sequences.rows[0, :200].float()
+    visible = torch.ones(200, 200, dtype=torch.bool).tril()[-3:]
+    exact = torch.nn.functional.scaled_dot_product_attention(query, rows, rows[:, :512], visible, scale=SCALE)
+    assert (step.decode() - exact.transpose(0, 1)).norm() < 0.08 * exact.norm()
+
+
+def test_rejected_drafts_across_a_page_edge_leave_no_trace():
+    clean = LatentSequences([70])
+    torch.manual_seed(0)
+    drafted = LatentSequences([70])
+    for sequences in clean, drafted:
+        sequences.step([62])
+    kept, drafted.rows = drafted.rows, torch.randn_like(drafted.rows)
+    drafted.step([5])
+    drafted.rows, drafted.lens = kept, [62]
+    expected, step = clean.step([8]), drafted.step([8])
+    step.query = expected.query
+    assert torch.equal(step.decode(), expected.decode())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda s: latent_append(s.rows, s.rows[:, 512:], s.cache, s.batch), "latent must have shape [2, 512]"),
+        (lambda s: latent_append(*halves(s.rows.float()), s.cache, s.batch), "must be bfloat16 or float16"),
+        (lambda s: latent_decode(*halves(s.query)[::-1], s.cache, s.batch, scale=1), "latent_query must have shape"),
+        (lambda s: latent_decode(*halves(s.query), s.cache, s.batch, scale=0), "scale must be positive"),
+        (lambda s: plan_latent_decode(s.batch, 0, s.cache.ring), "at least one head"),
+        (
+            lambda s: plan_latent_decode(s.batch, 4, s.cache.ring, shares=LatentShares.allocate(1)),
+            "at least 2 requests",
+        ),
+        (
+            lambda s: plan_latent_decode(PagedBatch.from_lengths([33], [40], s.batch.page_table[:1]), 4, s.cache.ring),
+            "at most 32 queries a request, not 33",
+        ),
+        (
+            lambda s: gather_latents(s.cache, s.batch.page_table, s.batch.kv_lens, s.batch.kv_lens, s.rows),
+            "offsets must be contiguous torch.int32 [3]",
+        ),
+        (lambda s: LatentCache(s.cache.pages[:, 16:], s.cache.residuals, s.cache.ring), "pages must be uint8"),
+        (lambda s: LatentCache(s.cache.pages, s.cache.residuals, RingIndex.allocate(3)), "residuals must be"),
+        (lambda s: LatentCache.allocate(1, s.cache.ring, smoothing=torch.ones(576)), "float32 [512]"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        call(latent_step([1, 1], [5, 9]))

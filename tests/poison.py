@@ -1,0 +1,14 @@
+"""Scratch memory full of NaN, so that a kernel which reads what none wrote shows it."""
+
+import torch
+
+from fp4_backend.common.kernels.combine import Partials, allocate_partials
+from fp4_backend.dense.prefill.workspace import allocate_workspace
+
+
+def poisoned_workspace(*arguments):
+    return allocate_workspace(*arguments).fill_(torch.nan)
+
+
+def poisoned_partials(*arguments):
+    return Partials(*(part.fill_(torch.nan) for part in allocate_partials(*arguments)))

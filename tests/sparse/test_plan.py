@@ -1,0 +1,62 @@
+import math
+from itertools import accumulate
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fp4_backend import PagedBatch, Sparsity
+from fp4_backend.common.batch import HostLengths, Span
+from fp4_backend.sparse.counters import PageTally
+from fp4_backend.sparse.kernels.prefill import choose_pass
+from fp4_backend.sparse.plan import Layer, Piece, cut_into_slices, make_slice, sparse_settings
+
+sparsities = st.builds(Sparsity, st.sampled_from([2**-10, 0.125, 0.1875, 1]), st.sampled_from([0, 4096, 100_000]))
+
+
+@settings(max_examples=200)
+@given(sparsity=sparsities, cached=st.integers(0, 1 << 20), longer=st.integers(0, 1 << 20))
+def test_a_request_keeps_its_share_and_fits_any_longer_ones_room(sparsity, cached, longer):
+    full, (old, picks) = cached // 64, sparsity.budget(cached)
+    wanted = full if cached < sparsity.dense_below else min(max(math.ceil(sparsity.share * full), 4), full)
+    assert full - old + picks == wanted
+    assert picks <= sparsity.most_picks(cached + longer)
+
+
+@settings(max_examples=100)
+@given(
+    requests=st.lists(st.tuples(st.sampled_from([0, 9, 33, 2048, 20_000]), st.integers(0, 1 << 20)), min_size=1),
+    layer=st.sampled_from([Layer(32, 8, 128), Layer(128, 8, 128), Layer(9, 3, 64), Layer(32, 32, 256)]),
+    sparsity=sparsities,
+)
+def test_slices_hold_each_sparse_query_once_and_fit_the_memory(requests, layer, sparsity):
+    queries, cached = np.array(requests).T
+    starts, sizes = [0, *accumulate(queries.tolist())], sparse_settings()
+    span = Span(range(len(requests)), range(starts[-1]), queries.max())
+    covered = np.zeros(starts[-1], int)
+    for pieces in cut_into_slices(span, HostLengths(queries, queries + cached), layer, sparsity, sizes):
+        part = make_slice(pieces, layer, sparsity, torch.zeros(len(requests), 1, dtype=torch.int32))
+        for request, first, tokens, _ in part.tiles.tolist():
+            assert (first - starts[request]) % layer.tile_tokens == 0
+            assert tokens == min(layer.tile_tokens, starts[request + 1] - first)
+            covered[first : first + tokens] += 1
+        assert len(part.tokens) * layer.partial_bytes <= sizes.partial_bytes
+        numbers = 2 * len(part.tiles) * part.most_picks + len(part.block_pages)
+        assert 4 * numbers * layer.kv_heads <= sizes.selection_bytes
+    assert np.array_equal(covered, np.repeat(cached >= max(sparsity.dense_below, 256), queries))
+
+
+def test_a_lone_tile_takes_the_pass_over_keys_unless_one_is_forced():
+    layer, table = Layer(32, 8, 128), torch.zeros(1, 200, dtype=torch.int32)
+    short, long = (make_slice([Piece(0, range(n), 8192)], layer, Sparsity(0.25), table) for n in (32, 2048))
+    assert [choose_pass(part, "auto") for part in (short, long)] == ["keys", "queries"]
+    assert [choose_pass(short, "queries"), choose_pass(long, "keys")] == ["queries", "keys"]
+
+
+def test_the_tally_weighs_pages_by_their_queries():
+    batch = PagedBatch.from_lengths([1, 30, 10], [6401, 670, 6410], torch.zeros(3, 101, dtype=torch.int32))
+    tally = PageTally()
+    assert tally.shares() == {}
+    tally.add(batch, Sparsity(0.25))
+    assert tally.shares() == {"decode": 0.25, "prefill": (30 * 10 + 10 * 25) / (30 * 10 + 10 * 100)}
