@@ -14,19 +14,24 @@ if TYPE_CHECKING:
     from fp4_backend.dense.decode.plan import DecodePlan, TaskList
     from fp4_backend.dense.prefill.ops import plan_prefill
     from fp4_backend.dense.prefill.plan import PrefillPlan
+    from fp4_backend.layer import AttentionLayer
     from fp4_backend.mla.cache import LatentCache
     from fp4_backend.mla.fused_a.ops import fused_a_gemm
+    from fp4_backend.mla.layer import LatentAttentionLayer
     from fp4_backend.mla.ops import gather_latents, latent_append, latent_decode, plan_latent_decode
     from fp4_backend.mla.plan import LatentPlan, LatentShares
     from fp4_backend.native.sequences import fp4_attention
     from fp4_backend.paged import paged_append, paged_attention
+    from fp4_backend.planner import StepPlanner
     from fp4_backend.sparse.ops import plan_sparse, slow_channels, sparse_attention
     from fp4_backend.sparse.plan import SparseBuffers, SparsePlan
     from fp4_backend.sparse.sparsity import Sparsity
 
 __all__ = [
+    "AttentionLayer",
     "BlockCsr",
     "DecodePlan",
+    "LatentAttentionLayer",
     "LatentCache",
     "LatentPlan",
     "LatentShares",
@@ -37,6 +42,7 @@ __all__ = [
     "SparseBuffers",
     "SparsePlan",
     "Sparsity",
+    "StepPlanner",
     "TaskList",
     "block_csr",
     "fp4_attention",
@@ -57,8 +63,10 @@ __all__ = [
 ]
 
 _MODULES = {
+    "AttentionLayer": "layer",
     "BlockCsr": "common.csr.table",
     "DecodePlan": "dense.decode.plan",
+    "LatentAttentionLayer": "mla.layer",
     "LatentCache": "mla.cache",
     "LatentPlan": "mla.plan",
     "LatentShares": "mla.plan",
@@ -69,6 +77,7 @@ _MODULES = {
     "SparseBuffers": "sparse.plan",
     "SparsePlan": "sparse.plan",
     "Sparsity": "sparse.sparsity",
+    "StepPlanner": "planner",
     "TaskList": "dense.decode.plan",
     "block_csr": "common.csr.ops",
     "fp4_attention": "native.sequences",

@@ -136,6 +136,10 @@ class Options:
             raise ValueError(". ".join(dict.fromkeys(faults)))
         return options
 
+    @property
+    def goes_beyond_dense(self) -> bool:
+        return self.sparse_share != "off" or self.repair_share != "off" or self.native_prefill
+
     @classmethod
     def _valid_names(cls) -> str:
         return f"valid options: {', '.join(cls.__dataclass_fields__)}"

@@ -18,11 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from fp4_backend import RingIndex, slow_channels
+from fp4_backend import AttentionLayer, LatentAttentionLayer
 from fp4_backend.common.device import DeviceInfo
-from fp4_backend.native.plan import Recipe
-from fp4_backend.options import Options
-from fp4_backend.warm_up import warm_up, warm_up_latent
+from fp4_backend.warm_up import warm_up
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
@@ -51,25 +49,20 @@ def compile_all(capability, size, plain, sparse=False, residual_planes=None, nat
         compiled[kernel.hash] = kernel
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
-    recipe = {
-        "smoothing": torch.ones(8, size),
-        "value_smoothing": torch.ones(8, size),
-        "residual_planes": residual_planes,
-    }
     if not (plain or sparse or residual_planes or native):
         features["alibi_slopes"] = torch.ones(32)
-    if native:
-        recipe["native"] = Recipe.from_options(Options.parse({"preset": "native"}))
-    if sparse:
-        recipe["summary_channels"] = slow_channels(size)
+    options = {"preset": "sparse" if sparse else "native" if native else "accurate" if residual_planes else "default"}
+    options |= {"residual_planes": residual_planes} if residual_planes else {}
+    scales = dict.fromkeys(("smoothing", "value_smoothing"), torch.ones(8, size))
     with (
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("fp4_backend.common.device.describe", return_value=device),
     ):
         if latent:
-            warm_up_latent(size, torch.bfloat16, RingIndex.allocate(256), smoothing=torch.ones(512))
+            LatentAttentionLayer(size, scale=1, max_requests=256, smoothing=torch.ones(512)).warm_up(torch.bfloat16)
         else:
-            warm_up(32, 8, size, torch.bfloat16, RingIndex.allocate(256), **recipe, **features)
+            layer = AttentionLayer(32, 8, size, max_requests=256, options=options, **scales, **features)
+            warm_up(layer, torch.bfloat16)
     return list(compiled.values())
 
 

@@ -7,7 +7,7 @@ from fp4_backend.cache.reference import ring as reference_ring
 from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.batch import PagedBatch
 from fp4_backend.common.checks import check_batch, check_rows
-from fp4_backend.common.device import choose_general, device_for
+from fp4_backend.common.device import KernelChoice, choose_general, device_for
 from fp4_backend.options import Kernels
 
 
@@ -26,19 +26,22 @@ def plan_ring(ring: RingIndex, batch: PagedBatch, *, kernels: Kernels = "auto") 
 
 
 def widen_heads(
-    query: torch.Tensor, chunk: tuple[torch.Tensor, torch.Tensor] | None, *, kernels: Kernels = "auto"
-) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor] | None]:
-    """Copies of [token, head, dim] queries, and of any keys and values, at the next size that a cache has."""
-    parts, (tokens, _, head_size) = (query, *(chunk or ())), query.shape
-    for name, rows in zip(("query", "key", "value"), parts, strict=False):
+    query: torch.Tensor, key: torch.Tensor | None, value: torch.Tensor | None, kernels: KernelChoice
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """Copies of [token, head, dim] rows at the next size that a cache has. The zeros behind them change no score."""
+    given = {name: rows for name, rows in (("query", query), ("key", key), ("value", value)) if rows is not None}
+    parts, (tokens, _, head_size) = tuple(given.values()), query.shape
+    if len(parts) == 2:
+        raise ValueError("give both key and value, or neither")
+    for name, rows in given.items():
         check_rows(name, rows, tokens, rows.shape[1], head_size, query.device)
     heads, stored_size = [rows.shape[1] for rows in parts], stored_head_size(head_size)
-    if choose_general(device_for(query.device, kernels), kernels) == "reference" or not tokens:
+    if kernels.general == "reference" or not tokens:
         wide = torch.nn.functional.pad(torch.cat([rows[:tokens] for rows in parts], 1), (0, stored_size - head_size))
     else:
         from fp4_backend.cache.kernels.widen import widen
 
         wide = query.new_empty(tokens, sum(heads), stored_size)
         widen(parts, wide)
-    widened = wide.split_with_sizes(heads, 1)
-    return widened[0], (widened[1], widened[2]) if chunk else None
+    wide_query, *chunk = wide.split_with_sizes(heads, 1)
+    return (wide_query, chunk[0], chunk[1]) if chunk else (wide_query, None, None)

@@ -1,9 +1,9 @@
 """A ragged batch of decode and prefill requests over paged keys and values."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -143,6 +143,18 @@ class PagedBatch:
     @property
     def num_tokens(self) -> int:
         return self.prefills.tokens.stop
+
+
+@dataclass(frozen=True)
+class PlannedBatch(PagedBatch):
+    """A batch, and what a `StepPlanner` made of it for each kind of layer."""
+
+    plans: Mapping[Hashable, Any] = field(default_factory=dict)
+
+    def plans_for(self, kind: Hashable) -> Any:
+        if kind not in self.plans:
+            raise ValueError("this step was planned for other layers; give this one to the StepPlanner too")
+        return self.plans[kind]
 
 
 def _host_lengths(query_lens: np.ndarray, kv_lens: torch.Tensor) -> HostLengths:

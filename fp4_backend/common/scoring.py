@@ -36,23 +36,23 @@ def window_reach(window: int | None) -> int:
 
 
 def make_scoring(
-    query: torch.Tensor,
+    heads: int,
+    head_size: int,
+    device: torch.device,
     scale: float | None,
     window: int | None,
     soft_cap: float | None,
     sinks: torch.Tensor | None,
     slopes: torch.Tensor | None = None,
 ) -> Scoring:
-    _, heads, head_size = query.shape
     check_positive("scale", scale)
     check_positive("soft_cap", soft_cap)
     if sinks is not None and not (
-        sinks.shape == (heads,) and sinks.is_floating_point() and sinks.is_contiguous() and sinks.device == query.device
+        sinks.shape == (heads,) and sinks.is_floating_point() and sinks.is_contiguous() and sinks.device == device
     ):
-        raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {query.device}")
+        raise ValueError(f"sinks must be contiguous floating-point [{heads}] on {device}")
     if slopes is not None and not (
-        (slopes.shape, slopes.dtype, slopes.device) == ((heads,), torch.float32, query.device)
-        and slopes.is_contiguous()
+        (slopes.shape, slopes.dtype, slopes.device) == ((heads,), torch.float32, device) and slopes.is_contiguous()
     ):
-        raise ValueError(f"alibi_slopes must be contiguous float32 [{heads}] on {query.device}")
+        raise ValueError(f"alibi_slopes must be contiguous float32 [{heads}] on {device}")
     return Scoring(scale or head_size**-0.5, window_reach(window), soft_cap, sinks, slopes)

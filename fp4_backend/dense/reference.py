@@ -5,28 +5,18 @@ from functools import partial
 
 import torch
 
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.reference import pages
 from fp4_backend.cache.reference.quantize import rotate_keys, rotate_queries
 from fp4_backend.cache.tensors import PagedCache
-from fp4_backend.common.batch import PagedBatch
 from fp4_backend.common.scoring import NO_WINDOW, Scoring
 from fp4_backend.dense.decode.repair.reference import repaired_tokens
-from fp4_backend.options import REPAIR_SHARE
 
 _QUERIES_AT_ONCE = 256  # bounds the memory of the scores
 
 
-def paged_attention(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    batch: PagedBatch,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    repair: float = REPAIR_SHARE,
-    requests: range | None = None,
-) -> None:
+def paged_attention(params: AttentionParams, repair: float, requests: range | None = None) -> None:
+    query, chunk, cache, batch, scoring, out, lse, *_ = params
     offsets, kv_lens = batch.query_offsets.tolist(), batch.kv_lens.tolist()
     for request in range(batch.num_requests) if requests is None else requests:
         start, stop = offsets[request : request + 2]

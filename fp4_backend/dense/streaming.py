@@ -11,14 +11,13 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import CacheArgs, cache_args, table_args, table_row
-from fp4_backend.cache.tensors import PagedCache
-from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch, Span
+from fp4_backend.cache.params import AttentionParams
+from fp4_backend.common.batch import PAGE_TOKENS, Span
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.combine import Partials, allocate_partials, combine
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
 from fp4_backend.common.kernels.softmax import LOG2_E, MINUS_INFINITY
-from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.tasks import TABLE
 from fp4_backend.dense.streaming_loops import attend_to_chunk, attend_to_pages
@@ -46,15 +45,8 @@ def choose_tiling(device: DeviceInfo, head_size: int, most_rows: int) -> Tiling:
 
 
 def streaming_attention(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    batch: PagedBatch,
+    params: AttentionParams,
     span: Span,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    device: DeviceInfo,
     planned: PrefillPlan | None = None,
     head_tables: torch.Tensor | None = None,
     picked_tiles: torch.Tensor | None = None,
@@ -64,7 +56,8 @@ def streaming_attention(
     `head_tables`, as [request, KV head, page], replaces the batch's page table. `picked_tiles`, as
     [request, KV head, tile], marks the only tiles to repair.
     """
-    group = query.shape[1] // cache.kv_heads
+    query, chunk, cache, batch, scoring, out, lse, device, _ = params
+    group = params.group
     tiling = choose_tiling(device, cache.head_size, span.max_query_len * group)
     # One spare tile a request covers the ragged ends, however the tokens are shared out.
     programs = (len(span.tokens) * group // tiling.rows + len(span.requests)) * cache.kv_heads

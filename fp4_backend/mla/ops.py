@@ -55,7 +55,7 @@ def append_latents_to_slots(
     quarantine: bool = False,
     kernels: Kernels = "auto",
 ) -> None:
-    """`latent_append` with the slots alone, under the rules of `append_to_slots`."""
+    """`latent_append` with the slots alone, of which negative ones are skipped."""
     device = device_for(cache.device, kernels)
     check_vector("slots", slots, torch.int64, 0, cache.device)
     check_matrix("latent", latent, len(slots), LATENT_SIZE, cache.device)

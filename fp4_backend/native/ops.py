@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from fp4_backend.cache.checks import check_heads
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.reference.quantize import rotate
-from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PAGE_TOKENS, HostLengths, PagedBatch, Span, split_batch
 from fp4_backend.common.checks import check_batch
 from fp4_backend.common.csr.table import INT32_MAX
@@ -102,24 +102,15 @@ def plan_native(
     return plan_sequences(shape, batch.host_lengths, recipe, place, kernels)
 
 
-def attend_natively(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    batch: PagedBatch,
-    plan: NativePlan,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    device: DeviceInfo,
-) -> None:
+def attend_natively(params: AttentionParams, plan: NativePlan) -> None:
+    query, chunk, cache, batch, scoring, out, lse, device, _ = params
     span, group, tasks = split_batch(batch)[1], query.shape[1] // cache.kv_heads, plan.tasks
     layer = cache.kv_heads, group, cache.head_size, scoring.window, chunk is not None
     fits = tasks is None or (tasks.parts.device == cache.device and tasks.covers(batch.host_lengths))
     if plan.shape != PrefillShape(span, *layer, native_settings(device)) or not fits:
         raise ValueError("prefill_plan was made for another batch, heads, window or exact_chunks; plan this step")
     if tasks is None:
-        _attend_by_reference(query, chunk, cache, batch, plan, scoring, out, lse)
+        _attend_by_reference(params, plan)
         return
     from fp4_backend.native.kernels.rounds import Offsets, native_attention
 
@@ -148,16 +139,8 @@ def native_workspace_bytes(
     return unpacked + (tasks + 2 * tiles) * packed_tile + scratch + selection + requests * kv_heads * 12 * head_size
 
 
-def _attend_by_reference(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    batch: PagedBatch,
-    plan: NativePlan,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-) -> None:
+def _attend_by_reference(params: AttentionParams, plan: NativePlan) -> None:
+    query, chunk, cache, batch, scoring, out, lse, *_ = params
     offsets, kv_lens = batch.query_offsets.tolist(), batch.kv_lens.tolist()
     for request in plan.shape.span.requests:
         tokens = slice(offsets[request], offsets[request + 1])

@@ -11,7 +11,7 @@ PHASES = ("prefill", "decode")
 
 
 @dataclass
-class PageTally:
+class PageCounters:
     """By phase, the full cached pages that queries had behind them, and those that they read."""
 
     cached: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PHASES, 0))

@@ -7,13 +7,15 @@ import torch
 
 from fp4_backend.cache import formats
 from fp4_backend.cache.checks import check_heads, check_pages, check_tensors
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.common.checks import check_batch, check_vector
-from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing
-from fp4_backend.common.scoring import Scoring, make_scoring
+from fp4_backend.common.device import choose_kernels, device_for, is_capturing
+from fp4_backend.common.scoring import make_scoring
 from fp4_backend.dense.decode.ops import plan_decode
-from fp4_backend.dense.prefill.ops import attend_to_prefills, plan_prefill
+from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
+from fp4_backend.dense.prefill.ops import plan_prefill
 from fp4_backend.options import Kernels
 from fp4_backend.smoothing.scales import Rope
 from fp4_backend.sparse import reference
@@ -96,17 +98,32 @@ def sparse_attention(
     check_pages(batch, cache.pages)
     out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
     chunk = check_tensors(query, key, value, out, lse, cache, batch)
-    scoring = make_scoring(query, scale, None, soft_cap, sinks)
+    scoring = make_scoring(query.shape[1], cache.head_size, query.device, scale, None, soft_cap, sinks)
     if (plan.layer, plan.exact_chunks) != ((query.shape[1], cache.kv_heads, cache.head_size), chunk is not None):
         raise ValueError("plan was made for other heads or exact_chunks; call plan_sparse for this layer")
-
-    if choice.general == "reference":
-        reference.sparse_attention(query, chunk, cache, plan, scoring, out, lse)
-    if plan.decodes is not None:
-        _attend_to_decodes(query, chunk, cache, plan, plan.decodes, scoring, out, lse, device)
-    if plan.prefills is not None:
-        _attend_to_prefills(query, chunk, cache, plan, plan.prefills, scoring, out, lse, device, choice)
+    attend_sparsely(AttentionParams(query, chunk, cache, batch, scoring, out, lse, device, choice), plan)
     return out
+
+
+def attend_sparsely(params: AttentionParams, plan: SparsePlan) -> None:
+    """The dense kernels do most of it, on batches that are shortened by the pages that are skipped."""
+    if params.kernels.general == "reference":
+        reference.sparse_attention(params, plan)
+    if (decodes := plan.decodes) is not None:
+        from fp4_backend.sparse.kernels.selection import select_for_decodes
+
+        tables = select_for_decodes(params, plan, decodes)
+        attend_to_decodes(params._replace(batch=decodes.shortened), decodes.plan, head_tables=tables)
+    if (prefills := plan.prefills) is not None:
+        from fp4_backend.sparse.kernels.prefill import add_picked_pages
+
+        query, lse = params.query, params.lse
+        _refuse_capture(query.device)
+        lse = query.new_empty(query.shape[:2], dtype=torch.float32) if lse is None else lse
+        params = params._replace(lse=lse).keeping_query()
+        attend_to_prefills(params._replace(batch=prefills.shortened), prefills.plan)
+        for part in prefills.slices:
+            add_picked_pages(params, plan, part)
 
 
 def sparse_workspace_bytes() -> int:
@@ -139,52 +156,6 @@ def _plan_prefills(plan: SparsePlan) -> SparsePrefills:
     shortened = shorten_prefills(batch, np.unique([piece.request for pieces in cuts for piece in pieces]))
     dense_plan = plan_prefill(shortened, *plan.layer, exact_chunks=plan.exact_chunks, kernels=plan.kernels)
     return SparsePrefills(shortened, dense_plan, slices)
-
-
-def _attend_to_decodes(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    plan: SparsePlan,
-    decodes: SparseDecodes,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    device: DeviceInfo,
-) -> None:
-    from fp4_backend.sparse.kernels.selection import select_for_decodes
-
-    batch, tables = decodes.shortened, select_for_decodes(query, cache, plan, decodes, scoring, device)
-    if decodes.plan is not None:
-        from fp4_backend.dense.decode.kernel import decode_attention
-
-        decode_attention(query, chunk, cache, batch, decodes.plan, scoring, out, lse, device, head_tables=tables)
-    else:
-        from fp4_backend.dense.streaming import streaming_attention
-
-        streaming_attention(query, chunk, cache, batch, batch.short, scoring, out, lse, device, head_tables=tables)
-
-
-def _attend_to_prefills(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    plan: SparsePlan,
-    prefills: SparsePrefills,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    device: DeviceInfo,
-    choice: KernelChoice,
-) -> None:
-    from fp4_backend.sparse.kernels.prefill import add_picked_pages
-
-    _refuse_capture(query.device)
-    lse = query.new_empty(query.shape[:2], dtype=torch.float32) if lse is None else lse
-    query = query.clone() if query.data_ptr() == out.data_ptr() else query
-    attend_to_prefills(query, chunk, cache, prefills.shortened, prefills.plan, scoring, out, lse, device, choice)
-    for part in prefills.slices:
-        add_picked_pages(query, cache, plan, part, scoring, out, lse, device)
 
 
 def _refuse_capture(place: torch.device) -> None:

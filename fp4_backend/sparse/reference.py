@@ -5,6 +5,7 @@ import math
 import torch
 
 from fp4_backend.cache.formats import MAX_SUMMARY_VALUE, SUMMARY_STEPS
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.reference import pages
 from fp4_backend.cache.reference.quantize import rotate, rotate_queries
 from fp4_backend.cache.tensors import PagedCache
@@ -21,15 +22,8 @@ _SHIFTS = torch.tensor([0, 4, 8, 12], dtype=torch.int16)[:, None]
 _PAGES_AT_ONCE = 16
 
 
-def sparse_attention(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    plan: SparsePlan,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-) -> None:
+def sparse_attention(params: AttentionParams, plan: SparsePlan) -> None:
+    query, chunk, cache, _, scoring, out, lse, *_ = params
     assert cache.summaries is not None
     batch, layer = plan.batch, plan.layer
     offsets = batch.query_offsets.tolist()

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from fp4_backend import paged_append, paged_attention, plan_ring
-from fp4_backend.paged import append_to_slots
+from fp4_backend import AttentionLayer, paged_append, paged_attention, plan_ring
 from tests.steps import DEVICE, Sequences, moved
 
 
@@ -59,7 +58,8 @@ def test_skips_padding_and_reads_sliced_rows():
     fused = torch.full((48, 5, 64), torch.nan, dtype=torch.bfloat16, device=DEVICE)
     fused[:40, 1:3], fused[:40, 3:5] = step.key, step.value
     slots = torch.cat([step.batch.slots, torch.full((5,), -1)]).to(DEVICE)
-    append_to_slots(fused[:, 1:3], fused[:, 3:5], cache, slots, kernels="triton")
+    layer = AttentionLayer(2, 2, 64, max_requests=1, device=DEVICE, options={"kernels": "triton"})
+    layer.append(fused[:, 1:3], fused[:, 3:5], cache, slots)
     assert torch.equal(cache.pages.cpu(), sequences.cache.pages)
 
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, paged_attention, plan_ring
+from fp4_backend import AttentionLayer, PagedBatch, StepPlanner
 from fp4_backend.cache.ops import widen_heads
+from fp4_backend.common.device import KernelChoice
 from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.reference import attend
 from tests.steps import DEVICE, KERNELS, assert_rows_close
@@ -14,10 +15,10 @@ def test_sliced_heads_are_copied_with_zeros_behind_them(head_size, stored_size, 
     fused = torch.randn(tokens, 5, head_size, device=DEVICE).bfloat16()
     query, key, value = fused.split([3, 1, 1], 1)
     expected = torch.nn.functional.pad(fused, (0, stored_size - head_size))
-    wide_query, chunk = widen_heads(query, (key, value), kernels="triton")
-    assert torch.equal(torch.cat([wide_query, *chunk], 1), expected)
-    alone, chunk = widen_heads(query, None, kernels="triton")
-    assert chunk is None
+    kernels = KernelChoice("triton", "triton")
+    assert torch.equal(torch.cat(widen_heads(query, key, value, kernels), 1), expected)
+    alone, *chunk = widen_heads(query, None, None, kernels)
+    assert chunk == [None, None]
     assert torch.equal(alone, expected[:, :3])
 
 
@@ -26,11 +27,10 @@ def test_sliced_heads_are_copied_with_zeros_behind_them(head_size, stored_size, 
 def test_padded_heads_attend_as_they_would_unpadded(kernels, head_size):
     rows = torch.randn(30, 8, head_size, device=DEVICE).bfloat16().split([4, 2, 2], 1)
     expected, _ = attend(*(part.float() for part in rows), Scoring(head_size**-0.5))
-    cache = PagedCache.allocate(1, 2, 128, RingIndex.allocate(1, device=DEVICE))
+    layer = AttentionLayer(4, 2, head_size, max_requests=1, device=DEVICE, options={"kernels": kernels})
+    planner = StepPlanner([layer])
+    cache = layer.allocate_cache(1, planner.ring)
     for tokens in slice(0, 29), slice(29, 30):
-        query, (key, value) = widen_heads(rows[0][tokens], (rows[1][tokens], rows[2][tokens]), kernels=kernels)
+        query, key, value = (part[tokens] for part in rows)
         batch = PagedBatch.from_lengths([len(query)], [tokens.stop], torch.zeros(1, 1, device=DEVICE).int())
-        plan_ring(cache.ring, batch, kernels=kernels)
-        paged_append(key, value, cache, batch, kernels=kernels)
-        out = paged_attention(query, cache, batch, key=key, value=value, scale=head_size**-0.5, kernels=kernels)
-        assert_rows_close(out[..., :head_size], expected[tokens], 0.03)
+        assert_rows_close(layer(query, key, value, cache, planner.plan(batch)), expected[tokens], 0.03)

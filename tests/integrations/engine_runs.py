@@ -54,13 +54,13 @@ class CacheProbe:
         planned, streamed = rounds.prefill_attention, streaming.streaming_attention
         self.plans, self.unplanned = [], 0
 
-        def count_planned(query, chunk, cache, batch, plan, *rest):
+        def count_planned(params, plan):
             self.plans.append(plan)
-            planned(query, chunk, cache, batch, plan, *rest)
+            planned(params, plan)
 
-        def count_streamed(query, chunk, cache, batch, span, *rest, **options):
+        def count_streamed(params, span, **options):
             self.unplanned += span.max_query_len > 8
-            streamed(query, chunk, cache, batch, span, *rest, **options)
+            streamed(params, span, **options)
 
         rounds.prefill_attention, streaming.streaming_attention = count_planned, count_streamed
 
@@ -91,7 +91,7 @@ class CacheProbe:
 
         def launch(grid, step, queries, tiles, marks, parts, offsets, *rest, **constants):
             batch = latest["batch"]
-            (plan,) = batch.prefill_plans.values()
+            ((_, plan),) = batch.plans.values()
             rows = latest["csr"].offsets.diff().view(-1, 2)
             scales = [planes.residual.scales.view(len(rows), -1) for planes in (tiles.of_keys, tiles.of_values)]
             launches.append(
@@ -126,15 +126,15 @@ class CacheProbe:
         sizes = [max(event.cpu_memory_usage, event.device_memory_usage) for event in run.events()]
         return {"profiled_bytes": max(sizes), "workspace_bytes": impl.workspace_bytes()}
 
-    def start_tally(self):
-        from fp4_backend.integrations.vllm.tools.replay import _start_tally
+    def start_counters(self):
+        from fp4_backend.integrations.vllm.tools.replay import _start_counters
 
-        _start_tally(self)
+        _start_counters(self)
 
-    def report_tally(self):
-        from fp4_backend.integrations.vllm.tools.replay import _read_tally
+    def report_counters(self):
+        from fp4_backend.integrations.vllm.tools.replay import _read_counters
 
-        return {"pages_read": _read_tally(self)}
+        return {"pages_read": _read_counters(self)}
 
     def report_ring_hits(self):
         return self.ring_hits
@@ -164,13 +164,13 @@ def real_model():
 def sparse_model():
     options = {"fp4_backend": {"preset": "sparse", "sparse_share": 0.35, "dense_below": 512}}
     llm = start(MODEL, max_num_batched_tokens=256, additional_config=options, **PROBE)
-    llm.collective_rpc("start_tally")
+    llm.collective_rpc("start_counters")
     prompt, greedy = f"{filler(40, seed=1)} {buried_fact(CODES[0], 90)}", SamplingParams(temperature=0, max_tokens=6)
     fresh, again = (llm.generate(prompt, greedy)[0] for _ in range(2))
     return {
         "answers": [fresh.outputs[0].text, again.outputs[0].text],
         "cached": again.num_cached_tokens,
-        **llm.collective_rpc("report_tally")[0],
+        **llm.collective_rpc("report_counters")[0],
         **llm.collective_rpc("probe_cache")[0],
     }
 

@@ -60,8 +60,8 @@ def _attend_and_record(step, sparsity, kernels, options):
                 picks.append(pages.int().argmax(-1))
         return tables
 
-    def for_slice(query, cache, plan, part, *arguments):
-        picked = select_for_slice(query, cache, plan, part, *arguments)
+    def for_slice(params, plan, part):
+        picked = select_for_slice(params, plan, part)
         for request, pages in zip(part.tiles[:, 0].tolist(), picked.cpu().long(), strict=True):
             assert (pages[:, counts[request] :] == -1).all()
             if counts[request] < old[request]:

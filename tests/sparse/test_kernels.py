@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4_backend import PagedBatch, SparseBuffers, Sparsity, paged_append, plan_ring, plan_sparse, sparse_attention
-from fp4_backend.common import checks
-from fp4_backend.common.device import CPU
+from fp4_backend.cache.params import AttentionParams
+from fp4_backend.common.device import CPU, choose_kernels, describe
 from fp4_backend.common.scoring import make_scoring
 from fp4_backend.sparse import ops, reference
 from fp4_backend.sparse.kernels import prefill, query_pass, selection
@@ -124,8 +124,9 @@ def test_equal_ranks_go_to_the_latest_pages_of_a_long_request(kernels):
     batch = moved(PagedBatch.from_lengths([1], [pages * 64 + 1], table), DEVICE)
     plan = plan_sparse(batch, 4, 1, 64, Sparsity(200 / pages - 1e-4), kernels=kernels)
     query, cache = torch.ones(1, 4, 64, dtype=torch.bfloat16, device=DEVICE), moved(sequences.cache, DEVICE)
-    scoring, device = make_scoring(query, None, None, None, None), checks.describe(query.device)
-    tables = selection.select_for_decodes(query, cache, plan, plan.decodes, scoring, device)
+    scoring, device = make_scoring(4, 64, query.device, None, None, None, None), describe(query.device)
+    params = AttentionParams(query, None, cache, batch, scoring, query, None, device, choose_kernels(device, kernels))
+    tables = selection.select_for_decodes(params, plan, plan.decodes)
     kept = [0, 5, *range(pages - 198, pages + 1)]
     assert plan.decodes.shortened.kv_lens.tolist() == [200 * 64 + 1]
     assert tables[0, 0, : len(kept)].tolist() == table[0, kept].tolist()

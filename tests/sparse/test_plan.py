@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fp4_backend import PagedBatch, Sparsity
 from fp4_backend.common.batch import HostLengths, Span
-from fp4_backend.sparse.counters import PageTally
+from fp4_backend.sparse.counters import PageCounters
 from fp4_backend.sparse.kernels.prefill import choose_pass
 from fp4_backend.sparse.plan import Layer, Piece, cut_into_slices, make_slice, sparse_settings
 
@@ -54,9 +54,9 @@ def test_a_lone_tile_takes_the_pass_over_keys_unless_one_is_forced():
     assert [choose_pass(short, "queries"), choose_pass(long, "keys")] == ["queries", "keys"]
 
 
-def test_the_tally_weighs_pages_by_their_queries():
+def test_the_counters_weigh_pages_by_their_queries():
     batch = PagedBatch.from_lengths([1, 30, 10], [6401, 670, 6410], torch.zeros(3, 101, dtype=torch.int32))
-    tally = PageTally()
-    assert tally.shares() == {}
-    tally.add(batch, Sparsity(0.25))
-    assert tally.shares() == {"decode": 0.25, "prefill": (30 * 10 + 10 * 25) / (30 * 10 + 10 * 100)}
+    counters = PageCounters()
+    assert counters.shares() == {}
+    counters.add(batch, Sparsity(0.25))
+    assert counters.shares() == {"decode": 0.25, "prefill": (30 * 10 + 10 * 25) / (30 * 10 + 10 * 100)}

@@ -10,16 +10,13 @@ from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.cache.kernels import layout, tiles
 from fp4_backend.cache.kernels.layout import PAGE_TILES, TILE, CacheArgs, cache_args, table_args, table_row
-from fp4_backend.cache.tensors import PagedCache
-from fp4_backend.common.batch import PagedBatch
-from fp4_backend.common.device import DeviceInfo
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.combine import Partials, Results, allocate_partials
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.rows import Rows, as_rows
-from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.decode import attend, results, stream
 from fp4_backend.dense.decode.combine import combine_decodes
-from fp4_backend.dense.decode.mask import DecodeStep, Lengths
+from fp4_backend.dense.decode.mask import Lengths
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.decode.plan_kernel import PARTS
 from fp4_backend.dense.decode.queries import load_queries, prepare_queries
@@ -27,45 +24,33 @@ from fp4_backend.dense.decode.repair.kernel import repair_decodes
 from fp4_backend.dense.decode.repair.selection import Masses, first_tile_of, list_picks, masses_in_slices
 from fp4_backend.dense.decode.stream import MassRows
 from fp4_backend.dense.decode.tasks import cut_to_sight, draw, has_work, is_whole_result, read_part
-from fp4_backend.options import REPAIR_SHARE
 
 _RING_PREFETCH_TILES = gl.constexpr(8)  # ahead of a longer task, the row would leave L2 before its turn
 
 
 def decode_attention(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    batch: PagedBatch,
-    plan: DecodePlan,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    device: DeviceInfo,
-    head_tables: torch.Tensor | None = None,
-    repair: float = REPAIR_SHARE,
+    params: AttentionParams, plan: DecodePlan, head_tables: torch.Tensor | None, repair: float
 ) -> None:
     """`head_tables`, as [request, KV head, page], replaces the batch's page table."""
     shape = plan.shape
-    if shape.queries > 1 and out.data_ptr() == query.data_ptr():
-        query = query.clone()  # the combine reads it while it writes the output
+    params = params.keeping_query() if shape.queries > 1 else params  # the combine reads it
+    query, chunk, cache, batch, scoring, out, lse, device, _ = params
     partials = allocate_partials((shape.queries, shape.max_parts, query.shape[1]), query)
-    step = DecodeStep(query, cache, batch, chunk is not None, scoring, device)
     targets = Results(as_rows(out), lse, scoring.sinks, partials)
     if cache.residual_planes is None:
-        _stream(step, plan, targets, head_tables, None)
+        _stream(params, plan, targets, head_tables, None)
     else:
-        for masses in masses_in_slices(step):
-            _stream(step, plan, targets, None, masses)
-            repair_decodes(step, plan, targets, masses, list_picks(step, masses, repair))
+        for masses in masses_in_slices(params):
+            _stream(params, plan, targets, None, masses)
+            repair_decodes(params, plan, targets, masses, list_picks(params, masses, repair))
     tokens = len(batch.short.tokens)
     combine_decodes(partials, query, chunk, batch.query_offsets, tokens, plan, scoring, out, lse, device)
 
 
 def _stream(
-    step: DecodeStep, plan: DecodePlan, targets: Results, head_tables: torch.Tensor | None, masses: Masses | None
+    params: AttentionParams, plan: DecodePlan, targets: Results, head_tables: torch.Tensor | None, masses: Masses | None
 ) -> None:
-    query, cache, batch, exact_chunks, scoring, device = step
+    query, _, cache, batch, scoring, _, _, device, _ = params
     shape, settings = plan.shape, plan.shape.settings
     _launch(
         (settings.workers,),
@@ -78,7 +63,7 @@ def _stream(
         *table_args(batch, head_tables),
         shape.queries,
         shape.max_parts,
-        int(exact_chunks),
+        int(params.exact_chunks),
         scoring.base_2_scale,
         scoring.window,
         scoring.base_2_soft_cap,

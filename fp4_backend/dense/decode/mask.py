@@ -2,30 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import TILE
-from fp4_backend.cache.tensors import PagedCache
-from fp4_backend.common.batch import PagedBatch
-from fp4_backend.common.device import DeviceInfo
-from fp4_backend.common.scoring import Scoring
-
-
-class DecodeStep(NamedTuple):
-    """One layer's call, for the requests of `batch.short`."""
-
-    query: torch.Tensor
-    cache: PagedCache
-    batch: PagedBatch
-    exact_chunks: bool
-    scoring: Scoring
-    device: DeviceInfo
-
-    @property
-    def group(self) -> int:
-        return self.query.shape[1] // self.cache.kv_heads
 
 
 class Lengths(NamedTuple):

@@ -1,4 +1,4 @@
-"""Planning a step's decodes, and running the plan in each layer."""
+"""Planning a step's decodes."""
 
 from fp4_backend.cache.checks import check_heads
 from fp4_backend.common.batch import PagedBatch
@@ -35,12 +35,12 @@ def plan_decode(
     from fp4_backend.dense.decode import plan_kernel
 
     tasks = tasks or TaskList.allocate(requests, device=place)
-    plan = DecodePlan(_decode_shape(batch, heads, kv_heads, head_size, device), tasks)
+    plan = DecodePlan(decode_shape(batch, heads, kv_heads, head_size, device), tasks)
     plan_kernel.plan_decode(plan, batch, reach)
     return plan
 
 
-def _decode_shape(batch: PagedBatch, heads: int, kv_heads: int, head_size: int, device: DeviceInfo) -> DecodeShape:
+def decode_shape(batch: PagedBatch, heads: int, kv_heads: int, head_size: int, device: DeviceInfo) -> DecodeShape:
     short, group = batch.short, heads // kv_heads
     settings = decode_settings(device, head_size, short.max_query_len * group)
     return DecodeShape(len(short.requests), short.max_query_len, kv_heads, group, settings)

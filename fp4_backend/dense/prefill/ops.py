@@ -1,4 +1,4 @@
-"""Planning a step's prefills, and running the plan in each layer."""
+"""Planning a step's prefills."""
 
 from functools import lru_cache
 
@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from fp4_backend.cache.checks import check_heads
-from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.batch import HostLengths, PagedBatch, split_batch
 from fp4_backend.common.checks import check_batch
-from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing
-from fp4_backend.common.scoring import Scoring, window_reach
+from fp4_backend.common.device import choose_kernels, device_for, is_capturing
+from fp4_backend.common.scoring import window_reach
 from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, lay_out, prefill_settings, workspace_bound
 from fp4_backend.options import MAX_SHORT_QUERIES, Kernels
 
@@ -51,6 +51,13 @@ def plan_prefill(
     return make_plan(shape, batch.host_lengths, place, balance)
 
 
+def prefill_shape(params: AttentionParams) -> PrefillShape:
+    """That of a plan which serves this call."""
+    cache, span = params.cache, split_batch(params.batch)[1]
+    layer = cache.kv_heads, params.group, cache.head_size, params.scoring.window, params.exact_chunks
+    return PrefillShape(span, *layer, prefill_settings(params.device, cache.head_size, params.kernels.tuned_prefill))
+
+
 def forget_prefill_plans() -> None:
     """Free the recent plans, which are kept for batches that repeat."""
     _remembered_plan.cache_clear()
@@ -63,39 +70,6 @@ def prefill_workspace_bytes(head_size: int, most_cached: int, place: torch.devic
     if choice.prefill == "reference":
         return 0
     return workspace_bound(prefill_settings(device, head_size, choice.tuned_prefill), head_size, most_cached)
-
-
-def attend_to_prefills(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    batch: PagedBatch,
-    plan: PrefillPlan | None,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    device: DeviceInfo,
-    choice: KernelChoice,
-) -> None:
-    """Pages are streamed, with no workspace, for a few queries and where the host cannot know the lengths."""
-    from fp4_backend.dense.prefill.rounds import prefill_attention
-    from fp4_backend.dense.streaming import streaming_attention
-
-    span, group = split_batch(batch)[1], query.shape[1] // cache.kv_heads
-    settings = prefill_settings(device, cache.head_size, choice.tuned_prefill)
-    shape = PrefillShape(span, cache.kv_heads, group, cache.head_size, scoring.window, chunk is not None, settings)
-    if plan is not None:
-        if plan.shape != shape or plan.parts.device != cache.device or not plan.covers(batch.host_lengths):
-            raise ValueError("prefill_plan was made for another batch, heads, window or exact_chunks; plan this step")
-        prefill_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
-    elif span.max_query_len <= MAX_SHORT_QUERIES or batch.host_lengths is None or is_capturing(cache.device):
-        streaming_attention(query, chunk, cache, batch, span, scoring, out, lse, device)
-    else:
-        # The batch's tensors may have changed in place since the host saw them.
-        plan = make_plan(shape, batch.host_lengths, cache.device, balance=True)
-        query = query.clone() if query.data_ptr() == out.data_ptr() else query
-        prefill_attention(query, chunk, cache, batch, plan, scoring, out, lse, device)
-        streaming_attention(query, chunk, cache, batch, span, scoring, out, lse, device, planned=plan)
 
 
 def make_plan(shape: PrefillShape, lengths: HostLengths, place: torch.device, balance: bool) -> PrefillPlan:

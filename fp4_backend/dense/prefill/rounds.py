@@ -4,29 +4,17 @@ from functools import cache
 
 import torch
 
-from fp4_backend.cache.tensors import PagedCache
-from fp4_backend.common.batch import PagedBatch
-from fp4_backend.common.device import DeviceInfo
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.combine import Partials, Results, allocate_partials
 from fp4_backend.common.kernels.rows import as_rows
-from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.prefill import portable
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.results import merge_cut_tasks
 from fp4_backend.dense.prefill.workspace import allocate_workspace, unpack_prefixes
 
 
-def prefill_attention(
-    query: torch.Tensor,
-    chunk: tuple[torch.Tensor, torch.Tensor] | None,
-    cache: PagedCache,
-    batch: PagedBatch,
-    plan: PrefillPlan,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    device: DeviceInfo,
-) -> None:
+def prefill_attention(params: AttentionParams, plan: PrefillPlan) -> None:
+    query, chunk, cache, batch, scoring, out, lse, device, _ = params
     shape, attend = plan.shape, portable.attend
     if shape.settings.tuned:
         from fp4_backend.dense.prefill.hopper.kernel import attend

@@ -57,7 +57,7 @@ def refuse(reasons: Iterable[str]) -> None:
 def head_refusals(options: Options, group: int, has_alibi: bool) -> list[str]:
     """`group` is the number of query heads on one KV head."""
     reasons = []
-    if has_alibi and _goes_beyond_dense(options):
+    if has_alibi and options.goes_beyond_dense:
         reasons.append(refusal("sparse attention, repair or all-FP4 prefill with ALiBi", "use the default preset"))
     if options.sparse_share != "off" and group > VOTING_ROWS:
         reasons.append(sparse_refusal(f"more than {VOTING_ROWS} query heads on one KV head"))
@@ -98,10 +98,6 @@ def latent_layer_refusals(layer: Mapping[str, Any], block: object) -> list[str]:
         "MLA layers that share a cache": layer["kv_sharing_target_layer_name"] is not None,
     }
     return [refusal(what) for what, applies in unsupported.items() if applies]
-
-
-def _goes_beyond_dense(options: Options) -> bool:
-    return options.sparse_share != "off" or options.repair_share != "off" or options.native_prefill
 
 
 def engine_refusals(config: VllmConfig) -> list[str]:
@@ -168,7 +164,7 @@ def _model_refusals(config: VllmConfig, model: Any, options: Options) -> list[st
     if not model.use_mla:
         group = model.get_num_attention_heads(parallel) // model.get_num_kv_heads(parallel)
         return reasons + head_refusals(options, group, model.uses_alibi)
-    if _goes_beyond_dense(options):
+    if options.goes_beyond_dense:
         reasons.append(refusal("sparse attention, repair or all-FP4 prefill for MLA", "use the default preset"))
     if options.calibration_file:
         reasons.append(refusal("calibration files for MLA", 'set smoothing to "weights"'))

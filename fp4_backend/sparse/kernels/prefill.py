@@ -4,13 +4,11 @@ import math
 
 import torch
 
-from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.csr.kernels import block_csr
 from fp4_backend.common.csr.table import Selections
-from fp4_backend.common.device import DeviceInfo, choose_kernels
 from fp4_backend.common.kernels.combine import allocate_partials, combine
-from fp4_backend.common.scoring import Scoring
 from fp4_backend.options import SparsePass
 from fp4_backend.sparse.kernels.key_pass import key_pass
 from fp4_backend.sparse.kernels.query_pass import query_pass
@@ -29,17 +27,10 @@ def choose_pass(part: Slice, wanted: SparsePass) -> SparsePass:
     return "keys" if part.tiles.shape[0] <= sparse_settings().key_pass_tiles * part.pieces else "queries"
 
 
-def add_picked_pages(
-    query: torch.Tensor,
-    cache: PagedCache,
-    plan: SparsePlan,
-    part: Slice,
-    scoring: Scoring,
-    out: torch.Tensor,
-    lse: torch.Tensor,
-    device: DeviceInfo,
-) -> None:
-    picked = select_for_slice(query, cache, plan, part, scoring, device)
+def add_picked_pages(params: AttentionParams, plan: SparsePlan, part: Slice) -> None:
+    query, _, cache, _, scoring, out, lse, device, kernels = params
+    assert lse is not None
+    picked = select_for_slice(params, plan, part)
     lengths, blocks = (part.cu_seqlens, part.kv_lens), part.block_pages.shape[0]
     csr = block_csr(
         Selections(picked[None], None, part.most_picks, *lengths, PAGE_TOKENS, plan.layer.tile_tokens, blocks)
@@ -62,6 +53,5 @@ def add_picked_pages(
     if by_keys:
         key_pass(query, cache, part, csr, scoring, partials, device)
     else:
-        tuned = choose_kernels(device, plan.kernels).tuned_prefill
-        query_pass(query, cache, part, picked, csr, scoring, partials, device, tuned)
+        query_pass(query, cache, part, picked, csr, scoring, partials, device, kernels.tuned_prefill)
     combine(partials, tokens.start, None, out, lse, device)

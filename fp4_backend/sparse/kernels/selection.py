@@ -3,12 +3,10 @@
 import torch
 import triton
 
-from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.batch import PAGE_TOKENS
-from fp4_backend.common.device import DeviceInfo, choose_kernels
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import as_rows
-from fp4_backend.common.scoring import Scoring
 from fp4_backend.sparse.kernels.budget import Requests
 from fp4_backend.sparse.kernels.page_scores import Voting, score_pages
 from fp4_backend.sparse.kernels.summaries import summary_args
@@ -21,29 +19,22 @@ _DRAFT_ROWS = 16
 _pick = Relauncher(page_picks_kernel)
 
 
-def select_for_decodes(
-    query: torch.Tensor,
-    cache: PagedCache,
-    plan: SparsePlan,
-    decodes: SparseDecodes,
-    scoring: Scoring,
-    device: DeviceInfo,
-) -> torch.Tensor:
+def select_for_decodes(params: AttentionParams, plan: SparsePlan, decodes: SparseDecodes) -> torch.Tensor:
     """A page table for each request and KV head. Entries past a request's kept length are left unwritten."""
+    query, cache = params.query, params.cache
     short, group = plan.batch.short, plan.layer.group
     tables = query.new_empty(len(short.requests), cache.kv_heads, decodes.most_pages, dtype=torch.int32)
     widths = triton.next_power_of_2(group), _DRAFT_ROWS
     rows = next((width for width in widths if width >= short.max_query_len * group), VOTING_ROWS)
-    _select(tables, None, rows, decodes.most_cached, query, cache, plan, scoring, device)
+    _select(tables, None, rows, decodes.most_cached, params, plan)
     return tables
 
 
-def select_for_slice(
-    query: torch.Tensor, cache: PagedCache, plan: SparsePlan, part: Slice, scoring: Scoring, device: DeviceInfo
-) -> torch.Tensor:
+def select_for_slice(params: AttentionParams, plan: SparsePlan, part: Slice) -> torch.Tensor:
     """The old pages of each tile and KV head, numbered within the request, in order and padded with -1."""
+    query, cache = params.query, params.cache
     picked = query.new_empty(part.tiles.shape[0], cache.kv_heads, part.most_picks, dtype=torch.int32)
-    _select(picked, part.tiles, VOTING_ROWS, part.most_cached, query, cache, plan, scoring, device)
+    _select(picked, part.tiles, VOTING_ROWS, part.most_cached, params, plan)
     return picked
 
 
@@ -52,12 +43,10 @@ def _select(
     tiles: torch.Tensor | None,
     rows: int,
     most_cached: int,
-    query: torch.Tensor,
-    cache: PagedCache,
+    params: AttentionParams,
     plan: SparsePlan,
-    scoring: Scoring,
-    device: DeviceInfo,
 ) -> None:
+    query, _, cache, _, scoring, _, _, device, kernels = params
     (num_tiles, kv_heads, slots), pages = picked.shape, max(most_cached // PAGE_TOKENS, 1)
     batch, rule, group = plan.batch, plan.sparsity, plan.layer.group
     together = min(max(sparse_settings().score_bytes // (kv_heads * pages * (2 * rows + 1)), 1), num_tiles)
@@ -66,10 +55,9 @@ def _select(
     table = batch.page_table, batch.page_table.stride(0)
     requests = Requests(batch.query_offsets, batch.kv_lens, *table, pages, rule.share_parts, rule.dense_below)
     voting = Voting(as_rows(query), summary_args(cache), scoring.base_2_scale)
-    tuned = choose_kernels(device, plan.kernels).decode == "gluon"
     for first in range(0, num_tiles, together):
         some = scores[: num_tiles - first]
-        if tuned and tiles is None and rows <= _DRAFT_ROWS:
+        if kernels.decode == "gluon" and tiles is None and rows <= _DRAFT_ROWS:
             from fp4_backend.sparse.kernels.decode_scores import score_decodes
 
             score_decodes(some, first, requests, voting, group, device)

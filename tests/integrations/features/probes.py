@@ -53,7 +53,7 @@ def read_scales(worker):
 
 def _ring_hits(layer, step):
     """For each of the decodes' latest tokens, whether it reads otherwise with the ring."""
-    hits, cache = [], layer.impl.paged_cache(layer.kv_cache)
+    hits, cache = [], layer.impl.cache_in(layer.kv_cache)
     lengths = zip(step.query_start_loc.diff().tolist(), step.seq_lens.tolist(), step.block_table_tensor, strict=False)
     for queries, length, page_row in lengths:
         if 0 < queries <= 8 and length - queries >= RECENT_TOKENS:

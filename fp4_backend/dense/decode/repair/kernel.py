@@ -14,13 +14,14 @@ from fp4_backend.cache.kernels import layout, operands, tiles
 from fp4_backend.cache.kernels.layout import TILE, CacheArgs, cache_args
 from fp4_backend.cache.kernels.tiles import Buffers, ResidualBuffers
 from fp4_backend.cache.kernels.unpack import PLANE_UNIT
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.combine import Partials, Results
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.dense.decode import attend, results, stream
 from fp4_backend.dense.decode.attend import RUN_PAGES, Running
-from fp4_backend.dense.decode.mask import DecodeStep, Lengths, old_tiles_stop
+from fp4_backend.dense.decode.mask import Lengths, old_tiles_stop
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.decode.plan_kernel import PARTS
 from fp4_backend.dense.decode.queries import Queries, load_queries, prepare_queries
@@ -40,8 +41,8 @@ class Run(NamedTuple):
     picks: gl.tensor  # that the task has from the run's first on
 
 
-def repair_decodes(step: DecodeStep, plan: DecodePlan, targets: Results, masses: Masses, picks: Picks) -> None:
-    query, cache, batch, exact_chunks, scoring, device = step
+def repair_decodes(params: AttentionParams, plan: DecodePlan, targets: Results, masses: Masses, picks: Picks) -> None:
+    query, _, cache, batch, scoring, _, _, device, _ = params
     shape, settings = plan.shape, plan.shape.settings
     _launch(
         (settings.workers,),
@@ -58,7 +59,7 @@ def repair_decodes(step: DecodeStep, plan: DecodePlan, targets: Results, masses:
         batch.page_table.shape[1],
         shape.queries,
         shape.max_parts,
-        int(exact_chunks),
+        int(params.exact_chunks),
         scoring.base_2_scale,
         scoring.window,
         scoring.base_2_soft_cap,

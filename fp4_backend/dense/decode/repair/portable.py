@@ -6,10 +6,11 @@ import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE_TILES, TILE, CacheArgs, cache_args
 from fp4_backend.cache.kernels.unpack import load_rows
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET
-from fp4_backend.dense.decode.mask import DecodeStep, Lengths, seen_by
+from fp4_backend.dense.decode.mask import Lengths, seen_by
 from fp4_backend.dense.decode.repair.selection import first_tile_of, masses_in_slices, pick_tiles
 from fp4_backend.dense.streaming_loops import rotated_operand
 
@@ -17,12 +18,12 @@ _ROWS = tl.constexpr(16)
 _PROGRAMS_PER_MULTIPROCESSOR = 8
 
 
-def mark_picks(step: DecodeStep, share: float) -> torch.Tensor:
+def mark_picks(params: AttentionParams, share: float) -> torch.Tensor:
     """uint8 [request, KV head, tile]. Only a request's old tiles are written."""
-    query, cache, batch, exact_chunks, scoring, device = step
-    width, rows = batch.page_table.shape[1], batch.short.max_query_len * step.group
+    query, _, cache, batch, scoring, _, _, device, _ = params
+    width, rows = batch.page_table.shape[1], batch.short.max_query_len * params.group
     marks = query.new_empty(len(batch.short.requests), cache.kv_heads, width * PAGE_TILES.value, dtype=torch.uint8)
-    for masses in masses_in_slices(step):
+    for masses in masses_in_slices(params):
         units, row_sets = (masses.request_stop - masses.first_request) * cache.kv_heads, triton.cdiv(rows, _ROWS.value)
         splits = max(device.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (units * row_sets), 1)
         tile_masses_kernel[units, row_sets, min(splits, width)](
@@ -36,16 +37,16 @@ def mark_picks(step: DecodeStep, share: float) -> torch.Tensor:
             batch.page_table.stride(0),
             width,
             rows,
-            int(exact_chunks),
+            int(params.exact_chunks),
             scoring.window,
             scoring.base_2_scale,
             scoring.base_2_soft_cap,
             KV_HEADS=cache.kv_heads,
-            GROUP=step.group,
+            GROUP=params.group,
             HEAD_SIZE=cache.head_size,
             RING_DEPTH=cache.ring.depth,
         )
-        pick_tiles(step, masses, share, marks[masses.first_request :], None)
+        pick_tiles(params, masses, share, marks[masses.first_request :], None)
     return marks
 
 

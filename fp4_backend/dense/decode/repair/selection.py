@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE_TILES
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels import ranking
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.ranking import FEW_AT_ONCE, MANY_AT_ONCE
 from fp4_backend.common.selection import SHARE_UNIT, share_parts
-from fp4_backend.dense.decode.mask import DecodeStep, Lengths, Seen, old_tiles_stop, seen_by
+from fp4_backend.dense.decode.mask import Lengths, Seen, old_tiles_stop, seen_by
 from fp4_backend.dense.decode.repair import plan
 from fp4_backend.dense.decode.repair.plan import repair_bytes
 from fp4_backend.options import MAX_SHORT_QUERIES
@@ -39,35 +40,35 @@ class Picks(NamedTuple):
     listed: torch.Tensor  # int32 [request, KV head, pick, (tile, page)], in order
 
 
-def masses_in_slices(step: DecodeStep) -> Iterator[Masses]:
+def masses_in_slices(params: AttentionParams) -> Iterator[Masses]:
     """Every slice has the same buffer."""
-    short, kv_heads = step.batch.short, step.cache.kv_heads
-    requests, rows = len(short.requests), short.max_query_len * step.group
-    tiles = step.batch.page_table.shape[1] * PAGE_TILES.value
+    short, kv_heads = params.batch.short, params.cache.kv_heads
+    requests, rows = len(short.requests), short.max_query_len * params.group
+    tiles = params.batch.page_table.shape[1] * PAGE_TILES.value
     together = min(max(repair_bytes() // (kv_heads * tiles * plan.bytes_for_each_tile(rows)), 1), requests)
-    logs = step.query.new_empty(together, kv_heads, tiles, rows, dtype=torch.float32)
+    logs = params.query.new_empty(together, kv_heads, tiles, rows, dtype=torch.float32)
     return (Masses(logs, first, min(first + together, requests)) for first in range(0, requests, together))
 
 
-def list_picks(step: DecodeStep, masses: Masses, share: float) -> Picks:
+def list_picks(params: AttentionParams, masses: Masses, share: float) -> Picks:
     logs = masses.logs
     slots = max(plan.budget(logs.shape[2], share), 1)
     picks = Picks(
         *(logs.new_empty(shape, dtype=torch.int32) for shape in (logs.shape[:3], (*logs.shape[:2], slots, 2)))
     )
-    pick_tiles(step, masses, share, logs.new_empty(logs.shape[:3], dtype=torch.uint8), picks)
+    pick_tiles(params, masses, share, logs.new_empty(logs.shape[:3], dtype=torch.uint8), picks)
     return picks
 
 
-def pick_tiles(step: DecodeStep, masses: Masses, share: float, marks: torch.Tensor, picks: Picks | None) -> None:
+def pick_tiles(params: AttentionParams, masses: Masses, share: float, marks: torch.Tensor, picks: Picks | None) -> None:
     """Without `picks`, the uint8 [request, KV head, tile] `marks` say which old tiles are picked."""
-    batch, queries, device = step.batch, step.batch.short.max_query_len, step.device
+    batch, queries, device = params.batch, params.batch.short.max_query_len, params.device
     requests = masses.request_stop - masses.first_request
     # Many programs are bound by their instructions, and few by their latency.
-    crowded = requests * step.cache.kv_heads > _PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors
+    crowded = requests * params.cache.kv_heads > _PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors
     few, many, warps = _CROWDED if crowded else _ALONE
     _launch(
-        (requests, step.cache.kv_heads),
+        (requests, params.cache.kv_heads),
         marks.device,
         masses.logs,
         marks,
@@ -80,13 +81,13 @@ def pick_tiles(step: DecodeStep, masses: Masses, share: float, marks: torch.Tens
         batch.page_table.stride(0),
         batch.page_table.shape[1],
         queries,
-        int(step.exact_chunks),
-        step.scoring.window,
+        int(params.exact_chunks),
+        params.scoring.window,
         share_parts(share),
-        KV_HEADS=step.cache.kv_heads,
-        GROUP=step.group,
+        KV_HEADS=params.cache.kv_heads,
+        GROUP=params.group,
         MOST_QUERIES=1 if queries == 1 else MAX_SHORT_QUERIES,
-        RING_DEPTH=step.cache.ring.depth,
+        RING_DEPTH=params.cache.ring.depth,
         FEW_TILES=few,
         MANY_TILES=many,
         WARPS=warps,

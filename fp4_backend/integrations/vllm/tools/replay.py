@@ -18,7 +18,7 @@ from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.scales.probe import our_layers
 from fp4_backend.integrations.vllm.tools.local import explained
-from fp4_backend.sparse.counters import PageTally
+from fp4_backend.sparse.counters import PageCounters
 
 TOP_TOKENS = 256
 # What replaying needs of an engine.
@@ -100,11 +100,11 @@ def run_engine(label: str, arguments: dict[str, Any], requests: Sequence[Request
             backends, smoothing = (
                 set().union(*part) for part in zip(*llm.collective_rpc(_describe_layers), strict=True)
             )
-            llm.collective_rpc(_start_tally)
+            llm.collective_rpc(_start_counters)
             steps, interval = sum(request.steps for request in requests), 0.2 if sys.stderr.isatty() else 15
             with tqdm(desc=label, total=steps, unit=" tokens", position=line, mininterval=interval) as progress:
                 answers = answer_all(llm.llm_engine, requests, progress.update)
-            pages_read = llm.collective_rpc(_read_tally)[0]
+            pages_read = llm.collective_rpc(_read_counters)[0]
         finally:
             llm.llm_engine.engine_core.shutdown()
     return EngineRun(answers, sorted(backends), sorted(smoothing), pages_read)
@@ -189,11 +189,11 @@ def _describe_layers(worker: Any) -> tuple[list[str], list[str]]:
     return backends, [impl.smoothing.source for impl in impls if impl and hasattr(impl, "smoothing")]
 
 
-def _start_tally(worker: Any) -> None:
-    tally = PageTally()
+def _start_counters(worker: Any) -> None:
+    counters = PageCounters()
     for impl in our_layers(worker).values():
-        impl.tally = tally
+        impl.layer.counters = counters
 
 
-def _read_tally(worker: Any) -> dict[str, float]:
-    return next((impl.tally.shares() for impl in our_layers(worker).values()), {})
+def _read_counters(worker: Any) -> dict[str, float]:
+    return next((impl.layer.counters.shares() for impl in our_layers(worker).values()), {})

@@ -1,0 +1,239 @@
+"""One attention layer, with the features that its options ask for. It knows no engine.
+
+Kernel modules are imported on first use, so that CPU tensors need no Triton.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fp4_backend.cache import formats
+from fp4_backend.cache.checks import check_heads, check_pages, check_tensors
+from fp4_backend.cache.ops import widen_heads
+from fp4_backend.cache.params import AttentionParams
+from fp4_backend.cache.reference import pages as reference_pages
+from fp4_backend.cache.tensors import PagedCache, RingIndex, allocate_residuals
+from fp4_backend.common.batch import PlannedBatch, split_batch
+from fp4_backend.common.checks import check_rows, check_vector
+from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing
+from fp4_backend.common.scoring import make_scoring
+from fp4_backend.dense import reference
+from fp4_backend.dense.decode.plan import DecodePlan
+from fp4_backend.dense.decode.repair.plan import repair_workspace_bytes
+from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
+from fp4_backend.dense.prefill.ops import prefill_workspace_bytes
+from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.native.ops import attend_natively, check_support, native_workspace_bytes
+from fp4_backend.native.plan import NativePlan, Recipe
+from fp4_backend.options import REPAIR_SHARE, Kernels, Options
+from fp4_backend.smoothing.scales import Rope
+from fp4_backend.sparse import reference as sparse_reference
+from fp4_backend.sparse.counters import PageCounters
+from fp4_backend.sparse.ops import attend_sparsely, sparse_workspace_bytes
+from fp4_backend.sparse.plan import SparsePlan
+from fp4_backend.sparse.sparsity import Sparsity
+
+
+class LayerKind(NamedTuple):
+    """Layers that agree on these share their plans."""
+
+    heads: int
+    kv_heads: int
+    head_size: int  # as stored
+    window: int | None
+    exact_chunks: bool
+    sparsity: Sparsity | None
+    native: Recipe | None
+    kernels: Kernels
+
+
+class DensePlans(NamedTuple):
+    decode: DecodePlan | None = None
+    prefill: PrefillPlan | NativePlan | None = None
+
+
+class AttentionLayer:
+    """Causal attention over an FP4 cache. What is fixed for a layer is checked here, once.
+
+    `options` are those of docs/serving.md, but for `smoothing`: give the scales themselves, as FP32
+    [KV head, stored head size]. A layer that `shares_with` another reads that one's cache, and writes none.
+    """
+
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        *,
+        max_requests: int,
+        device: torch.device | str = "cpu",
+        options: Options | Mapping[str, Any] | None = None,
+        scale: float | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: torch.Tensor | None = None,
+        alibi_slopes: torch.Tensor | None = None,
+        smoothing: torch.Tensor | None = None,
+        value_smoothing: torch.Tensor | None = None,
+        summary_channels: torch.Tensor | None = None,
+        shares_with: "AttentionLayer | None" = None,
+    ) -> None:
+        self.options = options = options if isinstance(options, Options) else Options.parse(options or {})
+        self.device = torch.empty(0, device=device).device  # with its index, as tensors report it
+        self.gpu = device_for(self.device, options.kernels)
+        self.kernels = choose_kernels(self.gpu, options.kernels)
+        self.head_size, stored_size, self.max_requests = head_size, formats.stored_head_size(head_size), max_requests
+        check_heads(heads, kv_heads, stored_size)
+        self.scoring = make_scoring(heads, head_size, self.device, scale, window, soft_cap, sinks, alibi_slopes)
+        self.repair = REPAIR_SHARE if options.repair_share == "off" else options.repair_share
+        self.padding = stored_size - head_size
+        self.counters: PageCounters | None = None  # an evaluation may set them
+
+        # A window reads few pages as it is.
+        sparsity, native = Sparsity.from_options(options) if window is None else None, Recipe.from_options(options)
+        self.kind = LayerKind(heads, kv_heads, stored_size, window, not shares_with, sparsity, native, options.kernels)
+        if alibi_slopes is not None and (sparsity or native or options.stored_planes):
+            raise ValueError("alibi_slopes work only with plain dense attention; use the default preset")
+        if native is not None:
+            check_support(stored_size, self.gpu, "use the default preset, or set native_prefill to false")
+
+        self.owner: AttentionLayer = shares_with or self  # of the cache
+        self.smoothing, self.value_smoothing, self.summary_channels = smoothing, value_smoothing, None
+        if shares_with is None:
+            if options.calibration_file and smoothing is None:
+                raise ValueError("a layer does not know which of a file's scales are its own; pass them as smoothing")
+            for scales in smoothing, value_smoothing:
+                if scales is not None:
+                    formats.check_smoothing(scales)
+            if sparsity is not None:
+                if summary_channels is None:
+                    summary_channels = Rope.describe(head_size, head_size).slow_channels(self.padding)
+                formats.check_summary_channels(summary_channels, stored_size)
+                self.summary_channels = summary_channels.to(self.device)
+            self.residuals = allocate_residuals(max_requests, options.ring_tokens, kv_heads, stored_size, self.device)
+
+    def allocate_cache(self, num_pages: int, ring: RingIndex) -> PagedCache:
+        size = formats.page_bytes(self.kind.head_size, self.options.stored_planes)
+        size += 0 if self.owner.summary_channels is None else formats.summary_bytes(self.kind.head_size)
+        memory = torch.zeros(num_pages, self.kind.kv_heads, size, dtype=torch.uint8, device=self.device)
+        return self.view_cache(memory, ring)
+
+    def view_cache(self, memory: torch.Tensor, ring: RingIndex) -> PagedCache:
+        """An engine's uint8 [page, KV head, bytes] as the layer's cache. It may have bytes to spare."""
+        owner, head_size, planes = self.owner, self.kind.head_size, self.options.stored_planes
+        size, channels = formats.page_bytes(head_size, planes), owner.summary_channels
+        summaries = None if channels is None else memory[..., size : size + formats.summary_bytes(head_size)]
+        recipe = owner.smoothing, self.options.refit_keys, summaries, channels, planes, owner.value_smoothing
+        return PagedCache(memory[..., :size], owner.residuals, ring, head_size, *recipe)
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
+        cache: PagedCache,
+        step: PlannedBatch,
+        *,
+        out: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
+        appended: bool = False,
+    ) -> torch.Tensor:
+        """Append this step's [token, head, dim] keys and values, unless they are `appended`, and attend.
+
+        Without `key` and `value`, everything is read from the cache.
+        """
+        if cache.residuals is not self.owner.residuals:
+            raise ValueError("this cache is another layer's; make one with this layer's allocate_cache or view_cache")
+        plans = step.plans_for(self.kind)
+        if self.owner is not self:
+            key = value = None  # the cache holds another layer's
+        result = out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
+        if query.shape[1:] != (self.kind.heads, self.head_size) or out.shape[1:] != query.shape[1:]:
+            raise ValueError(f"query and out must be [tokens, {self.kind.heads}, {self.head_size}]")
+        if self.padding:
+            query, key, value = widen_heads(query, key, value, self.kernels)
+            out = query.new_empty(query.shape)
+        chunk = check_tensors(query, key, value, out, lse, cache, step)
+        writes = chunk is not None and not appended
+        check_pages(step, cache.pages, writes=writes)
+        if chunk is not None and writes:
+            append(*chunk, cache, step.slots[: step.num_tokens], self.gpu, self.kernels, quarantine=True)
+
+        params = AttentionParams(query, chunk, cache, step, self.scoring, out, lse, self.gpu, self.kernels)
+        as_planned = params.exact_chunks == self.kind.exact_chunks  # a looped model calls again with queries alone
+        if isinstance(plans, SparsePlan) and as_planned:
+            attend_sparsely(params, plans)
+        elif isinstance(plans, SparsePlan):
+            attend(params, DensePlans(), self.repair)
+        elif plans.prefill is None or (as_planned and not is_capturing(self.device)):  # replays have other lengths
+            attend(params, plans, self.repair)
+        else:
+            attend(params, DensePlans(plans.decode), self.repair)
+        return result.copy_(out[..., : self.head_size]) if self.padding else result
+
+    def append(self, key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
+        """For an engine that writes its cache in a call of its own. A negative slot is skipped."""
+        if self.padding:
+            key, value = (torch.nn.functional.pad(rows, (0, self.padding)) for rows in (key, value))
+        append(key, value, cache, slots, self.gpu, self.kernels, quarantine=True)
+
+    def workspace_bytes(self, max_tokens: int, max_len: int) -> int:
+        """The most that a call allocates, in steps of `max_tokens` on requests of `max_len`."""
+        if self.kernels.prefill == "reference":
+            return 0
+        heads, kv_heads, head_size, window, _, sparsity, native, kernels = self.kind
+        seen = min(max_len, (window or max_len) + max_tokens)
+        needs = [prefill_workspace_bytes(head_size, seen, self.device, kernels=kernels)]
+        if sparsity is not None:
+            needs.append(sparse_workspace_bytes())
+        if self.options.stored_planes:
+            needs.append(repair_workspace_bytes(heads, kv_heads, -(-max_len // formats.TILE_TOKENS), self.max_requests))
+        if native is not None:
+            step = max_tokens, self.max_requests, seen
+            needs.append(native_workspace_bytes(heads, kv_heads, head_size, native, *step, self.gpu))
+        return max(needs)  # each kind of work frees its workspace before the next starts
+
+
+def append(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cache: PagedCache,
+    slots: torch.Tensor,
+    device: DeviceInfo,
+    kernels: KernelChoice,
+    *,
+    quarantine: bool,
+) -> None:
+    """A page fills from its first slot on, and the tokens of one page follow each other, as in `PagedBatch.slots`."""
+    check_vector("slots", slots, torch.int64, 0, cache.device)
+    for name, rows in ("key", key), ("value", value):
+        check_rows(name, rows, slots.shape[0], cache.kv_heads, cache.head_size, cache.device)
+    if kernels.general == "reference":
+        reference_pages.append(key, value, cache, slots)
+        if quarantine:
+            reference_pages.quarantine(key, value)
+        if cache.summaries is not None:
+            sparse_reference.summarize(cache, slots)
+    elif slots.shape[0]:
+        from fp4_backend.cache.kernels import append as kernel
+
+        kernel.append(key, value, cache, slots, device, quarantine)
+        if cache.summaries is not None:
+            from fp4_backend.sparse.kernels.summaries import summarize
+
+            summarize(cache, slots, device)
+
+
+def attend(params: AttentionParams, plans: DensePlans, repair: float) -> None:
+    """To every cached token. What has no plan makes its own."""
+    decodes, prefills = split_batch(params.batch)
+    by_reference = params.kernels.general == "reference"
+    if by_reference:
+        reference.paged_attention(params, repair, decodes.requests if isinstance(plans.prefill, NativePlan) else None)
+    elif decodes.tokens:
+        attend_to_decodes(params, plans.decode, repair)
+    if isinstance(plans.prefill, NativePlan):
+        attend_natively(params, plans.prefill)
+    elif prefills.tokens and not by_reference:
+        attend_to_prefills(params, plans.prefill)

@@ -1,0 +1,122 @@
+"""Planning a step once, for all layers that share a page table."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from fp4_backend.cache.ops import plan_ring
+from fp4_backend.cache.tensors import RingIndex
+from fp4_backend.common.batch import PagedBatch, PlannedBatch
+from fp4_backend.common.device import is_capturing
+from fp4_backend.dense.decode.ops import plan_decode
+from fp4_backend.dense.decode.plan import DecodePlan, TaskList
+from fp4_backend.dense.prefill.ops import plan_prefill
+from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.layer import AttentionLayer, DensePlans
+from fp4_backend.mla.layer import LatentAttentionLayer
+from fp4_backend.mla.ops import plan_latent_decode
+from fp4_backend.mla.plan import LatentPlan, LatentShares
+from fp4_backend.native.ops import plan_native
+from fp4_backend.native.plan import NativePlan
+from fp4_backend.sparse.ops import plan_sparse
+from fp4_backend.sparse.plan import SparseBuffers, SparsePlan
+
+
+class StepPlanner:
+    """Its decode plans lie in buffers that outlast a step, so a captured graph replays with the latest.
+
+    The layers' caches use `ring`. An engine whose layers use several indexes gives them all as `rings`.
+    """
+
+    def __init__(
+        self, layers: Sequence[AttentionLayer | LatentAttentionLayer], rings: Sequence[RingIndex] | None = None
+    ) -> None:
+        if len({(layer.max_requests, layer.options.ring_tokens, layer.device) for layer in layers}) != 1:
+            raise ValueError("a planner needs layers, all with the same max_requests, ring_tokens and device")
+        first = layers[0]
+        if rings is None:
+            rings = [RingIndex.allocate(first.max_requests, ring_tokens=first.options.ring_tokens, device=first.device)]
+        self.rings, self.kernels = rings, first.options.kernels
+        self._dense: dict[Hashable, tuple[AttentionLayer, TaskList]] = {}
+        self._sparse: dict[Hashable, tuple[AttentionLayer, SparseBuffers]] = {}
+        self._latent: dict[Hashable, tuple[LatentAttentionLayer, LatentShares]] = {}
+        for kind, layer in {layer.kind: layer for layer in layers}.items():
+            if isinstance(layer, LatentAttentionLayer):
+                self._latent[kind] = layer, LatentShares.allocate(layer.max_requests, device=layer.device)
+            elif layer.kind.sparsity is not None:
+                self._sparse[kind] = layer, SparseBuffers.allocate(layer.max_requests, device=layer.device)
+            else:
+                self._dense[kind] = layer, TaskList.allocate(layer.max_requests, device=layer.device)
+
+    @property
+    def ring(self) -> RingIndex:
+        return self.rings[0]
+
+    @property
+    def needs_host_lengths(self) -> bool:
+        """Whether a prefill cannot do without them. Others are only slower."""
+        return bool(self._sparse) or any(layer.kind.native for layer, _ in self._dense.values())
+
+    @property
+    def can_replan(self) -> bool:
+        return not (self._sparse or self._latent)
+
+    def plan(self, batch: PagedBatch) -> PlannedBatch:
+        """Call it when the batch's tensors are final, before any layer runs. It never waits for the GPU."""
+        self.plan_rings(batch)
+        return self.plan_attention(batch)
+
+    def replan(self, step: PlannedBatch) -> None:
+        """After the tensors of a step of decodes have changed in place. A CUDA graph can capture it."""
+        if not self.can_replan:
+            raise ValueError("sparse and latent steps cannot be replanned in place; call plan")
+        self.plan_rings(step)
+        for layer, tasks in self._dense.values():
+            _plan_decode(step, layer, tasks)
+
+    def plan_rings(self, batch: PagedBatch) -> None:
+        for ring in self.rings:
+            plan_ring(ring, batch, kernels=self.kernels)
+
+    def plan_attention(self, batch: PagedBatch) -> PlannedBatch:
+        """After `plan_rings`, for an engine that gives the layers only the leading requests of a step."""
+        plans: dict[Hashable, Any] = {
+            kind: DensePlans(_plan_decode(batch, layer, tasks), _plan_prefill(batch, layer))
+            for kind, (layer, tasks) in self._dense.items()
+        }
+        plans |= {kind: _plan_sparse(batch, *owners) for kind, owners in self._sparse.items()}
+        plans |= {kind: _plan_latent(batch, *owners, self.ring) for kind, owners in self._latent.items()}
+        fields: dict[str, Any] = vars(batch) | {"plans": plans}
+        return PlannedBatch(**fields)
+
+
+def _plan_decode(batch: PagedBatch, layer: AttentionLayer, tasks: TaskList) -> DecodePlan | None:
+    kind = layer.kind
+    return plan_decode(batch, *kind[:3], window=kind.window, tasks=tasks, kernels=kind.kernels)
+
+
+def _plan_prefill(batch: PagedBatch, layer: AttentionLayer) -> PrefillPlan | NativePlan | None:
+    if batch.host_lengths is None or not batch.prefills.tokens or is_capturing(layer.device):
+        return None
+    kind = layer.kind
+    settings: dict[str, Any] = {"window": kind.window, "exact_chunks": kind.exact_chunks, "kernels": kind.kernels}
+    if kind.native is not None:
+        return plan_native(batch, *kind[:3], kind.native, **settings)
+    return plan_prefill(batch, *kind[:3], **settings)
+
+
+def _plan_sparse(batch: PagedBatch, layer: AttentionLayer, buffers: SparseBuffers) -> SparsePlan:
+    kind, sparsity = layer.kind, layer.kind.sparsity
+    assert sparsity is not None
+    if layer.counters is not None:
+        layer.counters.add(batch, sparsity)
+    return plan_sparse(
+        batch, *kind[:3], sparsity, exact_chunks=kind.exact_chunks, buffers=buffers, kernels=kind.kernels
+    )
+
+
+def _plan_latent(
+    batch: PagedBatch, layer: LatentAttentionLayer, shares: LatentShares, ring: RingIndex
+) -> LatentPlan | None:
+    if batch.prefills.max_query_len > ring.depth:  # the caller prefills, and only appends
+        return None
+    return plan_latent_decode(batch, layer.heads, ring, shares=shares, kernels=layer.options.kernels)
