@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
-from fp4_backend.bench.backends import BACKENDS
+from fp4_backend.bench.serve.backends import BACKENDS
 from fp4_backend.cli.arguments import parsed_by, positive
 from fp4_backend.evals.inputs import read_text
 from fp4_backend.integrations.vllm.tools.processes import run_in_processes

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from engines import BACKENDS, measure_each
 
-from fp4_backend.bench.models import DEFAULT_MODEL, MODELS, loadable
+from fp4_backend.bench.serve.models import DEFAULT_MODEL, MODELS, loadable
 from fp4_backend.integrations.vllm.tools import local
 
 SHAPES = (0, 128), (0, 512), (0, 1024), (0, 2048), (4096, 64), (4096, 512)  # cached tokens, new tokens
@@ -20,8 +20,8 @@ REPEATS = 15
 START_SECONDS = 1800
 
 
-def measure(folder: str, loading: dict[str, Any], all_started: Any, turn: Any, backend: str) -> dict[str, float]:
-    """Engines start together, which saves minutes, and are timed in turn."""
+def measure(folder: str, loading: dict[str, Any], all_started: Any, lock: Any, backend: str) -> dict[str, float]:
+    """Engines start together, which saves minutes, and are timed one after another."""
     from vllm import LLM, SamplingParams
 
     memory = {"kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.2, "max_model_len": 8192}
@@ -36,7 +36,7 @@ def measure(folder: str, loading: dict[str, Any], all_started: Any, turn: Any, b
 
     all_started.wait(START_SECONDS)
     times = {}
-    with turn:
+    with lock:
         for cached, new in SHAPES:
             prefix = rng.integers(1000, 30000, cached).tolist()
             milliseconds(prefix, new)

@@ -75,12 +75,12 @@ class Factors:
 
 
 def through_cache(latents: torch.Tensor, rope: torch.Tensor, factors: Factors, recipe: Recipe) -> list[torch.Tensor]:
-    """Latents from pages alone, latents with the ring, and RoPE keys."""
+    """Latents from pages alone, latents with recent residuals, and RoPE keys."""
     if recipe.fp8:
         return [rows.clamp(-448, 448).to(torch.float8_e4m3fn).float() for rows in (latents, latents, rope)]
-    turn = reference.rotate_blocks if recipe.rotate else torch.clone
+    rotate = reference.rotate_blocks if recipe.rotate else torch.clone
     scales = balance(factors.up.square().sum(1), factors.power) if recipe.smooth else 1
-    rows, rope = pad(turn(latents / scales), (0, LATENT_SIZE - latents.shape[1])), turn(rope)
+    rows, rope = pad(rotate(latents / scales), (0, LATENT_SIZE - latents.shape[1])), rotate(rope)
     anchors = reference.make_latent_anchor(rows[torch.arange(len(rows)) // PAGE_TOKENS * PAGE_TOKENS]) * recipe.anchor
     kept = reference.quantize_latents(rows, rope, anchors)
     planes = kept.base.values(), kept.base.values() + kept.residual.values()
@@ -90,7 +90,7 @@ def through_cache(latents: torch.Tensor, rope: torch.Tensor, factors: Factors, r
         rope = plane.values() * rope_factors.float()
     else:
         rope = kept.rope * kept.rope_steps.float() * kept.factors.float()
-    return [*(turn(rows) * scales for rows in restored), turn(rope)]
+    return [*(rotate(rows) * scales for rows in restored), rotate(rope)]
 
 
 class FactorisedAttention:
@@ -106,7 +106,7 @@ class FactorisedAttention:
         tokens, kv_heads, _ = key.shape
         pair = torch.arange(HEAD_SIZE) % (HEAD_SIZE // 2) * kv_heads + torch.arange(kv_heads)[:, None]
         in_rope = pair < (ROPE_SIZE // 2 if self.rotary else 0)
-        joint = torch.cat([self.turn(key, -1)[:, ~in_rope], value.flatten(1)], 1)
+        joint = torch.cat([self.apply_rope(key, -1)[:, ~in_rope], value.flatten(1)], 1)
         if layer.layer_idx not in self.factors:
             self.factors[layer.layer_idx] = Factors.fit(*self.weights(layer, in_rope), joint)
         factors, recipe = self.factors[layer.layer_idx], self.recipe
@@ -117,7 +117,8 @@ class FactorisedAttention:
         scores, values, group = [], [], query.shape[1] // kv_heads
         for version in versions:
             keys, rest = (version @ factors.up + factors.bias).tensor_split([int((~in_rope).sum())], 1)
-            keys = self.turn(torch.zeros_like(key).masked_scatter(~in_rope, keys), 1).masked_scatter(in_rope, rope)
+            keys = self.apply_rope(torch.zeros_like(key).masked_scatter(~in_rope, keys), 1)
+            keys = keys.masked_scatter(in_rope, rope)
             scores.append(torch.einsum("qhd,khd->hqk", query, keys.repeat_interleave(group, 1)))
             values.append(rest.view_as(value).repeat_interleave(group, 1).transpose(0, 1))
         age = torch.arange(tokens)[:, None] - torch.arange(tokens)
@@ -126,7 +127,7 @@ class FactorisedAttention:
         weights = weights.softmax(-1)
         return (weights @ values[0] + (weights * recent) @ (values[1] - values[0])).transpose(0, 1)[None], None
 
-    def turn(self, keys: torch.Tensor, direction: int) -> torch.Tensor:
+    def apply_rope(self, keys: torch.Tensor, direction: int) -> torch.Tensor:
         if self.rotary is None:
             return keys
         cos, sin = (part[0, :, None] for part in self.rotary(keys, torch.arange(len(keys))[None]))

@@ -13,9 +13,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fp4_backend.bench.backends import BACKENDS, BF16, FP8_BACKENDS, OURS
-from fp4_backend.bench.capacity import CACHE
-from fp4_backend.bench.models import MODELS
+from fp4_backend.bench.serve.backends import BACKENDS, BF16, FP8_BACKENDS, OURS
+from fp4_backend.bench.serve.capacity import CACHE
+from fp4_backend.bench.serve.models import MODELS
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.bench.stored_report import UnusableError, read_report
 from fp4_backend.cli.arguments import output_path, parsed_by, write_plot
@@ -172,10 +172,10 @@ def draw_point(axes: Axes, point: Point, task: str) -> None:
 def draw_label(axes: Axes, point: Point, height: float) -> None:
     """In the margin, where one label serves both panels and covers no point."""
     colour, line_end = STYLES[point.cache][0], point.speed.tokens_per_second / axes.get_ylim()[1]
-    place: dict[str, Any] = {"color": colour, "transform": axes.transAxes, "clip_on": False}
-    axes.plot([1, 1.05], [line_end, height], linewidth=0.6, alpha=0.35, **place)
-    axes.text(1.06, height, point.name, weight="bold", va="bottom", **place)
-    axes.text(1.06, height - 0.01, point.details, va="top", size=8.5, **place)
+    style: dict[str, Any] = {"color": colour, "transform": axes.transAxes, "clip_on": False}
+    axes.plot([1, 1.05], [line_end, height], linewidth=0.6, alpha=0.35, **style)
+    axes.text(1.06, height, point.name, weight="bold", va="bottom", **style)
+    axes.text(1.06, height - 0.01, point.details, va="top", size=8.5, **style)
 
 
 def spread(heights: Sequence[float]) -> list[float]:

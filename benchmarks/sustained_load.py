@@ -7,11 +7,11 @@ from statistics import median
 
 import torch
 
-from fp4_backend.bench import flash_attention
+from fp4_backend.bench.harness.machine import describe_machine, require_gpu
+from fp4_backend.bench.harness.timing import Recording
 from fp4_backend.bench.labels import BF16, FP8, OURS
-from fp4_backend.bench.machine import describe_machine
-from fp4_backend.bench.ours import OurStep
-from fp4_backend.bench.timing import Recording
+from fp4_backend.bench.ours import decode_step
+from fp4_backend.bench.peers import flash_attention
 from fp4_backend.bench.workload import Attention, Heads, Workload
 
 LENGTHS, HEADS = [16384] * 64, Heads(32, 8, 128)
@@ -44,8 +44,8 @@ def measure(recording: Recording) -> dict[str, float]:
 
 def measure_all(work: Workload) -> dict[str, dict[str, float]]:
     """FlashAttention counts at the setting that is fastest after a rest."""
-    ours = OurStep(work)
-    found = {OURS: measure(Recording(ours.attend, ours.caches))}
+    ours = decode_step(work)
+    found = {OURS: measure(Recording(ours.attend, ours.copies))}
     for name, dtype in (BF16, torch.bfloat16), (FP8, torch.float8_e4m3fn):
         peer = flash_attention.enter(work, dtype)
         found[name] = measure(min((Recording(call, peer.caches) for call in peer.settings.values()), key=after_rests))
@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--queries", type=int, default=1, help="of each request")
     try:
         attention = Attention(parser.parse_args().queries)
-        flash_attention.require_gpu()
+        require_gpu()
     except ValueError as error:
         parser.error(str(error))
     found = measure_all(Workload.draw(LENGTHS, HEADS, attention, "cuda"))

@@ -1,33 +1,22 @@
-"""One layer's decode attention beside FlashAttention and FlashInfer, on the same keys, values and pages."""
+"""`bench decode`: one layer's decode attention beside FlashAttention and FlashInfer, on the same pages."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 
 import torch
 
-from fp4_backend.bench import flash_attention, flash_infer
-from fp4_backend.bench.contender import Entry
-from fp4_backend.bench.decode_report import HEADER, DecodeResult, Measurement
-from fp4_backend.bench.flash_attention import flash_attention_version
-from fp4_backend.bench.labels import BF16, FP8, NVFP4, OURS, PEERS, XQA_FP8
-from fp4_backend.bench.ours import OurStep, served_cache
-from fp4_backend.bench.race import Race, Runner, refusing_too_large, too_large
-from fp4_backend.bench.shapes import Shape, evened
-from fp4_backend.bench.timing import Recording, time_in_turns
+from fp4_backend.bench.attention import AttentionBenchmark, add_bf16_with_write, start_race
+from fp4_backend.bench.harness.race import Entry, Race
+from fp4_backend.bench.harness.tables import Column, Record, of, peer_column, table, that_ran
+from fp4_backend.bench.harness.timing import Method
+from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, FP8, HEADINGS, NVFP4, OURS, PEERS, XQA_FP8
+from fp4_backend.bench.ours import Step, decode_step
+from fp4_backend.bench.peers import flash_attention, flash_infer
+from fp4_backend.bench.shapes import Shape, evened, write_share
 from fp4_backend.bench.workload import Attention, Heads, Workload
 from fp4_backend.options import Options
-
-__all__ = [
-    "HEADER",
-    "Attention",
-    "DecodeResult",
-    "Heads",
-    "bench_decode",
-    "bench_shape",
-    "check_fits",
-    "flash_attention_version",
-    "served_cache",
-]
 
 _ENTER: dict[str, Callable[[Workload], Entry]] = {
     BF16: partial(flash_attention.enter, dtype=torch.bfloat16),
@@ -35,68 +24,109 @@ _ENTER: dict[str, Callable[[Workload], Entry]] = {
     XQA_FP8: flash_infer.enter_xqa,
     NVFP4: flash_infer.enter_nvfp4,
 }
-_ATTENTION, _WITH_APPEND, _PLANS, _UNIFORM = ((OURS, part) for part in ("default", "with append", "plans", "uniform"))
+_WITH_APPEND, _PLANS, _UNIFORM = (OURS, "with append"), (OURS, "plans"), (OURS, "uniform")
+
+SPEED_COLUMNS = (
+    Column("shape", "shape", width=12),
+    Column("FP4, us", of(OURS), "{:.1f}"),
+    Column("TB/s", of(OURS, "terabytes_per_second"), "{:.2f}"),
+)
+COST_COLUMNS = (
+    Column("+append", "with_append_us", "{:.1f}"),
+    Column("plan", "plan_us", "{:.1f}", 5),
+    Column("error", of(OURS, "relative_error"), "{:.3f}"),
+)
 
 
-def bench_decode(requests: int, context: int, heads: Heads) -> DecodeResult:
-    """Equal lengths, beside the peers that need no compiling."""
-    return bench_shape(Shape.uniform(requests, context), heads, Attention(), (BF16, FP8))
+@dataclass(frozen=True)
+class Decode(AttentionBenchmark[Shape]):
+    options: Options = field(default_factory=Options)
 
-
-def bench_shape(
-    shape: Shape,
-    heads: Heads,
-    attention: Attention,
-    peers: Sequence[str] = PEERS,
-    device: str = "cuda",
-    options: Options | None = None,
-) -> DecodeResult:
-    attention.check(shape)
-    with refusing_too_large(shape):
-        return _bench(shape, Workload.draw(shape.lengths(), heads, attention, device), peers, options)
-
-
-def check_fits(shape: Shape, heads: Heads, attention: Attention, bf16_caches: int = 2) -> None:
-    """Filling our cache takes the BF16 one and a copy of it."""
-    bf16_bytes = sum(map(attention.tokens_seen, shape.lengths())) * heads.kv * 4 * heads.size
-    if bf16_caches * bf16_bytes > torch.cuda.mem_get_info()[0]:
-        raise too_large(shape)
-
-
-def measure(race: Race, name: str, times: dict[Runner, float]) -> Measurement:
-    time, setting = race.fastest(name, times)
-    return Measurement(time, race.entries[name].bytes_read / time / 1e6, race.errors[name, setting], setting)
-
-
-def _bench(shape: Shape, work: Workload, peers: Sequence[str], options: Options | None) -> DecodeResult:
-    race, ours, uniform = Race(work, Recording), OurStep(work, options), None
-    race.add(OURS, Entry({_ATTENTION[1]: ours.attend}, ours.caches, ours.bytes_read))
-    race.recordings[_WITH_APPEND] = Recording(ours.append_and_attend, ours.caches)
-    race.recordings[_PLANS] = Recording(ours.make_plans, ours.caches[:1])
-    if len(set(work.lengths)) > 1:
-        uniform = OurStep(Workload.draw(evened(work.lengths), work.heads, work.attention, work.query.device), options)
-        race.recordings[_UNIFORM] = Recording(uniform.attend, uniform.caches)
-    for peer in peers:
-        race.add_peer(peer, partial(_ENTER[peer], work))
-    race.add_bf16_with_write()
-
-    times = time_in_turns(race.recordings)
-    found = {name: measure(race, name, times) for name in race.entries}
-    bandwidth = found[OURS].terabytes_per_second
-    return DecodeResult(
-        batch=len(work.lengths),
-        context=round(sum(work.lengths) / len(work.lengths)),
-        attention_us=times[_ATTENTION],
-        with_append_us=times[_WITH_APPEND],
-        plan_us=times[_PLANS],
-        terabytes_per_second=bandwidth,
-        flash_bf16_us=found[BF16].microseconds if BF16 in found else None,
-        flash_fp8_us=found[FP8].microseconds if FP8 in found else None,
-        relative_error=found[OURS].relative_error,
-        shape=str(shape),
-        tokens=sum(work.lengths),
-        uniform_us=times.get(_UNIFORM),
-        share_of_uniform=bandwidth / (uniform.bytes_read / times[_UNIFORM] / 1e6) if uniform else None,
-        contenders=found,
-        skipped=race.skipped(),
+    kind, headings, all_peers = "bench decode", HEADINGS, PEERS
+    legend = (
+        "Peers: microseconds, and FP4's speed-up; +write is set against +append. "
+        "even: share of a uniform batch's bandwidth."
     )
+    columns = (
+        *SPEED_COLUMNS,
+        Column("even", "share_of_uniform", "{:.0%}"),
+        *COST_COLUMNS,
+        *(
+            peer_column(heading, name, itemgetter("with_append_us") if name == BF16_WITH_WRITE else of(OURS), 13)
+            for name, heading in HEADINGS.items()
+            if name != OURS
+        ),
+    )
+
+    def check(self, shape: Shape) -> None:
+        self.attention.check(shape)
+
+    def bytes_needed(self, shape: Shape) -> int:
+        """Filling our cache takes the BF16 one and a copy of it."""
+        return 2 * bf16_cache_bytes(shape, self.heads, self.attention)
+
+    def prepare(self, shapes: Sequence[Shape]) -> tuple[str, Record]:
+        (title, fields), options = super().prepare(shapes), self.options
+        if options.repair_share != "off":
+            title += f"; FP4 repairs {write_share(options.repair_share)} of its tiles ({options.residual_planes})"
+        return title, fields | {"repair_share": options.repair_share, "residual_planes": options.stored_planes}
+
+    def measure(self, shape: Shape) -> Record:
+        lengths, uniform = shape.lengths(), None
+        work = Workload.draw(lengths, self.heads, self.attention, self.device)
+        race = start_race(work, Method())
+        add_ours(race, decode_step(work, self.options))
+        if len(set(lengths)) > 1:  # ours on as many requests and tokens of one length
+            uniform = decode_step(Workload.draw(evened(lengths), self.heads, self.attention, self.device), self.options)
+            race.add_unchecked(_UNIFORM, uniform.attend, uniform.copies)
+        for peer in self.peers:
+            race.add_peer(peer, partial(_ENTER[peer], work))
+        add_bf16_with_write(race)
+
+        result = finish(race, shape)
+        ours, uniform_us = result["contenders"][OURS], race.times.get(_UNIFORM)
+        bandwidth = ours["terabytes_per_second"]
+        return result | {
+            "batch": len(lengths),
+            "context": round(sum(lengths) / len(lengths)),
+            "attention_us": ours["microseconds"],
+            "terabytes_per_second": bandwidth,
+            "relative_error": ours["relative_error"],
+            "flash_bf16_us": of(BF16)(result),
+            "flash_fp8_us": of(FP8)(result),
+            "uniform_us": uniform_us,
+            "share_of_uniform": bandwidth / (uniform.bytes_read / race.times[_UNIFORM] / 1e6) if uniform else None,
+        }
+
+    def summarize(self, results: Sequence[Record]) -> list[str]:
+        def cell(name: str, result: Record) -> str | None:
+            error = Column("", of(name, "relative_error"), "{:.3f}").cell(result)
+            return f"{of(name, 'terabytes_per_second')(result):.2f} ({error})" if name in result["contenders"] else None
+
+        columns = [Column(HEADINGS[name], partial(cell, name)) for name in that_ran((OURS, *PEERS), results)]
+        bandwidths = table([Column("shape", "shape"), *columns], results)
+        return ["\nTB/s (and the relative error from FA BF16's output):", bandwidths]
+
+
+def bf16_cache_bytes(shape: Shape, heads: Heads, attention: Attention) -> int:
+    return sum(map(attention.tokens_seen, shape.lengths())) * heads.kv * 4 * heads.size
+
+
+def add_ours(race: Race, step: Step) -> None:
+    """From the unrotated query to the output; the same after the append; and the plans, made once for all layers."""
+    race.add(OURS, step.entry())
+    race.add_unchecked(_WITH_APPEND, step.append_and_attend, step.copies)
+    race.add_unchecked(_PLANS, step.make_plans, step.copies[:1])
+
+
+def finish(race: Race, shape: Shape) -> Record:
+    """Runs a race that `add_ours` has entered."""
+    contenders = race.run()
+    return {
+        "shape": str(shape),
+        "tokens": sum(shape.lengths()),
+        "with_append_us": race.times[_WITH_APPEND],
+        "plan_us": race.times[_PLANS],
+        "contenders": contenders,
+        "skipped": race.skipped(),
+    }

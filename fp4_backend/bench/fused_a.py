@@ -1,46 +1,26 @@
 """`bench fused-a`: the fused Q and KV down-projection beside cuBLAS and vLLM's kernels, on weights outside L2."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from fp4_backend.bench.contender import Entry
-from fp4_backend.bench.decode import measure
-from fp4_backend.bench.decode_report import Measurement, peer_cell
+from fp4_backend import fused_a_gemm
+from fp4_backend.bench.harness.benchmark import Benchmark
+from fp4_backend.bench.harness.race import Entry, Race
+from fp4_backend.bench.harness.tables import Column, Record, of, peer_column
+from fp4_backend.bench.harness.timing import Method, copies_to_overflow_l2
 from fp4_backend.bench.labels import CUBLAS, GEMM_HEADINGS, GEMM_PEERS, OURS, VLLM_EARLY, VLLM_FP8, VLLM_GEMM, WAITING
-from fp4_backend.bench.layer_report import line
-from fp4_backend.bench.race import Race
-from fp4_backend.bench.timing import Recording, copies_to_overflow_l2, time_in_turns
+from fp4_backend.bench.shapes import GemmShape
 from fp4_backend.integrations.vllm import names
-from fp4_backend.mla.fused_a.ops import fused_a_gemm, why_matmul
+from fp4_backend.mla.fused_a.ops import why_matmul
 
-_COLUMNS = {"shape": 10, "tokens": 6, "ours, us": 8, "TB/s": 4, "waiting": 7, "error": 7, "cuBLAS's": 8}
-_COLUMNS |= {GEMM_HEADINGS[name]: 11 for name in GEMM_PEERS}
-LEGEND = "Peers: microseconds, and our speed-up. waiting: ours without constant_b. Errors are relative, from FP64."
-HEADER = line(_COLUMNS, _COLUMNS)
 _CALLS = 64  # in a graph, whose own start would otherwise count
 _FP8_BLOCK, _FP8_MAX = 128, 448
 
 Multiply = Callable[[torch.Tensor, Any], torch.Tensor]  # the rows, by one copy of the weight
-
-
-@dataclass(frozen=True)
-class GemmResult:
-    outputs: int
-    depth: int
-    tokens: int
-    contenders: dict[str, Measurement]
-    skipped: dict[str, str]
-
-    def render(self) -> str:
-        ours, waiting, cublas = self.contenders[OURS], self.contenders[WAITING], self.contenders.get(CUBLAS)
-        own = f"{ours.microseconds:.2f}", f"{ours.terabytes_per_second:.2f}", f"{waiting.microseconds:.2f}"
-        theirs = [peer_cell(self.contenders.get(name), ours.microseconds, decimals=2) for name in GEMM_PEERS]
-        errors = (f"{found.relative_error:.5f}" if found else "-" for found in (ours, cublas))
-        return line([f"{self.outputs}x{self.depth}", str(self.tokens), *own, *errors, *theirs], _COLUMNS)
 
 
 class Projection:
@@ -62,33 +42,54 @@ class Projection:
         return Entry({name: partial(call, multiply) for name, multiply in settings.items()}, weights, bytes_read)
 
 
-def draw_weight(outputs: int, depth: int, device: str = "cuda") -> torch.Tensor:
-    torch.manual_seed(0)
-    if 16 * outputs * depth > torch.cuda.mem_get_info()[0]:
-        raise ValueError(f"{outputs}x{depth} does not fit this GPU's free memory; pass smaller --shapes")
-    weight = (torch.randn(outputs, depth, device=device) * depth**-0.5).bfloat16()
-    if reason := why_matmul(weight.T):
-        raise ValueError(f"{outputs}x{depth} would not run on our kernel: {reason}")
-    return weight
+@dataclass(frozen=True)
+class FusedA(Benchmark[GemmShape]):
+    peers: Sequence[str]
+    after_norm: bool = False
 
+    kind, headings = "bench fused-a", GEMM_HEADINGS
+    legend = "Peers: microseconds, and our speed-up. waiting: ours without constant_b. Errors are relative, from FP64."
+    columns = (
+        Column("shape", lambda result: f"{result['outputs']}x{result['depth']}", width=10),
+        Column("tokens", "tokens"),
+        Column("ours, us", of(OURS), "{:.2f}"),
+        Column("TB/s", of(OURS, "terabytes_per_second"), "{:.2f}"),
+        Column("waiting", of(WAITING), "{:.2f}"),
+        Column("error", of(OURS, "relative_error"), "{:.5f}", 7),
+        Column("cuBLAS's", of(CUBLAS, "relative_error"), "{:.5f}"),
+        *(peer_column(GEMM_HEADINGS[name], name, of(OURS), 11, decimals=2) for name in GEMM_PEERS),
+    )
 
-def bench_gemm(weight: torch.Tensor, tokens: int, peers: Sequence[str], after_norm: bool = False) -> GemmResult:
-    work = Projection(weight, tokens, after_norm)
-    race = Race(work, partial(Recording, calls=_CALLS), work.inputs().double() @ weight.double().T)
-    copies = [weight.clone().T for _ in range(copies_to_overflow_l2(weight.nbytes))]
-    enter: dict[str, Callable[[], Entry]] = {
-        CUBLAS: partial(work.entry, {"default": torch.mm}, copies, weight.nbytes),
-        VLLM_GEMM: partial(work.entry, {"default": partial(_by_vllm, False)}, copies, weight.nbytes),
-        VLLM_EARLY: partial(work.entry, {"dependent launch": partial(_by_vllm, True)}, copies, weight.nbytes),
-        VLLM_FP8: partial(_enter_fp8, work),
-    }
-    race.add(OURS, work.entry({"constant_b": partial(fused_a_gemm, constant_b=True)}, copies, weight.nbytes))
-    race.add(WAITING, work.entry({"default": fused_a_gemm}, copies, weight.nbytes))
-    for peer in peers:
-        race.add_peer(peer, enter[peer])
-    times = time_in_turns(race.recordings)
-    found = {name: measure(race, name, times) for name in race.entries}
-    return GemmResult(len(weight), weight.shape[1], tokens, found, race.skipped())
+    def bytes_needed(self, shape: GemmShape) -> int:
+        return 16 * shape.outputs * shape.depth
+
+    def prepare(self, shapes: Sequence[GemmShape]) -> tuple[str, Record]:
+        for shape in shapes:
+            if reason := why_matmul(self._draw_weight(shape).T):
+                raise ValueError(f"{shape} would not run on our kernel: {reason}")
+        return "each product with the norm before it" if self.after_norm else "products back to back", asdict(self)
+
+    def measure(self, shape: GemmShape) -> Record:
+        weight = self._draw_weight(shape)
+        work = Projection(weight, shape.tokens, self.after_norm)
+        race = Race(work, Method(_CALLS), work.inputs().double() @ weight.double().T)
+        copies = [weight.clone().T for _ in range(copies_to_overflow_l2(weight.nbytes))]
+        entry = partial(work.entry, weights=copies, bytes_read=weight.nbytes)
+        enter: dict[str, Callable[[], Entry]] = {
+            CUBLAS: partial(entry, {"default": torch.mm}),
+            VLLM_GEMM: partial(entry, {"default": partial(_by_vllm, False)}),
+            VLLM_EARLY: partial(entry, {"dependent launch": partial(_by_vllm, True)}),
+            VLLM_FP8: partial(_enter_fp8, work),
+        }
+        race.add(OURS, entry({"constant_b": partial(fused_a_gemm, constant_b=True)}))
+        race.add(WAITING, entry({"default": fused_a_gemm}))
+        for peer in self.peers:
+            race.add_peer(peer, enter[peer])
+        return asdict(shape) | {"contenders": race.run(), "skipped": race.skipped()}
+
+    def _draw_weight(self, shape: GemmShape) -> torch.Tensor:
+        torch.manual_seed(0)
+        return (torch.randn(shape.outputs, shape.depth, device=self.device) * shape.depth**-0.5).bfloat16()
 
 
 def _by_vllm(dependent_launch: bool, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

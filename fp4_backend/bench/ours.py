@@ -1,100 +1,197 @@
-"""FP4_STREAM as a contender, called as the engine calls it."""
+"""FP4_STREAM as a contender: filled caches, and the calls that an engine makes on them."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from fp4_backend.bench.timing import copies_to_overflow_l2
-from fp4_backend.bench.workload import Heads, Workload
+from fp4_backend import (
+    LatentCache,
+    PagedBatch,
+    PagedCache,
+    RingIndex,
+    SparsePlan,
+    Sparsity,
+    latent_append,
+    latent_decode,
+    paged_append,
+    paged_attention,
+    plan_decode,
+    plan_latent_decode,
+    plan_prefill,
+    plan_ring,
+    plan_sparse,
+    slow_channels,
+    sparse_attention,
+)
+from fp4_backend.bench.harness.race import Entry, relative_error
+from fp4_backend.bench.harness.timing import copies_to_overflow_l2
+from fp4_backend.bench.workload import MLA_SCALE, LatentWorkload, Workload, halves
 from fp4_backend.cache import formats
-from fp4_backend.cache.ops import plan_ring
-from fp4_backend.cache.tensors import PagedCache, RingIndex
-from fp4_backend.dense.decode.ops import plan_decode
-from fp4_backend.options import Options, ResidualPlanes
-from fp4_backend.paged import paged_append, paged_attention
+from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.mla.formats import TOKEN_BYTES as LATENT_TOKEN_BYTES
+from fp4_backend.options import Options
 
 
-def served_cache(
-    num_pages: int,
-    heads: Heads,
-    requests: int,
-    device: torch.device | str = "cuda",
-    summary_channels: torch.Tensor | None = None,
-    residual_planes: ResidualPlanes | None = None,
-) -> PagedCache:
+class Copy(NamedTuple):
+    cache: Any  # a PagedCache or a LatentCache, which holds the context and this step's tokens
+    rows: tuple[torch.Tensor, torch.Tensor]  # this step's keys and values, or its latents and RoPE keys
+
+
+@dataclass(frozen=True)
+class Step:
+    """One layer's calls in a step."""
+
+    batch: PagedBatch
+    copies: Sequence[Copy]
+    bytes_read: int
+    append: Callable[..., object]
+    make_plan: Callable[..., Any]
+    run: Callable[[Any, Copy], torch.Tensor]  # attention by a plan
+    plan: Any  # kept alive, since graphs read its memory
+
+    def attend(self, copy: Copy) -> torch.Tensor:
+        return self.run(self.plan, copy)
+
+    def append_and_attend(self, copy: Copy) -> torch.Tensor:
+        self.append(*copy.rows, copy.cache, self.batch)
+        return self.attend(copy)
+
+    def make_plans(self, copy: Copy) -> None:
+        plan_ring(copy.cache.ring, self.batch)
+        self.make_plan()
+
+    def entry(self, *, append: bool = False) -> Entry:
+        return Entry({"default": self.append_and_attend if append else self.attend}, self.copies, self.bytes_read)
+
+
+def decode_step(work: Workload, options: Options | None = None) -> Step:
+    options, heads = options or Options(), work.heads
+    repair = None if options.repair_share == "off" else options.repair_share
+    bytes_read = work.rows_read * formats.token_bytes(heads.size)
+    if repair:  # a selected tile is read again, with its residuals
+        whole = formats.token_bytes(heads.size, residual_planes=options.stored_planes)
+        bytes_read += round(repair * work.rows_read * whole)
+
+    def run(plan: Any, copy: Copy) -> torch.Tensor:
+        return _attend_densely(work, work.batch, copy, plan=plan, repair=repair)
+
+    rows, cache = work.rows_at(work.batch.slots), _filled_cache(work, residual_planes=options.stored_planes)
+    copies = [Copy(_copy_of(cache), rows) for _ in range(copies_to_overflow_l2(bytes_read))]
+    make_plan = partial(plan_decode, work.batch, heads.query, heads.kv, heads.size, window=work.attention.window)
+    return Step(work.batch, copies, bytes_read, paged_append, make_plan, run, make_plan())
+
+
+def prefill_step(work: Workload) -> Step:
+    """The new keys and values are read in BF16, so each copy has its own."""
+    heads, cache = work.heads, _filled_cache(work)
+    new_rows = len(work.query) * heads.kv
+    bytes_read = (work.rows_read - new_rows) * formats.token_bytes(heads.size) + new_rows * 4 * heads.size
+    copies = [
+        Copy(_copy_of(cache) if index else cache, work.rows_at(work.batch.slots))
+        for index in range(work.prefill_copies(bytes_read))
+    ]
+    make_plan = partial(plan_prefill, work.batch, heads.query, heads.kv, heads.size, window=work.attention.window)
+    run = partial(_prefill, work, work.batch)
+    return Step(work.batch, copies, bytes_read, paged_append, make_plan, run, make_plan())
+
+
+def streamed(work: Workload, prefill: Step) -> Step:
+    """Without the host's lengths, the call before the capture compiles the kernel that is captured."""
+    return replace(prefill, run=partial(_prefill, work, replace(work.batch, host_lengths=None)), plan=None)
+
+
+def sparse_steps(work: Workload, sparsities: Sequence[Sparsity]) -> list[Step]:
+    """They share a cache with summaries, in copies that overflow L2 at the lowest share."""
+    heads, sizes = work.heads, [_sparse_bytes_read(work, sparsity) for sparsity in sparsities]
+    rows, cache = work.rows_at(work.batch.slots), _filled_cache(work, summary_channels=slow_channels(heads.size))
+    copies = [Copy(_copy_of(cache), rows) for _ in range(copies_to_overflow_l2(min(sizes)))]
+
+    def run(plan: SparsePlan, copy: Copy) -> torch.Tensor:
+        return _attend(sparse_attention, work, copy, plan)
+
+    planners = [partial(plan_sparse, work.batch, heads.query, heads.kv, heads.size, each) for each in sparsities]
+    return [
+        Step(work.batch, copies, bytes_read, paged_append, make_plan, run, make_plan())
+        for bytes_read, make_plan in zip(sizes, planners, strict=True)
+    ]
+
+
+def sparse_tokens_read(work: Workload, sparsity: Sparsity) -> int:
+    """By one tile of each request."""
+    old, selected = sparsity.budget(np.subtract(work.lengths, work.query_lens))
+    return sum(work.lengths) - int((old - selected).sum()) * PAGE_TOKENS
+
+
+def full_share_error(work: Workload, sparse: Step) -> float:
+    """How far this pass is from dense attention on the same cache, once it skips nothing."""
+    heads, copy = work.heads, sparse.copies[-1]
+    dense = _attend_densely(work, work.batch, copy).clone()
+    work.out.fill_(torch.nan)
+    plan = plan_sparse(work.batch, heads.query, heads.kv, heads.size, replace(sparse.plan.sparsity, share=1.0))
+    return relative_error(sparse.run(plan, copy), dense)
+
+
+def latent_step(work: LatentWorkload) -> Step:
+    device, out = work.query.device, torch.empty_like(work.out)
+    ring = RingIndex.allocate(len(work.lengths), device=device)
+    cache = LatentCache.allocate(len(work.pages), ring, smoothing=torch.ones(out.shape[2], device=device))
+    _fill(cache, work, latent_append)
+    latent_query, rope_query = (half.contiguous() for half in halves(work.query))
+
+    def run(plan: Any, copy: Copy) -> torch.Tensor:
+        work.out = out
+        return latent_decode(latent_query, rope_query, copy.cache, work.batch, scale=MLA_SCALE, out=out, plan=plan)
+
+    rows, bytes_read = work.rows_at(work.batch.slots), sum(work.lengths) * LATENT_TOKEN_BYTES
+    copies = [Copy(_copy_of(cache), rows) for _ in range(copies_to_overflow_l2(bytes_read))]
+    make_plan = partial(plan_latent_decode, work.batch, work.heads, ring)
+    return Step(work.batch, copies, bytes_read, latent_append, make_plan, run, make_plan())
+
+
+def _filled_cache(work: Workload, **extras: Any) -> PagedCache:
     """With the work that the default preset does. Gaussian rows have no outliers, so their scales are 1."""
-    ring, scales = RingIndex.allocate(requests, device=device), torch.ones(heads.kv, heads.size, device=device)
-    return PagedCache.allocate(
-        num_pages,
-        heads.kv,
-        heads.size,
-        ring,
-        smoothing=scales,
-        value_smoothing=scales.clone(),
-        summary_channels=summary_channels,
-        residual_planes=residual_planes,
+    heads, device = work.heads, work.query.device
+    ring, scales = RingIndex.allocate(len(work.lengths), device=device), torch.ones(heads.kv, heads.size, device=device)
+    cache = PagedCache.allocate(
+        len(work.pages), heads.kv, heads.size, ring, smoothing=scales, value_smoothing=scales.clone(), **extras
     )
-
-
-def filled_cache(
-    work: Workload, summary_channels: torch.Tensor | None = None, residual_planes: ResidualPlanes | None = None
-) -> PagedCache:
-    """It holds the context and this step's tokens."""
-    cache = served_cache(
-        len(work.pages), work.heads, len(work.lengths), work.query.device, summary_channels, residual_planes
-    )
-    for step in work.earlier, work.batch:
-        plan_ring(cache.ring, step)
-        paged_append(*work.rows_at(step.slots), cache, step)
+    _fill(cache, work, paged_append)
     return cache
 
 
-def copy_of(cache: PagedCache) -> PagedCache:
+def _fill(cache: PagedCache | LatentCache, work: Workload | LatentWorkload, append: Callable[..., object]) -> None:
+    for batch in work.earlier, work.batch:
+        plan_ring(cache.ring, batch)
+        append(*work.rows_at(batch.slots), cache, batch)
+
+
+def _copy_of(cache: PagedCache | LatentCache) -> PagedCache | LatentCache:
     """As in vLLM, each summary lies behind its page."""
-    if cache.summaries is None:
+    if isinstance(cache, LatentCache) or cache.summaries is None:
         return replace(cache, pages=cache.pages.clone(), residuals=cache.residuals.clone())
     pages, summaries = torch.cat([cache.pages, cache.summaries], 2).tensor_split([cache.pages.shape[2]], 2)
     return replace(cache, pages=pages, residuals=cache.residuals.clone(), summaries=summaries)
 
 
-class OurStep:
-    """A filled cache, in copies that overflow L2, and the calls of one step on it."""
+def _sparse_bytes_read(work: Workload, sparsity: Sparsity) -> int:
+    """At least. A request that skips pages reads all its summaries."""
+    old, selected = sparsity.budget(np.subtract(work.lengths, work.query_lens))
+    summaries = int(old[selected < old].sum()) * formats.summary_bytes(work.heads.size)
+    return (sparse_tokens_read(work, sparsity) * formats.token_bytes(work.heads.size) + summaries) * work.heads.kv
 
-    def __init__(self, work: Workload, options: Options | None = None) -> None:
-        options = options or Options()
-        self.repair = None if options.repair_share == "off" else options.repair_share
-        self.batch, self.heads, self.attention = work.batch, work.heads, work.attention
-        self.query, self.sinks, self.out = work.query, work.sinks, work.out
-        self.key, self.value = work.rows_at(work.batch.slots)
-        cache = filled_cache(work, residual_planes=options.stored_planes)
-        self.plan = plan_decode(
-            self.batch, self.heads.query, self.heads.kv, self.heads.size, window=self.attention.window
-        )
-        self.bytes_read = work.rows_read * formats.token_bytes(work.heads.size)
-        if self.repair:  # a picked tile is read again, with its residuals
-            whole = formats.token_bytes(work.heads.size, residual_planes=options.stored_planes)
-            self.bytes_read += round(self.repair * work.rows_read * whole)
-        self.caches = [copy_of(cache) for _ in range(copies_to_overflow_l2(self.bytes_read))]
 
-    def make_plans(self, cache: PagedCache) -> None:
-        plan_ring(cache.ring, self.batch)
-        plan_decode(self.batch, self.heads.query, self.heads.kv, self.heads.size, window=self.attention.window)
+def _prefill(work: Workload, batch: PagedBatch, plan: Any, copy: Copy) -> torch.Tensor:
+    return _attend_densely(work, batch, copy, prefill_plan=plan)
 
-    def attend(self, cache: PagedCache) -> torch.Tensor:
-        return paged_attention(
-            self.query,
-            cache,
-            self.batch,
-            key=self.key,
-            value=self.value,
-            window=self.attention.window,
-            soft_cap=self.attention.soft_cap,
-            sinks=self.sinks,
-            out=self.out,
-            plan=self.plan,
-            repair=self.repair,
-        )
 
-    def append_and_attend(self, cache: PagedCache) -> torch.Tensor:
-        paged_append(self.key, self.value, cache, self.batch)
-        return self.attend(cache)
+def _attend_densely(work: Workload, batch: PagedBatch, copy: Copy, **plans: Any) -> torch.Tensor:
+    return _attend(paged_attention, work, copy, batch, window=work.attention.window, **plans)
+
+
+def _attend(attention: Callable[..., torch.Tensor], work: Workload, copy: Copy, step: Any, **own: Any) -> torch.Tensor:
+    (key, value), scoring = copy.rows, {"soft_cap": work.attention.soft_cap, "sinks": work.sinks}
+    return attention(work.query, copy.cache, step, key=key, value=value, out=work.out, **scoring, **own)

@@ -1,12 +1,14 @@
-"""The batches that benchmarks run, as they are written on the command line."""
+"""The batches and shares that benchmarks run, as they are written on the command line."""
 
 import math
 import random
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Self
 
 TIMED_STEPS = 128  # of an engine, at each shape
+_MAX_DENOMINATOR = 64
 _LENGTH = r"\s*([1-9]\d{0,8}k?)\s*"
 _GROUP = re.compile(rf"\s*([1-9]\d{{0,8}})\s*x{_LENGTH}(?:-{_LENGTH})?")
 _PREFIX = re.compile(_LENGTH)
@@ -29,10 +31,6 @@ class Group:
 @dataclass(frozen=True)
 class Shape:
     groups: tuple[Group, ...]
-
-    @classmethod
-    def uniform(cls, requests: int, context: int) -> Self:
-        return cls((Group(requests, context, context),))
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -100,6 +98,33 @@ class EngineShape:
 
     def __str__(self) -> str:
         return f"{self.requests or 'full'}x{_write_length(self.context)}"
+
+
+@dataclass(frozen=True)
+class GemmShape:
+    outputs: int
+    depth: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.outputs}x{self.depth}"
+
+
+def parse_share(text: str) -> float:
+    above, slash, below = text.strip().partition("/")
+    try:
+        share = float(above[:-1]) / 100 if above.endswith("%") and not slash else float(above)
+        share /= float(below) if slash else 1
+    except (ValueError, ZeroDivisionError):
+        share = math.nan
+    if not 0 < share <= 1:
+        raise ValueError(f"{text!r} is not a share above 0 and up to 1; write it like 1/8, 0.125 or 12.5%")
+    return share
+
+
+def write_share(share: float) -> str:
+    fraction = Fraction(share).limit_denominator(_MAX_DENOMINATOR)
+    return str(fraction) if float(fraction) == share else f"{share:.4g}"
 
 
 def evened(lengths: list[int]) -> list[int]:

@@ -1,143 +1,217 @@
-"""One layer's sparse attention at several shares, beside our dense kernels and FlashAttention on the same data."""
+"""`bench sparse`: one layer's sparse attention at several shares, beside our dense kernels and FlashAttention."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from fp4_backend.bench import decode, flash_attention, prefill
-from fp4_backend.bench.contender import Entry
-from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, DECODE, OURS, PREFILL, WITH_APPEND
-from fp4_backend.bench.our_prefill import OurPrefill, time_fresh_plan
-from fp4_backend.bench.our_sparse import OurSparse, passes_taken, with_decisive_queries
-from fp4_backend.bench.ours import OurStep
-from fp4_backend.bench.race import Race, Runner, refusing_too_large
-from fp4_backend.bench.shapes import PrefillShape, Shape
-from fp4_backend.bench.shares import preset_share, sparse_preset
-from fp4_backend.bench.sparse_report import Costs, SparseResult, SparseRow
-from fp4_backend.bench.timing import Pace, QueuedCalls, Recording, peak_bytes, time_in_shuffled_turns, time_in_turns
-from fp4_backend.bench.workload import Attention, Heads, Workload
-from fp4_backend.options import SPARSE_PASSES
-from fp4_backend.sparse.plan import SparsePlan
-from fp4_backend.sparse.sparsity import VOTING_ROWS, Sparsity
+from fp4_backend import SparsePlan, Sparsity, slow_channels
+from fp4_backend.bench import ours
+from fp4_backend.bench.attention import AttentionBenchmark, add_bf16_with_write, start_race
+from fp4_backend.bench.decode import bf16_cache_bytes
+from fp4_backend.bench.harness.race import Race
+from fp4_backend.bench.harness.tables import Column, Record, header, line, ratio, table
+from fp4_backend.bench.harness.timing import Method, peak_bytes
+from fp4_backend.bench.labels import BF16, BF16_WITH_WRITE, DECODE, HEADINGS, OURS, PREFILL, WITH_APPEND
+from fp4_backend.bench.peers import flash_attention
+from fp4_backend.bench.prefill import Prefill, expected_microseconds, time_fresh_plan
+from fp4_backend.bench.shapes import PrefillShape, Shape, write_share
+from fp4_backend.bench.workload import Workload
+from fp4_backend.options import SPARSE_PASSES, Options
+from fp4_backend.sparse.kernels.prefill import choose_pass
+from fp4_backend.sparse.sparsity import VOTING_ROWS
 
-_PLANS = "plans"
+_MAX_WORKSPACE_MIB = 512
+_MAX_FULL_SHARE_ERROR = 2e-2  # what the kernels' tests allow in BF16
+_CHECKED = (
+    "Every timed output is finite. With a share of 1, the output must be within "
+    f"{_MAX_FULL_SHARE_ERROR} of dense attention's on the same cache. "
+    "Which pages a lower share picks is not checked here."
+)
 _BF16_CACHES = 3  # the BF16 cache, the copy that fills ours, and ours with and without summaries
+_QUERY_GAIN = 6
+_PLANS = "plans"
 
 
-def bench_shape(
-    shape: Shape | PrefillShape, heads: Heads, attention: Attention, shares: Sequence[float], device: str = "cuda"
-) -> SparseResult:
+@dataclass(frozen=True)
+class Sparse(AttentionBenchmark[Shape | PrefillShape]):
     """A `Shape` is decoded. A prefill also has each pass forced, at the share nearest to the preset's."""
-    check_shape(shape, heads, attention)
-    sparsities = [Sparsity(share, sparse_preset().dense_below) for share in shares]
-    bench, query_lens = (_bench_decode, None) if isinstance(shape, Shape) else (_bench_prefill, shape.query_lens())
-    with refusing_too_large(shape):
-        work = with_decisive_queries(Workload.draw(shape.lengths(), heads, attention, device, query_lens))
-        return bench(str(shape), work, sparsities)
+
+    shares: Sequence[float]
+    preset: Options
+
+    kind, headings, all_peers = "bench sparse", HEADINGS, (BF16,)
+    legend = (
+        "Microseconds, and speed-ups. A shape with a pass is a prefill. "
+        "read: the share of the tokens that a query reads.\n"
+        "+append: with the cache write. The plan is made once a step, for all layers. MiB: a layer's peak workspace."
+    )
+    columns = (
+        Column("shape", "shape", width=12),
+        Column("contender", "name", width=12),
+        Column("pass", "pass", width=14),
+        Column("read", "read", "{:.1%}", 6),
+        Column("us", "microseconds", "{:.1f}", 9),
+        Column("vs dense", "over_dense", "{:.2f}x"),
+        Column("vs FA", "over_flash", "{:.2f}x", 7),
+        Column("+append", "with_append_us", "{:.1f}", 9),
+        Column("plan, GPU", "plan_gpu_us", "{:.1f}"),
+        Column("plan, host", "plan_host_us", "{:.1f}"),
+        Column("MiB", lambda row: ratio(row["workspace_bytes"], 2**20), "{:.0f}", 5),
+    )
+
+    def check(self, shape: Shape | PrefillShape) -> None:
+        if self.heads.query // self.heads.kv > VOTING_ROWS:
+            raise ValueError(f"sparse attention takes up to {VOTING_ROWS} query heads on a KV head; lower --heads")
+        if isinstance(shape, Shape):
+            self.attention.check(shape)
+        else:
+            Prefill(self.heads, self.attention, self.peers).check(shape)
+
+    def bytes_needed(self, shape: Shape | PrefillShape) -> int:
+        if isinstance(shape, Shape):
+            return _BF16_CACHES * bf16_cache_bytes(shape, self.heads, self.attention)
+        return Prefill(self.heads, self.attention, self.peers).bytes_needed(shape)
+
+    def prepare(self, shapes: Sequence[Shape | PrefillShape]) -> tuple[str, Record]:
+        (title, fields), preset = super().prepare(shapes), self.preset
+        fields |= {"shares": self.shares, "preset_share": preset.sparse_share, "dense_below": preset.dense_below}
+        return title, fields | {"checked": _CHECKED, "max_workspace_mib": _MAX_WORKSPACE_MIB}
+
+    def measure(self, shape: Shape | PrefillShape) -> Record:
+        decodes, query_lens = (True, None) if isinstance(shape, Shape) else (False, shape.query_lens())
+        work = Workload.draw(shape.lengths(), self.heads, self.attention, self.device, query_lens)
+        work = with_decisive_queries(work)
+        race, dense, sparse = self._enter(work, decodes)
+        found = race.run()
+        costs = {name: _costs(name, found) for name in (OURS, *sparse, BF16) if name in found}
+        for name, step in ({OURS: dense} | sparse).items():
+            costs[name] |= {"plan_gpu_us": race.times[name, _PLANS]} if decodes else _prefill_costs(step)
+        by_pass = {step.plan.sparsity.prefill_pass: step for step in sparse.values()}
+        checked = {DECODE: next(iter(sparse.values()))} if decodes else {way: by_pass[way] for way in SPARSE_PASSES}
+        errors = {way: ours.full_share_error(work, step) for way, step in checked.items()}
+        result = {
+            "phase": DECODE if decodes else PREFILL,
+            "shape": str(shape),
+            "dense": costs[OURS],  # on a cache without summaries
+            "flash_bf16": costs.get(BF16),
+            "sparse": [_row(work, step.plan, decodes, name, costs) for name, step in sparse.items()],
+            "dense_error": found[OURS]["relative_error"],
+            "full_share_errors": {way: error if math.isfinite(error) else None for way, error in errors.items()},
+            "skipped": race.skipped(),
+        }
+        return result | {"failures": _failures(result)}
+
+    def render(self, result: Record) -> str:
+        dense, flash = result["dense"], result["flash_bf16"]
+        rows = [(HEADINGS[BF16], "-", 1, flash)] if flash else []
+        rows += [("dense", "-", 1, dense)]
+        rows += [(_name(row), _describe_pass(row), row["share_read"], row["costs"]) for row in result["sparse"]]
+        text = ""
+        for name, way, read, costs in rows:
+            cells = {"shape": result["shape"], "name": name, "pass": way, "read": read}
+            cells |= {"over_dense": _speed_up(costs, dense), "over_flash": _speed_up(costs, flash)}
+            text += f"{line(self.columns, costs | cells)}\n"
+        return text
+
+    def summarize(self, results: Sequence[Record]) -> list[str]:
+        ways = dict.fromkeys(way for result in results for way in result["full_share_errors"])
+        columns = [Column("shape", "shape"), Column("dense from FA BF16", "dense_error", "{:.4f}")]
+        columns += [Column(f"{way} from dense", way, "{:.4f}") for way in ways]
+        return [
+            textwrap.fill(f"{_CHECKED} Relative errors:", len(header(self.columns))),
+            table(columns, [ways | result["full_share_errors"] | result for result in results]),
+            *(f"FAILED at {result['shape']}: {failure}." for result in results for failure in result["failures"]),
+        ]
+
+    def _enter(self, work: Workload, decodes: bool) -> tuple[Race, ours.Step, dict[str, ours.Step]]:
+        """The race with all its contenders, our dense step, and the sparse ones by name."""
+        sparsities = [Sparsity(share, self.preset.dense_below) for share in self.shares]
+        if decodes:
+            race, dense = start_race(work, Method()), ours.decode_step(work)
+            enter = partial(flash_attention.enter, work, torch.bfloat16)
+        else:
+            # A sparse prefill cannot be captured, so no contender is.
+            race = start_race(work, Method.for_calls_of(expected_microseconds(work), captured=False))
+            dense = ours.prefill_step(work)
+            enter = partial(flash_attention.enter_prefill, work, torch.bfloat16, flash_attention.PREFILL_SETTINGS)
+            nearest = min(sparsities, key=lambda sparsity: abs(sparsity.share - float(self.preset.sparse_share)))
+            sparsities += [replace(nearest, prefill_pass=way) for way in SPARSE_PASSES]
+        names = [f"sparse {sparsity.share} ({sparsity.prefill_pass})" for sparsity in sparsities]
+        sparse = dict(zip(names, ours.sparse_steps(work, sparsities), strict=True))
+        for steps in {OURS: dense}, sparse:
+            for name, step in steps.items():
+                race.add(name, step.entry())
+                race.add(_appending(name), step.entry(append=True))
+            if decodes:
+                for name, step in steps.items():
+                    race.add_unchecked((name, _PLANS), step.make_plans, step.copies[:1])
+        race.add_peer(BF16, enter)
+        add_bf16_with_write(race)
+        return race, dense, sparse
 
 
-def check_shape(shape: Shape | PrefillShape, heads: Heads, attention: Attention) -> None:
-    if attention.window:
-        raise ValueError("a layer with a window is never sparse; time it with `bench decode` or `bench prefill`")
-    if heads.query // heads.kv > VOTING_ROWS:
-        raise ValueError(f"sparse attention takes up to {VOTING_ROWS} query heads on a KV head; lower --heads")
-    if isinstance(shape, Shape):
-        attention.check(shape)
-    else:
-        prefill.check_shape(shape)
-
-
-def check_fits(shape: Shape | PrefillShape, heads: Heads, attention: Attention) -> None:
-    if isinstance(shape, Shape):
-        decode.check_fits(shape, heads, attention, _BF16_CACHES)
-    else:
-        prefill.check_fits(shape, heads, attention)
-
-
-def _bench_decode(shape: str, work: Workload, sparsities: Sequence[Sparsity]) -> SparseResult:
-    race, dense, sparse = Race(work, Recording), OurStep(work), OurSparse(work, sparsities)
-    for name, call in (OURS, dense.attend), (WITH_APPEND, dense.append_and_attend):
-        race.add(name, Entry({"default": call}, dense.caches, dense.bytes_read))
-    race.recordings[OURS, _PLANS] = Recording(dense.make_plans, dense.caches[:1])
-    plans = _add_sparse(race, sparse, sparsities)
-    for name, plan in plans.items():
-        race.recordings[name, _PLANS] = Recording(partial(sparse.make_plans, plan.sparsity), sparse.caches[:1])
-    race.add_peer(BF16, partial(flash_attention.enter, work, torch.bfloat16))
-    race.add_bf16_with_write()
-
-    times = time_in_turns(race.recordings)
-    costs = {name: replace(_costs(race, name, times), plan_gpu_us=times[name, _PLANS]) for name in (OURS, *plans)}
-    errors = {DECODE: sparse.full_share_error(sparsities[0])}
-    return _result(DECODE, shape, race, times, sparse, plans, costs, errors)
-
-
-def _bench_prefill(shape: str, work: Workload, sparsities: Sequence[Sparsity]) -> SparseResult:
-    """A sparse prefill cannot be captured, so no contender is."""
-    pace = Pace.for_calls_of(prefill.expected_microseconds(work))
-    race = Race(work, partial(QueuedCalls, calls=pace.calls))
-    dense, sparse = OurPrefill(work), OurSparse(work, sparsities)
-    for name, entry in dense.entries().items():
-        if name in (OURS, WITH_APPEND):
-            race.add(name, entry)
-    nearest = min(sparsities, key=lambda sparsity: abs(sparsity.share - preset_share()))
-    forced = [replace(nearest, prefill_pass=way) for way in SPARSE_PASSES]
-    plans = _add_sparse(race, sparse, [*sparsities, *forced])
-    race.add_peer(BF16, partial(flash_attention.enter_prefill, work, torch.bfloat16, flash_attention.PREFILL_SETTINGS))
-    race.add_bf16_with_write()
-
-    times, costs = time_in_shuffled_turns(race.recordings, pace.rounds), {}
-    planners = {OURS: dense.make_plan} | {name: partial(sparse.plan, plan.sparsity) for name, plan in plans.items()}
-    for name, make_plan in planners.items():
-        entry, (host, gpu) = race.entries[name], time_fresh_plan(make_plan)
-        workspace = peak_bytes(partial(entry.settings["default"], entry.caches[0]))
-        costs[name] = replace(_costs(race, name, times), plan_gpu_us=gpu, plan_host_us=host, workspace_bytes=workspace)
-    errors = {str(sparsity.prefill_pass): sparse.full_share_error(sparsity) for sparsity in forced}
-    return _result(PREFILL, shape, race, times, sparse, plans, costs, errors)
-
-
-def _add_sparse(race: Race, sparse: OurSparse, sparsities: Sequence[Sparsity]) -> dict[str, SparsePlan]:
-    """Returns each contender's plan."""
-    plans = {f"sparse {each.share} ({each.prefill_pass})": sparse.plan(each) for each in sparsities}
-    for name, plan in plans.items():
-        race.add(name, sparse.entry(plan, append=False))
-        race.add(_appending(name), sparse.entry(plan, append=True))
-    return plans
+def with_decisive_queries(work: Workload) -> Workload:
+    """Gaussian queries score pages almost evenly. Ties go to recent pages, which all tiles would then share in L2."""
+    query = work.query.clone()
+    query[..., slow_channels(work.heads.size).to(query.device)] *= _QUERY_GAIN
+    return replace(work, query=query)
 
 
 def _appending(name: str) -> str:
     return {OURS: WITH_APPEND, BF16: BF16_WITH_WRITE}.get(name, f"{name} with its append")
 
 
-def _costs(race: Race, name: str, times: Mapping[Runner, float]) -> Costs:
-    appending = _appending(name)
-    return Costs(race.fastest(name, times)[0], race.fastest(appending, times)[0] if appending in race.entries else None)
+def _costs(name: str, found: Mapping[str, Record]) -> Record:
+    with_append = found.get(_appending(name), {}).get("microseconds")
+    costs = {"microseconds": found[name]["microseconds"], "with_append_us": with_append}
+    return costs | {"plan_gpu_us": None, "plan_host_us": None, "workspace_bytes": None}
 
 
-def _result(
-    phase: str,
-    shape: str,
-    race: Race,
-    times: Mapping[Runner, float],
-    sparse: OurSparse,
-    plans: Mapping[str, SparsePlan],
-    costs: Mapping[str, Costs],
-    errors: Mapping[str, float],
-) -> SparseResult:
-    dense, flash = costs[OURS], _costs(race, BF16, times) if BF16 in race.entries else None
-    rows = [
-        SparseRow(
-            share=plan.sparsity.share,
-            share_read=sparse.tokens_read(plan.sparsity) / sum(sparse.work.lengths),
-            prefill_pass=plan.sparsity.prefill_pass if phase == PREFILL else None,
-            passes_taken=passes_taken(plan),
-            costs=costs[name],
-            speed_up_over_dense=costs[name].speed_up_over(dense),
-            speed_up_over_flash=costs[name].speed_up_over(flash) if flash else None,
-        )
-        for name, plan in plans.items()
+def _prefill_costs(step: ours.Step) -> Record:
+    host, gpu = time_fresh_plan(step.make_plan)
+    workspace = peak_bytes(partial(step.attend, step.copies[0]))
+    return {"plan_gpu_us": gpu, "plan_host_us": host, "workspace_bytes": workspace}
+
+
+def _row(work: Workload, plan: SparsePlan, decodes: bool, name: str, costs: Mapping[str, Record]) -> Record:
+    sparsity, slices = plan.sparsity, plan.prefills.slices if plan.prefills else []
+    return {
+        "share": sparsity.share,
+        "share_read": ours.sparse_tokens_read(work, sparsity) / sum(work.lengths),  # short contexts are read whole
+        "prefill_pass": None if decodes else sparsity.prefill_pass,  # the one asked for
+        "passes_taken": sorted({choose_pass(each, sparsity.prefill_pass) for each in slices}),
+        "costs": costs[name],
+        "speed_up_over_dense": _speed_up(costs[name], costs[OURS]),
+        "speed_up_over_flash": _speed_up(costs[name], costs.get(BF16)),
+    }
+
+
+def _speed_up(costs: Record, baseline: Record | None) -> float | None:
+    return baseline["microseconds"] / costs["microseconds"] if baseline else None
+
+
+def _name(row: Record) -> str:
+    return f"sparse {write_share(row['share'])}"
+
+
+def _describe_pass(row: Record) -> str:
+    if row["prefill_pass"] is None:
+        return "-"
+    taken = "both" if len(row["passes_taken"]) > 1 else "".join(row["passes_taken"]) or "none"
+    return f"{'auto' if row['prefill_pass'] == 'auto' else 'forced'} {taken}"
+
+
+def _failures(result: Record) -> list[str]:
+    return [
+        f"with a share of 1, the output ({way}) is {'not finite' if error is None else f'{error:.3f} from dense'}"
+        for way, error in result["full_share_errors"].items()
+        if error is None or error > _MAX_FULL_SHARE_ERROR
+    ] + [
+        f"{_name(row)} ({_describe_pass(row)}) takes {mib:.0f} MiB, and must stay under {_MAX_WORKSPACE_MIB}"
+        for row in result["sparse"]
+        if (mib := (row["costs"]["workspace_bytes"] or 0) / 2**20) >= _MAX_WORKSPACE_MIB
     ]
-    finite = {way: error if math.isfinite(error) else None for way, error in errors.items()}
-    return SparseResult(phase, shape, dense, flash, rows, race.errors[OURS, "default"], finite, race.skipped())

@@ -7,13 +7,18 @@ from typing import Self
 
 import torch
 
+from fp4_backend import PagedBatch
+from fp4_backend.bench.harness.timing import copies_to_overflow_l2
 from fp4_backend.bench.shapes import Shape
-from fp4_backend.bench.timing import copies_to_overflow_l2
 from fp4_backend.cache import formats
 from fp4_backend.cache.tensors import MAX_RING_ROWS
-from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
+from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.scoring import NO_WINDOW
+from fp4_backend.mla.formats import LATENT_SIZE, ROW_SIZE
+from fp4_backend.mla.reference import attend
 from fp4_backend.options import MAX_SHORT_QUERIES
+
+MLA_SCALE = 192**-0.5  # DeepSeek's, before its projections are absorbed
 
 
 @dataclass(frozen=True)
@@ -151,6 +156,49 @@ class Workload:
         return keys[slots].contiguous(), values[slots].contiguous()
 
 
+@dataclass
+class LatentWorkload:
+    """An MLA layer's decode step."""
+
+    lengths: list[int]
+    earlier: PagedBatch  # the step that wrote the context
+    batch: PagedBatch
+    pages: torch.Tensor  # BF16 [page, token, latent then RoPE key]
+    query: torch.Tensor  # [token, head, latent then RoPE dims]
+    out: torch.Tensor  # the latest contender's, since some allocate their own
+
+    @classmethod
+    def draw(cls, lengths: list[int], heads: int, queries: int, device: torch.device | str) -> Self:
+        """Gaussian data, with scores of unit variance."""
+        torch.manual_seed(0)
+        table, cached = shuffled_page_table(lengths, lengths).to(device), [length - queries for length in lengths]
+        pages = torch.randn(int(table.max()) + 1, PAGE_TOKENS, ROW_SIZE, dtype=torch.bfloat16, device=device)
+        query = torch.randn(queries * len(lengths), heads, ROW_SIZE, device=device) / (MLA_SCALE * ROW_SIZE**0.5)
+        earlier = PagedBatch.from_lengths(cached, cached, table)
+        batch = PagedBatch.from_lengths([queries] * len(lengths), lengths, table)
+        return cls(lengths, earlier, batch, pages, query.bfloat16(), pages.new_empty(*query.shape[:2], LATENT_SIZE))
+
+    @property
+    def heads(self) -> int:
+        return self.query.shape[1]
+
+    @property
+    def queries(self) -> int:
+        return len(self.query) // len(self.lengths)
+
+    def exact_output(self) -> torch.Tensor:
+        requests = zip(self.query.split(self.queries), self.batch.page_table, self.lengths, strict=True)
+        return torch.cat(
+            [
+                attend(query.float(), self.pages[pages].flatten(0, 1)[:length].float(), MLA_SCALE)
+                for query, pages, length in requests
+            ]
+        )
+
+    def rows_at(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return halves(self.pages.flatten(0, 1)[slots])
+
+
 def shuffled_page_table(lengths: list[int], seen: list[int]) -> torch.Tensor:
     """As in vLLM, pages before a request's last `seen` tokens are given up, and point at page 0."""
     ends, columns = torch.tensor(lengths)[:, None], torch.arange(-(-max(lengths) // PAGE_TOKENS))
@@ -163,3 +211,8 @@ def shuffled_page_table(lengths: list[int], seen: list[int]) -> torch.Tensor:
 def keys_and_values(pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     keys, values = pages.chunk(2, dim=-1)
     return keys, values
+
+
+def halves(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The latent dims and the RoPE dims."""
+    return rows[..., :LATENT_SIZE], rows[..., LATENT_SIZE:]

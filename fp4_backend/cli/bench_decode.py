@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from fp4_backend.bench import labels
-from fp4_backend.bench.shapes import Shape
-from fp4_backend.bench.shares import parse_share, write_share
+from fp4_backend.bench.shapes import Shape, parse_share
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
 from fp4_backend.options import Options, valid_values
@@ -36,35 +35,15 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     own_peers = labels.MLA_PEERS if arguments.mla else labels.PEERS
     if arguments.peers != parser.get_default("peers") and (strays := set(arguments.peers) - set(own_peers)):
         raise ValueError(f"{min(strays)} is no peer of this layer; choose --peers from {', '.join(own_peers)}")
-    peers = [name for name in own_peers if name in arguments.peers]
+    peers = bench_layer.read_peers(arguments, own_peers)
     if not arguments.mla:
         return _run_dense(arguments, peers)
     for name in _DENSE_FLAGS:
         if getattr(arguments, name) != parser.get_default(name):
             raise ValueError(f"--{name.replace('_', '-')} does not apply to --mla; leave it out")
-    return _run_latent(arguments, peers)
+    from fp4_backend.bench.mla import MlaDecode
 
-
-def _run_latent(arguments: argparse.Namespace, peers: list[str]) -> int:
-    from fp4_backend.bench.flash_attention import require_gpu
-    from fp4_backend.bench.workload import Attention
-
-    heads, queries = arguments.heads, arguments.queries
-    for shape in arguments.shapes:
-        Attention(queries).check(shape)
-    require_gpu()
-
-    from fp4_backend.bench import latent_decode
-    from fp4_backend.bench.machine import describe_machine
-
-    for shape in arguments.shapes:
-        latent_decode.check_fits(shape)
-    report = {**describe_machine(), "heads": heads, "queries": queries, "peers": peers}
-    title = f"{report['device']}; MLA with {heads} heads{f', {queries} queries a request' if queries > 1 else ''}"
-    print(title, latent_decode.LEGEND, latent_decode.HEADER, sep="\n", flush=True)
-    coming = (latent_decode.bench_shape(shape, heads, queries, peers) for shape in arguments.shapes)
-    bench_layer.report_each(coming, labels.MLA_HEADINGS, arguments.json, "bench decode mla", report)
-    return 0
+    return bench_layer.run(MlaDecode(arguments.heads, arguments.queries, peers), arguments)
 
 
 def _run_dense(arguments: argparse.Namespace, peers: list[str]) -> int:
@@ -72,29 +51,8 @@ def _run_dense(arguments: argparse.Namespace, peers: list[str]) -> int:
     if arguments.residual_planes and not arguments.repair:
         raise ValueError("--residual-planes would go unused; add --repair")
     options = Options(repair_share=arguments.repair or "off", residual_planes=arguments.residual_planes or "keys")
-    from fp4_backend.bench import decode_report
-    from fp4_backend.bench.flash_attention import require_gpu
+    from fp4_backend.bench.decode import Decode
+    from fp4_backend.bench.plots import draw_decode
 
-    heads, attention = bench_layer.read_layer(arguments, arguments.queries)
-    for shape in arguments.shapes:
-        attention.check(shape)
-    require_gpu()
-
-    from fp4_backend.bench import decode, decode_plot
-
-    for shape in arguments.shapes:
-        decode.check_fits(shape, heads, attention)
-    bench_layer.warn_of_compiling((labels.BF16, labels.FP8), peers)
-    title, report = bench_layer.describe_run(heads, attention, peers)
-    report |= {"repair_share": options.repair_share, "residual_planes": options.stored_planes}
-    if arguments.repair:
-        title += f"; FP4 repairs {write_share(arguments.repair)} of its tiles ({options.residual_planes})"
-    print(title, decode_report.LEGEND, decode_report.HEADER, sep="\n", flush=True)
-    coming = (decode.bench_shape(shape, heads, attention, peers, options=options) for shape in arguments.shapes)
-
-    def plot(results: list[decode_report.DecodeResult]) -> None:
-        kinds.write_plot(arguments.plot, partial(decode_plot.draw, results, title))
-
-    results = bench_layer.report_each(coming, labels.HEADINGS, arguments.json, "bench decode", report, plot=plot)
-    print(f"\n{decode_report.render_bandwidths(results)}", flush=True)
-    return 0
+    benchmark = Decode(*bench_layer.read_layer(arguments, arguments.queries), peers, options)
+    return bench_layer.run(benchmark, arguments, draw=draw_decode)

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from fp4_backend.bench import labels
+from fp4_backend.bench.shapes import GemmShape
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
 from fp4_backend.options import MAX_FUSED_A_TOKENS
@@ -22,21 +23,11 @@ def add_command(benchmarks: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from fp4_backend.bench.flash_attention import require_gpu
+    from fp4_backend.bench.fused_a import FusedA
 
-    require_gpu()
-
-    from fp4_backend.bench import fused_a
-    from fp4_backend.bench.machine import describe_machine
-
-    weights = [fused_a.draw_weight(*shape) for shape in arguments.shapes]
-    peers, after_norm = [name for name in labels.GEMM_PEERS if name in arguments.peers], arguments.after_norm
-    report = {**describe_machine(), "peers": peers, "after_norm": after_norm}
-    title = f"{report['device']}; {'each product with the norm before it' if after_norm else 'products back to back'}"
-    print(title, fused_a.LEGEND, fused_a.HEADER, sep="\n", flush=True)
-    coming = (fused_a.bench_gemm(weight, count, peers, after_norm) for weight in weights for count in arguments.tokens)
-    bench_layer.report_each(coming, labels.GEMM_HEADINGS, arguments.json, "bench fused-a", report)
-    return 0
+    shapes = [GemmShape(outputs, depth, tokens) for outputs, depth in arguments.shapes for tokens in arguments.tokens]
+    peers = bench_layer.read_peers(arguments, labels.GEMM_PEERS)
+    return bench_layer.run(FusedA(peers, arguments.after_norm), arguments, shapes)
 
 
 def _weight_shape(text: str) -> tuple[int, int]:

@@ -1,24 +1,20 @@
-"""The flags and the output that the benchmarks of one layer share."""
+"""The flags that the benchmarks of one layer share, and what they give the harness."""
 
 import argparse
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from fp4_backend.bench import labels
+from fp4_backend.bench.shapes import PrefillShape
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.options import MAX_SHORT_QUERIES
 
 if TYPE_CHECKING:
-    from fp4_backend.bench.decode_report import DecodeResult
-    from fp4_backend.bench.fused_a import GemmResult
-    from fp4_backend.bench.latent_decode import LatentResult
-    from fp4_backend.bench.prefill_report import PrefillResult
-    from fp4_backend.bench.sparse_report import SparseResult
-    from fp4_backend.bench.workload import Attention, Heads
+    from matplotlib.figure import Figure
 
-Result = TypeVar("Result", "DecodeResult", "GemmResult", "LatentResult", "PrefillResult", "SparseResult")
+    from fp4_backend.bench.harness.benchmark import Benchmark
+    from fp4_backend.bench.workload import Attention, Heads
 
 
 def add_peers_flag(parser: argparse.ArgumentParser, peers: Sequence[str]) -> None:
@@ -45,6 +41,14 @@ def add_queries_flag(layer: Any) -> None:
     layer.add_argument("--queries", type=kinds.positive, default=1, metavar="N", help=meaning)
 
 
+def add_prefill_flags(parser: argparse.ArgumentParser, default_shapes: str) -> None:
+    meaning = "in tokens; a range draws new tokens log-uniformly, and + joins groups"
+    kinds.add_shapes_flag(parser, PrefillShape.parse, default_shapes, "REQUESTSxNEW[@CACHED]", meaning)
+    add_peers_flag(parser, labels.PREFILL_PEERS)
+    kinds.add_report_flag(parser)
+    add_layer_flags(parser)
+
+
 def read_layer(arguments: argparse.Namespace, queries: int = 1) -> tuple["Heads", "Attention"]:
     from fp4_backend.bench.workload import Attention, Heads
 
@@ -52,45 +56,19 @@ def read_layer(arguments: argparse.Namespace, queries: int = 1) -> tuple["Heads"
     return heads, Attention(queries, arguments.window, arguments.sinks, arguments.soft_cap)
 
 
-def warn_of_compiling(quick_peers: Sequence[str], peers: Sequence[str]) -> None:
-    if set(peers) - set(quick_peers):
-        quick = f"--peers {' '.join(quick_peers)}"
-        print(f"FlashInfer compiles its kernels on first use, for minutes; {quick} leaves it out.", file=sys.stderr)
+def read_peers(arguments: argparse.Namespace, known: Sequence[str]) -> list[str]:
+    """Once each, in the order of the columns."""
+    return [name for name in known if name in arguments.peers]
 
 
-def describe_run(heads: "Heads", attention: "Attention", peers: Sequence[str]) -> tuple[str, dict[str, object]]:
-    """A title, and the report without its results."""
-    from fp4_backend.bench.flash_attention import flash_attention_version
-    from fp4_backend.bench.layer_report import describe_layer
-    from fp4_backend.bench.machine import describe_machine
+def run(
+    benchmark: "Benchmark[Any]",
+    arguments: argparse.Namespace,
+    shapes: Sequence[object] | None = None,
+    draw: Callable[..., "Figure"] | None = None,
+) -> int:
+    def plot(results: Sequence[object], title: str) -> None:
+        if draw:
+            kinds.write_plot(arguments.plot, partial(draw, results, title))
 
-    machine, peer = describe_machine(), f"FlashAttention-{flash_attention_version()}"
-    title = f"{machine['device']}; {describe_layer(heads, attention)}; FA is {peer}"
-    return title, {**machine, "heads": asdict(heads), "attention": asdict(attention), "peer": peer, "peers": peers}
-
-
-def report_each(
-    coming: Iterable[Result],
-    headings: Mapping[str, str],
-    path: Path | None,
-    kind: str,
-    report: dict[str, object],
-    render: Callable[[Result], str] | None = None,
-    plot: Callable[[list[Result]], None] | None = None,
-) -> list[Result]:
-    """Saves each result before it prints it, and plots at any end, so that a run that is cut short keeps them."""
-    results: list[Result] = []
-    told = set()
-    try:
-        for result in coming:
-            results.append(result)
-            kinds.write_report(path, kind, {**report, "results": list(map(asdict, results))})
-            for name, reason in result.skipped.items():
-                if (name, reason) not in told:
-                    told.add((name, reason))
-                    print(f"{headings[name]}: {reason}", file=sys.stderr)
-            print(render(result) if render else result.render(), flush=True)
-    finally:
-        if plot and results:
-            plot(results)
-    return results
+    return benchmark.run(shapes or arguments.shapes, partial(kinds.write_report, arguments.json), plot)

@@ -4,8 +4,8 @@ import argparse
 from dataclasses import asdict, replace
 from typing import Any
 
-from fp4_backend.bench.backends import BACKENDS, DEFAULT_BACKENDS, OURS
-from fp4_backend.bench.models import DEFAULT_MODEL, MODELS
+from fp4_backend.bench.serve.backends import BACKENDS, DEFAULT_BACKENDS, OURS
+from fp4_backend.bench.serve.models import DEFAULT_MODEL, MODELS
 from fp4_backend.bench.shapes import TIMED_STEPS, EngineShape
 from fp4_backend.cli import arguments as kinds
 
@@ -44,9 +44,9 @@ def add_command(benchmarks: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from fp4_backend.bench import serve_report
-    from fp4_backend.bench.machine import describe_machine
-    from fp4_backend.bench.serve import ServeSettings, bench_serve
+    from fp4_backend.bench.harness.machine import describe_machine
+    from fp4_backend.bench.serve import report as serve_report
+    from fp4_backend.bench.serve.engines import ServeSettings, bench_serve
     from fp4_backend.evals.caches import our_caches
     from fp4_backend.integrations.vllm.tools.messages import printable
     from fp4_backend.integrations.vllm.tools.redaction import Redactor

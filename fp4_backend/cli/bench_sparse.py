@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 from fp4_backend.bench import labels
-from fp4_backend.bench.shapes import PrefillShape, Shape
-from fp4_backend.bench.shares import parse_share, preset_share, sparse_preset, write_share
+from fp4_backend.bench.shapes import PrefillShape, Shape, parse_share, write_share
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
-from fp4_backend.options import user_path
+from fp4_backend.options import Options, user_path
 
 _DEFAULT_SHAPES = "8x128k 1x128k 64x16k 1x2k@126k 1x256@128k 1x64@128k 1x32@128k"
 _SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2
@@ -45,28 +44,13 @@ def _run(arguments: argparse.Namespace) -> int:
     from fp4_backend.bench.accuracy import read_accuracy
 
     accuracy = read_accuracy(arguments.accuracy) if arguments.accuracy else None
-    from fp4_backend.bench import sparse, sparse_plot, sparse_report
-    from fp4_backend.bench.flash_attention import require_gpu
+    from fp4_backend.bench.plots import draw_sparse
+    from fp4_backend.bench.sparse import Sparse
 
-    heads, attention = bench_layer.read_layer(arguments, arguments.queries)
-    for shape in arguments.shapes:
-        sparse.check_shape(shape, heads, attention)
-    require_gpu()
-    for shape in arguments.shapes:
-        sparse.check_fits(shape, heads, attention)
-    shares = sorted(set(arguments.shares or [*_SHARES, preset_share()]))
-    title, report = bench_layer.describe_run(heads, attention, [labels.BF16])
-    report |= {"shares": shares, "preset_share": preset_share(), "dense_below": sparse_preset().dense_below}
-    report |= {"checked": sparse_report.CHECKED, "max_workspace_mib": sparse_report.MAX_WORKSPACE_MIB}
-    print(title, sparse_report.LEGEND, sparse_report.HEADER, sep="\n", flush=True)
-    coming = (sparse.bench_shape(shape, heads, attention, shares) for shape in arguments.shapes)
-
-    def plot(results: list[sparse_report.SparseResult]) -> None:
-        kinds.write_plot(arguments.plot, partial(sparse_plot.draw, results, accuracy, title))
-
-    results = bench_layer.report_each(coming, labels.HEADINGS, arguments.json, "bench sparse", report, plot=plot)
-    print(sparse_report.render_checks(results), flush=True)
-    return 1 if any(result.failures for result in results) else 0
+    preset = Options.parse({"preset": "sparse"})
+    shares = sorted(set(arguments.shares or [*_SHARES, float(preset.sparse_share)]))
+    benchmark = Sparse(*bench_layer.read_layer(arguments, arguments.queries), [labels.BF16], shares, preset)
+    return bench_layer.run(benchmark, arguments, draw=partial(draw_sparse, accuracy=accuracy))
 
 
 def _parse_shape(text: str) -> Shape | PrefillShape:

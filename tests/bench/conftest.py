@@ -1,8 +1,13 @@
+import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from fp4_backend.bench.harness import timing
+from fp4_backend.bench.harness.benchmark import Benchmark
+from fp4_backend.cli import main
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.tools import doctor
 from tests.bench import stand_ins
@@ -20,3 +25,36 @@ def pretend_hopper(monkeypatch):
     kernels = stand_ins.flash_attention, stand_ins.scheduler_metadata, stand_ins.write_to_cache
     for name, stand_in in zip(names.GPU_MODULES, kernels, strict=True):
         monkeypatch.setitem(vars(names), name, stand_in)
+
+
+@pytest.fixture
+def clock(monkeypatch, pretend_hopper):
+    """Races run on the CPU. The nth recording takes n microseconds, unless a test sets `time_of`."""
+    clock = SimpleNamespace(time_of=None, methods=[])
+
+    def record(call, inputs, calls):
+        return SimpleNamespace(microseconds=partial(call, inputs[-1]))
+
+    def medians(method, recordings):
+        clock.methods.append(method)
+        for (_, setting), recording in recordings.items():
+            if setting in ("with append", "plans", "uniform"):  # the others ran for their check
+                recording.microseconds()
+        return {runner: clock.time_of(*runner) if clock.time_of else nth for nth, runner in enumerate(recordings, 1)}
+
+    monkeypatch.setattr(Benchmark, "device", "cpu")
+    monkeypatch.setattr(timing, "Recording", record)
+    monkeypatch.setattr(timing, "QueuedCalls", record)
+    monkeypatch.setattr(timing.Method, "medians", medians)
+    return clock
+
+
+@pytest.fixture
+def report_of(tmp_path):
+    """Runs a benchmark's command, and returns its JSON report."""
+
+    def run(*words, status=0):
+        assert main(["bench", *map(str, words), "--json", str(tmp_path / "report.json")]) == status
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return run

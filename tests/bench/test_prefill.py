@@ -1,15 +1,14 @@
 """`bench prefill`. Without a GPU, PyTorch stands in for the peers and a table for the clock."""
 
-import json
 import sys
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from fp4_backend.bench import flash_infer, our_prefill, prefill
-from fp4_backend.bench.prefill_report import PlanCost
+from fp4_backend.bench import ours, prefill
+from fp4_backend.bench.labels import PREFILL_PEERS
+from fp4_backend.bench.peers import flash_infer
 from fp4_backend.bench.shapes import PrefillShape
 from fp4_backend.bench.workload import Attention, Heads, Workload
 from fp4_backend.cli import main
@@ -21,19 +20,14 @@ TIMES = {"fp4": 10, "fp4-grid": 11, "fp4-streamed": 12, "fp4-append": 20, "fa-bf
 TIMES |= {"fa-unpaged": 13, "fa-fp8": 8, "flashinfer": 14}
 
 
+def measure(shape, attention, peers=PREFILL_PEERS, heads=HEADS):
+    return prefill.Prefill(heads, attention, peers).measure(PrefillShape.parse(shape))
+
+
 @pytest.fixture
-def on_the_cpu(monkeypatch, pretend_hopper):
+def on_the_cpu(monkeypatch, clock):
     """FlashAttention's unsplit setting is its fastest."""
-
-    def record(call, inputs, calls):
-        return SimpleNamespace(microseconds=partial(call, inputs[-1]))
-
-    def clock(runners, rounds):
-        return {(name, setting): TIMES[name] + ("splits" in setting or "," in setting) for name, setting in runners}
-
-    monkeypatch.setattr(prefill, "Recording", record)
-    monkeypatch.setattr(prefill, "time_in_shuffled_turns", clock)
-    monkeypatch.setattr(prefill, "bench_shape", partial(prefill.bench_shape, device="cpu"))
+    clock.time_of = lambda name, setting: TIMES[name] + ("splits" in setting or "," in setting)
     monkeypatch.setattr(flash_infer, "_WORKSPACE_BYTES", 16)
     peer = SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=stand_ins.FlashInferPrefill)
     monkeypatch.setitem(sys.modules, "flashinfer", peer)
@@ -42,13 +36,13 @@ def on_the_cpu(monkeypatch, pretend_hopper):
 @pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("attention", [Attention(), Attention(window=70, soft_cap=2.0), Attention(sinks=True)])
 def test_ours_and_its_peers_get_the_same_work(attention):
-    result = prefill.bench_shape(PrefillShape.parse("1x20+1x90@300+2x9-40@128"), HEADS, attention)
-    errors = {name: found.relative_error for name, found in result.contenders.items()}
-    assert set(TIMES) - set(errors) == set(result.skipped) == ({"flashinfer"} if attention.sinks else set())
+    result = measure("1x20+1x90@300+2x9-40@128", attention)
+    errors = {name: found["relative_error"] for name, found in result["contenders"].items()}
+    assert set(TIMES) - set(errors) == set(result["skipped"]) == ({"flashinfer"} if attention.sinks else set())
     assert max(errors.get(name, 0) for name in ("fa-bf16", "fa-bf16-write", "fa-unpaged", "flashinfer")) < 1e-3
     assert 0.01 < errors["fa-fp8"] < 0.1
     assert all(0.01 < errors[name] < 0.15 for name in ("fp4", "fp4-grid", "fp4-streamed", "fp4-append"))
-    assert (result.requests, result.cached_tokens) == (4, 556)
+    assert (result["requests"], result["cached_tokens"]) == (4, 556)
 
 
 @pytest.mark.parametrize("window", [None, 1, 70, 1000])
@@ -63,7 +57,7 @@ def test_only_visible_pairs_count_as_work(window):
 
 
 @pytest.mark.usefixtures("on_the_cpu")
-def test_each_of_ours_gets_its_own_plan_and_planning_is_timed(monkeypatch):
+def test_each_of_ours_gets_its_own_plan_and_planning_is_timed(monkeypatch, report_of, capsys):
     log = []
 
     def plan(batch, *layer, window, balance=True):
@@ -74,25 +68,19 @@ def test_each_of_ours_gets_its_own_plan_and_planning_is_timed(monkeypatch):
         log.append((prefill_plan and prefill_plan.balance, batch.host_lengths is not None))
         return out
 
-    def clock(call, prepare, head_start=0, wait=True):
-        return (30 if prepare is our_prefill.forget_prefill_plans else 2) + (head_start > 30) - (not wait)
+    def timer(call, prepare, head_start=0, wait=True):
+        return (30 if prepare is prefill.forget_prefill_plans else 2) + (head_start > 30) - (not wait)
 
-    work = Workload.draw([100], HEADS, Attention(window=50), "cpu", [20])
-    stand_in = {"plan_prefill": plan, "paged_attention": attend, "paged_append": lambda *_: log.append("append")}
-    for name, value in (stand_in | {"host_microseconds": clock, "device_microseconds": clock}).items():
-        monkeypatch.setattr(our_prefill, name, value)
-    ours, found = our_prefill.OurPrefill(work), {}
-    for name, entry in ours.entries().items():
-        entry.settings["default"](entry.caches[0])
-        found[name] = log.copy()
-        log.clear()
-    assert found == {
-        "fp4": [(True, True)],
-        "fp4-grid": [(False, True)],
-        "fp4-append": ["append", (True, True)],
-        "fp4-streamed": [(None, False)],
-    }
-    assert ours.plan_cost() == PlanCost(imbalance=1.25, host_us=30, busy_host_us=29, repeat_host_us=2, gpu_us=31)
+    monkeypatch.setattr(ours, "plan_prefill", plan)
+    monkeypatch.setattr(ours, "paged_attention", attend)
+    monkeypatch.setattr(ours, "paged_append", lambda *_: log.append("append"))
+    monkeypatch.setattr(prefill, "host_microseconds", timer)
+    monkeypatch.setattr(prefill, "device_microseconds", timer)
+    (result,) = report_of("prefill", "--shapes", "1x20@80", *LAYER, "--window", 50, "--peers")["results"]
+    assert list(result["contenders"]) == ["fp4", "fp4-grid", "fp4-append", "fp4-streamed"]
+    assert log[2:] == [(True, True), (False, True), "append", (True, True), (None, False)]  # after filling the cache
+    assert result["plan"] == {"imbalance": 1.25, "host_us": 30, "busy_host_us": 29, "repeat_host_us": 2, "gpu_us": 31}
+    assert capsys.readouterr().out.split()[-6:] == ["1x20@80", "1.250", "30.0", "29.0", "2.0", "31.0"]
 
 
 @pytest.mark.usefixtures("on_the_cpu")
@@ -105,17 +93,17 @@ def test_only_a_prefix_is_read_from_copies_that_overflow_l2(monkeypatch):
 @pytest.mark.usefixtures("on_the_cpu")
 def test_on_long_calls_only_the_baseline_tries_every_setting_and_nothing_is_streamed(monkeypatch):
     monkeypatch.setattr(prefill, "_FLOPS_PER_MICROSECOND", 1)
-    monkeypatch.setattr(our_prefill, "_MAX_STREAMED_TOKENS", 19)
-    result = prefill.bench_shape(PrefillShape.parse("2x10@64"), HEADS, Attention())
-    tried = {name: len(found.settings_us) for name, found in result.contenders.items() if name.startswith("fa")}
+    monkeypatch.setattr(prefill, "_MAX_STREAMED_TOKENS", 19)
+    result = measure("2x10@64", Attention())
+    tried = {name: len(found["settings_us"]) for name, found in result["contenders"].items() if name.startswith("fa")}
     assert tried == {"fa-bf16": 4, "fa-bf16-write": 2, "fa-unpaged": 2, "fa-fp8": 2}
-    assert (result.calls_per_graph, result.rounds, "fp4-streamed" in result.contenders) == (1, 3, False)
+    assert (result["calls_per_graph"], result["rounds"], "fp4-streamed" in result["contenders"]) == (1, 3, False)
 
 
 @pytest.mark.usefixtures("on_the_cpu")
-def test_the_command_reports_and_outlives_a_peer(tmp_path, capsys, monkeypatch):
+def test_the_command_reports_and_outlives_a_peer(report_of, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
-    assert main(["bench", "prefill", "--shapes", "2x64", "1x16@1K", *LAYER, "--json", str(tmp_path / "a.json")]) == 0
+    report = report_of("prefill", "--shapes", "2x64", "1x16@1K", *LAYER)
     out, err = capsys.readouterr()
     assert err.count("FI BF16: ") == 1
     header, fresh, cached = out.splitlines()[3:6]
@@ -123,7 +111,6 @@ def test_the_command_reports_and_outlives_a_peer(tmp_path, capsys, monkeypatch):
     assert max(map(len, out.splitlines()[1:])) <= 120
     assert " ".join(fresh.split()) == "2x64 10.0 0 1.50x 1.30x 11.0 - 15.0 13.0 - 8.0 20.0 25.0"
     assert " ".join(cached.split()) == "1x16@1k 10.0 2 1.50x 1.30x 11.0 12.0 15.0 13.0 - 8.0 20.0 25.0"
-    report = json.loads((tmp_path / "a.json").read_text())
     assert (report["report"], report["version"], report["peer"]) == ("bench prefill", 1, "FlashAttention-3")
     row = report["results"][1]
     assert (row["new_tokens"], row["cached_tokens"], row["plan"]) == (16, 1024, None)
@@ -143,7 +130,7 @@ def test_ours_runs_alone_and_a_shape_too_large_is_refused_first(capsys):
 
 @pytest.mark.gpu
 def test_on_a_gpu_ours_computes_what_flash_attention_does():
-    shape, peers = PrefillShape.parse("1x300+2x100@1000"), ["fa-bf16", "fa-unpaged"]
-    result = prefill.bench_shape(shape, Heads(4, 2, 128), Attention(), peers)
-    assert not result.skipped
-    assert all(found.relative_error < (0.15 if "fp4" in name else 0.01) for name, found in result.contenders.items())
+    result = measure("1x300+2x100@1000", Attention(), ["fa-bf16", "fa-unpaged"], Heads(4, 2, 128))
+    assert not result["skipped"]
+    for name, found in result["contenders"].items():
+        assert found["relative_error"] < (0.15 if "fp4" in name else 0.01)

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
-from fp4_backend.bench import serve
-from fp4_backend.bench.capacity import SPARE_STEPS, Capacity
-from fp4_backend.bench.engine_timing import SETTLING_STEPS, EngineTimer
-from fp4_backend.bench.models import MODELS, loadable
-from fp4_backend.bench.serve_report import EngineResult, ShapeResult
+from fp4_backend.bench.serve import engines
+from fp4_backend.bench.serve.capacity import SPARE_STEPS, Capacity
+from fp4_backend.bench.serve.models import MODELS, loadable
+from fp4_backend.bench.serve.report import EngineResult, ShapeResult
+from fp4_backend.bench.serve.timing import SETTLING_STEPS, EngineTimer
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.cli import main
 from fp4_backend.integrations.vllm.tools import local
@@ -106,11 +106,11 @@ def test_steps_that_leave_a_request_out_are_never_reported():
 
 def test_engines_start_with_no_more_than_the_shapes_need():
     fixed, full = EngineShape(20, 8192), EngineShape(None, 16384)
-    assert serve.engine_defaults([fixed], 128, 9000) == {"max_model_len": 9000, "max_cudagraph_capture_size": 32}
-    assert serve.engine_defaults([fixed, full], 128, 131072) == {"max_model_len": 20736}
-    assert serve.engine_defaults([EngineShape(2000, 64)], 128, 512) == {"max_model_len": 512, "max_num_seqs": 2000}
+    assert engines.engine_defaults([fixed], 128, 9000) == {"max_model_len": 9000, "max_cudagraph_capture_size": 32}
+    assert engines.engine_defaults([fixed, full], 128, 131072) == {"max_model_len": 20736}
+    assert engines.engine_defaults([EngineShape(2000, 64)], 128, 512) == {"max_model_len": 512, "max_num_seqs": 2000}
     with pytest.raises(ValueError, match="fullx16k and 140 generated tokens are beyond the model's 16384"):
-        serve.engine_defaults([fixed, full], 128, 16384)
+        engines.engine_defaults([fixed, full], 128, 16384)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_shape_keeps_its_path_so_that_vllm_reuses_its_compiled_graphs(tmp_path
 
 def run_engines_with(run, monkeypatch, mla=False):
     model = SimpleNamespace(max_model_len=512, is_multimodal_model=False, use_mla=mla, dtype="bfloat16")
-    monkeypatch.setattr(serve, "run_in_processes", run)
+    monkeypatch.setattr(engines, "run_in_processes", run)
     monkeypatch.setattr(local, "uses_gpu", lambda: True)
     monkeypatch.setattr(local, "prepare", lambda *_: {})
     monkeypatch.setattr(local, "model_config", lambda *_: model)
@@ -198,9 +198,9 @@ def test_the_command_saves_each_engine_and_outlives_a_peer(tmp_path, monkeypatch
     assert r"the fp8 engine failed: \x1b[2J with hidden" in lines
     assert any(line.startswith(r"a\nb on ") for line in lines)
     assert "secret" not in report.read_text()
-    engines = json.loads(report.read_text())["engines"]
-    assert engines["fp4"]["shapes"]["2x64"]["ratios"]["decode_tokens_per_second"] == {"bf16": 3, "best_fp8": 1.5}
-    assert engines["fp8"]["failure"].startswith("the fp8 engine failed")
+    saved = json.loads(report.read_text())["engines"]
+    assert saved["fp4"]["shapes"]["2x64"]["ratios"]["decode_tokens_per_second"] == {"bf16": 3, "best_fp8": 1.5}
+    assert saved["fp8"]["failure"].startswith("the fp8 engine failed")
 
 
 def test_a_closed_pipe_keeps_the_engine_that_was_measured(tmp_path, monkeypatch):

@@ -10,11 +10,9 @@ import pytest
 import torch
 
 from fp4_backend import Sparsity, plan_sparse, slow_channels
-from fp4_backend.bench import our_sparse, sparse
+from fp4_backend.bench import ours, sparse
 from fp4_backend.bench.accuracy import read_accuracy
-from fp4_backend.bench.our_sparse import OurSparse, with_decisive_queries
-from fp4_backend.bench.shapes import PrefillShape, Shape
-from fp4_backend.bench.shares import parse_share, preset_share, write_share
+from fp4_backend.bench.shapes import PrefillShape, Shape, parse_share, write_share
 from fp4_backend.bench.workload import Attention, Heads, Workload
 from fp4_backend.cli import main
 from fp4_backend.cli.arguments import write_report
@@ -26,41 +24,31 @@ from fp4_backend.options import Options
 from fp4_backend.sparse import reference
 from fp4_backend.sparse.reference import page_ranks, pick_pages
 
+PRESET = Options.parse({"preset": "sparse"})
 HEADS = Heads(4, 1, 64)
 COMMAND = ["bench", "sparse", "--heads", "4", "--kv-heads", "1", "--head-size", "64"]
 TIMES = {"fp4": 100, "fp4-append": 110, "fa-bf16": 300, "fa-bf16-write": 305}
 
 
+def measure(shape, share, heads=HEADS):
+    return sparse.Sparse(heads, Attention(), ["fa-bf16"], [share], PRESET).measure(shape)
+
+
 @pytest.fixture
-def on_the_cpu(monkeypatch, pretend_hopper):
+def on_the_cpu(monkeypatch, clock):
     """A sparse call takes its share of 200 microseconds, and contexts are sparse from 256 tokens on."""
 
-    def record(call, inputs, calls=None):
-        return SimpleNamespace(microseconds=partial(call, inputs[-1]))
-
-    def clock(runners, rounds=None):
-        for (_, setting), recording in runners.items():
-            if setting == "plans":
-                recording.microseconds()
-        times = {name: TIMES.get(name) or 200 * float(name.split()[1]) + 20 * ("append" in name) for name, _ in runners}
-        return {(name, setting): 7 if setting == "plans" else times[name] for name, setting in runners}
+    def time_of(name, setting):
+        return 7 if setting == "plans" else TIMES.get(name) or 200 * float(name.split()[1]) + 20 * ("append" in name)
 
     def time_plan(make_plan):
         make_plan()
         return 30, 9
 
-    stand_ins = {
-        "Recording": record,
-        "QueuedCalls": record,
-        "time_in_turns": clock,
-        "time_in_shuffled_turns": clock,
-        "time_fresh_plan": time_plan,
-        "peak_bytes": lambda call: 3 << 20,
-        "sparse_preset": lambda: Options(dense_below=256),
-        "bench_shape": partial(sparse.bench_shape, device="cpu"),
-    }
-    for name, stand_in in stand_ins.items():
-        monkeypatch.setattr(sparse, name, stand_in)
+    clock.time_of = time_of
+    monkeypatch.setattr(sparse, "time_fresh_plan", time_plan)
+    monkeypatch.setattr(sparse, "peak_bytes", lambda call: 3 << 20)
+    monkeypatch.setattr(sparse, "Sparsity", lambda share, dense_below: Sparsity(share, 256))
 
 
 @pytest.fixture
@@ -68,7 +56,7 @@ def eval_report(tmp_path):
     """As `eval` writes it."""
     shares = {"bf16": None, "fp8": None, "fp4": "off", "fp4 $a^$\n": 0.25, "fp4 preset=sparse": 0.125}
     caches = {label: {"options": share and {"sparse_share": share}} for label, share in shares.items()}
-    figures = {label: {"score": Estimate(0.9 - place / 10, 0.4, 0.95)} for place, label in enumerate(shares)}
+    figures = {label: {"score": Estimate(0.9 - index / 10, 0.4, 0.95)} for index, label in enumerate(shares)}
     figures["fp4"] = {"score": Estimate(0.7, math.nan, math.nan)}
     evaluation = Evaluation("my $model_$", {}, caches, {"lookup": TaskResult("Look-up", {}, figures)}, {})
     write_report(path := tmp_path / "eval.json", "eval", as_data(evaluation, []))
@@ -90,11 +78,11 @@ def test_the_command_reports_and_draws(tmp_path, capsys, eval_report):
     } <= {" ".join(line.split()) for line in lines}
     report = json.loads((tmp_path / "a.json").read_text())
     assert (report["report"], report["version"]) == ("bench sparse", 1)
-    assert report["shares"] == sorted({1 / 16, 1 / 8, preset_share(), 1 / 4, 1 / 2})
+    assert report["shares"] == sorted({1 / 16, 1 / 8, PRESET.sparse_share, 1 / 4, 1 / 2})
     decode, prefill = report["results"]
     assert (decode["full_share_errors"], prefill["full_share_errors"]) == ({"decode": 0}, {"queries": 0, "keys": 0})
     forced = [(row["share"], row["prefill_pass"]) for row in prefill["sparse"][-2:]]
-    assert forced == [(preset_share(), "queries"), (preset_share(), "keys")]
+    assert forced == [(PRESET.sparse_share, "queries"), (PRESET.sparse_share, "keys")]
     assert 0 < decode["dense_error"] < 0.4
     picture = (tmp_path / "a.svg").read_text()
     texts = "Speed-up over dense FP4", "Speed-up over FA BF16", "1x20@640", "my $model_$", r"fp4 $a^$\n", "BF16"
@@ -105,21 +93,19 @@ def test_the_command_reports_and_draws(tmp_path, capsys, eval_report):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 def test_the_kernels_run_with_each_pass(monkeypatch):
-    monkeypatch.setattr(our_sparse, "plan_sparse", partial(plan_sparse, kernels="triton"))
-    monkeypatch.setattr(OurSparse, "_append_and_attend", lambda self, *_: self.work.out)  # halves the time
-    decode, prefill = (
-        sparse.bench_shape(shape, HEADS, Attention(), [0.5])
-        for shape in (Shape.parse("1x321"), PrefillShape.parse("1x9@320"))
-    )
-    assert [row.describe_pass() for row in prefill.sparse] == ["auto keys", "forced queries", "forced keys"]
-    assert not decode.failures + prefill.failures
-    assert all(error > 0 for result in (decode, prefill) for error in result.full_share_errors.values())
+    monkeypatch.setattr(ours, "plan_sparse", partial(plan_sparse, kernels="triton"))
+    monkeypatch.setattr(ours.Step, "append_and_attend", lambda *_: None)  # halves the time
+    decode, prefill = measure(Shape.parse("1x321"), 0.5), measure(PrefillShape.parse("1x9@320"), 0.5)
+    passes = [(row["prefill_pass"], *row["passes_taken"]) for row in prefill["sparse"]]
+    assert passes == [("auto", "keys"), ("queries", "queries"), ("keys", "keys")]
+    assert not decode["failures"] + prefill["failures"]
+    assert all(error > 0 for result in (decode, prefill) for error in result["full_share_errors"].values())
 
 
 @pytest.mark.usefixtures("on_the_cpu")
 def test_a_wrong_output_and_a_large_workspace_fail_the_run_and_keep_its_figures(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(sparse, "peak_bytes", lambda call: 512 << 20)
-    monkeypatch.setattr(our_sparse, "sparse_attention", lambda *_, out, **__: out)
+    monkeypatch.setattr(ours, "sparse_attention", lambda *_, out, **__: out)
     monkeypatch.setattr(sparse.flash_attention, "enter_prefill", lambda *_: 1 / 0)
     files = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.svg")]
     assert main([*COMMAND, "--shapes", "1x9@320", "--shares", "50%", *files]) == 1
@@ -132,22 +118,22 @@ def test_a_wrong_output_and_a_large_workspace_fail_the_run_and_keep_its_figures(
 
 
 @pytest.mark.usefixtures("pretend_hopper")
-def test_every_copy_has_its_own_summaries_and_tiles_pick_all_over_the_context(monkeypatch):
+def test_every_copy_has_its_own_summaries_and_tiles_select_all_over_the_context(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(L2_cache_size=200_000))
-    pages, picks, tile = 256, 48, 32
+    pages, count, tile = 256, 48, 32
     plain = Workload.draw([pages * 64 + 16 * tile], Heads(4, 1, 128), Attention(), "cpu", [16 * tile])
-    work = with_decisive_queries(plain)
-    first, *_, last = OurSparse(work, [Sparsity(0.5), Sparsity(0.125)]).caches
+    work = sparse.with_decisive_queries(plain)
+    first, *_, last = (copy.cache for copy in ours.sparse_steps(work, [Sparsity(0.5), Sparsity(0.125)])[0].copies)
     assert first.summaries.data_ptr() != last.summaries.data_ptr()
     summarized = reference.read(last.summaries[work.batch.page_table[0, :pages]])
 
-    def picked_by(query):
+    def selected_by(query):
         tiles = query[:, None, :, slow_channels(128)].split(tile)
-        return torch.cat([pick_pages(page_ranks(voters, summarized, 128**-0.5), picks) for voters in tiles])
+        return torch.cat([pick_pages(page_ranks(queries, summarized, 128**-0.5), count) for queries in tiles])
 
-    assert picked_by(plain.query).float().mean() > 0.6 * pages
-    assert picked_by(work.query).float().mean() == pytest.approx(pages / 2, rel=0.1)
-    assert len(picked_by(work.query).unique()) > 0.85 * pages
+    assert selected_by(plain.query).float().mean() > 0.6 * pages
+    assert selected_by(work.query).float().mean() == pytest.approx(pages / 2, rel=0.1)
+    assert len(selected_by(work.query).unique()) > 0.85 * pages
 
 
 @pytest.mark.parametrize("text", ["3/16", " 0.1875", "18.75%"])
@@ -194,5 +180,5 @@ def test_a_wrong_accuracy_file_is_refused_first_in_one_line(eval_report, tmp_pat
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [Shape.parse("2x8k"), PrefillShape.parse("1x100@8k")], ids=str)
 def test_on_a_gpu_every_check_passes(shape):
-    result = sparse.bench_shape(shape, replace(HEADS, size=128), Attention(), [0.25])
-    assert (result.failures, result.skipped) == ([], {})
+    result = measure(shape, 0.25, replace(HEADS, size=128))
+    assert (result["failures"], result["skipped"]) == ([], {})

@@ -5,8 +5,8 @@ from dataclasses import asdict
 import pytest
 
 from benchmarks import speed_and_accuracy
-from fp4_backend.bench import serve_report
-from fp4_backend.bench.serve_report import EngineResult, ShapeResult
+from fp4_backend.bench.serve import report as serve_report
+from fp4_backend.bench.serve.report import EngineResult, ShapeResult
 from fp4_backend.cli.arguments import write_report
 from fp4_backend.evals import report
 from fp4_backend.evals.caches import Cache, our_caches, peer_caches

@@ -6,29 +6,27 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fp4_backend.bench import race, timing
-from fp4_backend.bench.timing import Pace
+from fp4_backend.bench.harness import race, timing
+from fp4_backend.bench.harness.timing import Method
 
 
-@pytest.mark.parametrize(
-    ("microseconds", "pace"), [(5, Pace(128, 15)), (70, Pace(57, 15)), (14e3, Pace(1, 7)), (230e3, Pace(1, 3))]
-)
-def test_longer_calls_are_made_less_often(microseconds, pace):
-    assert Pace.for_calls_of(microseconds) == pace
+@pytest.mark.parametrize(("microseconds", "calls", "rounds"), [(5, 128, 15), (70, 57, 15), (14e3, 1, 7), (230e3, 1, 3)])
+def test_longer_calls_are_made_less_often(microseconds, calls, rounds):
+    assert Method.for_calls_of(microseconds) == Method(calls, rounds, shuffled=True)
 
 
 @pytest.mark.parametrize(("calls", "captured"), [(None, "abc" * 5), (1, "a"), (4, "abca")])
-def test_a_recording_warms_up_once_and_takes_its_inputs_in_turn(monkeypatch, calls, captured):
+def test_a_recording_warms_up_once_and_cycles_through_its_inputs(monkeypatch, calls, captured):
     for name in "CUDAGraph", "current_stream", "stream", "graph":
         monkeypatch.setattr(torch.cuda, name, nullcontext)
     monkeypatch.setattr(timing, "_between_events", lambda _: 60.0)
     given = []
-    recording = timing.Recording(given.append, "abc", calls)
+    recording = Method(calls).record(given.append, "abc")
     recording.graph = SimpleNamespace(replay=None)
     assert ("".join(given), recording.microseconds()) == ("a" + captured, 60 / len(captured))
 
 
-def test_shuffled_turns_vary_who_runs_before_and_keep_each_median():
+def test_shuffled_rounds_vary_who_runs_before_and_keep_each_median():
     ran = []
 
     def run(name):
@@ -36,9 +34,11 @@ def test_shuffled_turns_vary_who_runs_before_and_keep_each_median():
         return name * 100 + ran.count(name)
 
     recordings = {name: SimpleNamespace(microseconds=partial(run, name)) for name in range(6)}
-    assert timing.time_in_shuffled_turns(recordings, 7) == {name: name * 100 + 4 for name in range(6)}
+    assert Method(rounds=7, shuffled=True).medians(recordings) == {name: name * 100 + 4 for name in range(6)}
     assert all(sorted(ran[start : start + 6]) == list(range(6)) for start in range(0, 42, 6))
     assert all(len({before for before, after in pairwise(ran) if after == name}) > 1 for name in recordings)
+    Method(rounds=2).medians(recordings)
+    assert ran[42:] == [*range(6)] * 2
 
 
 def test_the_host_is_timed_between_waits_and_the_gpu_behind_a_spin(monkeypatch):
@@ -69,7 +69,7 @@ def test_queued_calls_go_on_through_their_inputs_and_are_repeated_if_the_host_wa
     monkeypatch.setattr(torch.cuda, "synchronize", list)
     monkeypatch.setattr(torch.cuda, "_sleep", spins.append)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(given) / 1e4))
-    queued = timing.QueuedCalls(given.append, "abc", 2)
+    queued = Method(2, captured=False).record(given.append, "abc")
     assert queued.microseconds() == queued.microseconds() == 4
     assert ("".join(given), spins) == ("abcabcabca", [1_200_000, 2_400_000, 1_200_000])
 

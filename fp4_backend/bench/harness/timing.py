@@ -24,22 +24,7 @@ _HEAD_START_MICROSECONDS = 200  # beyond twice the host's time
 _MAX_QUEUED_CALLS = 16  # the host would wait once about a thousand launches are queued
 _QUEUE_ATTEMPTS = 4
 
-# A call, and the inputs that it takes in turn.
-Contender = tuple[Callable[[Any], object], Sequence[Any]]
 Name = TypeVar("Name")
-
-
-@dataclass(frozen=True)
-class Pace:
-    """How often every contender is called."""
-
-    calls: int  # in a graph
-    rounds: int
-
-    @classmethod
-    def for_calls_of(cls, microseconds: float) -> Self:
-        calls = min(max(round(_GRAPH_MICROSECONDS / microseconds), 1), _MAX_CALLS)
-        return cls(calls, min(max(round(_CONTENDER_MICROSECONDS / (calls * microseconds)), _MIN_ROUNDS), _ROUNDS))
 
 
 class Timed(Protocol):
@@ -47,29 +32,56 @@ class Timed(Protocol):
         """Of one call."""
 
 
+@dataclass(frozen=True)
+class Method:
+    """How a benchmark times its contenders. Their rounds interleave, since clocks fall as the GPU warms."""
+
+    calls: int | None = None  # in one timing; None: whole passes over the inputs
+    rounds: int = _ROUNDS
+    shuffled: bool = False  # for kernels at the power limit, whose clock depends on who ran before
+    captured: bool = True  # in a CUDA graph
+
+    @classmethod
+    def for_calls_of(cls, microseconds: float, *, captured: bool = True) -> Self:
+        """Longer calls are made less often."""
+        calls = min(max(round(_GRAPH_MICROSECONDS / microseconds), 1), _MAX_CALLS)
+        rounds = min(max(round(_CONTENDER_MICROSECONDS / (calls * microseconds)), _MIN_ROUNDS), _ROUNDS)
+        return cls(calls, rounds, shuffled=True, captured=captured)
+
+    def record(self, call: Callable[[Any], object], inputs: Sequence[Any]) -> Timed:
+        return (Recording if self.captured else QueuedCalls)(call, inputs, self.calls)
+
+    def medians(self, recordings: Mapping[Name, Timed]) -> dict[Name, float]:
+        """In microseconds. The orders are the same in every run."""
+        rng, names = random.Random(0), list(recordings)
+        orders = [rng.sample(names, len(names)) if self.shuffled else names for _ in range(self.rounds)]
+        rounds = [{name: recordings[name].microseconds() for name in order} for order in orders]
+        return {name: median(times[name] for times in rounds) for name in names}
+
+
 class Recording:
-    """A CUDA graph of a call on each of its inputs, or of so many `calls` that take the inputs in turn."""
+    """A CUDA graph of a call on each of its inputs, or of so many `calls` that cycle through the inputs."""
 
     def __init__(self, call: Callable[[Any], object], inputs: Sequence[Any], calls: int | None = None) -> None:
         calls = calls or len(inputs) * max(1, _MIN_CALLS // len(inputs))
-        self.call, self.turns = call, list(islice(cycle(inputs), calls))  # the graph reads their memory
+        self.call, self.inputs = call, list(islice(cycle(inputs), calls))  # the graph reads their memory
         call(inputs[0])
         self.graph = torch.cuda.CUDAGraph()
         # A failed capture would leave its own stream current.
         with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph):
-            for given in self.turns:
+            for given in self.inputs:
                 call(given)
 
     def microseconds(self) -> float:
         """Of one call."""
-        return _between_events(self.graph.replay) / len(self.turns)
+        return _between_events(self.graph.replay) / len(self.inputs)
 
 
 class QueuedCalls:
     """A `Recording` for calls that cannot be captured. The GPU spins until the host has launched them all."""
 
-    def __init__(self, call: Callable[[Any], object], inputs: Sequence[Any], calls: int) -> None:
-        self.call, self.inputs, self.calls = call, cycle(inputs), min(calls, _MAX_QUEUED_CALLS)
+    def __init__(self, call: Callable[[Any], object], inputs: Sequence[Any], calls: int | None) -> None:
+        self.call, self.inputs, self.calls = call, cycle(inputs), min(calls or _MIN_CALLS, _MAX_QUEUED_CALLS)
         self._launch()  # compiles, and fills the allocator's pool
         torch.cuda.synchronize()
         started = time.perf_counter()
@@ -103,22 +115,6 @@ def head_start_for(host_time: float) -> float:
 
 def copies_to_overflow_l2(bytes_read: int) -> int:
     return min(_L2_OVERFLOW * torch.cuda.get_device_properties().L2_cache_size // bytes_read + 1, _MAX_COPIES)
-
-
-def median_microseconds(contenders: Mapping[str, Contender]) -> dict[str, float]:
-    """The time of one call of each."""
-    return time_in_turns({name: Recording(*contender) for name, contender in contenders.items()})
-
-
-def time_in_turns(recordings: Mapping[Name, Timed]) -> dict[Name, float]:
-    """Median microseconds. They take turns, since clocks fall as the GPU warms."""
-    return _medians(recordings, [list(recordings)] * _ROUNDS)
-
-
-def time_in_shuffled_turns(recordings: Mapping[Name, Timed], rounds: int) -> dict[Name, float]:
-    """For kernels at the power limit, whose clock depends on who ran before. The orders are the same in every run."""
-    rng = random.Random(0)
-    return _medians(recordings, [rng.sample(list(recordings), len(recordings)) for _ in range(rounds)])
 
 
 def host_microseconds(call: Callable[[], object], prepare: Callable[[], object], wait: bool = True) -> float:
@@ -156,11 +152,6 @@ def peak_bytes(call: Callable[[], object]) -> int:
 
 def _spin(microseconds: float) -> None:
     torch.cuda._sleep(round(microseconds * _CYCLES_PER_MICROSECOND))
-
-
-def _medians(recordings: Mapping[Name, Timed], orders: Sequence[Sequence[Name]]) -> dict[Name, float]:
-    rounds = [{name: recordings[name].microseconds() for name in order} for order in orders]
-    return {name: median(times[name] for times in rounds) for name in recordings}
 
 
 def _between_events(launch: Callable[[], object]) -> float:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp4_backend.bench.contender import Call, Entry, UnsupportedError
-from fp4_backend.bench.timing import copies_to_overflow_l2
+from fp4_backend import PagedBatch
+from fp4_backend.bench.harness.race import Call, Entry, UnsupportedError
+from fp4_backend.bench.harness.timing import copies_to_overflow_l2
 from fp4_backend.bench.workload import Workload, keys_and_values
-from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
+from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 
 _GRAPH_SPLITS = 32  # vLLM's limit under CUDA graphs
@@ -29,13 +30,7 @@ PREFILL_SETTINGS = _with_and_without_schedule("automatic splits", 0) | _with_and
 DECODE_SETTINGS = PREFILL_SETTINGS | _with_and_without_schedule(f"{_GRAPH_SPLITS} splits", _GRAPH_SPLITS)
 
 
-def require_gpu() -> None:
-    if not torch.cuda.is_available():
-        raise ValueError("this benchmark times GPU kernels, and no GPU was found; `fp4-backend doctor` says more")
-
-
 def flash_attention_version() -> int:
-    require_gpu()
     return 3 if torch.cuda.get_device_capability()[0] == 9 else 2
 
 

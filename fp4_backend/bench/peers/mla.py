@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from fp4_backend.bench.contender import Call, Entry, UnsupportedError
-from fp4_backend.bench.flash_attention import DECODE_SETTINGS, Setting, flash_attention_version
+from fp4_backend.bench.harness.race import Call, Entry, UnsupportedError
+from fp4_backend.bench.harness.timing import copies_to_overflow_l2
 from fp4_backend.bench.labels import FA_MLA, FLASHMLA, FLASHMLA_FP8
-from fp4_backend.bench.latent_workload import SCALE, LatentWorkload, halves
-from fp4_backend.bench.timing import copies_to_overflow_l2
+from fp4_backend.bench.peers.flash_attention import DECODE_SETTINGS, Setting, flash_attention_version
+from fp4_backend.bench.workload import MLA_SCALE, LatentWorkload, halves
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
@@ -42,7 +42,7 @@ def _flashmla_call(work: LatentWorkload, kernel: Any, query: torch.Tensor, **own
 
     def attend(cache: torch.Tensor) -> torch.Tensor:
         out, _ = kernel(
-            query, cache, batch.page_table, batch.kv_lens, LATENT_SIZE, softmax_scale=SCALE, causal=True, **own
+            query, cache, batch.page_table, batch.kv_lens, LATENT_SIZE, softmax_scale=MLA_SCALE, causal=True, **own
         )
         work.out = out.flatten(0, 1)
         return work.out
@@ -65,7 +65,8 @@ def _arguments(work: LatentWorkload, setting: Setting) -> dict[str, Any]:
         step["scheduler_metadata"] = names.get_scheduler_metadata(
             batch_size=len(work.lengths), cache_seqlens=batch.kv_lens, page_size=PAGE_TOKENS, **layer, **step
         )
-    return step | {"seqused_k": batch.kv_lens, "block_table": batch.page_table, "softmax_scale": SCALE, "fa_version": 3}
+    step |= {"seqused_k": batch.kv_lens, "block_table": batch.page_table}
+    return step | {"softmax_scale": MLA_SCALE, "fa_version": 3}
 
 
 def _attend_by_flash_attention(work: LatentWorkload, arguments: dict[str, Any], cache: torch.Tensor) -> torch.Tensor:

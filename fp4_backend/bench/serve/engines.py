@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
-from fp4_backend.bench.backends import BACKENDS, BF16, CPU_BACKENDS, DEFAULT_BACKENDS, OURS
-from fp4_backend.bench.capacity import SPARE_STEPS
-from fp4_backend.bench.engine_timing import SETTLING_STEPS, time_engine
-from fp4_backend.bench.models import DEFAULT_MODEL, loadable
-from fp4_backend.bench.serve_report import EngineResult
+from fp4_backend.bench.serve.backends import BACKENDS, BF16, CPU_BACKENDS, DEFAULT_BACKENDS, OURS
+from fp4_backend.bench.serve.capacity import SPARE_STEPS
+from fp4_backend.bench.serve.models import DEFAULT_MODEL, loadable
+from fp4_backend.bench.serve.report import EngineResult
+from fp4_backend.bench.serve.timing import SETTLING_STEPS, time_engine
 from fp4_backend.bench.shapes import TIMED_STEPS, EngineShape
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.tools import local
@@ -19,7 +19,7 @@ from fp4_backend.integrations.vllm.tools.processes import run_in_processes
 from fp4_backend.options import OPTIONS_KEY, Options
 from fp4_backend.smoothing.calibration import Calibration
 
-_ROOM_TO_GENERATE = 4096  # while other requests prefill
+_EXTRA_TOKENS = 4096  # that a request generates while others prefill
 _LENGTH_STEP = 256  # whole blocks, so that vLLM reports all of its cache
 _SMALL_GPU_REQUESTS, _LARGE_GPU_REQUESTS = 256, 1024  # vLLM's defaults for max_num_seqs
 _GRAPH_SIZE_STEP, _LARGEST_GRAPH = 16, 512
@@ -76,7 +76,7 @@ def engine_defaults(shapes: Sequence[EngineShape], steps: int, model_length: int
         raise ValueError(
             f"{longest} and {generated} generated tokens are beyond the model's {model_length}; pass shorter --shapes"
         )
-    length = _round_up(longest.context + generated + _ROOM_TO_GENERATE, _LENGTH_STEP)
+    length = _round_up(longest.context + generated + _EXTRA_TOKENS, _LENGTH_STEP)
     defaults = {"max_model_len": min(length, model_length)}
     most = max(shape.requests or 0 for shape in shapes)
     if most > _SMALL_GPU_REQUESTS:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fp4_backend.bench.capacity import SPARE_STEPS, Capacity
-from fp4_backend.bench.serve_report import EngineResult, ShapeResult
+from fp4_backend.bench.serve.capacity import SPARE_STEPS, Capacity
+from fp4_backend.bench.serve.report import EngineResult, ShapeResult
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.tools.local import explained, uses_gpu

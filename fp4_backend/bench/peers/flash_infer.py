@@ -4,8 +4,8 @@ from itertools import accumulate
 
 import torch
 
-from fp4_backend.bench.contender import Call, Entry, UnsupportedError
-from fp4_backend.bench.timing import copies_to_overflow_l2
+from fp4_backend.bench.harness.race import Call, Entry, UnsupportedError
+from fp4_backend.bench.harness.timing import copies_to_overflow_l2
 from fp4_backend.bench.workload import Workload, keys_and_values
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names

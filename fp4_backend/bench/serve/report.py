@@ -6,8 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from fp4_backend.bench.backends import BF16, FP8_BACKENDS
-from fp4_backend.bench.capacity import CACHE
+from fp4_backend.bench.serve.backends import BF16, FP8_BACKENDS
+from fp4_backend.bench.serve.capacity import CACHE
 from fp4_backend.integrations.vllm.tools.messages import printable
 
 _BASELINES = {"bf16": (BF16,), "best_fp8": FP8_BACKENDS}

@@ -1,0 +1,1 @@
+"""Other projects' kernels as contenders, called as vLLM calls them."""

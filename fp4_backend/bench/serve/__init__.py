@@ -1,0 +1,1 @@
+"""`bench serve`: whole engines, one after another."""
