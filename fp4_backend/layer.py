@@ -10,6 +10,7 @@ import torch
 
 from fp4_backend.cache import formats
 from fp4_backend.cache.checks import check_heads, check_pages, check_tensors
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.cache.ops import widen_heads
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.reference import pages as reference_pages
@@ -83,7 +84,8 @@ class AttentionLayer:
         self.device = torch.empty(0, device=device).device  # with its index, as tensors report it
         self.gpu = device_for(self.device, options.kernels)
         self.kernels = choose_kernels(self.gpu, options.kernels)
-        self.head_size, stored_size, self.max_requests = head_size, formats.stored_head_size(head_size), max_requests
+        self.format = PageFormat.for_heads(head_size, options)
+        self.head_size, stored_size, self.max_requests = head_size, self.format.head_size, max_requests
         check_heads(heads, kv_heads, stored_size)
         self.scoring = make_scoring(heads, head_size, self.device, scale, window, soft_cap, sinks, alibi_slopes)
         self.repair = REPAIR_SHARE if options.repair_share == "off" else options.repair_share
@@ -111,19 +113,18 @@ class AttentionLayer:
                     summary_channels = Rope.describe(head_size, head_size).slow_channels(self.padding)
                 formats.check_summary_channels(summary_channels, stored_size)
                 self.summary_channels = summary_channels.to(self.device)
-            self.residuals = allocate_residuals(max_requests, options.ring_tokens, kv_heads, stored_size, self.device)
+            self.residuals = allocate_residuals(max_requests, options.ring_tokens, kv_heads, self.format, self.device)
 
     def allocate_cache(self, num_pages: int, ring: RingIndex) -> PagedCache:
-        size = formats.page_bytes(self.kind.head_size, self.options.stored_planes)
-        size += 0 if self.owner.summary_channels is None else formats.summary_bytes(self.kind.head_size)
+        size = self.format.page_bytes + self.format.summary_bytes
         memory = torch.zeros(num_pages, self.kind.kv_heads, size, dtype=torch.uint8, device=self.device)
         return self.view_cache(memory, ring)
 
     def view_cache(self, memory: torch.Tensor, ring: RingIndex) -> PagedCache:
         """An engine's uint8 [page, KV head, bytes] as the layer's cache. It may have bytes to spare."""
         owner, head_size, planes = self.owner, self.kind.head_size, self.options.stored_planes
-        size, channels = formats.page_bytes(head_size, planes), owner.summary_channels
-        summaries = None if channels is None else memory[..., size : size + formats.summary_bytes(head_size)]
+        size, channels = self.format.page_bytes, owner.summary_channels
+        summaries = None if channels is None else memory[..., size : size + self.format.summary_bytes]
         recipe = owner.smoothing, self.options.refit_keys, summaries, channels, planes, owner.value_smoothing
         return PagedCache(memory[..., :size], owner.residuals, ring, head_size, *recipe)
 

@@ -30,7 +30,7 @@ from fp4_backend import (
 from fp4_backend.bench.harness.race import Entry, relative_error
 from fp4_backend.bench.harness.timing import copies_to_overflow_l2
 from fp4_backend.bench.workload import MLA_SCALE, LatentWorkload, Workload, halves
-from fp4_backend.cache import formats
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.mla.formats import TOKEN_BYTES as LATENT_TOKEN_BYTES
 from fp4_backend.options import Options
@@ -71,9 +71,9 @@ class Step:
 def decode_step(work: Workload, options: Options | None = None) -> Step:
     options, heads = options or Options(), work.heads
     repair = None if options.repair_share == "off" else options.repair_share
-    bytes_read = work.rows_read * formats.token_bytes(heads.size)
+    bytes_read = work.rows_read * PageFormat(heads.size).token_bytes
     if repair:  # a selected tile is read again, with its residuals
-        whole = formats.token_bytes(heads.size, residual_planes=options.stored_planes)
+        whole = PageFormat(heads.size, options.stored_planes).token_bytes
         bytes_read += round(repair * work.rows_read * whole)
 
     def run(plan: Any, copy: Copy) -> torch.Tensor:
@@ -89,7 +89,7 @@ def prefill_step(work: Workload) -> Step:
     """The new keys and values are read in BF16, so each copy has its own."""
     heads, cache = work.heads, _filled_cache(work)
     new_rows = len(work.query) * heads.kv
-    bytes_read = (work.rows_read - new_rows) * formats.token_bytes(heads.size) + new_rows * 4 * heads.size
+    bytes_read = (work.rows_read - new_rows) * PageFormat(heads.size).token_bytes + new_rows * 4 * heads.size
     copies = [
         Copy(_copy_of(cache) if index else cache, work.rows_at(work.batch.slots))
         for index in range(work.prefill_copies(bytes_read))
@@ -180,8 +180,8 @@ def _copy_of(cache: PagedCache | LatentCache) -> PagedCache | LatentCache:
 def _sparse_bytes_read(work: Workload, sparsity: Sparsity) -> int:
     """At least. A request that skips pages reads all its summaries."""
     old, selected = sparsity.budget(np.subtract(work.lengths, work.query_lens))
-    summaries = int(old[selected < old].sum()) * formats.summary_bytes(work.heads.size)
-    return (sparse_tokens_read(work, sparsity) * formats.token_bytes(work.heads.size) + summaries) * work.heads.kv
+    summaries = int(old[selected < old].sum()) * PageFormat(work.heads.size, summaries=True).summary_bytes
+    return (sparse_tokens_read(work, sparsity) * PageFormat(work.heads.size).token_bytes + summaries) * work.heads.kv
 
 
 def _prefill(work: Workload, batch: PagedBatch, plan: Any, copy: Copy) -> torch.Tensor:

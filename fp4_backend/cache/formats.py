@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Self
 
 import torch
 
 from fp4_backend.common.batch import PAGE_TOKENS
-from fp4_backend.options import ResidualPlanes
+from fp4_backend.options import Options, ResidualPlanes, check_choice
 
 FORMAT_VERSION = 1
 
@@ -54,32 +55,6 @@ def check_summary_channels(channels: torch.Tensor, head_size: int) -> None:
         raise ValueError(f"summary_channels must be distinct, and lie between 0 and {head_size - 1}")
 
 
-def tiles_bytes(head_size: int, tokens: int) -> int:
-    """The planes and row terms of `tokens` tokens: a ring row, or a page without its anchor."""
-    return tokens // TILE_TOKENS * (PLANE_SIZE * head_size + TERMS_BYTES)
-
-
-def residual_sides(planes: ResidualPlanes | None) -> int:
-    """How many of keys and values, in that order, keep their residuals in the page."""
-    return (None, "keys", "both").index(planes)
-
-
-def page_bytes(head_size: int, residual_planes: ResidualPlanes | None = None) -> int:
-    """One KV head's page: its tiles, the FP16 anchor, and then any residual planes."""
-    residuals = PAGE_TOKENS // TILE_TOKENS * PLANE_SIZE // 2 * residual_sides(residual_planes) * head_size
-    return tiles_bytes(head_size, PAGE_TOKENS) + 2 * head_size + residuals
-
-
-def summary_bytes(head_size: int) -> int:
-    """One KV head's summary of a page: 4-bit codes, then each channel's FP16 lowest value, then its FP16 step."""
-    return head_size // SUMMARY_RATIO * (PAGE_TOKENS // 2 + 4)
-
-
-def token_bytes(head_size: int, *, summaries: bool = False, residual_planes: ResidualPlanes | None = None) -> int:
-    """One token's share of a page, K and V together."""
-    return (page_bytes(head_size, residual_planes) + summaries * summary_bytes(head_size)) // PAGE_TOKENS
-
-
 def pack_codes(codes: torch.Tensor) -> torch.Tensor:
     """Pairs of E2M1 codes to bytes.
 
@@ -105,13 +80,75 @@ class RowOffsets:
     terms: torch.Tensor  # BF16: a key's anchor weight and row factor, or a value's row factor
 
 
-@cache
-def row_offsets(head_size: int, tokens: int, device: torch.device) -> tuple[RowOffsets, RowOffsets]:
-    """The offsets of keys and of values in a page or ring row of `tokens` tokens.
+@dataclass(frozen=True)
+class PageFormat:
+    """One KV head's page: its tiles, the FP16 anchor, and then any residual planes or a summary."""
 
-    Within a section, bytes are ordered so that each lane of an m16n8k16 MMA finds its share of a
-    tile side by side.
-    """
+    head_size: int
+    residual_planes: ResidualPlanes | None = None
+    summaries: bool = False
+
+    def __post_init__(self) -> None:
+        check_head_size(self.head_size)
+        if self.residual_planes is not None:
+            check_choice("residual_planes", self.residual_planes)
+
+    @classmethod
+    def for_heads(cls, head_size: int, options: Options) -> Self:
+        """Heads of any size up to the largest, which are padded."""
+        return cls(stored_head_size(head_size), options.stored_planes, options.sparse_share != "off")
+
+    @property
+    def residual_sides(self) -> int:
+        """How many of keys and values, in that order, keep their residuals in the page."""
+        return (None, "keys", "both").index(self.residual_planes)
+
+    def tiles_bytes(self, tokens: int) -> int:
+        """The planes and row terms of `tokens` tokens: a ring row, or a page up to its anchor."""
+        return tokens // TILE_TOKENS * (PLANE_SIZE * self.head_size + TERMS_BYTES)
+
+    @property
+    def anchor(self) -> slice:
+        start = self.tiles_bytes(PAGE_TOKENS)
+        return slice(start, start + 2 * self.head_size)
+
+    @property
+    def page_bytes(self) -> int:
+        """Without the summary, which may lie elsewhere."""
+        return self.anchor.stop + PAGE_TOKENS // TILE_TOKENS * PLANE_SIZE // 2 * self.residual_sides * self.head_size
+
+    @property
+    def summary_bytes(self) -> int:
+        """4-bit codes, then each channel's FP16 lowest value, then its FP16 step."""
+        return self.summaries * (self.head_size // SUMMARY_RATIO) * (PAGE_TOKENS // 2 + 4)
+
+    @property
+    def token_bytes(self) -> int:
+        """One token's share of a page and its summary, K and V together."""
+        return (self.page_bytes + self.summary_bytes) // PAGE_TOKENS
+
+    def row_offsets(self, tokens: int, device: torch.device) -> tuple[RowOffsets, RowOffsets]:
+        """Of keys and of values, in a page or ring row of `tokens` tokens."""
+        return _row_offsets(self.head_size, tokens, device)
+
+    def residual_offsets(self, device: torch.device) -> tuple[RowOffsets, ...]:
+        """Of a page's residuals: those of keys, and then of values, as far as it has them.
+
+        A residual plane is laid out like a base plane, less the sections of values where only keys have
+        one. The row terms are the base plane's.
+        """
+        missing = (2 - self.residual_sides) * self.head_size
+        tile = torch.arange(PAGE_TOKENS, device=device)[:, None] // TILE_TOKENS
+        shift = self.anchor.stop - tile * (PLANE_SIZE // 2 * missing)
+        return tuple(
+            RowOffsets(base.codes + shift, base.scales + shift - VALUE_CODES * missing, base.terms)
+            for base in self.row_offsets(PAGE_TOKENS, device)[: self.residual_sides]
+        )
+
+
+@cache
+def _row_offsets(head_size: int, tokens: int, device: torch.device) -> tuple[RowOffsets, RowOffsets]:
+    """Within a section, each lane of an m16n8k16 MMA finds its share of a tile side by side."""
     tile = torch.arange(tokens // TILE_TOKENS, device=device)[:, None, None]
     planes = tile * PLANE_SIZE * head_size
     terms = len(tile) * PLANE_SIZE * head_size + tile * TERMS_BYTES
@@ -138,19 +175,3 @@ def row_offsets(head_size: int, tokens: int, device: torch.device) -> tuple[RowO
         terms=section(terms + VALUE_FACTORS, (8, 4, 2), (1, 0, 2)),
     )
     return keys, values
-
-
-@cache
-def residual_offsets(head_size: int, planes: ResidualPlanes | None, device: torch.device) -> tuple[RowOffsets, ...]:
-    """The offsets of a page's residuals: those of keys, and then of values, as far as it has them.
-
-    A residual plane is laid out like a base plane, less the sections of values where only keys have
-    one. The row terms are the base plane's.
-    """
-    sides, tile = residual_sides(planes), torch.arange(PAGE_TOKENS, device=device)[:, None] // TILE_TOKENS
-    shift = page_bytes(head_size) - tile * (PLANE_SIZE // 2 * (2 - sides) * head_size)
-    missing_codes = VALUE_CODES * (2 - sides) * head_size
-    return tuple(
-        RowOffsets(base.codes + shift, base.scales + shift - missing_codes, base.terms)
-        for base in row_offsets(head_size, PAGE_TOKENS, device)[:sides]
-    )

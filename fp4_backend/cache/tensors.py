@@ -6,6 +6,7 @@ from typing import Self
 import torch
 
 from fp4_backend.cache import formats
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.checks import check_whole
 from fp4_backend.options import RING_DEPTHS, ResidualPlanes, check_choice
@@ -53,8 +54,10 @@ class RingIndex:
         return self.entry_slots.shape[1]
 
 
-def allocate_residuals(rows: int, depth: int, kv_heads: int, head_size: int, device: torch.device) -> torch.Tensor:
-    return torch.zeros(rows, kv_heads, formats.tiles_bytes(head_size, depth), dtype=torch.uint8, device=device)
+def allocate_residuals(
+    rows: int, depth: int, kv_heads: int, page_format: PageFormat, device: torch.device
+) -> torch.Tensor:
+    return torch.zeros(rows, kv_heads, page_format.tiles_bytes(depth), dtype=torch.uint8, device=device)
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,10 @@ class PagedCache:
 
     def __post_init__(self) -> None:
         pages = self.pages
-        _check_blocks("pages", pages, _page_bytes(self.head_size, self.residual_planes))
+        _check_blocks("pages", pages, self.format.page_bytes)
         if pages.shape[0] > MAX_PAGES:
             raise ValueError(f"a cache holds at most {MAX_PAGES} pages, not {pages.shape[0]}")
-        shape = (self.ring.rows, self.kv_heads, formats.tiles_bytes(self.head_size, self.ring.depth))
+        shape = (self.ring.rows, self.kv_heads, self.format.tiles_bytes(self.ring.depth))
         residuals = self.residuals
         if residuals.dtype != torch.uint8 or residuals.shape != shape or not residuals.is_contiguous():
             raise ValueError(f"residuals must be contiguous uint8 {shape}, not {residuals.dtype} {residuals.shape}")
@@ -97,7 +100,7 @@ class PagedCache:
             raise ValueError("give both summaries and summary_channels, or neither")
         if self.residual_planes is not None:
             raise ValueError("sparse attention does not repair; give summary_channels or residual_planes, not both")
-        _check_blocks("summaries", summaries, formats.summary_bytes(self.head_size))
+        _check_blocks("summaries", summaries, self.format.summary_bytes)
         if summaries.shape[:2] != self.pages.shape[:2] or summaries.device != self.device:
             raise ValueError(f"there must be a summary for each page and KV head, on {self.device}")
         check_whole("summary_channels", channels, torch.int32, (count,), self.device)
@@ -120,20 +123,24 @@ class PagedCache:
 
         With `summary_channels`, it serves sparse attention too. With `residual_planes`, attention repairs it.
         """
-        page_bytes = _page_bytes(head_size, residual_planes)
+        page_format = PageFormat(head_size, residual_planes, summary_channels is not None)
         for scales in smoothing, value_smoothing:
             if scales is not None:
                 formats.check_smoothing(scales)
         device = ring.page_rows.device
-        pages = torch.zeros(num_pages, kv_heads, page_bytes, dtype=torch.uint8, device=device)
-        residuals = allocate_residuals(ring.rows, ring.depth, kv_heads, head_size, device)
+        pages = torch.zeros(num_pages, kv_heads, page_format.page_bytes, dtype=torch.uint8, device=device)
+        residuals = allocate_residuals(ring.rows, ring.depth, kv_heads, page_format, device)
         summaries = None
         if summary_channels is not None:
             formats.check_summary_channels(summary_channels, head_size)
-            summaries = pages.new_zeros(num_pages, kv_heads, formats.summary_bytes(head_size))
+            summaries = pages.new_zeros(num_pages, kv_heads, page_format.summary_bytes)
             summary_channels = summary_channels.to(device)
         sections = summaries, summary_channels, residual_planes
         return cls(pages, residuals, ring, head_size, smoothing, refit_keys, *sections, value_smoothing)
+
+    @property
+    def format(self) -> PageFormat:
+        return PageFormat(self.head_size, self.residual_planes, self.summaries is not None)
 
     @property
     def kv_heads(self) -> int:
@@ -142,13 +149,6 @@ class PagedCache:
     @property
     def device(self) -> torch.device:
         return self.pages.device
-
-
-def _page_bytes(head_size: int, residual_planes: ResidualPlanes | None) -> int:
-    formats.check_head_size(head_size)
-    if residual_planes is not None:
-        check_choice("residual_planes", residual_planes)
-    return formats.page_bytes(head_size, residual_planes)
 
 
 def _check_blocks(name: str, blocks: torch.Tensor, size: int) -> None:

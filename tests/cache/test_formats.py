@@ -5,29 +5,30 @@ import torch
 
 from fp4_backend import PagedBatch, PagedCache, RingIndex, paged_append, plan_ring
 from fp4_backend.cache import formats
+from fp4_backend.cache.formats import PageFormat
 
 
 @pytest.mark.parametrize(("head_size", "size"), [(64, 80), (128, 154), (256, 302)])
 def test_bytes_a_token(head_size, size):
-    assert formats.token_bytes(head_size) == size
-    assert formats.page_bytes(head_size) == 64 * size
+    assert PageFormat(head_size).token_bytes == size
+    assert PageFormat(head_size).page_bytes == 64 * size
 
 
 @pytest.mark.parametrize("head_size", formats.HEAD_SIZES)
 @pytest.mark.parametrize("tokens", [32, 64])
 def test_every_byte_belongs_to_exactly_one_token(head_size, tokens):
-    sides = formats.row_offsets(head_size, tokens, torch.device("cpu"))
+    sides = PageFormat(head_size).row_offsets(tokens, torch.device("cpu"))
     offsets = torch.cat([section.flatten() for side in sides for section in vars(side).values()])
-    assert offsets.sort().values.tolist() == list(range(formats.tiles_bytes(head_size, tokens)))
+    assert offsets.sort().values.tolist() == list(range(PageFormat(head_size).tiles_bytes(tokens)))
 
 
 @pytest.mark.parametrize(("planes", "sizes"), [("keys", [116, 226, 446]), ("both", [152, 298, 590])])
 def test_residual_planes_fill_the_rest_of_a_larger_page(planes, sizes):
-    assert [formats.token_bytes(head_size, residual_planes=planes) for head_size in formats.HEAD_SIZES] == sizes
+    assert [PageFormat(head_size, planes).token_bytes for head_size in formats.HEAD_SIZES] == sizes
     for head_size, size in zip(formats.HEAD_SIZES, sizes, strict=True):
-        sides = formats.residual_offsets(head_size, planes, torch.device("cpu"))
+        sides = PageFormat(head_size, planes).residual_offsets(torch.device("cpu"))
         offsets = torch.cat([section.flatten() for side in sides for section in (side.codes, side.scales)])
-        assert offsets.sort().values.tolist() == list(range(formats.page_bytes(head_size), 64 * size))
+        assert offsets.sort().values.tolist() == list(range(PageFormat(head_size).page_bytes, 64 * size))
 
 
 def test_every_byte_is_a_pair_of_codes():

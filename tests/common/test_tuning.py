@@ -1,6 +1,6 @@
 import pytest
 
-from fp4_backend.cache.formats import HEAD_SIZES, tiles_bytes
+from fp4_backend.cache.formats import HEAD_SIZES, PageFormat
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.dense.decode.plan import decode_settings
 
@@ -20,7 +20,7 @@ def test_every_worker_is_resident(gpu, head_size):
         warps, spare = divmod(settings.workers, gpu.multiprocessors)
         assert (spare, settings.rows) == (0, 16 if query_rows > 8 and head_size < 256 else 8)
         assert 4 <= warps <= 65536 // (32 * settings.registers)
-        assert warps * (settings.stages * tiles_bytes(head_size, 32) + 1024) <= gpu.shared_memory_bytes
+        assert warps * (settings.stages * PageFormat(head_size).tiles_bytes(32) + 1024) <= gpu.shared_memory_bytes
 
 
 def test_a_gpu_is_known_by_a_word_of_its_name_and_others_take_the_h100s_settings():

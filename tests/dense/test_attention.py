@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4_backend import PagedBatch, TaskList, paged_append, paged_attention, plan_decode, plan_ring
-from fp4_backend.cache.formats import page_bytes
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.device import CPU
 from tests.poison import poisoned_partials
 from tests.steps import DEVICE, KERNELS, Sequences, assert_rows_close, moved, step_after_prefix
@@ -144,7 +144,7 @@ def test_pages_copied_elsewhere_read_the_same_and_ignore_the_ring_they_land_on(k
 def test_padded_pages_and_sliced_inputs_are_read_and_left_unchanged(kernels):
     step = step_after_prefix([1, 30], [100, 100])
     cache = moved(step.cache, DEVICE)
-    padded = torch.full((len(cache.pages), 3, page_bytes(64) + 48), 0xFF, dtype=torch.uint8, device=DEVICE)
+    padded = torch.full((len(cache.pages), 3, PageFormat(64).page_bytes + 48), 0xFF, dtype=torch.uint8, device=DEVICE)
     pages = padded[:, 1:, 16:-32].copy_(cache.pages)
     fused = torch.cat([step.query, step.key, step.value], 1).to(DEVICE)
     before, out = fused.clone(), torch.zeros_like(fused)

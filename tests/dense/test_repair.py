@@ -76,7 +76,9 @@ def test_only_the_heaviest_tiles_residuals_are_used(kernels):
     step, sequences, heavy = heavy_step([1], [600])
     expected = step.attend(kernels, DEVICE)[0]
     assert 0 < heavy.sum() <= heavy[:, :600].numel() / 4
-    residuals = step.cache.pages[..., formats.page_bytes(64) :].unflatten(2, (2, -1))  # [page, head, tile, byte]
+    residuals = step.cache.pages[..., formats.PageFormat(64).page_bytes :].unflatten(
+        2, (2, -1)
+    )  # [page, head, tile, byte]
 
     def spoil(tiles):
         tile, head = tiles[0, ::32].nonzero().T

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fp4_backend import PagedCache, RingIndex, SparseBuffers, Sparsity, plan_sparse, slow_channels, sparse_attention
-from fp4_backend.cache.formats import HEAD_SIZES, page_bytes, summary_bytes, token_bytes
+from fp4_backend.cache.formats import HEAD_SIZES, PageFormat
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.options import Options
 from fp4_backend.sparse import reference
@@ -60,11 +60,12 @@ def test_a_summary_follows_the_models_keys_on_its_channels(head_size):
     sequences.step([64])
     keys = sequences.keys[0][..., slow_channels(head_size)].transpose(0, 1).float()
     assert (reference.read(sequences.cache.summaries[0]) - keys).norm() < 0.12 * keys.norm()
-    assert token_bytes(head_size, summaries=True) * PAGE_TOKENS == page_bytes(head_size) + summary_bytes(head_size)
+    pages = PageFormat(head_size, summaries=True)
+    assert pages.token_bytes * PAGE_TOKENS == pages.page_bytes + pages.summary_bytes
 
 
 def test_the_bytes_of_a_summary():
-    summary = torch.zeros(summary_bytes(64), dtype=torch.uint8)
+    summary = torch.zeros(PageFormat(64, summaries=True).summary_bytes, dtype=torch.uint8)
     summary[36:38] = torch.tensor([0x21, 0xF3])  # the word of token 1 and channel 2
     summary[512:] = torch.tensor([10.0] * 16 + [0.5] * 16, dtype=torch.float16).view(torch.uint8)
     expected = torch.full((64, 16), 10.0)

@@ -30,7 +30,10 @@ TERMS_BYTES = tl.constexpr(formats.TERMS_BYTES)
 MIN_SCALE_BITS = tl.constexpr(formats.MIN_SCALE_BITS)
 MAX_SCALE_BITS = tl.constexpr(formats.MAX_SCALE_BITS)
 ROW_CELLS = tl.constexpr(PAGE_ROW_CELLS)
-_SIDES = {planes: tl.constexpr(formats.residual_sides(planes)) for planes in (None, *get_args(ResidualPlanes))}
+_SIDES = {
+    planes: tl.constexpr(formats.PageFormat(formats.HEAD_SIZES[0], planes).residual_sides)
+    for planes in (None, *get_args(ResidualPlanes))
+}
 
 
 class CacheArgs(NamedTuple):

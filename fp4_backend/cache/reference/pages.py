@@ -86,16 +86,15 @@ def _append_tokens(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, sl
 
 
 def _offsets(cache: PagedCache, tokens: int) -> tuple[RowOffsets, RowOffsets]:
-    return formats.row_offsets(cache.head_size, tokens, cache.device)
+    return cache.format.row_offsets(tokens, cache.device)
 
 
 def _residual_offsets(cache: PagedCache) -> tuple[RowOffsets, ...]:
-    return formats.residual_offsets(cache.head_size, cache.residual_planes, cache.device)
+    return cache.format.residual_offsets(cache.device)
 
 
 def _anchors(cache: PagedCache) -> torch.Tensor:
-    start, stop = formats.tiles_bytes(cache.head_size, PAGE_TOKENS), formats.page_bytes(cache.head_size)
-    return cache.pages[..., start:stop].view(torch.float16)
+    return cache.pages[..., cache.format.anchor].view(torch.float16)
 
 
 def _index(storage: torch.Tensor, block: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -35,7 +35,9 @@ def decode_settings(device: DeviceInfo, head_size: int, query_rows: int) -> Deco
     gpu = table["gpus"][next((name for name in table["gpus"] if name in device.name.split()), table["other_gpus"])]
     rows = _WIDE_ROWS if query_rows > _NARROW_ROWS and f"{head_size}x{_WIDE_ROWS}" in gpu["kernels"] else _NARROW_ROWS
     kernel = gpu["kernels"][f"{head_size}x{rows}"]
-    shared_bytes = kernel["stages"] * formats.tiles_bytes(head_size, formats.TILE_TOKENS) + _SHARED_BYTES_BESIDE_TILES
+    shared_bytes = (
+        kernel["stages"] * formats.PageFormat(head_size).tiles_bytes(formats.TILE_TOKENS) + _SHARED_BYTES_BESIDE_TILES
+    )
     warps = max(1, min(kernel["warps"], device.shared_memory_bytes // shared_bytes))
     return DecodeSettings(rows, registers_for(warps), kernel["stages"], warps * device.multiprocessors, **gpu["parts"])
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp4_backend.cache import formats
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.device import DeviceInfo, choose_kernels, choose_latent_decode
 from fp4_backend.integrations.vllm.names import init_logger
 from fp4_backend.mla import formats as mla_formats
@@ -18,8 +19,8 @@ class LayerDescription(NamedTuple):
 
 
 def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> LayerDescription:
-    stored_size, planes = formats.stored_head_size(head_size), options.stored_planes
-    token_bytes = formats.token_bytes(stored_size, summaries=options.sparse_share != "off", residual_planes=planes)
+    page_format = PageFormat.for_heads(head_size, options)
+    stored_size, token_bytes = page_format.head_size, page_format.token_bytes
     choice = choose_kernels(device, options.kernels)
     padding = f", heads of {head_size} padded to {stored_size}" if stored_size != head_size else ""
     return LayerDescription(

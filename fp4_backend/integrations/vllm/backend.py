@@ -7,20 +7,20 @@ from typing import Any, ClassVar
 import torch
 
 from fp4_backend.cache import formats
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionSpec, KVCacheLayout, KVQuantMode
-from fp4_backend.options import BACKEND_NAME, ResidualPlanes
+from fp4_backend.options import BACKEND_NAME, Options
 
 
 class Fp4StreamBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
     # Empty lets any through: a checkpoint may name one, which FP4 replaces.
     supported_kv_cache_dtypes: ClassVar[list[str]] = []
-    has_summaries = False
-    residual_planes: ClassVar[ResidualPlanes | None] = None
+    page_format = PageFormat(formats.HEAD_SIZES[0])  # at each layer's own head size
     unit_head_size: ClassVar[int | None] = None  # pages are padded to a multiple of this head size's
 
     @staticmethod
@@ -60,9 +60,8 @@ class Fp4StreamBackend(AttentionBackend):
     @classmethod
     def token_bytes(cls, spec: AttentionSpec) -> int:
         stored_size = formats.stored_head_size(spec.head_size)
-        unit = cls.unit_head_size or stored_size
-        unit_bytes = formats.token_bytes(unit, summaries=cls.has_summaries, residual_planes=cls.residual_planes)
-        return stored_size // unit * unit_bytes
+        unit = replace(cls.page_format, head_size=cls.unit_head_size or stored_size)
+        return stored_size // unit.head_size * unit.token_bytes
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:
@@ -88,10 +87,12 @@ class Fp4StreamBackend(AttentionBackend):
         return False  # decodes are told from prefills by the host's query lengths
 
 
-@cache
-def with_pages(
-    backend: type[Fp4StreamBackend], summaries: bool, planes: ResidualPlanes | None, unit_head_size: int | None
-) -> type[Fp4StreamBackend]:
+def with_pages(backend: type[Fp4StreamBackend], options: Options, unit_head_size: int | None) -> type[Fp4StreamBackend]:
     """A layer switches to this subclass, since vLLM asks the class for a page's size, with no options at hand."""
-    pages = {"has_summaries": summaries, "residual_planes": planes, "unit_head_size": unit_head_size}
-    return type("_".join(map(str, [backend.__name__, *pages.values()])), (backend,), pages)
+    return _subclass(backend, PageFormat.for_heads(formats.HEAD_SIZES[0], options), unit_head_size)
+
+
+@cache
+def _subclass(backend: Any, pages: PageFormat, unit_head_size: int | None) -> type[Fp4StreamBackend]:
+    name = "_".join(map(str, [backend.__name__, pages.summaries, pages.residual_planes, unit_head_size]))
+    return type(name, (backend,), {"page_format": pages, "unit_head_size": unit_head_size})

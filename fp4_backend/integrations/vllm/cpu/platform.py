@@ -12,6 +12,7 @@ from fp4_backend.cache import formats
 from fp4_backend.integrations.vllm import names, plugin
 from fp4_backend.integrations.vllm.cpu import convolution, experts, linear, sampling
 from fp4_backend.integrations.vllm.names import CPU_BACKEND, CpuPlatform
+from fp4_backend.mla import formats as latent_formats
 
 _PLAIN_BACKEND_CLASS = f"{__package__}.attention.PlainBackend"
 _MIN_CACHE_BYTES = 1 << 30
@@ -120,11 +121,11 @@ def _longest_request_bytes(vllm_config: Any) -> int:
         return int(1.1 * rows * 4 * head_size)
     from fp4_backend.integrations.vllm import support  # it needs vLLM's config, which imports this platform
 
-    stored_size = formats.stored_head_size(head_size) if head_size < formats.HEAD_SIZES[-1] else head_size
-    planes = None
+    head_size = min(head_size, formats.HEAD_SIZES[-1])
+    pages = formats.PageFormat(formats.stored_head_size(head_size))
     with suppress(ValueError):  # bad options are refused later, with all else
-        planes = support.engine_options(vllm_config).stored_planes
-    return int(1.1 * rows * formats.token_bytes(stored_size, summaries=True, residual_planes=planes))
+        pages = formats.PageFormat.for_heads(head_size, support.engine_options(vllm_config))
+    return int(1.1 * rows * (latent_formats.TOKEN_BYTES if model.use_mla else pages.token_bytes))
 
 
 @cache
