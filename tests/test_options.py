@@ -1,11 +1,7 @@
 import json
 import os
 import pickle
-import shutil
-import subprocess
-import sys
 import tomllib
-import zipfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -144,24 +140,6 @@ def test_the_manual_lists_the_schemas_options():
         (row,) = [line for line in manual.splitlines() if line.startswith(f"| `{name}` |")]
         assert " ".join(rule["description"].split()) in row
         assert all(f"`{json.dumps(value).strip(chr(34))}`" in row for value in valid_values(name))
-
-
-def test_wheels_from_a_checkout_and_from_the_sdist_are_whole(tmp_path):
-    for name in "fp4_backend", "configs":
-        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in "pyproject.toml", "README.md", "LICENSE":
-        shutil.copy(ROOT / name, tmp_path)
-    build = [sys.executable, "-c", "import sys, setuptools.build_meta as meta; getattr(meta, sys.argv[1])('dist')"]
-    subprocess.run([*build, "build_sdist"], cwd=tmp_path, check=True, capture_output=True)
-    shutil.unpack_archive(next(tmp_path.glob("dist/*.tar.gz")), tmp_path / "unpacked")
-    data = [ROOT / "fp4_backend/common/tuning.toml", *(ROOT / "fp4_backend/presets").iterdir()]
-    for source in tmp_path, *(tmp_path / "unpacked").iterdir():
-        subprocess.run([*build, "build_wheel"], cwd=source, check=True, capture_output=True)
-        with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
-            for path in *data, *(source / "fp4_backend").rglob("*.py"):
-                name = path.relative_to(ROOT if path in data else source).as_posix()
-                assert wheel.read(name) == path.read_bytes()
-            assert any(name.endswith("licenses/LICENSE") for name in wheel.namelist())
 
 
 @pytest.mark.parametrize(

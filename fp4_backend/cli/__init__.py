@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
 
-from fp4_backend.bench.stored_report import REPORT_VERSION
 from fp4_backend.cli import (
     bench_decode,
     bench_fused_a,
@@ -22,9 +22,8 @@ from fp4_backend.cli.endings import run_to_an_end
 from fp4_backend.integrations.vllm.names import installed_version
 from fp4_backend.integrations.vllm.tools.redaction import Redactor
 
-__all__ = ["DEFAULT_MODEL", "REPORT_VERSION", "main"]
-
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXTRAS = {"vllm": ("vllm",), "tools": ("matplotlib", "pyarrow", "scipy", "tabulate", "tqdm", "webencodings")}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,14 +32,24 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     try:
+        # vLLM is imported late, where its absence would pass for the fault of a model or a peer.
+        if arguments.run is not _doctor and not find_spec("vllm"):
+            raise ModuleNotFoundError("No module named 'vllm'", name="vllm")
         return arguments.run(arguments)
     except BrokenPipeError:
         raise
     except (ValueError, OSError, ImportError) as error:
-        remedy = "; install this package again in a fresh environment" if isinstance(error, ImportError) else ""
+        remedy = f"; {_import_remedy(error)}" if isinstance(error, ImportError) else ""
         cause = Redactor(getattr(arguments, "engine_args", {})).hide(str(error))
         print(f"fp4-backend: {cause}{remedy}", file=sys.stderr)
         return 1
+
+
+def _import_remedy(error: ImportError) -> str:
+    for extra, packages in EXTRAS.items():
+        if isinstance(error, ModuleNotFoundError) and error.name in packages:
+            return f"this command needs the {extra} extra. Run: pip install 'fp4-backend[{extra}]'"
+    return "install this package and its extras again in a fresh environment"
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -34,7 +34,8 @@ def start_up_problem(device: DeviceInfo) -> str | None:
         try:
             import_module(module)
         except Exception as error:  # a broken package raises all kinds
-            return f"{name} cannot be imported: {cause_of(error)}. Install this package again in a fresh environment."
+            remedy = "Install this package with its vllm extra in a fresh environment."
+            return f"{name} cannot be imported: {cause_of(error)}. {remedy}"
     try:
         if device.is_gpu:
             _start_triton()
