@@ -10,7 +10,7 @@ import pytest
 from fp4_backend.cli import main
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.integrations.vllm import names
-from fp4_backend.integrations.vllm.tools import doctor, needs
+from fp4_backend.integrations.vllm.tools import doctor
 from tests.models import HAS_GPU
 
 WITHOUT_GPU = pytest.mark.skipif(HAS_GPU, reason="has a GPU")
@@ -23,7 +23,7 @@ def servable(monkeypatch):
     monkeypatch.setattr(
         os, "environ", {**os.environ, "FP4_BACKEND_CPU": str(int(not HAS_GPU)), "VLLM_LOGGING_LEVEL": "INFO"}
     )
-    monkeypatch.setattr(needs, "_MODULES", {})
+    monkeypatch.setattr(doctor, "_MODULES", {})
 
 
 @pytest.fixture
@@ -69,12 +69,12 @@ def test_doctor_fails_with_no_device_to_serve_on(capsys, mode, problem):
 def test_doctor_fails_on_a_package_that_does_not_load_or_is_too_old(tmp_path, monkeypatch, capsys):
     (tmp_path / "broken_vllm.py").write_text("raise OSError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(needs, "_MODULES", {"broken_vllm": "vLLM"})
+    monkeypatch.setattr(doctor, "_MODULES", {"broken_vllm": "vLLM"})
     assert problems(capsys).startswith("vLLM cannot be imported: undefined symbol")
     installed = names.installed_version
     monkeypatch.setattr(names, "installed_version", lambda name: "3.7.1" if name == "triton" else installed(name))
     assert "finds 3.7.1. Run: pip install 'triton>=3.8'" in problems(capsys)
-    assert "triton>={}.{}".format(*needs.MIN_TRITON) in PROJECT["dependencies"]
+    assert "triton>={}.{}".format(*doctor.MIN_TRITON) in PROJECT["dependencies"]
 
 
 @pytest.mark.usefixtures("on_a_gpu")

@@ -45,7 +45,7 @@ def render(evaluation: Evaluation, verdicts: Sequence[Verdict]) -> str:
     lines = [f"{printable(evaluation.model)} in {setup['dtype']} on {setup['device']}"]
     for label, cache in evaluation.caches.items():
         smoothing = f", smoothing: {' and '.join(cache['smoothing'])}" if cache["smoothing"] else ""
-        shares = " and ".join(f"{share:.1%} in {phase}" for phase, share in cache.get("pages_read", {}).items())
+        shares = " and ".join(f"{share:.1%} in {phase}" for phase, share in cache["pages_read"].items())
         lines.append(f"  {label}: {cache['backend']}{smoothing}{shares and f', pages read: {shares}'}")
     compared = all(task.has_reference for task in evaluation.tasks.values())
     changes = f"Changes are from {next(iter(evaluation.caches))}. " if compared else ""
