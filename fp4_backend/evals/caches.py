@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from fp4_backend.evals.figures import FP8
+from fp4_backend.evals.settings import FP8
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.tools.local import uses_gpu
 from fp4_backend.integrations.vllm.tools.messages import printable

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from fp4_backend.evals import stats
+from fp4_backend.evals.settings import FP8
 from fp4_backend.evals.stats import Estimate
 from fp4_backend.integrations.vllm.tools.replay import Predictions, Request
 
-FP8 = "fp8"  # the label of the cache that KL ratios refer to
 EVIDENCE_SCORE = 0.2  # where the 16-bit cache scores less, a cache has too little to lose
 _LEAST_MASS = 1e-6  # what FP32 log-probabilities can resolve of the remainder
 

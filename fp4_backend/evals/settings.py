@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 TASKS = ("perplexity", "lookup", "gsm8k")
+FP8 = "fp8"  # the label of the cache that KL ratios refer to
 MIN_SAMPLE_LENGTH = 80  # with fewer tokens, nearly all would be read through the ring
 MAX_LOOKUP_KEYS = 16
 _LEAST_HALVED_LENGTH = 512
