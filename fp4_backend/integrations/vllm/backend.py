@@ -13,7 +13,7 @@ from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionSpec, KVCacheLayout, KVQuantMode
-from fp4_backend.options import BACKEND_NAME, Options
+from fp4_backend.options import BACKEND_NAME
 
 
 class Fp4StreamBackend(AttentionBackend):
@@ -87,12 +87,8 @@ class Fp4StreamBackend(AttentionBackend):
         return False  # decodes are told from prefills by the host's query lengths
 
 
-def with_pages(backend: type[Fp4StreamBackend], options: Options, unit_head_size: int | None) -> type[Fp4StreamBackend]:
-    """A layer switches to this subclass, since vLLM asks the class for a page's size, with no options at hand."""
-    return _subclass(backend, PageFormat.for_heads(formats.HEAD_SIZES[0], options), unit_head_size)
-
-
 @cache
-def _subclass(backend: Any, pages: PageFormat, unit_head_size: int | None) -> type[Fp4StreamBackend]:
+def with_pages(backend: Any, pages: PageFormat, unit_head_size: int | None) -> type[Fp4StreamBackend]:
+    """A layer switches to this subclass, since vLLM asks the class for a page's size, with no options at hand."""
     name = "_".join(map(str, [backend.__name__, pages.summaries, pages.residual_planes, unit_head_size]))
     return type(name, (backend,), {"page_format": pages, "unit_head_size": unit_head_size})

@@ -74,7 +74,8 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
             return
         name, module = next(entry for entry in self.modules.items() if getattr(entry[1], "impl", None) is self)
         # A window's pages have space for summaries too, so that all are one size.
-        module.attn_backend = with_pages(module.attn_backend, self.options, _unit_head_size(self.config))
+        pages = formats.PageFormat.for_heads(formats.HEAD_SIZES[0], self.options)
+        module.attn_backend = with_pages(module.attn_backend, pages, _unit_head_size(self.config))
         if self.shares_with is None:
             self.smoothing.rope = find_rope(module, self.config.model_config.hf_text_config, self.head_size)
             if self.options.calibration_file:
