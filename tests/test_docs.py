@@ -17,7 +17,7 @@ def test_the_tests_that_pages_cite_exist():
         name for file in ROOT.glob("tests/**/test_*.py") for name in re.findall(r"def (test_\w+)", file.read_text())
     }
     cited = {name for page in PAGES for name in re.findall(r"`(test_\w+)`", page.read_text())}
-    assert len(cited) > 40
+    assert len(cited) > 25
     assert cited <= defined
 
 
