@@ -21,7 +21,7 @@ from fp4_backend.sparse.sparsity import Sparsity
 _QUERY_LENS = (1, 2, MAX_SHORT_QUERIES, PAGE_TOKENS)
 _KV_BOUNDS = (PAGE_TOKENS, 16 * PAGE_TOKENS, 1 << 20)
 _PAGES_TO_CUT = 32  # a prefix that is unpacked, and long enough for its tasks to be cut
-_PAGES_TO_SPLIT = (8, 128)  # prefixes whose picks leave few partial results, and many
+_PAGES_TO_SPLIT = (8, 128)  # prefixes whose selected pages leave few partial results, and many
 _EVERY_PAGE = Sparsity(1, dense_below=_KV_BOUNDS[-1])
 
 

@@ -79,9 +79,9 @@ def test_the_sparse_kernels_compile_within_shared_memory(compilations, capabilit
     process = compilations[capability, head_size, "sparse"].result()
     assert process.returncode == 0, process.stderr
     kernels = json.loads(process.stdout)
-    expected = {"summarize", "shorten", "page_scores", "page_picks", "decode", "block_csr_locate", "block_csr_sort"}
-    expected |= {"decode_scores", "unpack_picked", "key_pass", "combine"}
-    expected |= {"picked_pages" if capability == 90 and head_size <= 128 else "query_pass"}
+    expected = {"summarize", "shorten", "page_scores", "top_pages", "decode", "block_csr_locate", "block_csr_sort"}
+    expected |= {"decode_scores", "unpack_selected", "key_pass", "combine"}
+    expected |= {"selected_pages" if capability == 90 and head_size <= 128 else "query_pass"}
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels} >= expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
 
@@ -91,7 +91,7 @@ def test_the_repair_kernels_compile_within_shared_memory(compilations, capabilit
     process = compilations[capability, head_size, planes].result()
     assert process.returncode == 0, process.stderr
     kernels = json.loads(process.stdout)
-    assert {kernel["name"] for kernel in kernels} >= {"decode_kernel", "tile_picks_kernel", "repair_kernel"}
+    assert {kernel["name"] for kernel in kernels} >= {"decode_kernel", "top_tiles_kernel", "repair_kernel"}
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
 
 

@@ -20,7 +20,7 @@ class AttentionParams(NamedTuple):
     scoring: Scoring
     out: torch.Tensor
     lse: torch.Tensor | None
-    device: DeviceInfo
+    gpu: DeviceInfo
     kernels: KernelChoice
 
     @property

@@ -62,25 +62,25 @@ def describe(device: torch.device) -> DeviceInfo:
     return DeviceInfo(gpu.name, (gpu.major, gpu.minor), gpu.multi_processor_count, shared_memory)
 
 
-def choose_general(device: DeviceInfo, kernels: Kernels = "auto") -> Implementation:
+def choose_general(gpu: DeviceInfo, kernels: Kernels = "auto") -> Implementation:
     check_choice("kernels", kernels)
-    if device.capability is None:
+    if gpu.capability is None:
         return "reference" if kernels == "auto" else "triton"
-    if device.capability < MIN_CAPABILITY:
-        major, minor = device.capability
-        raise ValueError(f"{device.name} (sm_{major}{minor}) is too old; use a GPU of sm_80 (Ampere) or later")
+    if gpu.capability < MIN_CAPABILITY:
+        major, minor = gpu.capability
+        raise ValueError(f"{gpu.name} (sm_{major}{minor}) is too old; use a GPU of sm_80 (Ampere) or later")
     return "triton"
 
 
-def choose_kernels(device: DeviceInfo, kernels: Kernels = "auto") -> KernelChoice:
-    general = choose_general(device, kernels)
-    tuned = device.is_gpu and kernels == "auto"
-    return KernelChoice("gluon" if tuned else general, general, tuned_prefill=tuned and device.capability == HOPPER)
+def choose_kernels(gpu: DeviceInfo, kernels: Kernels = "auto") -> KernelChoice:
+    general = choose_general(gpu, kernels)
+    tuned = gpu.is_gpu and kernels == "auto"
+    return KernelChoice("gluon" if tuned else general, general, tuned_prefill=tuned and gpu.capability == HOPPER)
 
 
-def choose_latent_decode(device: DeviceInfo, kernels: Kernels = "auto") -> Implementation:
-    general = choose_general(device, kernels)
-    return "gluon" if kernels == "auto" and device.capability == HOPPER else general
+def choose_latent_decode(gpu: DeviceInfo, kernels: Kernels = "auto") -> Implementation:
+    general = choose_general(gpu, kernels)
+    return "gluon" if kernels == "auto" and gpu.capability == HOPPER else general
 
 
 def device_for(device: torch.device, kernels: Kernels) -> DeviceInfo:
@@ -93,8 +93,8 @@ def device_for(device: torch.device, kernels: Kernels) -> DeviceInfo:
     return info
 
 
-def is_capturing(place: torch.device) -> bool:
-    return place.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

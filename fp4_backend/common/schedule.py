@@ -25,7 +25,7 @@ def lpt_schedule(
     if not (np.isfinite(sizes) & (sizes >= 0)).all():
         raise ValueError("costs must be finite and not negative")
     labels = np.zeros(len(sizes), np.int64) if groups is None else groups.cpu().numpy()
-    lists, loads = _deal(sizes, np.lexsort((-sizes, labels)), num_workers)
+    lists, loads = _assign(sizes, np.lexsort((-sizes, labels)), num_workers)
     for _ in range(SWAPS_PER_WORKER * num_workers):
         if not _swap(lists, loads, sizes, labels):
             break
@@ -36,7 +36,7 @@ def lpt_schedule(
     )
 
 
-def _deal(costs: np.ndarray, order: np.ndarray, num_workers: int) -> tuple[list[list[int]], np.ndarray]:
+def _assign(costs: np.ndarray, order: np.ndarray, num_workers: int) -> tuple[list[list[int]], np.ndarray]:
     lists: list[list[int]] = [[] for _ in range(num_workers)]
     by_load = [(0.0, worker) for worker in range(num_workers)]
     for task, cost in zip(order.tolist(), costs[order].tolist(), strict=True):

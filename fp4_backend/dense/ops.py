@@ -26,17 +26,17 @@ def attend_to_decodes(
         heads = params.query.shape[1], cache.kv_heads, cache.head_size
         plan, shape = (
             plan or plan_decode(batch, *heads, window=params.scoring.window),
-            decode_shape(batch, *heads, params.device),
+            decode_shape(batch, *heads, params.gpu),
         )
-        if plan is None or plan.shape != shape or plan.tasks.parts.device != cache.device:
+        if plan is None or plan.shape != shape or plan.tasks.splits.device != cache.device:
             raise ValueError("plan was made for another batch or other heads; call plan_decode for this step")
         decode_attention(params, plan, head_tables, repair)
         return
-    from fp4_backend.dense.decode.repair.portable import mark_picks
+    from fp4_backend.dense.decode.repair.portable import mark_selected
     from fp4_backend.dense.streaming import streaming_attention
 
-    picked = None if cache.residual_planes is None else mark_picks(params, repair)
-    streaming_attention(params, split_batch(batch)[0], head_tables=head_tables, picked_tiles=picked)
+    selected = None if cache.residual_planes is None else mark_selected(params, repair)
+    streaming_attention(params, split_batch(batch)[0], head_tables=head_tables, selected_tiles=selected)
 
 
 def attend_to_prefills(params: AttentionParams, plan: PrefillPlan | None) -> None:
@@ -47,7 +47,7 @@ def attend_to_prefills(params: AttentionParams, plan: PrefillPlan | None) -> Non
     cache, lengths, shape = params.cache, params.batch.host_lengths, prefill_shape(params)
     span = shape.span
     if plan is not None:
-        if plan.shape != shape or plan.parts.device != cache.device or not plan.covers(lengths):
+        if plan.shape != shape or plan.splits.device != cache.device or not plan.covers(lengths):
             raise ValueError("prefill_plan was made for another batch, heads, window or exact_chunks; plan this step")
         prefill_attention(params, plan)
     elif span.max_query_len <= MAX_SHORT_QUERIES or lengths is None or is_capturing(cache.device):

@@ -70,8 +70,8 @@ def attend_in_blocks(
     """`attend` in bounded memory."""
     for start in range(0, len(query), _QUERIES_AT_ONCE):
         tokens = slice(start, min(start + _QUERIES_AT_ONCE, len(query)))
-        seen = len(keys) - (len(query) - tokens.stop)
-        out[tokens], log_sums = attend(query[tokens], keys[:seen], values[:seen], scoring)
+        visible = len(keys) - (len(query) - tokens.stop)
+        out[tokens], log_sums = attend(query[tokens], keys[:visible], values[:visible], scoring)
         if lse is not None:
             lse[tokens] = log_sums
 

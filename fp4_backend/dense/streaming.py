@@ -35,12 +35,12 @@ class Tiling:
     programs_per_multiprocessor: int
 
 
-def choose_tiling(device: DeviceInfo, head_size: int, most_rows: int) -> Tiling:
+def choose_tiling(gpu: DeviceInfo, head_size: int, most_rows: int) -> Tiling:
     """Measured on an H200; other GPUs take tiles that fit 99 KB of shared memory."""
     tokens = 32 if head_size > 128 else 64
     if most_rows <= 2 * _NARROW_ROWS:
         return Tiling(_NARROW_ROWS, tokens, chunk_tokens=32, programs_per_multiprocessor=4)
-    rows = 2 * tokens if device.capability in ((9, 0), None) else tokens
+    rows = 2 * tokens if gpu.capability in ((9, 0), None) else tokens
     return Tiling(rows, tokens, chunk_tokens=tokens, programs_per_multiprocessor=2)
 
 
@@ -49,20 +49,20 @@ def streaming_attention(
     span: Span,
     planned: PrefillPlan | None = None,
     head_tables: torch.Tensor | None = None,
-    picked_tiles: torch.Tensor | None = None,
+    selected_tiles: torch.Tensor | None = None,
 ) -> None:
     """Given the plan that a prefill kernel just ran, only the requests that have outgrown it are computed.
 
-    `head_tables`, as [request, KV head, page], replaces the batch's page table. `picked_tiles`, as
+    `head_tables`, as [request, KV head, page], replaces the batch's page table. `selected_tiles`, as
     [request, KV head, tile], marks the only tiles to repair.
     """
-    query, chunk, cache, batch, scoring, out, lse, device, _ = params
+    query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
     group = params.group
-    tiling = choose_tiling(device, cache.head_size, span.max_query_len * group)
+    tiling = choose_tiling(gpu, cache.head_size, span.max_query_len * group)
     # One spare tile a request covers the ragged ends, however the tokens are shared out.
     programs = (len(span.tokens) * group // tiling.rows + len(span.requests)) * cache.kv_heads
     splits = min(
-        device.multiprocessors * tiling.programs_per_multiprocessor // programs,
+        gpu.multiprocessors * tiling.programs_per_multiprocessor // programs,
         min(batch.max_kv_len - span.max_query_len, scoring.window) // _MIN_SPLIT_TOKENS,
         _MAX_SPLITS,
     )
@@ -76,8 +76,8 @@ def streaming_attention(
         batch.query_offsets,
         batch.kv_lens,
         *table_args(batch, head_tables)[:3],
-        picked_tiles,
-        None if picked_tiles is None else picked_tiles.shape[2],
+        selected_tiles,
+        None if selected_tiles is None else selected_tiles.shape[2],
         span.requests.start,
         span.requests.stop,
         planned.table if planned else batch.kv_lens.new_empty(0, dtype=torch.int64),
@@ -101,7 +101,7 @@ def streaming_attention(
         num_stages=2,
     )
     if splits > 1:
-        combine(partials, span.tokens.start, scoring.sinks, out, lse, device)
+        combine(partials, span.tokens.start, scoring.sinks, out, lse, gpu)
 
 
 @triton.jit(
@@ -121,7 +121,7 @@ def streaming_kernel(
     page_table: tl.tensor,
     table_stride: tl.tensor,
     table_head_stride: tl.tensor | None,
-    picked_tiles: tl.tensor | None,
+    selected_tiles: tl.tensor | None,
     most_tiles: tl.tensor | None,
     first_request: tl.tensor,
     request_stop: tl.tensor,
@@ -184,7 +184,9 @@ def streaming_kernel(
             prefix_len + in_chunk,
             cache,
             table_row(page_table, table_stride, table_head_stride, request, kv_head),
-            None if picked_tiles is None else picked_tiles + (request * KV_HEADS + kv_head).to(tl.int64) * most_tiles,
+            None
+            if selected_tiles is None
+            else selected_tiles + (request * KV_HEADS + kv_head).to(tl.int64) * most_tiles,
             kv_head,
             cached_start,
             cached_stop,

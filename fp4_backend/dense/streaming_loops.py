@@ -28,7 +28,7 @@ def attend_to_pages(
     query_positions: tl.tensor,
     cache: CacheArgs,
     pages: tl.tensor,
-    picked_tiles: tl.tensor | None,
+    selected_tiles: tl.tensor | None,
     kv_head: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
@@ -42,25 +42,25 @@ def attend_to_pages(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The normalised output and log-sum-exp over positions `start:stop`.
 
-    `picked_tiles` has a byte for each tile, which says whether it is repaired. Without it, all are that can be.
+    `selected_tiles` has a byte for each tile, which says whether it is repaired. Without it, all are that can be.
     """
     ROWS: tl.constexpr = queries.shape[0]
     HEAD_SIZE: tl.constexpr = queries.shape[1]
     queries, query_factors = rotated_operand(queries, cache.smoothing, kv_head, scale)
 
-    output, top, totals = softmax.start(ROWS, HEAD_SIZE)
+    output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
     plain_start = tl.maximum(tl.max(query_positions) - window + 1, start)
     plain_stop = tl.minimum(tl.minimum(tl.min(query_positions) + 1, stop), kv_len - RING_DEPTH)
-    first_seen = tl.maximum(tl.min(query_positions) - window + 1, 0)
+    first_visible_key = tl.maximum(tl.min(query_positions) - window + 1, 0)
     tiles = _split_tiles(start, stop, plain_start, plain_stop, TOKENS)
     for at_edge in tl.static_range(2):
         for step in tl.range(tiles.edges if at_edge else tiles.plain, num_stages=1):
             first = _nth_tile(tiles, step, at_edge) * TOKENS
             page = tl.load(pages + first // PAGE)
             position, repaired = first + tl.arange(0, TOKENS), None
-            if picked_tiles is not None:
-                is_old = (position < kv_len - RING_DEPTH) & (position >= first_seen // TILE * TILE)
-                repaired = tl.load(picked_tiles + position // TILE, is_old, 0) != 0
+            if selected_tiles is not None:
+                is_old = (position < kv_len - RING_DEPTH) & (position >= first_visible_key // TILE * TILE)
+                repaired = tl.load(selected_tiles + position // TILE, is_old, 0) != 0
             keys, key_factors, values, value_factors = load_rows(
                 cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, at_edge * RING_DEPTH, repaired
             )
@@ -75,8 +75,8 @@ def attend_to_pages(
             scores += factor_logs[None, :]
             if at_edge:
                 scores = _mask(scores, query_positions, tl.where(position < stop, position, kv_len), window)
-            output, top, totals = add_cached_values(output, top, totals, scores, values, factor_inverses)
-    inverse, log_sums = softmax.normalize(totals, top)
+            output, row_max, totals = add_cached_values(output, row_max, totals, scores, values, factor_inverses)
+    inverse, log_sums = softmax.normalize(totals, row_max)
     return unsmooth(output * inverse[:, None], cache.value_smoothing, kv_head), log_sums
 
 
@@ -94,17 +94,17 @@ def rotated_operand(
 @triton.jit
 def add_cached_values(
     output: tl.tensor,
-    top: tl.tensor,
+    row_max: tl.tensor,
     totals: tl.tensor,
     scores: tl.tensor,
     values: tl.tensor,
     factor_inverses: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One step of online softmax, on scores that include the logarithms of the values' factors."""
-    new_top = tl.maximum(top, tl.max(scores, 1) - WEIGHT_HEADROOM)
-    decay, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+    new_max = tl.maximum(row_max, tl.max(scores, 1) - WEIGHT_HEADROOM)
+    decay, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
     totals = totals * decay + tl.sum(weights * factor_inverses[None, :], 1)
-    return tl.dot(weights.to(tl.float16), values, output * decay[:, None]), new_top, totals
+    return tl.dot(weights.to(tl.float16), values, output * decay[:, None]), new_max, totals
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def attend_to_chunk(
     """Continue a normalised output over the request's own keys. Positions count from the chunk's start."""
     HEAD_SIZE: tl.constexpr = queries.shape[1]
     unit = scale if soft_cap is None else 1.0
-    top = tl.maximum(log_sums / unit, NO_SCORE_YET)
+    row_max = tl.maximum(log_sums / unit, NO_SCORE_YET)
     totals = tl.where(log_sums == MINUS_INFINITY, 0.0, 1.0)
 
     start = tl.maximum(first_query - window + 1, 0)
@@ -145,8 +145,8 @@ def attend_to_chunk(
             if at_edge:
                 scores = _mask(scores, query_positions, position, window)
             values = tl.load(row_pointers(value, token[:, None], kv_head, HEAD_SIZE))
-            output, top, totals = softmax.add_values(output, top, totals, scores, values, unit)
-    inverse, log_sums = softmax.normalize(totals, top * unit)
+            output, row_max, totals = softmax.add_values(output, row_max, totals, scores, values, unit)
+    inverse, log_sums = softmax.normalize(totals, row_max * unit)
     return output * inverse[:, None], log_sums
 
 

@@ -56,18 +56,18 @@ def append_latents_to_slots(
     kernels: Kernels = "auto",
 ) -> None:
     """`latent_append` with the slots alone, of which negative ones are skipped."""
-    device = device_for(cache.device, kernels)
+    gpu = device_for(cache.device, kernels)
     check_vector("slots", slots, torch.int64, 0, cache.device)
     check_matrix("latent", latent, len(slots), LATENT_SIZE, cache.device)
     check_matrix("rope_key", rope_key, len(slots), ROPE_SIZE, cache.device)
-    if choose_general(device, kernels) == "reference":
+    if choose_general(gpu, kernels) == "reference":
         reference.append(latent, rope_key, cache, slots)
         if quarantine:
             reference_pages.quarantine(rope_key, latent)
     elif len(slots):
         from fp4_backend.mla.kernels.append import append
 
-        append(latent, rope_key, cache, slots, device, quarantine)
+        append(latent, rope_key, cache, slots, gpu, quarantine)
 
 
 def plan_latent_decode(
@@ -77,18 +77,18 @@ def plan_latent_decode(
 
     Call it when the batch's tensors are final. Give `shares` to plan outside a CUDA graph that attends.
     """
-    place = ring.page_rows.device
-    device = device_for(place, kernels)
+    device = ring.page_rows.device
+    gpu = device_for(device, kernels)
     _check_decodes(batch, heads, ring)
-    if shares is not None and (shares.max_requests < batch.num_requests or shares.tokens.device != place):
-        raise ValueError(f"shares must be allocated for at least {batch.num_requests} requests on {place}")
-    choice = choose_latent_decode(device, kernels)
+    if shares is not None and (shares.max_requests < batch.num_requests or shares.tokens.device != device):
+        raise ValueError(f"shares must be allocated for at least {batch.num_requests} requests on {device}")
+    choice = choose_latent_decode(gpu, kernels)
     if choice == "reference" or not batch.num_requests:
         return None
     from fp4_backend.mla.kernels.plan import plan_decode
 
-    shares = shares or LatentShares.allocate(batch.num_requests, device=place)
-    plan = LatentPlan(_decode_shape(batch, heads, device, choice), shares)
+    shares = shares or LatentShares.allocate(batch.num_requests, device=device)
+    plan = LatentPlan(_decode_shape(batch, heads, gpu, choice), shares)
     plan_decode(plan, batch)
     return plan
 
@@ -109,7 +109,7 @@ def latent_decode(
     The queries are [token, head, 512], with the keys' up-projection absorbed, and [token, head, 64]. A
     request has at most as many as the ring is deep. Without this step's `plan`, the call makes its own.
     """
-    device, tokens = device_for(cache.device, kernels), batch.num_tokens
+    gpu, tokens = device_for(cache.device, kernels), batch.num_tokens
     heads = latent_query.shape[1] if latent_query.dim() == 3 else 1
     out = torch.empty_like(latent_query, memory_format=torch.contiguous_format) if out is None else out
     sized = (
@@ -123,7 +123,7 @@ def latent_decode(
     check_pages(batch, cache.pages)
     check_no_stray_rows(batch, latent_query=latent_query, rope_query=rope_query)
     check_positive("scale", scale)
-    choice = choose_latent_decode(device, kernels)
+    choice = choose_latent_decode(gpu, kernels)
     if choice == "reference":
         reference.decode(torch.cat([latent_query[:tokens], rope_query[:tokens]], -1), cache, batch, scale, out)
     if choice == "reference" or not tokens:
@@ -133,10 +133,10 @@ def latent_decode(
     from fp4_backend.mla.kernels.workspace import LatentStep, Workspace
 
     plan = plan or plan_latent_decode(batch, heads, cache.ring, kernels=kernels)
-    shape = _decode_shape(batch, heads, device, choice)
+    shape = _decode_shape(batch, heads, gpu, choice)
     if plan is None or plan.shape != shape or plan.shares.tokens.device != cache.device:
         raise ValueError("plan was made for another batch or other heads; call plan_latent_decode for this step")
-    step = LatentStep(cache, batch, plan, Workspace.allocate(tokens, shape, cache.device), device)
+    step = LatentStep(cache, batch, plan, Workspace.allocate(tokens, shape, cache.device), gpu)
     queries.prepare(step, latent_query, rope_query, scale * math.log2(math.e))
     if choice == "gluon":
         from fp4_backend.mla.hopper import kernel
@@ -162,12 +162,12 @@ def gather_latents(
     Rows `offsets[r]:offsets[r + 1]` of the [row, 576] `out` get request `r`'s tokens from position
     `starts[r]` on. Both vectors are int32, and are read on the device.
     """
-    device = device_for(cache.device, kernels)
+    gpu = device_for(cache.device, kernels)
     check_vector("starts", starts, torch.int32, 0, cache.device)
     check_vector("offsets", offsets, torch.int32, len(starts) + 1, cache.device)
     check_page_table(page_table, len(starts), cache.device)
     check_matrix("out", out, 0, ROW_SIZE, cache.device)
-    if choose_general(device, kernels) == "reference":
+    if choose_general(gpu, kernels) == "reference":
         reference.gather(cache, page_table, starts, offsets, out)
     elif len(starts) and len(out):
         from fp4_backend.mla.kernels.gather import gather
@@ -187,8 +187,8 @@ def _check_decodes(batch: PagedBatch, heads: int, ring: RingIndex) -> None:
         )
 
 
-def _decode_shape(batch: PagedBatch, heads: int, device: DeviceInfo, choice: Implementation) -> LatentShape:
+def _decode_shape(batch: PagedBatch, heads: int, gpu: DeviceInfo, choice: Implementation) -> LatentShape:
     """A few drafts among many decodes take several passes, and do not widen the kernel."""
     mostly_single = 2 * len(batch.decodes.requests) > batch.num_requests
     queries = 1 if mostly_single else max(batch.prefills.max_query_len, 1)
-    return LatentShape(heads, latent_settings(device, queries * heads, choice == "gluon"))
+    return LatentShape(heads, latent_settings(gpu, queries * heads, choice == "gluon"))

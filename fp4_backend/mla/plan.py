@@ -28,13 +28,13 @@ class LatentSettings:
 
 
 @cache
-def latent_settings(device: DeviceInfo, query_rows: int, tuned: bool) -> LatentSettings:
+def latent_settings(gpu: DeviceInfo, query_rows: int, tuned: bool) -> LatentSettings:
     """The narrowest kernel that holds a request's queries times heads, or else the widest."""
     kernels = tuning_table()["latent"]["hopper" if tuned else "portable"]
     kernel = next((kernel for kernel in kernels if kernel["rows"] >= query_rows), kernels[-1])
     rows, warps, programs = kernel["rows"], kernel["warps"], kernel["programs"]
     return LatentSettings(
-        rows, warps, kernel["step_tokens"], registers_for(warps * programs), programs * device.multiprocessors
+        rows, warps, kernel["step_tokens"], registers_for(warps * programs), programs * gpu.multiprocessors
     )
 
 
@@ -47,7 +47,7 @@ class LatentShares(NamedTuple):
 
     @classmethod
     def allocate(cls, max_requests: int, *, device: torch.device | str = "cpu") -> "LatentShares":
-        """Room for one plan at a time."""
+        """Buffers for one plan at a time."""
         if max_requests < 1:
             raise ValueError(f"max_requests must be at least 1, not {max_requests}")
         shapes = (MAX_WORKERS, SHARE_FIELDS), (max_requests * RING_DEPTHS[-1], TOKEN_FIELDS), (1,)

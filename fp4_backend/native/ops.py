@@ -22,26 +22,26 @@ from fp4_backend.native.plan import NativePlan, Recipe, native_settings
 from fp4_backend.options import MAX_SHORT_QUERIES, Kernels
 
 
-def check_support(head_size: int, device: DeviceInfo, remedy: str) -> None:
+def check_support(head_size: int, gpu: DeviceInfo, remedy: str) -> None:
     if head_size not in native_plan.HEAD_SIZES:
         raise ValueError(f"all-FP4 attention takes head sizes {native_plan.HEAD_SIZES}, not {head_size}; {remedy}")
-    if device.capability is not None and device.capability < HOPPER:
-        raise ValueError(f"all-FP4 attention needs a GPU of sm_90 (Hopper) or later, not {device.name}; {remedy}")
+    if gpu.capability is not None and gpu.capability < HOPPER:
+        raise ValueError(f"all-FP4 attention needs a GPU of sm_90 (Hopper) or later, not {gpu.name}; {remedy}")
 
 
 def plan_sequences(
-    shape: PrefillShape, lengths: HostLengths, recipe: Recipe, place: torch.device, kernels: Kernels
+    shape: PrefillShape, lengths: HostLengths, recipe: Recipe, device: torch.device, kernels: Kernels
 ) -> NativePlan:
-    if choose_general(device_for(place, kernels), kernels) == "reference":
+    if choose_general(device_for(device, kernels), kernels) == "reference":
         return NativePlan(shape, recipe)
-    if is_capturing(place):
+    if is_capturing(device):
         raise ValueError("all-FP4 attention plans on the host, so a CUDA graph cannot capture it; call it outside")
-    tasks = make_plan(shape, lengths, place, balance=True)
+    tasks = make_plan(shape, lengths, device, balance=True)
     rounds = native_plan.list_rounds(tasks, recipe)
     if any(2 * this.tasks * this.slots > INT32_MAX for this in rounds):
         raise ValueError("these sequences select more tiles than int32 counts; pass fewer queries, or repair fewer")
     return NativePlan(
-        shape, recipe, tasks, rounds, upload(native_plan.round_table(rounds, recipe, shape.kv_heads), place)
+        shape, recipe, tasks, rounds, upload(native_plan.round_table(rounds, recipe, shape.kv_heads), device)
     )
 
 
@@ -59,11 +59,11 @@ def attend_to_sequences(
     kernels: Kernels,
 ) -> None:
     """Of [token, head, dim] tensors, which the two arrays of offsets split."""
-    place, (_, heads, head_size), kv_heads = query.device, query.shape, key.shape[1]
-    device, lengths = device_for(place, kernels), HostLengths(np.diff(of_queries), np.diff(of_keys))
+    device, (_, heads, head_size), kv_heads = query.device, query.shape, key.shape[1]
+    gpu, lengths = device_for(device, kernels), HostLengths(np.diff(of_queries), np.diff(of_keys))
     span = Span(range(len(lengths.kv_lens)), range(of_queries[-1]), int(lengths.query_lens.max()))
     layer = kv_heads, heads // kv_heads, head_size, scoring.window, False
-    plan = plan_sequences(PrefillShape(span, *layer, native_settings(device), causal), lengths, recipe, place, kernels)
+    plan = plan_sequences(PrefillShape(span, *layer, native_settings(gpu), causal), lengths, recipe, device, kernels)
     if plan.tasks is None:
         for query_ends, key_ends in zip(pairwise(of_queries), pairwise(of_keys), strict=True):
             queries, keys = slice(*query_ends), slice(*key_ends)
@@ -72,8 +72,8 @@ def attend_to_sequences(
         return
     from fp4_backend.native.kernels.rounds import Offsets, native_attention
 
-    offsets = Offsets(*(upload(array.astype(np.int32), place) for array in (of_queries, of_keys, lengths.kv_lens)))
-    native_attention(query, (key, value), None, offsets, plan, scoring, out, lse, device)
+    offsets = Offsets(*(upload(array.astype(np.int32), device) for array in (of_queries, of_keys, lengths.kv_lens)))
+    native_attention(query, (key, value), None, offsets, plan, scoring, out, lse, gpu)
 
 
 def plan_native(
@@ -88,26 +88,26 @@ def plan_native(
     kernels: Kernels = "auto",
 ) -> NativePlan | None:
     """A `prefill_plan` that makes `paged_attention` multiply in FP4. None where the step has no prefill to plan."""
-    place = batch.kv_lens.device
-    device = device_for(place, kernels)
-    check_batch(batch, place)
+    device = batch.kv_lens.device
+    gpu = device_for(device, kernels)
+    check_batch(batch, device)
     check_heads(heads, kv_heads, head_size)
-    check_support(head_size, device, "use plan_prefill")
-    span, settings = split_batch(batch)[1], native_settings(device)
+    check_support(head_size, gpu, "use plan_prefill")
+    span, settings = split_batch(batch)[1], native_settings(gpu)
     if not span.tokens or span.max_query_len <= MAX_SHORT_QUERIES:
         return None
     if batch.host_lengths is None:
         raise ValueError("plan_native needs the lengths on the host; pass host_kv_lens to PagedBatch.from_offsets")
     shape = PrefillShape(span, kv_heads, heads // kv_heads, head_size, window_reach(window), exact_chunks, settings)
-    return plan_sequences(shape, batch.host_lengths, recipe, place, kernels)
+    return plan_sequences(shape, batch.host_lengths, recipe, device, kernels)
 
 
 def attend_natively(params: AttentionParams, plan: NativePlan) -> None:
-    query, chunk, cache, batch, scoring, out, lse, device, _ = params
+    query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
     span, group, tasks = split_batch(batch)[1], query.shape[1] // cache.kv_heads, plan.tasks
     layer = cache.kv_heads, group, cache.head_size, scoring.window, chunk is not None
-    fits = tasks is None or (tasks.parts.device == cache.device and tasks.covers(batch.host_lengths))
-    if plan.shape != PrefillShape(span, *layer, native_settings(device)) or not fits:
+    fits = tasks is None or (tasks.splits.device == cache.device and tasks.covers(batch.host_lengths))
+    if plan.shape != PrefillShape(span, *layer, native_settings(gpu)) or not fits:
         raise ValueError("prefill_plan was made for another batch, heads, window or exact_chunks; plan this step")
     if tasks is None:
         _attend_by_reference(params, plan)
@@ -115,26 +115,22 @@ def attend_natively(params: AttentionParams, plan: NativePlan) -> None:
     from fp4_backend.native.kernels.rounds import Offsets, native_attention
 
     offsets = Offsets(batch.query_offsets, batch.query_offsets, batch.kv_lens)
-    native_attention(query, chunk, (cache, batch), offsets, plan, scoring, out, lse, device)
+    native_attention(query, chunk, (cache, batch), offsets, plan, scoring, out, lse, gpu)
 
 
 def native_workspace_bytes(
-    heads: int, kv_heads: int, head_size: int, recipe: Recipe, tokens: int, requests: int, seen: int, device: DeviceInfo
+    heads: int, kv_heads: int, head_size: int, recipe: Recipe, tokens: int, requests: int, visible: int, gpu: DeviceInfo
 ) -> int:
-    """The most that a layer allocates, in a step of up to that many `tokens` and `requests`, and keys `seen` by one."""
-    settings = native_settings(device)
-    most_tiles = (seen + PAGE_TOKENS) // native_plan.TILE_TOKENS + 1
+    """The most that a layer allocates, for up to that many `tokens` and `requests`, each with `visible` keys."""
+    settings = native_settings(gpu)
+    most_tiles = (visible + PAGE_TOKENS) // native_plan.TILE_TOKENS + 1
     tiles = pages_in(settings.round_bytes, head_size) // native_plan.TILE_PAGES + most_tiles + 1
     tasks = tokens * heads // native_plan.TILE_ROWS + min(requests, tokens) * kv_heads
     packed_tile = native_plan.TILE_TOKENS * (head_size * 9 // 8 + 12)  # two planes, and three numbers a row
     scratch = (
-        device.multiprocessors
-        * native_plan.SELECTORS_PER_MULTIPROCESSOR
-        * most_tiles
-        * 4
-        * (native_plan.SAMPLED_ROWS + 1)
+        gpu.multiprocessors * native_plan.SELECTORS_PER_MULTIPROCESSOR * most_tiles * 4 * (native_plan.SAMPLED_ROWS + 1)
     )
-    selection = tasks * 2 * (most_tiles + 8 * recipe.most_picks(most_tiles) + 8)
+    selection = tasks * 2 * (most_tiles + 8 * recipe.max_selected(most_tiles) + 8)
     unpacked = workspace_bound(settings, head_size, most_tiles * native_plan.TILE_TOKENS)
     return unpacked + (tasks + 2 * tiles) * packed_tile + scratch + selection + requests * kv_heads * 12 * head_size
 
@@ -146,7 +142,7 @@ def _attend_by_reference(params: AttentionParams, plan: NativePlan) -> None:
         tokens = slice(offsets[request], offsets[request + 1])
         if tokens.start == tokens.stop:
             continue
-        # A room starts with a page.
+        # A segment starts with a page.
         first_query = kv_lens[request] - (tokens.stop - tokens.start)
         reach = scoring.window + max(first_query - scoring.window + 1, 0) % PAGE_TOKENS
         keys, values = reference.read_request(chunk, cache, batch.page_table[request], tokens, kv_lens[request], reach)

@@ -1,6 +1,6 @@
-"""All-FP4 attention's recipe, and its plan: a prefill plan whose rooms hold every key that a unit sees.
+"""All-FP4 attention's recipe, and its plan: a prefill plan whose segments hold every key that a unit sees.
 
-A room starts with the page of the first key that is seen, and its tiles count from there.
+A segment starts with the page of the first key that is seen, and its tiles count from there.
 """
 
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ import torch
 
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.device import DeviceInfo
-from fp4_backend.common.selection import SHARE_UNIT, share_parts
+from fp4_backend.common.selection import SHARE_UNIT, fixed_share
 from fp4_backend.common.tuning import tuning_table
 from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillSettings, PrefillShape, Table, prefill_settings_from
 from fp4_backend.options import NATIVE_REPAIR, NATIVE_TERMS, Options
 
 HEAD_SIZES = (64, 128)
 TILE_ROWS = TILE_TOKENS = 128  # Blackwell's block-scaled MMA takes 128 rows
-TURN_TOKENS = 64  # the keys that are scored at once, and whose weights share a row factor; a whole tile would spill
+SUBTILE_TOKENS = 64  # the keys that are scored at once, and whose weights share a row factor; a whole tile would spill
 TILE_PAGES = TILE_TOKENS // PAGE_TOKENS
 SMOOTHING_SAMPLES = 64  # of a unit's keys, and of its query rows
 SMOOTHING_DEPTH, MAX_SMOOTHING_LEVEL = 20, 8  # in doublings: of the powers that count, and of a scale
@@ -38,10 +38,10 @@ class Repair(NamedTuple):
 
     @property
     def terms_used(self) -> int:
-        return self.terms if any(map(share_parts, self.shares)) else 1
+        return self.terms if any(map(fixed_share, self.shares)) else 1
 
-    def parts(self, kv_heads: int) -> list[int]:
-        return list(map(share_parts, self.shares)) * (kv_heads // len(self.shares))
+    def fixed_shares(self, kv_heads: int) -> list[int]:
+        return list(map(fixed_share, self.shares)) * (kv_heads // len(self.shares))
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Recipe:
         repair = Repair((options.native_repair,), options.native_terms)
         return cls(repair, repair) if options.native_prefill else None
 
-    def most_picks(self, tiles: int) -> int:
-        return budget(tiles, share_parts(max(self.scores.shares + self.values.shares)))
+    def max_selected(self, tiles: int) -> int:
+        return budget(tiles, fixed_share(max(self.scores.shares + self.values.shares)))
 
 
 class Round(NamedTuple):
@@ -68,8 +68,8 @@ class Round(NamedTuple):
     tiles: int
     first_task: int
     tasks: int
-    most_tiles: int  # of a room
-    slots: int  # the most tiles that a task picks for one product
+    most_tiles: int  # of a segment
+    slots: int  # the most tiles that a task selects for one product
     first_request: int
     requests: int
     window: int
@@ -87,9 +87,9 @@ class NativePlan:
     table: torch.Tensor | None = None  # int32 [round, column]: a Round, then each KV head's two shares, and padding
 
 
-def budget(tiles: int, parts: int) -> int:
+def budget(tiles: int, fixed_shares: int) -> int:
     """Any share above 0 repairs a tile."""
-    return -(-tiles * parts // SHARE_UNIT)
+    return -(-tiles * fixed_shares // SHARE_UNIT)
 
 
 def list_rounds(plan: PrefillPlan, recipe: Recipe) -> tuple[Round, ...]:
@@ -102,21 +102,23 @@ def list_rounds(plan: PrefillPlan, recipe: Recipe) -> tuple[Round, ...]:
 
     def describe(first: int, stop: int) -> Round:
         most_tiles = int(pages[first:stop].max(initial=0)) // TILE_PAGES
-        rooms = pages_before[first], (pages_before[stop] - pages_before[first]) // TILE_PAGES
+        segments = pages_before[first], (pages_before[stop] - pages_before[first]) // TILE_PAGES
         work = tasks_before[first], tasks_before[stop] - tasks_before[first]
-        return Round(first, stop - first, *rooms, *work, most_tiles, recipe.most_picks(most_tiles), *common)
+        return Round(first, stop - first, *segments, *work, most_tiles, recipe.max_selected(most_tiles), *common)
 
     return tuple(map(describe, starts, starts[1:]))
 
 
 def round_table(rounds: tuple[Round, ...], recipe: Recipe, kv_heads: int) -> np.ndarray:
     """Rows are 16-byte aligned."""
-    shares = np.column_stack([recipe.scores.parts(kv_heads), recipe.values.parts(kv_heads)]).ravel().tolist()
+    shares = (
+        np.column_stack([recipe.scores.fixed_shares(kv_heads), recipe.values.fixed_shares(kv_heads)]).ravel().tolist()
+    )
     padding = [0] * (-(len(Round._fields) + len(shares)) % 4)
     return np.array([[*this, *shares, *padding] for this in rounds], np.int32)
 
 
 @cache
-def native_settings(device: DeviceInfo) -> PrefillSettings:
-    kernel = tuning_table()["prefill"]["native"]["blackwell" if device.multiplies_fp4 else "emulated"]
-    return prefill_settings_from(device, {**kernel, "packed": True}, tuned=False)
+def native_settings(gpu: DeviceInfo) -> PrefillSettings:
+    kernel = tuning_table()["prefill"]["native"]["blackwell" if gpu.multiplies_fp4 else "emulated"]
+    return prefill_settings_from(gpu, {**kernel, "packed": True}, tuned=False)

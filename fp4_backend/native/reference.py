@@ -45,10 +45,10 @@ def attend(
     kv_heads = keys.shape[1]
     query = query.float().unflatten(1, (kv_heads, -1))
     out, lse = torch.zeros_like(query), query.new_full(query.shape[:3], -torch.inf)
-    shares = zip(recipe.scores.parts(kv_heads), recipe.values.parts(kv_heads), strict=True)
-    for head, parts in enumerate(shares if len(query) and len(keys) else ()):
+    shares = zip(recipe.scores.fixed_shares(kv_heads), recipe.values.fixed_shares(kv_heads), strict=True)
+    for head, fixed_shares in enumerate(shares if len(query) and len(keys) else ()):
         unit = _Unit(query[:, head], keys[:, head].float(), values[:, head].float(), scoring, causal, recipe)
-        tasks = [unit.attend(first, parts, ranking) for first in range(0, len(unit.query), TILE_ROWS)]
+        tasks = [unit.attend(first, fixed_shares, ranking) for first in range(0, len(unit.query), TILE_ROWS)]
         for whole, found in zip((out, lse), zip(*tasks, strict=True), strict=True):
             whole[:, head] = torch.cat(found).unflatten(0, (len(query), -1))
     out, lse = out.flatten(1, 2), lse.flatten(1)
@@ -110,50 +110,60 @@ class _Unit:
         along_tokens = two_planes((values * self.value_factors.reciprocal()).T.contiguous())
         self.packed_values = Operand(*(plane.values().T for plane in along_tokens))
 
-    def attend(self, first_row: int, parts: tuple[int, int], ranking: Ranking) -> tuple[torch.Tensor, torch.Tensor]:
+    def attend(
+        self, first_row: int, fixed_shares: tuple[int, int], ranking: Ranking
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         rows, window = slice(first_row, first_row + TILE_ROWS), self.scoring.window
         position = self.position[rows]
         tiles = slice(max(int(position[0]) - window + 1, 0) // TILE_TOKENS, int(position[-1]) // TILE_TOKENS + 1)
-        seen = slice(tiles.start * TILE_TOKENS, tiles.stop * TILE_TOKENS)
-        age = position[:, None] - torch.arange(seen.start, seen.stop, device=position.device)
+        visible = slice(tiles.start * TILE_TOKENS, tiles.stop * TILE_TOKENS)
+        age = position[:, None] - torch.arange(visible.start, visible.stop, device=position.device)
         hidden = (age < 0) | (age >= window)
-        for_scores, for_values = self._select(rows, tiles, seen, hidden, parts, ranking)
+        for_scores, for_values = self._select(rows, tiles, visible, hidden, fixed_shares, ranking)
 
-        query, keys = self.packed_query.rows(rows), self.packed_keys.rows(seen)
+        query, keys = self.packed_query.rows(rows), self.packed_keys.rows(visible)
         products = query.base @ keys.base.T
         products += _repair(query, Operand(keys.base.T, keys.residual.T), self.recipe.scores.terms) * for_scores
-        scores = products * self.key_factors[seen].T * self.query_factors[rows] * self.scoring.scale
+        scores = products * self.key_factors[visible].T * self.query_factors[rows] * self.scoring.scale
         scores += self.shifts[rows, None]
-        if not seen.start:  # an attention sink's score sets the size of every other weight
+        if not visible.start:  # an attention sink's score sets the size of every other weight
             scores[:, 0] = self.query[rows] @ self.keys[0] * self.scoring.scale
         scores = self._capped(scores).masked_fill(hidden, -torch.inf)
 
-        weights = (scores.softmax(-1) * self.value_factors[seen].T).unflatten(1, (-1, plan.TURN_TOKENS))
+        weights = (scores.softmax(-1) * self.value_factors[visible].T).unflatten(1, (-1, plan.SUBTILE_TOKENS))
         factors = weights.amax(-1, keepdim=True).clamp_min(2.0**-110) / formats.ROW_TARGET
         base = quantize_plane(weights / factors, range(1)).values()
         residual = quantize_plane(weights / factors - base, range(1)).values()
         base, residual, values = (
             (base * factors).flatten(1),
             (residual * factors).flatten(1),
-            self.packed_values.rows(seen),
+            self.packed_values.rows(visible),
         )
         selected = Operand(base * for_values, residual * for_values)
         return base @ values.base + _repair(selected, values, self.recipe.values.terms), scores.logsumexp(-1)
 
     def _select(
-        self, rows: slice, tiles: slice, seen: slice, hidden: torch.Tensor, parts: tuple[int, int], ranking: Ranking
+        self,
+        rows: slice,
+        tiles: slice,
+        visible: slice,
+        hidden: torch.Tensor,
+        fixed_shares: tuple[int, int],
+        ranking: Ranking,
     ) -> torch.Tensor:
         """For each product, the keys whose tile is repaired."""
         count, keys = len(hidden), slice(plan.KEY_STEP // 2, None, plan.KEY_STEP)
         sampled = count - 1 - torch.arange(plan.SAMPLED_ROWS, device=hidden.device) * plan.ROW_STEP % count
-        scores = self._capped(self.query[rows][sampled] @ self.keys[seen][keys].T * self.scoring.scale)
+        scores = self._capped(self.query[rows][sampled] @ self.keys[visible][keys].T * self.scoring.scale)
         weights = scores.masked_fill(hidden[sampled, keys], -torch.inf).softmax(-1)
-        masses, sizes = weights.mean(0).view(-1, plan.SAMPLED_KEYS).sum(1), self.sizes[tiles]
-        shares = torch.stack([masses, masses * sizes / sizes.max()])
+        tile_weights, sizes = weights.mean(0).view(-1, plan.SAMPLED_KEYS).sum(1), self.sizes[tiles]
+        shares = torch.stack([tile_weights, tile_weights * sizes / sizes.max()])
         if self.causal:  # samples miss the queries' own neighbours, which weigh much
             shares[:, -1] = 1
-        picks = torch.tensor([[plan.budget(len(masses), share)] for share in parts], device=hidden.device)
-        return best_ranked(ranking(shares).flip(1), picks).flip(1).repeat_interleave(TILE_TOKENS, 1)
+        num_selected = torch.tensor(
+            [[plan.budget(len(tile_weights), share)] for share in fixed_shares], device=hidden.device
+        )
+        return best_ranked(ranking(shares).flip(1), num_selected).flip(1).repeat_interleave(TILE_TOKENS, 1)
 
     def _capped(self, scores: torch.Tensor) -> torch.Tensor:
         cap = self.scoring.soft_cap

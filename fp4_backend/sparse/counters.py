@@ -21,10 +21,10 @@ class PageCounters:
         """Waits for the GPU."""
         queries = np.diff(batch.query_offsets[: batch.num_requests + 1].cpu().numpy()).astype(np.int64)
         before = np.maximum(batch.kv_lens[: batch.num_requests].cpu().numpy() - queries, 0)
-        full, (old, picks) = before // PAGE_TOKENS, sparsity.budget(before)
+        full, (old, num_selected) = before // PAGE_TOKENS, sparsity.budget(before)
         for phase, span in zip(PHASES, (batch.long, batch.short), strict=True):
             self.cached[phase] += int((queries * full)[span.requests].sum())
-            self.read[phase] += int((queries * (full - old + picks))[span.requests].sum())
+            self.read[phase] += int((queries * (full - old + num_selected))[span.requests].sum())
 
     def shares(self) -> dict[str, float]:
         return {phase: self.read[phase] / pages for phase, pages in self.cached.items() if pages}

@@ -30,7 +30,7 @@ from fp4_backend.sparse.plan import (
     shorten_prefills,
     sparse_settings,
 )
-from fp4_backend.sparse.sparsity import KEPT_PAGES, VOTING_ROWS, Sparsity
+from fp4_backend.sparse.sparsity import KEPT_PAGES, SCORING_ROWS, Sparsity
 
 
 def slow_channels(head_size: int, rotary_size: int | None = None, *, interleaved: bool = False) -> torch.Tensor:
@@ -61,16 +61,16 @@ def plan_sparse(
     `exact_chunks` says whether attention will be given `key` and `value`. Give `buffers` to plan
     outside a CUDA graph that attends. A graph may hold requests of up to 8 queries only.
     """
-    place = batch.kv_lens.device
-    device = device_for(place, kernels)
-    check_batch(batch, place)
+    device = batch.kv_lens.device
+    gpu = device_for(device, kernels)
+    check_batch(batch, device)
     check_heads(heads, kv_heads, head_size)
-    if heads // kv_heads > VOTING_ROWS:
-        raise ValueError(f"sparse attention takes up to {VOTING_ROWS} heads a KV head, not {heads // kv_heads}")
+    if heads // kv_heads > SCORING_ROWS:
+        raise ValueError(f"sparse attention takes up to {SCORING_ROWS} heads a KV head, not {heads // kv_heads}")
     if buffers is not None:
-        check_vector("buffers.kept_lens", buffers.kept_lens, torch.int32, len(batch.short.requests), place)
+        check_vector("buffers.kept_lens", buffers.kept_lens, torch.int32, len(batch.short.requests), device)
     plan = SparsePlan(batch, Layer(heads, kv_heads, head_size), sparsity, exact_chunks, kernels)
-    if choose_kernels(device, kernels).general == "reference":
+    if choose_kernels(gpu, kernels).general == "reference":
         return plan
     decodes = _plan_decodes(plan, buffers) if batch.short.tokens else None
     return replace(plan, decodes=decodes, prefills=_plan_prefills(plan) if batch.long.tokens else None)
@@ -90,8 +90,8 @@ def sparse_attention(
     lse: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`paged_attention` on the plan's batch, over the pages that each tile of queries and KV head selects."""
-    batch, device = plan.batch, device_for(cache.device, plan.kernels)
-    choice = choose_kernels(device, plan.kernels)
+    batch, gpu = plan.batch, device_for(cache.device, plan.kernels)
+    choice = choose_kernels(gpu, plan.kernels)
     if cache.summaries is None:
         raise ValueError("this cache has no page summaries; allocate it with summary_channels=slow_channels(...)")
     check_batch(batch, cache.device)
@@ -101,7 +101,7 @@ def sparse_attention(
     scoring = make_scoring(query.shape[1], cache.head_size, query.device, scale, None, soft_cap, sinks)
     if (plan.layer, plan.exact_chunks) != ((query.shape[1], cache.kv_heads, cache.head_size), chunk is not None):
         raise ValueError("plan was made for other heads or exact_chunks; call plan_sparse for this layer")
-    attend_sparsely(AttentionParams(query, chunk, cache, batch, scoring, out, lse, device, choice), plan)
+    attend_sparsely(AttentionParams(query, chunk, cache, batch, scoring, out, lse, gpu, choice), plan)
     return out
 
 
@@ -115,15 +115,15 @@ def attend_sparsely(params: AttentionParams, plan: SparsePlan) -> None:
         tables = select_for_decodes(params, plan, decodes)
         attend_to_decodes(params._replace(batch=decodes.shortened), decodes.plan, head_tables=tables)
     if (prefills := plan.prefills) is not None:
-        from fp4_backend.sparse.kernels.prefill import add_picked_pages
+        from fp4_backend.sparse.kernels.prefill import add_selected_pages
 
         query, lse = params.query, params.lse
         _refuse_capture(query.device)
         lse = query.new_empty(query.shape[:2], dtype=torch.float32) if lse is None else lse
         params = params._replace(lse=lse).keeping_query()
         attend_to_prefills(params._replace(batch=prefills.shortened), prefills.plan)
-        for part in prefills.slices:
-            add_picked_pages(params, plan, part)
+        for query_slice in prefills.slices:
+            add_selected_pages(params, plan, query_slice)
 
 
 def sparse_workspace_bytes() -> int:
@@ -139,7 +139,7 @@ def _plan_decodes(plan: SparsePlan, buffers: SparseBuffers | None) -> SparseDeco
     kept_lens = batch.kv_lens.new_empty(len(batch.short.requests)) if buffers is None else buffers.kept_lens
     shorten_decodes(kept_lens, batch, plan.sparsity)
     # Beside its full pages, a request has an unfilled one, and its drafts may cross into another.
-    most_pages = min(plan.sparsity.most_picks(width * PAGE_TOKENS) + KEPT_PAGES + 2, width)
+    most_pages = min(plan.sparsity.max_selected(width * PAGE_TOKENS) + KEPT_PAGES + 2, width)
     shortened = batch.only_short(kept_lens, min(batch.max_kv_len, most_pages * PAGE_TOKENS))
     tasks = None if buffers is None else buffers.tasks
     decode_plan = plan_decode(shortened, *plan.layer, tasks=tasks, kernels=plan.kernels)
@@ -158,6 +158,6 @@ def _plan_prefills(plan: SparsePlan) -> SparsePrefills:
     return SparsePrefills(shortened, dense_plan, slices)
 
 
-def _refuse_capture(place: torch.device) -> None:
-    if is_capturing(place):
+def _refuse_capture(device: torch.device) -> None:
+    if is_capturing(device):
         raise ValueError("a sparse prefill cannot be captured in a CUDA graph; capture steps of up to 8 queries only")

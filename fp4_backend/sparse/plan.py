@@ -66,7 +66,7 @@ class SparseBuffers(NamedTuple):
 
     @classmethod
     def allocate(cls, max_requests: int, *, device: torch.device | str = "cpu") -> "SparseBuffers":
-        """Room for one plan at a time."""
+        """Buffers for one plan at a time."""
         tasks = TaskList.allocate(max_requests, device=device)
         return cls(tasks, torch.zeros(max_requests, dtype=torch.int32, device=device))
 
@@ -94,7 +94,7 @@ class Slice:
 
     tokens: range  # from the first piece's to the last one's, with any dense requests in between
     most_cached: int
-    most_picks: int
+    max_selected: int
     tiles: torch.Tensor  # int32 [tile, Tile]
     cu_seqlens: torch.Tensor  # int32 [piece + 1]
     kv_lens: torch.Tensor  # int32 [piece]
@@ -139,30 +139,30 @@ def cut_into_slices(
     chosen = np.flatnonzero((query_lens > 0) & (cached >= sparsity.dense_below) & (sparsity.budget(cached).old > 0))
     if not len(chosen):
         return
-    # In bytes: a tile's picks and their indices in the CSR; a block's offsets, and its page with what looks that up.
-    tile_cost, block_cost = 8 * layer.kv_heads * sparsity.most_picks(int(cached.max())), 4 * layer.kv_heads + 32
+    # In bytes: a tile's selection and its CSR indices; a block's offsets, and its page with what looks that up.
+    tile_cost, block_cost = 8 * layer.kv_heads * sparsity.max_selected(int(cached.max())), 4 * layer.kv_heads + 32
     most_tokens = settings.partial_bytes // layer.partial_bytes
     pieces: list[Piece] = []
-    room = settings.selection_bytes
+    bytes_left = settings.selection_bytes
     for index in chosen.tolist():
         start, stop = int(starts[index]), int(starts[index] + query_lens[index])
         blocks_cost = block_cost * (int(kv_lens[index]) // PAGE_TOKENS + 1)
         while start < stop:
             tokens_left = most_tokens - (start - pieces[0].tokens.start if pieces else 0)
-            tiles = min((room - blocks_cost) // tile_cost, tokens_left // layer.tile_tokens)
+            tiles = min((bytes_left - blocks_cost) // tile_cost, tokens_left // layer.tile_tokens)
             if tiles < 1 and pieces:
                 yield pieces
-                pieces, room = [], settings.selection_bytes
+                pieces, bytes_left = [], settings.selection_bytes
                 continue
             tokens = range(start, min(start + max(tiles, 1) * layer.tile_tokens, stop))
             pieces.append(Piece(span.requests.start + index, tokens, int(cached[index])))
-            room -= blocks_cost + tile_cost * -(-len(tokens) // layer.tile_tokens)
+            bytes_left -= blocks_cost + tile_cost * -(-len(tokens) // layer.tile_tokens)
             start = tokens.stop
     yield pieces
 
 
 def make_slice(pieces: list[Piece], layer: Layer, sparsity: Sparsity, page_table: torch.Tensor) -> Slice:
-    tile_tokens, place = layer.tile_tokens, page_table.device
+    tile_tokens, device = layer.tile_tokens, page_table.device
     requests, starts, stops, cached = np.array([(p.request, p.tokens.start, p.tokens.stop, p.cached) for p in pieces]).T
     kv_lens = cached + stops - starts
     blocks, tile_counts = -(-kv_lens // PAGE_TOKENS), -(-(stops - starts) // tile_tokens)
@@ -171,15 +171,15 @@ def make_slice(pieces: list[Piece], layer: Layer, sparsity: Sparsity, page_table
     tokens = np.minimum(stops[piece] - first_tokens, tile_tokens)
     tiles = np.stack([requests[piece], first_tokens, tokens, first_blocks[piece]], 1)
     block_pieces = np.repeat(np.arange(len(pieces)), blocks)
-    # A bound on a length may pass the table's end. No query picks such a block.
+    # A bound on a length may pass the table's end. No query selects such a block.
     columns = np.minimum(np.arange(first_blocks[-1]) - first_blocks[block_pieces], page_table.shape[1] - 1)
     arrays = [tiles, _running_sum(stops - starts), kv_lens, first_blocks, requests[block_pieces], columns]
-    table, offsets, lens, firsts, rows, table_columns = _upload_together(arrays, place)
+    table, offsets, lens, firsts, rows, table_columns = _upload_together(arrays, device)
     covered, most_cached = range(pieces[0].tokens.start, pieces[-1].tokens.stop), int(cached.max())
     return Slice(
         covered,
         most_cached,
-        sparsity.most_picks(most_cached),
+        sparsity.max_selected(most_cached),
         table,
         offsets,
         lens,
@@ -208,11 +208,11 @@ def shorten_prefills(batch: PagedBatch, sparse_requests: np.ndarray) -> PagedBat
     return replace(batch, kv_lens=kv_lens, page_table=table.gather(1, columns), host_lengths=lengths)
 
 
-def _upload_together(arrays: list[np.ndarray], place: torch.device) -> list[torch.Tensor]:
+def _upload_together(arrays: list[np.ndarray], device: torch.device) -> list[torch.Tensor]:
     """As int32, in one copy."""
     packed = np.concatenate([array.ravel() for array in arrays], dtype=np.int32)
-    parts = upload(packed, place).split([array.size for array in arrays])
-    return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+    views = upload(packed, device).split([array.size for array in arrays])
+    return [view.view(array.shape) for view, array in zip(views, arrays, strict=True)]
 
 
 def _running_sum(counts: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Which pages sparse attention may skip, and which queries select together.
 
 Of the pages that were full before a step, a request always reads the first and the most recent,
-and so all that follows them. The old pages lie in between, and it picks among those.
+and so all that follows them. The old pages lie in between, and it selects among those.
 """
 
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fp4_backend.common.batch import PAGE_TOKENS
-from fp4_backend.common.selection import SHARE_UNIT, share_parts
+from fp4_backend.common.selection import SHARE_UNIT, fixed_share
 from fp4_backend.options import DENSE_BELOW, Options, SparsePass, check_choice
 
 RECENT_PAGES = 2  # they cover the ring, so an old page never has residuals
 KEPT_PAGES = 1 + RECENT_PAGES
-VOTING_ROWS = 64  # at most, of a tile's queries times the heads of their group
+SCORING_ROWS = 64  # at most, of a tile's queries times the heads of their group
 MAX_SCORE = 2.0**15  # page scores are kept in FP16
 
 
@@ -23,7 +23,7 @@ class Budget(NamedTuple):
     """Old pages are the request's pages 1 to `old`."""
 
     old: np.ndarray
-    picks: np.ndarray
+    num_selected: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,19 @@ class Sparsity:
         return None if share == "off" else cls(share, options.dense_below, options.sparse_pass)
 
     @property
-    def share_parts(self) -> int:
-        return share_parts(self.share)
+    def fixed_share(self) -> int:
+        return fixed_share(self.share)
 
     def budget(self, cached_tokens: np.ndarray | int) -> Budget:
         """For requests that had this many tokens before the step."""
         full = np.asarray(cached_tokens, np.int64) // PAGE_TOKENS
         old = np.maximum(full - KEPT_PAGES, 0)
-        picks = np.minimum(np.maximum(-(-full * self.share_parts // SHARE_UNIT) - KEPT_PAGES, 1), old)
-        return Budget(old, np.where(cached_tokens < self.dense_below, old, picks))
+        num_selected = np.minimum(np.maximum(-(-full * self.fixed_share // SHARE_UNIT) - KEPT_PAGES, 1), old)
+        return Budget(old, np.where(cached_tokens < self.dense_below, old, num_selected))
 
-    def most_picks(self, most_cached: int) -> int:
-        """Of any request with up to this many. One just short of `dense_below` may pick more than a longer one."""
-        return int(self.budget(np.array([most_cached, min(most_cached, self.dense_below - 1)])).picks.max())
+    def max_selected(self, most_cached: int) -> int:
+        """Of any request with up to this many. One just short of `dense_below` may select more than a longer one."""
+        return int(self.budget(np.array([most_cached, min(most_cached, self.dense_below - 1)])).num_selected.max())
 
 
 def tile_rows(head_size: int) -> int:
@@ -67,6 +67,6 @@ def tile_rows(head_size: int) -> int:
     return 128 if head_size <= 128 else 64
 
 
-def voting_stride(tokens: int, group: int) -> int:
-    """A tile's last query votes for pages, and so does every one this far before a voter."""
-    return -(-tokens // (VOTING_ROWS // group))
+def scoring_stride(tokens: int, group: int) -> int:
+    """The distance between the queries that score pages, counted back from a tile's last."""
+    return -(-tokens // (SCORING_ROWS // group))

@@ -22,7 +22,7 @@ from fp4_backend.evals.report import as_data
 from fp4_backend.evals.stats import Estimate
 from fp4_backend.options import Options
 from fp4_backend.sparse import reference
-from fp4_backend.sparse.reference import page_ranks, pick_pages
+from fp4_backend.sparse.reference import page_ranks, select_pages
 
 PRESET = Options.parse({"preset": "sparse"})
 HEADS = Heads(4, 1, 64)
@@ -129,7 +129,7 @@ def test_every_copy_has_its_own_summaries_and_tiles_select_all_over_the_context(
 
     def selected_by(query):
         tiles = query[:, None, :, slow_channels(128)].split(tile)
-        return torch.cat([pick_pages(page_ranks(queries, summarized, 128**-0.5), count) for queries in tiles])
+        return torch.cat([select_pages(page_ranks(queries, summarized, 128**-0.5), count) for queries in tiles])
 
     assert selected_by(plain.query).float().mean() > 0.6 * pages
     assert selected_by(work.query).float().mean() == pytest.approx(pages / 2, rel=0.1)

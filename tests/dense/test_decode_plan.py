@@ -24,21 +24,21 @@ def planned(query_lens, kv_lens, window=NO_WINDOW, multiprocessors=132, kv_heads
     batch = moved(PagedBatch.from_offsets(offsets, offsets, lens, table, torch.zeros(0).long(), 0), DEVICE)
     queries, gpu = batch.short.max_query_len, DeviceInfo("NVIDIA H200", (9, 0), multiprocessors, 227 << 10)
     shape = DecodeShape(len(kv_lens), queries, kv_heads, group, decode_settings(gpu, 128, queries * group))
-    plan = DecodePlan(shape, TaskList(*(part.fill_(-7) for part in TaskList.allocate(len(kv_lens), device=DEVICE))))
+    plan = DecodePlan(shape, TaskList(*(field.fill_(-7) for field in TaskList.allocate(len(kv_lens), device=DEVICE))))
     plan_decode(plan, batch, window)
     return plan, batch
 
 
-def parts_of(plan):
-    return plan.tasks.parts[: plan.tasks.counts[0]].tolist()
+def splits_of(plan):
+    return plan.tasks.splits[: plan.tasks.counts[0]].tolist()
 
 
 def visible_tiles(plan, query_lens, kv_lens, window=NO_WINDOW):
-    """Of each part, in the list's order."""
+    """Of each split, in the list's order."""
     firsts = [max(length - queries - window + 1, 0) // 32 for queries, length in zip(query_lens, kv_lens, strict=True)]
     return [
         max(min(stop, -(-kv_lens[request] // 32)) - max(start, firsts[request]), 0)
-        for request, start, stop, *_ in parts_of(plan)
+        for request, start, stop, *_ in splits_of(plan)
     ]
 
 
@@ -53,14 +53,14 @@ def visible_tiles(plan, query_lens, kv_lens, window=NO_WINDOW):
 @example(requests=[(0, 0)] * 2, window=NO_WINDOW, multiprocessors=132)
 @example(requests=[(1, 1500)] * 9, window=NO_WINDOW, multiprocessors=5)
 @example(requests=[(1, 1 << 29)] * 5, window=NO_WINDOW, multiprocessors=1)
-def test_parts_cover_each_request_once_and_go_longest_first(requests, window, multiprocessors):
+def test_splits_cover_each_request_once_and_go_longest_first(requests, window, multiprocessors):
     query_lens = [queries for queries, _ in requests]
     kv_lens = [queries and queries + cached for queries, cached in requests]
     plan, _ = planned(query_lens, kv_lens, window, multiprocessors)
-    parts, first_partials = parts_of(plan), plan.tasks.first_partials.tolist()
-    assert len(parts) <= plan.shape.max_parts <= len(plan.tasks.parts)
-    by_partial = sorted(parts, key=lambda part: part[3])
-    assert [part[3] for part in by_partial] == list(range(first_partials[-1]))
+    splits, first_partials = splits_of(plan), plan.tasks.first_partials.tolist()
+    assert len(splits) <= plan.shape.max_splits <= len(plan.tasks.splits)
+    by_partial = sorted(splits, key=lambda split: split[3])
+    assert [split[3] for split in by_partial] == list(range(first_partials[-1]))
 
     many = []
     for request in range(len(requests)):
@@ -68,12 +68,12 @@ def test_parts_cover_each_request_once_and_go_longest_first(requests, window, mu
         assert set(owners) == {request}
         assert list(starts) == [0, *stops[:-1]] == sorted(starts)
         assert stops[-1] * 32 >= NO_WINDOW
-        many += [request] * (len(owners) > plan.shape.few_parts)
-    assert plan.tasks.many_parts[: plan.tasks.counts[1]].tolist() == many
+        many += [request] * (len(owners) > plan.shape.few_splits)
+    assert plan.tasks.many_splits[: plan.tasks.counts[1]].tolist() == many
     assert plan.tasks.counts[2] == 0
     # Even division and the ring's cost each move a size by a tile.
     sizes = visible_tiles(plan, query_lens, kv_lens, window)
-    assert all(max(sizes[place:]) <= size + 3 for place, size in enumerate(sizes))
+    assert all(max(sizes[index:]) <= size + 3 for index, size in enumerate(sizes))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_parts_cover_each_request_once_and_go_longest_first(requests, window, mu
 )
 def test_no_worker_ends_long_after_the_rest(kv_lens):
     plan, _ = planned([1] * len(kv_lens), kv_lens, multiprocessors=10 if len(kv_lens) == 17 else 132)
-    sizes, loads = visible_tiles(plan, [1] * len(kv_lens), kv_lens), [0] * plan.shape.parts_at_once
+    sizes, loads = visible_tiles(plan, [1] * len(kv_lens), kv_lens), [0] * plan.shape.splits_at_once
     assert sum(sizes) == sum(-(-length // 32) for length in kv_lens)
     for size in sizes:
         heapq.heapreplace(loads, loads[0] + size)
@@ -99,4 +99,4 @@ def test_no_worker_ends_long_after_the_rest(kv_lens):
 def test_one_wide_request_does_not_coarsen_the_others():
     plan, _ = planned([8] + [1] * 15, [20000] * 16)
     assert plan.shape.row_sets == 2
-    assert len(parts_of(plan)) > 1.5 * plan.shape.parts_at_once
+    assert len(splits_of(plan)) > 1.5 * plan.shape.splits_at_once

@@ -18,8 +18,8 @@ from fp4_backend.dense.prefill.plan import (
     TASK_COST,
     TILE_COST,
     CutTask,
-    Part,
     PrefillShape,
+    Split,
     lay_out,
     prefill_settings,
     workspace_bound,
@@ -45,9 +45,9 @@ def plan_for(requests, kv_heads=8, group=4, window=NO_WINDOW, exact=True, balanc
 
 
 def lists_of(plan):
-    """[round][worker][part]"""
-    parts = [Part(*row) for row in plan.parts.tolist()]
-    return [[parts[start:stop] for start, stop in itertools.pairwise(edges)] for edges in plan.offsets.tolist()]
+    """[round][worker][split]"""
+    splits = [Split(*row) for row in plan.splits.tolist()]
+    return [[splits[start:stop] for start, stop in itertools.pairwise(edges)] for edges in plan.offsets.tolist()]
 
 
 def expected_tiles(requests, shape):
@@ -83,21 +83,23 @@ def test_every_tile_of_every_task_is_scheduled_once(
     plan = plan_for(requests, kv_heads, group, window, exact, balance, workers=workers, round_bytes=round_bytes)
     expected, found = expected_tiles(requests, plan.shape), {}
     for number, lists in enumerate(lists_of(plan)):
-        by_task, rooms = defaultdict(list), {}
-        for part in sorted(itertools.chain(*lists), key=lambda part: part.first_tile):
-            by_task[part[:3]].append(part)
-            rooms[part[:2]] = range(part.room, part.room + part.room_pages)
+        by_task, segments = defaultdict(list), {}
+        for split in sorted(itertools.chain(*lists), key=lambda split: split.first_tile):
+            by_task[split[:3]].append(split)
+            segments[split[:2]] = range(split.segment, split.segment + split.segment_pages)
         assert not by_task.keys() & found.keys()
         cut = [CutTask(*row) for row in plan.cut_tasks[number].tolist()] if plan.cut_tasks is not None else []
-        cut = {task[:3]: range(task.first_partial, task.first_partial + task.parts) for task in cut if task.parts}
-        for task, parts in by_task.items():
-            edges = [0, *itertools.accumulate((part.cost - TASK_COST) // TILE_COST for part in parts)]
-            assert [part.first_tile for part in parts] == edges[:-1]
-            assert [part.stop_tile for part in parts] == [*edges[1:-1], 1 << 30]
-            assert [part.partial for part in parts] == list(cut.get(task, [-1]))
+        cut = {
+            task[:3]: range(task.first_partial, task.first_partial + task.num_splits) for task in cut if task.num_splits
+        }
+        for task, splits in by_task.items():
+            edges = [0, *itertools.accumulate((split.cost - TASK_COST) // TILE_COST for split in splits)]
+            assert [split.first_tile for split in splits] == edges[:-1]
+            assert [split.stop_tile for split in splits] == [*edges[1:-1], 1 << 30]
+            assert [split.partial for split in splits] == list(cut.get(task, [-1]))
             found[task] = edges[-1]
-        for places, size in (cut.values(), 2 * workers), (rooms.values(), plan.layout.workspace_pages):
-            taken = list(itertools.chain(*places))
+        for ranges, size in (cut.values(), 2 * workers), (segments.values(), plan.layout.workspace_pages):
+            taken = list(itertools.chain(*ranges))
             assert len(set(taken)) == len(taken)
             assert set(taken) <= set(range(size))
     assert found == expected
@@ -106,7 +108,7 @@ def test_every_tile_of_every_task_is_scheduled_once(
 
 
 @given(lengths=st.lists(st.integers(9, 900), min_size=1, max_size=4), workers=st.sampled_from([2, 5, 33]))
-def test_the_device_deals_and_swaps_as_lpt_schedule_does(lengths, workers):
+def test_the_device_assigns_and_swaps_as_lpt_schedule_does(lengths, workers):
     requests = [(length, 0) for length in lengths]
     plan = plan_for(requests, kv_heads=2, workers=workers, head_group_bytes=1 << 19)
     tiles = expected_tiles(requests, plan.shape)
@@ -115,7 +117,7 @@ def test_the_device_deals_and_swaps_as_lpt_schedule_does(lengths, workers):
     costs = torch.tensor([tiles[name] * TILE_COST + TASK_COST for name in names])
     tasks, offsets = lpt_schedule(costs, workers, groups=-(torch.tensor(keys_after) // 1024))
     assert plan.offsets.tolist() == [offsets.tolist()]
-    assert [tuple(row) for row in plan.parts[:, :3].tolist()] == [names[task] for task in tasks]
+    assert [tuple(row) for row in plan.splits[:, :3].tolist()] == [names[task] for task in tasks]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,7 @@ def test_the_device_deals_and_swaps_as_lpt_schedule_does(lengths, workers):
 def test_the_heaviest_worker_is_within_three_percent_of_the_bound(requests):
     plan = plan_for(requests)
     total = sum(tiles * TILE_COST + TASK_COST for tiles in expected_tiles(requests, plan.shape).values())
-    heaviest = max(sum(part.cost for part in parts) for parts in lists_of(plan)[0])
+    heaviest = max(sum(split.cost for split in splits) for splits in lists_of(plan)[0])
     assert plan.imbalance() == pytest.approx(heaviest / (total / 132))
     assert plan.imbalance() < 1.03
 
@@ -141,7 +143,7 @@ def test_the_heaviest_worker_is_within_three_percent_of_the_bound(requests):
 def test_a_few_long_tasks_are_cut_to_fill_the_gpu():
     (lists,) = lists_of(plan_for([(16, 32768)], kv_heads=1, workers=32))
     assert sum(map(bool, lists)) >= 30
-    assert max(sum(part.cost for part in parts) for parts in lists) <= 10 * TILE_COST + TASK_COST
+    assert max(sum(split.cost for split in splits) for splits in lists) <= 10 * TILE_COST + TASK_COST
 
 
 def test_a_plan_is_reused_when_the_lengths_repeat():

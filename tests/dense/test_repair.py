@@ -21,7 +21,7 @@ each_kernel = pytest.mark.parametrize("kernels", KERNELS)
 
 
 def heavy_step(query_lens, kv_lens, share=REPAIR_SHARE, window=None, residual_planes="keys", **shape):
-    """A step in which as many tiles clearly outweigh the rest as the budget has, so that rounding picks no others."""
+    """A step in which as many tiles clearly outweigh the rest as the budget has, so that rounding selects no others."""
     sequences = Sequences(kv_lens, residual_planes=residual_planes, **shape)
     cache, heavy = sequences.cache, torch.zeros(sequences.keys.shape[:3], dtype=torch.bool)
     for request, (queries, length) in enumerate(zip(query_lens, kv_lens, strict=True)):
@@ -130,7 +130,7 @@ def test_any_group_in_long_and_short_requests(group, head_size, planes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("requests", [1, 40, 3000])
 @pytest.mark.parametrize("length", [3000, 70000])
-def test_a_captured_step_with_many_parts_or_many_picks_in_a_part(requests, length):
+def test_a_captured_step_with_many_splits_or_many_selected_tiles_in_a_split(requests, length):
     step, sequences, _ = heavy_step([1], [length], heads=2, kv_heads=1)
     cache, table = moved(step.cache, "cuda"), sequences.table.expand(requests, -1).cuda()
     batch, query = (

@@ -89,7 +89,7 @@ class CacheProbe:
             planes.residual.scales.fill_(unwritten)
             return planes
 
-        def launch(grid, step, queries, tiles, marks, parts, offsets, *rest, **constants):
+        def launch(grid, step, queries, tiles, marks, splits, offsets, *rest, **constants):
             batch = latest["batch"]
             ((_, plan),) = batch.plans.values()
             rows = latest["csr"].offsets.diff().view(-1, 2)
@@ -97,13 +97,14 @@ class CacheProbe:
             launches.append(
                 {
                     "builders_offsets": step.query_offsets is batch.query_offsets and step.kv_lens is batch.kv_lens,
-                    "builders_tasks": parts is plan.tasks.parts and offsets.data_ptr() == plan.tasks.offsets.data_ptr(),
+                    "builders_tasks": splits is plan.tasks.splits
+                    and offsets.data_ptr() == plan.tasks.offsets.data_ptr(),
                     "cached": (batch.kv_lens - batch.query_offsets.diff())[0].item(),
                     "rows_in_use": (rows > 0).T.tolist(),
                     "packed": [(side != unwritten).any(1).tolist() for side in scales],
                 }
             )
-            kernel[grid](step, queries, tiles, marks, parts, offsets, *rest, **constants)
+            kernel[grid](step, queries, tiles, marks, splits, offsets, *rest, **constants)
 
         class Watched:
             def __getitem__(self, grid):

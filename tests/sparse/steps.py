@@ -23,31 +23,31 @@ def attend_sparsely(step, sparsity, kernels="auto", device="cpu", exact=True, **
 
 
 def check_sparse(step, sparsity, kernels, **options):
-    """Rounding may move a page by a rank, so the reference judges the kernels' picks and then attends to them.
+    """Rounding may move a page by a rank, so the reference judges the kernels' selection and then attends to them.
 
     Returns how many tiles left out a page.
     """
-    (out, lse), picks = _attend_and_record(step, sparsity, kernels, options)
-    tiles = len(picks)
+    (out, lse), selections = _attend_and_record(step, sparsity, kernels, options)
+    tiles = len(selections)
 
     def judged(ranks, count):
-        picked = picks.pop(0)
-        assert picked.shape[1] == count
-        assert (picked.diff() > 0).all()
+        selected = selections.pop(0)
+        assert selected.shape[1] == count
+        assert (selected.diff() > 0).all()
         old = ranks[:, 1:-RECENT_PAGES]
-        assert (old.gather(1, picked - 1).amin(1) + 1 >= old.scatter(1, picked - 1, -1).amax(1)).all()
-        return picked
+        assert (old.gather(1, selected - 1).amin(1) + 1 >= old.scatter(1, selected - 1, -1).amax(1)).all()
+        return selected
 
-    with mock.patch.object(reference, "pick_pages", judged):
+    with mock.patch.object(reference, "select_pages", judged):
         expected, expected_lse = attend_sparsely(step, sparsity, **options)
-    assert not picks
+    assert not selections
     assert_rows_close(out, expected, 2e-2 if step.query.dtype == torch.bfloat16 else 6e-3)
     torch.testing.assert_close(lse, expected_lse, atol=1e-2, rtol=1e-3)
     return tiles
 
 
 def _attend_and_record(step, sparsity, kernels, options):
-    batch, picks = step.batch, []
+    batch, selections = step.batch, []
     queries = batch.query_offsets.diff()
     old, counts = sparsity.budget((batch.kv_lens - queries).numpy())
     select_for_decodes, select_for_slice = selection.select_for_decodes, selection.select_for_slice
@@ -57,19 +57,19 @@ def _attend_and_record(step, sparsity, kernels, options):
         for request, table in enumerate(tables.cpu()):
             if queries[request] and counts[request] < old[request]:
                 pages = table[:, 1 : 1 + counts[request], None] == batch.page_table[request]
-                picks.append(pages.int().argmax(-1))
+                selections.append(pages.int().argmax(-1))
         return tables
 
-    def for_slice(params, plan, part):
-        picked = select_for_slice(params, plan, part)
-        for request, pages in zip(part.tiles[:, 0].tolist(), picked.cpu().long(), strict=True):
+    def for_slice(params, plan, query_slice):
+        selected = select_for_slice(params, plan, query_slice)
+        for request, pages in zip(query_slice.tiles[:, 0].tolist(), selected.cpu().long(), strict=True):
             assert (pages[:, counts[request] :] == -1).all()
             if counts[request] < old[request]:
-                picks.append(pages[:, : counts[request]])
-        return picked
+                selections.append(pages[:, : counts[request]])
+        return selected
 
     with (
         mock.patch.object(selection, "select_for_decodes", for_decodes),
         mock.patch.object(prefill, "select_for_slice", for_slice),
     ):
-        return attend_sparsely(step, sparsity, kernels, DEVICE, **options), picks
+        return attend_sparsely(step, sparsity, kernels, DEVICE, **options), selections

@@ -11,7 +11,7 @@ from fp4_backend.common.device import describe
 from fp4_backend.common.kernels.rows import as_rows
 from fp4_backend.sparse import reference
 from fp4_backend.sparse.kernels.budget import Requests
-from fp4_backend.sparse.kernels.page_scores import Voting
+from fp4_backend.sparse.kernels.page_scores import PageScoring
 from fp4_backend.sparse.kernels.summaries import SummaryArgs
 from fp4_backend.sparse.sparsity import Sparsity
 
@@ -45,17 +45,19 @@ def test_every_full_page_of_a_sparse_request_is_scored(head_size, group, multipr
     table = torch.randint(PAGES, (len(cached), width), dtype=torch.int32)
     query = torch.randn(len(cached), KV_HEADS * group, head_size).bfloat16()
     offsets, kv_lens = torch.arange(len(cached) + 1).int().cuda(), torch.tensor(cached).int().cuda() + 1
-    requests = Requests(offsets, kv_lens, table.cuda(), width, width, rule.share_parts, rule.dense_below)
+    requests = Requests(offsets, kv_lens, table.cuda(), width, width, rule.fixed_share, rule.dense_below)
     scores = torch.full((len(cached) - first, KV_HEADS, width, group), torch.nan, dtype=torch.float16, device="cuda")
-    voting = Voting(as_rows(query.cuda()), SummaryArgs(stored.cuda(), *stored.stride()[:2], channels.cuda()), SCALE)
+    page_scoring = PageScoring(
+        as_rows(query.cuda()), SummaryArgs(stored.cuda(), *stored.stride()[:2], channels.cuda()), SCALE
+    )
     score_decodes(
-        scores, first, requests, voting, group, replace(describe(scores.device), multiprocessors=multiprocessors)
+        scores, first, requests, page_scoring, group, replace(describe(scores.device), multiprocessors=multiprocessors)
     )
 
-    keys, voters = reference.read(stored), query.float().unflatten(1, (KV_HEADS, group))[..., channels] * SCALE
+    keys, scoring_rows = reference.read(stored), query.float().unflatten(1, (KV_HEADS, group))[..., channels] * SCALE
     for request, found in enumerate(scores.float().cpu(), first):
         full = cached[request] // PAGE_TOKENS if cached[request] >= rule.dense_below else 0
         assert found[:, full:].isnan().all()
-        expected = torch.einsum("hgc,phkc->hpgk", voters[request], keys[table[request, :full]]).amax(-1)
-        # A vote depends on the differences between a row's scores alone.
+        expected = torch.einsum("hgc,phkc->hpgk", scoring_rows[request], keys[table[request, :full]]).amax(-1)
+        # A rank depends on the differences between a row's scores alone.
         torch.testing.assert_close(found[:, :full].diff(dim=1), expected.diff(dim=1), atol=0.1, rtol=0)

@@ -17,11 +17,11 @@ sparsities = st.builds(Sparsity, st.sampled_from([2**-10, 0.125, 0.1875, 1]), st
 
 @settings(max_examples=200)
 @given(sparsity=sparsities, cached=st.integers(0, 1 << 20), longer=st.integers(0, 1 << 20))
-def test_a_request_keeps_its_share_and_fits_any_longer_ones_room(sparsity, cached, longer):
-    full, (old, picks) = cached // 64, sparsity.budget(cached)
+def test_a_request_keeps_its_share_and_fits_any_longer_ones_buffers(sparsity, cached, longer):
+    full, (old, num_selected) = cached // 64, sparsity.budget(cached)
     wanted = full if cached < sparsity.dense_below else min(max(math.ceil(sparsity.share * full), 4), full)
-    assert full - old + picks == wanted
-    assert picks <= sparsity.most_picks(cached + longer)
+    assert full - old + num_selected == wanted
+    assert num_selected <= sparsity.max_selected(cached + longer)
 
 
 @settings(max_examples=100)
@@ -36,13 +36,13 @@ def test_slices_hold_each_sparse_query_once_and_fit_the_memory(requests, layer, 
     span = Span(range(len(requests)), range(starts[-1]), queries.max())
     covered = np.zeros(starts[-1], int)
     for pieces in cut_into_slices(span, HostLengths(queries, queries + cached), layer, sparsity, sizes):
-        part = make_slice(pieces, layer, sparsity, torch.zeros(len(requests), 1, dtype=torch.int32))
-        for request, first, tokens, _ in part.tiles.tolist():
+        query_slice = make_slice(pieces, layer, sparsity, torch.zeros(len(requests), 1, dtype=torch.int32))
+        for request, first, tokens, _ in query_slice.tiles.tolist():
             assert (first - starts[request]) % layer.tile_tokens == 0
             assert tokens == min(layer.tile_tokens, starts[request + 1] - first)
             covered[first : first + tokens] += 1
-        assert len(part.tokens) * layer.partial_bytes <= sizes.partial_bytes
-        numbers = 2 * len(part.tiles) * part.most_picks + len(part.block_pages)
+        assert len(query_slice.tokens) * layer.partial_bytes <= sizes.partial_bytes
+        numbers = 2 * len(query_slice.tiles) * query_slice.max_selected + len(query_slice.block_pages)
         assert 4 * numbers * layer.kv_heads <= sizes.selection_bytes
     assert np.array_equal(covered, np.repeat(cached >= max(sparsity.dense_below, 256), queries))
 
@@ -50,7 +50,7 @@ def test_slices_hold_each_sparse_query_once_and_fit_the_memory(requests, layer, 
 def test_a_lone_tile_takes_the_pass_over_keys_unless_one_is_forced():
     layer, table = Layer(32, 8, 128), torch.zeros(1, 200, dtype=torch.int32)
     short, long = (make_slice([Piece(0, range(n), 8192)], layer, Sparsity(0.25), table) for n in (32, 2048))
-    assert [choose_pass(part, "auto") for part in (short, long)] == ["keys", "queries"]
+    assert [choose_pass(query_slice, "auto") for query_slice in (short, long)] == ["keys", "queries"]
     assert [choose_pass(short, "queries"), choose_pass(long, "keys")] == ["queries", "keys"]
 
 

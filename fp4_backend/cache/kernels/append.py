@@ -20,7 +20,7 @@ MANY_VALUES = 1 << 18  # from here on, fewer instructions count for more than a 
 _INTERPRETED_TOKENS = 64  # the interpreter's time goes by programs, not by elements
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     """Where a run of one KV head's tokens goes."""
 
     head: tl.tensor
@@ -35,12 +35,12 @@ def append(
     value: torch.Tensor,
     cache: PagedCache,
     slots: torch.Tensor,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
     quarantine: bool = False,
 ) -> None:
     num_tokens = slots.shape[0]
     in_lane = 8 if num_tokens * cache.kv_heads * cache.head_size >= MANY_VALUES else 4
-    tokens = _WARPS * 32 * in_lane // cache.head_size if device.is_gpu else _INTERPRETED_TOKENS
+    tokens = _WARPS * 32 * in_lane // cache.head_size if gpu.is_gpu else _INTERPRETED_TOKENS
     _launch(
         (-(-num_tokens // tokens), cache.kv_heads, 2),
         slots.device,
@@ -54,9 +54,9 @@ def append(
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
         REFIT_KEYS=cache.refit_keys,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=_WARPS,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
         enable_fp_fusion=False,
     )
 
@@ -86,7 +86,7 @@ def append_kernel(
     written = slot >= 0
     slot = tl.maximum(slot, 0)
     ring_row = layout.ring_row_of(cache, slot // PAGE)
-    place = Place(head, slot, written, ring_row, written & layout.ring_holds(cache, ring_row, slot, RING_DEPTH))
+    target = Destination(head, slot, written, ring_row, written & layout.ring_holds(cache, ring_row, slot, RING_DEPTH))
 
     if tl.program_id(2) == 0:
         keys = tl.load(row_pointers(key, token, head, HEAD_SIZE), in_batch, 0.0)
@@ -107,19 +107,19 @@ def append_kernel(
             factors = quantize.refit_factors(factors, rest * quantize.reciprocal(factors), base.kept)
             weights, _ = quantize.split_off_anchor(keys - base.kept * factors, anchors)
             rest = keys - weights * anchors.to(tl.float32)
-        _append_rows(cache, place, rest, base, factors, weights, RING_DEPTH)
+        _append_rows(cache, target, rest, base, factors, weights, RING_DEPTH)
     else:
         given = row_pointers(value, token, head, HEAD_SIZE)
         values = smooth(tl.load(given, in_batch, 0.0), dims, cache.value_smoothing, head)
         factors, base = quantize.quantize_rows(values)
-        _append_rows(cache, place, values, base, factors, None, RING_DEPTH)
+        _append_rows(cache, target, values, base, factors, None, RING_DEPTH)
         quantize.quarantine_rows(row_pointers(key, token, head, HEAD_SIZE), given, factors, quarantine != 0)
 
 
 @triton.jit
 def _append_rows(
     cache: CacheArgs,
-    place: Place,
+    target: Destination,
     rows: tl.tensor,
     base: Plane,
     factors: tl.tensor,
@@ -127,16 +127,16 @@ def _append_rows(
     RING_DEPTH: tl.constexpr,
 ) -> None:
     """Store the base plane, and what it loses of `rows`. Rows with anchor `weights` are keys."""
-    page = layout.page_block(cache, place.slot // PAGE, place.head)
-    _store_rows(page, place.slot % PAGE, place.written, base, factors, weights, PAGE)
+    page = layout.page_block(cache, target.slot // PAGE, target.head)
+    _store_rows(page, target.slot % PAGE, target.written, base, factors, weights, PAGE)
     IN_PAGE: tl.constexpr = cache.residual_sides > (1 if weights is None else 0)
-    if IN_PAGE or tl.max(place.held.to(tl.int32)) > 0:
+    if IN_PAGE or tl.max(target.held.to(tl.int32)) > 0:
         residual = quantize.quantize_plane(rows * quantize.reciprocal(factors) - base.kept, 0, 0)
         if IN_PAGE:
             planes = layout.residuals_of(page, rows.shape[1])
-            _store_plane(planes, place.slot % PAGE, place.written, residual, weights is None, cache.residual_sides)
-        ring = layout.ring_block(cache, place.ring_row, place.head)
-        _store_rows(ring, place.slot % RING_DEPTH, place.held, residual, factors, weights, RING_DEPTH)
+            _store_plane(planes, target.slot % PAGE, target.written, residual, weights is None, cache.residual_sides)
+        ring = layout.ring_block(cache, target.ring_row, target.head)
+        _store_rows(ring, target.slot % RING_DEPTH, target.held, residual, factors, weights, RING_DEPTH)
 
 
 @triton.jit

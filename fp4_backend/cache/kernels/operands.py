@@ -39,9 +39,9 @@ def quarter_rows(head_size: int) -> gl.BlockedLayout:
 
 @gluon.constexpr_function
 def _stored(rows: int, head_size: int) -> gl.DistributedLinearLayout:
-    """The accumulator's layout with runs of four places first, so that they go out in one store."""
-    places = [[0, place] for place in (1, 2, 32, 64, 128) if place < head_size]
-    registers = places + [[row, 0] for row in (1, 8) if row < rows]
+    """The accumulator's layout with runs of four dims first, so that they go out in one store."""
+    indices = [[0, index] for index in (1, 2, 32, 64, 128) if index < head_size]
+    registers = indices + [[row, 0] for row in (1, 8) if row < rows]
     return gl.DistributedLinearLayout(registers, [[2, 0], [4, 0], [0, 4], [0, 8], [0, 16]], [], [], [rows, head_size])
 
 
@@ -85,7 +85,7 @@ def weight_operand(weights: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def output_rows(accumulator: gl.tensor) -> gl.tensor:
-    """[dim in output order, row] to [row, stored place], where eight lanes' runs of four dims lie side by side."""
+    """[dim in output order, row] to [row, stored index], where eight lanes' runs of four dims lie side by side."""
     HEAD_SIZE: gl.constexpr = accumulator.shape[0]
     ROWS: gl.constexpr = accumulator.shape[1]
     rows = accumulator.reshape(HEAD_SIZE // 32, 4, 8, ROWS).permute(3, 0, 2, 1).reshape(ROWS, HEAD_SIZE)
@@ -93,10 +93,10 @@ def output_rows(accumulator: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def dim_at(place: gl.tensor, HEAD_SIZE: gl.constexpr) -> gl.tensor:
-    """The dim that `output_rows` leaves at each place. Runs of four stay together."""
-    dim = place // 4 % 8 * (HEAD_SIZE // 8) + place // 32 * 4 + place % 4
-    RUNS: gl.constexpr = [1, 4] if len(place.shape) == 2 else [1, 1, 4]
+def dim_at(index: gl.tensor, HEAD_SIZE: gl.constexpr) -> gl.tensor:
+    """The dim that `output_rows` leaves at each index. Runs of four stay together."""
+    dim = index // 4 % 8 * (HEAD_SIZE // 8) + index // 32 * 4 + index % 4
+    RUNS: gl.constexpr = [1, 4] if len(index.shape) == 2 else [1, 1, 4]
     return gl.max_contiguous(gl.multiple_of(dim, RUNS), RUNS)
 
 

@@ -76,11 +76,11 @@ def plan_ring_kernel(
     stamps = tl.load(last_used + any_row, any_row < num_rows, 1 << 62, volatile=True)
 
     fresh = writes & ~resumes
-    place_in_queue = tl.where(fresh, tl.cumsum(fresh.to(tl.int32), 0), 0)
-    for place in range(1, tl.max(place_in_queue) + 1):
+    queue_index = tl.where(fresh, tl.cumsum(fresh.to(tl.int32), 0), 0)
+    for index in range(1, tl.max(queue_index) + 1):
         oldest = tl.argmin(stamps, 0)
         stamps = tl.where(any_row == oldest, first_stamp, stamps)
-        row = tl.where(place_in_queue == place, oldest, row)
+        row = tl.where(queue_index == index, oldest, row)
     tl.debug_barrier()
     tl.store(last_used + row, first_stamp - request, fresh)
 

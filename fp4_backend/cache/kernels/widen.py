@@ -10,9 +10,9 @@ from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
 _TOKENS = tl.constexpr(16)
 
 
-def widen(parts: tuple[torch.Tensor, ...], wide: torch.Tensor) -> None:
-    """`parts` are the queries, alone or with the keys and values. Their heads follow each other in `wide`."""
-    query, key, value = parts if len(parts) > 1 else parts * 3
+def widen(inputs: tuple[torch.Tensor, ...], wide: torch.Tensor) -> None:
+    """`inputs` are the queries, alone or with the keys and values. Their heads follow each other in `wide`."""
+    query, key, value = inputs if len(inputs) > 1 else inputs * 3
     tokens, heads, stored_size = wide.shape
     _launch(
         (-(-tokens // _TOKENS.value), heads),

@@ -42,8 +42,8 @@ def block_csr(
     _check_integers("block_indices", block_indices)
     if block_indices.dim() != 4:
         raise ValueError(f"block_indices must be [batch, tokens, heads, slots], not {list(block_indices.shape)}")
-    place = block_indices.device
-    implementation = choose_general(device_for(place, kernels), kernels)
+    device = block_indices.device
+    implementation = choose_general(device_for(device, kernels), kernels)
     block_size, query_block = _whole("block_size", block_size, 1), _whole("query_block", query_block, 1)
     counts, counted_slots = _split_counts(block_counts, block_indices)
     _check_shapes(block_indices, cu_seqlens, kv_lens, query_block)
@@ -55,7 +55,7 @@ def block_csr(
             "raise block_size, lower max_blocks or split the batch"
         )
 
-    lengths = _moved("cu_seqlens", cu_seqlens, place), _moved("kv_lens", kv_lens, place)
+    lengths = _moved("cu_seqlens", cu_seqlens, device), _moved("kv_lens", kv_lens, device)
     selections = Selections(block_indices, counts, counted_slots, *lengths, block_size, query_block, num_blocks)
     if implementation == "reference":
         return reference.block_csr(selections)
@@ -114,12 +114,12 @@ def _check_shapes(
             raise ValueError(f"kv_lens must have one length a sequence, {sequences}, not {kv_lens.shape[0]}")
 
 
-def _check_lengths(name: str, lengths: torch.Tensor, place: torch.device) -> None:
+def _check_lengths(name: str, lengths: torch.Tensor, device: torch.device) -> None:
     _check_integers(name, lengths)
     if lengths.dim() != 1:
         raise ValueError(f"{name} must have one axis, not shape {list(lengths.shape)}")
-    if lengths.device != place and not lengths.is_cpu:
-        raise ValueError(f"{name} is on {lengths.device}; move it to {place}, where block_indices is")
+    if lengths.device != device and not lengths.is_cpu:
+        raise ValueError(f"{name} is on {lengths.device}; move it to {device}, where block_indices is")
 
 
 def _check_host_lengths(
@@ -174,12 +174,12 @@ def _count_blocks(
     return exact if max_blocks is None else max_blocks
 
 
-def _moved(name: str, lengths: torch.Tensor | None, place: torch.device) -> torch.Tensor | None:
+def _moved(name: str, lengths: torch.Tensor | None, device: torch.device) -> torch.Tensor | None:
     if lengths is None:
         return None
-    if lengths.device == place:
+    if lengths.device == device:
         return lengths.contiguous()
     if torch.cuda.is_current_stream_capturing():
-        raise ValueError(f"a CUDA graph cannot read {name} from the CPU; move it to {place}")
+        raise ValueError(f"a CUDA graph cannot read {name} from the CPU; move it to {device}")
     # A copy of our own: the caller may overwrite a pinned tensor before the GPU has read it.
-    return lengths.clone(memory_format=torch.contiguous_format).to(place, non_blocking=True)
+    return lengths.clone(memory_format=torch.contiguous_format).to(device, non_blocking=True)

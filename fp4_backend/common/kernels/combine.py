@@ -31,7 +31,7 @@ class Results(NamedTuple):
 class Merge(NamedTuple):
     output: tl.tensor  # [head, 1, dim]
     total: tl.tensor  # [head, 1, 1]
-    top: tl.tensor
+    row_max: tl.tensor
 
 
 def allocate_partials(shape: tuple[int, ...], query: torch.Tensor) -> Partials:
@@ -46,7 +46,7 @@ def combine(
     sinks: torch.Tensor | None,
     out: torch.Tensor,
     lse: torch.Tensor | None,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
 ) -> None:
     """Of partials laid out as [token, head, split]."""
     tokens, heads, splits, head_size = partials.outputs.shape
@@ -60,9 +60,9 @@ def combine(
         lse,
         HEAD_SIZE=head_size,
         SPLITS_AT_ONCE=_FEW_SPLITS if few else _MANY_SPLITS,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=1 if few else 8,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 
@@ -89,7 +89,7 @@ def combine_kernel(
         split = (first_split + tl.arange(0, SPLITS_AT_ONCE))[None, :, None]
         log_sums = tl.load(partials.log_sums + first_partial + split, split < num_splits, MINUS_INFINITY)
         outputs = tl.load(partials.outputs + (first_partial + split) * HEAD_SIZE + dim, split < num_splits, 0.0)
-        merge = add_parts(merge, log_sums, outputs)
+        merge = add_splits(merge, log_sums, outputs)
     sink = None if sinks is None else tl.load(sinks + one_head)
     store_merge(merge, sink, out, lse, first_token + token, one_head, dim, heads)
 
@@ -102,20 +102,20 @@ def start_merge(head: tl.tensor, dim: tl.tensor) -> Merge:
 
 
 @triton.jit
-def add_parts(merge: Merge, log_sums: tl.tensor, outputs: tl.tensor) -> Merge:
-    """Of [head, part, 1] and [head, part, dim]."""
-    top = tl.maximum(merge.top, tl.max(log_sums, 1, keep_dims=True))
-    decay, weights = tl.exp2(merge.top - top), tl.exp2(log_sums - top)
+def add_splits(merge: Merge, log_sums: tl.tensor, outputs: tl.tensor) -> Merge:
+    """Of [head, split, 1] and [head, split, dim]."""
+    row_max = tl.maximum(merge.row_max, tl.max(log_sums, 1, keep_dims=True))
+    decay, weights = tl.exp2(merge.row_max - row_max), tl.exp2(log_sums - row_max)
     output = tl.sum(tl.where(log_sums == MINUS_INFINITY, 0.0, outputs) * weights, 1, keep_dims=True)
-    return Merge(merge.output * decay + output, merge.total * decay + tl.sum(weights, 1, keep_dims=True), top)
+    return Merge(merge.output * decay + output, merge.total * decay + tl.sum(weights, 1, keep_dims=True), row_max)
 
 
 @triton.jit
-def add_part(merge: Merge, log_sums: tl.tensor, output: tl.tensor) -> Merge:
+def add_split(merge: Merge, log_sums: tl.tensor, output: tl.tensor) -> Merge:
     """Of [row, 1] and [row, dim]."""
-    top = tl.maximum(merge.top, log_sums)
-    decay, weights = tl.exp2(merge.top - top), tl.exp2(log_sums - top)
-    return Merge(merge.output * decay + output * weights, merge.total * decay + weights, top)
+    row_max = tl.maximum(merge.row_max, log_sums)
+    decay, weights = tl.exp2(merge.row_max - row_max), tl.exp2(log_sums - row_max)
+    return Merge(merge.output * decay + output * weights, merge.total * decay + weights, row_max)
 
 
 @triton.jit
@@ -130,7 +130,7 @@ def store_merge(
     heads: tl.tensor,
     real: tl.tensor | None = None,
 ) -> None:
-    share, log_sums = softmax.normalize(merge.total, merge.top)
+    share, log_sums = softmax.normalize(merge.total, merge.row_max)
     if sinks is not None:
         kept, log_sums = softmax.add_sinks(log_sums, sinks)
         share *= kept

@@ -19,8 +19,8 @@ class Loads(NamedTuple):
     lengths: tl.tensor  # of the lists
 
 
-class Dealt(NamedTuple):
-    """int32 arrays, in the order in which tasks were dealt."""
+class Assignments(NamedTuple):
+    """int32 arrays, in the order in which tasks were assigned."""
 
     costs: tl.tensor
     groups: tl.tensor
@@ -35,7 +35,7 @@ def idle_workers(num_workers: tl.tensor, LANES: tl.constexpr) -> Loads:
 
 @triton.jit
 def queue_up(loads: Loads, num_workers: tl.tensor, scratch: tl.tensor) -> tl.tensor:
-    """Each worker's place when they stand in line, lightest first."""
+    """Each worker's index when sorted by load, lightest first."""
     return ranks(loads.above_lightest, num_workers, scratch)
 
 
@@ -55,8 +55,8 @@ def ranks(keys: tl.tensor, count: tl.tensor, scratch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def next_in_turn(loads: Loads, costs: tl.tensor, offered: tl.tensor) -> tl.tensor:
-    """Of workers in line, each offered the next task: those whose turn comes before anyone's second."""
+def next_assignable(loads: Loads, costs: tl.tensor, offered: tl.tensor) -> tl.tensor:
+    """Of sorted workers, each offered the next task: those that LPT serves before it serves any of them twice."""
     order = tl.arange(0, loads.lengths.shape[0]).to(tl.int64) + (loads.above_lightest.to(tl.int64) << 16)
     return offered & (order < tl.min(tl.where(offered, order + (costs.to(tl.int64) << 16), 1 << 62)))
 
@@ -68,14 +68,14 @@ def lightest(loads: Loads) -> tl.tensor:
 
 
 @triton.jit
-def deal(
-    loads: Loads, dealt: Dealt, chosen: tl.tensor, turns: tl.tensor, costs: tl.tensor, groups: tl.tensor
+def assign(
+    loads: Loads, assigned: Assignments, chosen: tl.tensor, entries: tl.tensor, costs: tl.tensor, groups: tl.tensor
 ) -> tuple[Loads, tl.tensor]:
     """Give each chosen worker a task. Also returns by how much the least load rose."""
-    tl.store(dealt.costs + turns, costs, chosen)
-    tl.store(dealt.groups + turns, groups, chosen)
-    tl.store(dealt.workers + turns, tl.arange(0, chosen.shape[0]), chosen)
-    tl.store(dealt.ranks + turns, loads.lengths, chosen)
+    tl.store(assigned.costs + entries, costs, chosen)
+    tl.store(assigned.groups + entries, groups, chosen)
+    tl.store(assigned.workers + entries, tl.arange(0, chosen.shape[0]), chosen)
+    tl.store(assigned.ranks + entries, loads.lengths, chosen)
     above = loads.above_lightest + tl.where(chosen, costs, 0)
     rise = tl.min(above)
     return Loads(tl.where(above == NO_WORKER, above, above - rise), loads.lengths + chosen.to(tl.int32)), rise
@@ -84,23 +84,26 @@ def deal(
 @triton.jit
 def list_by_worker(
     loads: Loads,
-    dealt: Dealt,
+    assigned: Assignments,
     first: tl.tensor,
     stop: tl.tensor,
-    turns: tl.tensor,
+    entries: tl.tensor,
     offsets: tl.tensor,
     num_workers: tl.tensor,
 ) -> None:
-    """Fill `turns[first:stop]` with those turns, a worker at a time, and level the workers by swaps."""
+    """Fill `entries[first:stop]` with those indices into `assigned`, by worker, and level the workers by swaps."""
     lanes = tl.arange(0, loads.lengths.shape[0])
     ends = first + tl.cumsum(loads.lengths, 0)
     tl.store(offsets, first)
     tl.store(offsets + 1 + lanes, ends, lanes < num_workers)
     tl.debug_barrier()
     for block in range(first, stop, BLOCK):
-        turn = block + tl.arange(0, BLOCK)
-        worker, rank = tl.load(dealt.workers + turn, turn < stop, 0), tl.load(dealt.ranks + turn, turn < stop, 0)
-        tl.store(turns + tl.load(offsets + worker) + rank, turn, turn < stop)
+        entry = block + tl.arange(0, BLOCK)
+        worker, rank = (
+            tl.load(assigned.workers + entry, entry < stop, 0),
+            tl.load(assigned.ranks + entry, entry < stop, 0),
+        )
+        tl.store(entries + tl.load(offsets + worker) + rank, entry, entry < stop)
     tl.debug_barrier()
 
     above, swaps_left = loads.above_lightest, _SWAPS_PER_WORKER * num_workers
@@ -108,23 +111,23 @@ def list_by_worker(
         most, least = tl.max(tl.where(lanes < num_workers, above, -NO_WORKER)), tl.min(above)
         heavy = tl.min(tl.where(above == most, lanes, NO_WORKER))
         light = tl.min(tl.where(above == least, lanes, NO_WORKER))
-        moved = _swap(dealt, turns, offsets + heavy, offsets + light, most - least)
+        moved = _swap(assigned, entries, offsets + heavy, offsets + light, most - least)
         above += tl.where(lanes == light, moved, 0) - tl.where(lanes == heavy, moved, 0)
         swaps_left = tl.where(moved > 0, swaps_left - 1, 0)
 
 
 @triton.jit
-def _swap(dealt: Dealt, turns: tl.tensor, heavy: tl.tensor, light: tl.tensor, gap: tl.tensor) -> tl.tensor:
+def _swap(assigned: Assignments, entries: tl.tensor, heavy: tl.tensor, light: tl.tensor, gap: tl.tensor) -> tl.tensor:
     """Of two workers, given by their offsets. Returns the cost that moved, which is 0 where no swap helps."""
     pair = tl.arange(0, _SWAP_DEPTH * _SWAP_DEPTH)
     given_at, taken_at = tl.load(heavy + 1) - 1 - pair // _SWAP_DEPTH, tl.load(light + 1) - 1 - pair % _SWAP_DEPTH
     real = (given_at >= tl.load(heavy)) & (taken_at >= tl.load(light))
-    given, taken = tl.load(turns + given_at, real, 0), tl.load(turns + taken_at, real, 0)
-    moved = tl.load(dealt.costs + given, real, 0) - tl.load(dealt.costs + taken, real, 0)
-    same_group = tl.load(dealt.groups + given, real, 0) == tl.load(dealt.groups + taken, real, 0)
+    given, taken = tl.load(entries + given_at, real, 0), tl.load(entries + taken_at, real, 0)
+    moved = tl.load(assigned.costs + given, real, 0) - tl.load(assigned.costs + taken, real, 0)
+    same_group = tl.load(assigned.groups + given, real, 0) == tl.load(assigned.groups + taken, real, 0)
     new_gaps = tl.where(same_group, tl.abs(gap - 2 * moved), gap)
     best = pair == tl.min(tl.where((new_gaps == tl.min(new_gaps)) & (new_gaps < gap), pair, NO_WORKER))
-    tl.store(turns + given_at, taken, best)
-    tl.store(turns + taken_at, given, best)
+    tl.store(entries + given_at, taken, best)
+    tl.store(entries + taken_at, given, best)
     tl.debug_barrier()
     return tl.sum(tl.where(best, moved, 0))

@@ -42,21 +42,21 @@ def log_and_inverse(factors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def normalize(totals: tl.tensor, top: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def normalize(totals: tl.tensor, row_max: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """What normalises an accumulator, and the log-sum-exp: minus infinity where nothing was seen."""
     empty = totals == 0
     totals = tl.where(empty, 1.0, totals)
     logs, inverses = log_and_inverse(totals)
-    return inverses, tl.where(empty, MINUS_INFINITY, top + logs)
+    return inverses, tl.where(empty, MINUS_INFINITY, row_max + logs)
 
 
 @triton.jit
 def add_sinks(log_sums: tl.tensor, sinks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The share of the weight that the tokens keep beside sink logits, and the new log-sum-exp."""
     sinks = sinks.to(tl.float32) * LOG2_E
-    top = tl.maximum(tl.maximum(log_sums, sinks), NO_SCORE_YET)
-    tokens = tl.exp2(log_sums - top)
-    inverse, log_sums = normalize(tokens + tl.exp2(sinks - top), top)
+    row_max = tl.maximum(tl.maximum(log_sums, sinks), NO_SCORE_YET)
+    tokens = tl.exp2(log_sums - row_max)
+    inverse, log_sums = normalize(tokens + tl.exp2(sinks - row_max), row_max)
     return tokens * inverse, log_sums
 
 
@@ -69,16 +69,16 @@ def start(ROWS: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 @triton.jit
 def add_values(
-    output: tl.tensor, top: tl.tensor, totals: tl.tensor, scores: tl.tensor, values: tl.tensor, unit: tl.tensor
+    output: tl.tensor, row_max: tl.tensor, totals: tl.tensor, scores: tl.tensor, values: tl.tensor, unit: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One step of online softmax, on scores and a maximum that are still to be multiplied by `unit`.
 
     The maximum is subtracted before scaling: a fused scale-and-subtract overflows on huge scores.
     """
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    decay, weights = tl.exp2((top - new_top) * unit), tl.exp2((scores - new_top[:, None]) * unit)
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    decay, weights = tl.exp2((row_max - new_max) * unit), tl.exp2((scores - new_max[:, None]) * unit)
     totals = totals * decay + tl.sum(weights, 1)
-    return product(weights, values, output * decay[:, None]), new_top, totals
+    return product(weights, values, output * decay[:, None]), new_max, totals
 
 
 @triton.jit

@@ -19,17 +19,17 @@ RUN_PAGES = gl.constexpr(16)  # the wide side of the MMA: pages whose anchors ar
 _LARGEST_LOG_WEIGHT = gl.constexpr(0x41700000)  # the bits of 15.0; FP16 ends just below 2^16
 
 
-class Running(NamedTuple):
+class SoftmaxState(NamedTuple):
     """The state of the online softmax."""
 
     output: gl.tensor  # [dim, row]
     totals: gl.tensor  # [8, row]; summed across lanes only at the end
-    top: gl.tensor  # [row]
+    row_max: gl.tensor  # [row]
 
 
 @gluon.jit
-def start_softmax(HEAD_SIZE: gl.constexpr, ROWS: gl.constexpr) -> Running:
-    return Running(
+def start_softmax(HEAD_SIZE: gl.constexpr, ROWS: gl.constexpr) -> SoftmaxState:
+    return SoftmaxState(
         gl.zeros((HEAD_SIZE, ROWS), gl.float32, MMA),
         _sum_within_lanes(gl.zeros((TILE, ROWS), gl.float32, MMA)),
         gl.full((ROWS,), NO_SCORE_YET, gl.float32, BY_ROW),
@@ -71,28 +71,28 @@ def to_scores(
 
 @gluon.jit
 def advance_softmax(
-    state: Running, scores: gl.tensor, value_factors: gl.tensor
-) -> tuple[Running, gl.tensor, gl.tensor]:
+    state: SoftmaxState, scores: gl.tensor, value_factors: gl.tensor
+) -> tuple[SoftmaxState, gl.tensor, gl.tensor]:
     """The new state, the tile's weights with V's row factors in them, and its share of the totals."""
     factor_logs, factor_inverses = softmax.log_and_inverse(value_factors)
-    state, log_weights = _make_room(state, scores + factor_logs[:, None])
+    state, log_weights = _rescale(state, scores + factor_logs[:, None])
     weights = gl.exp2(log_weights)
     sums = _sum_within_lanes(weights * factor_inverses[:, None])
-    return Running(state.output, state.totals + sums, state.top), weights, sums
+    return SoftmaxState(state.output, state.totals + sums, state.row_max), weights, sums
 
 
 @gluon.jit
 def exchange_scores(
-    state: Running, old_scores: gl.tensor, new_scores: gl.tensor, value_factors: gl.tensor
-) -> tuple[Running, gl.tensor, gl.tensor]:
+    state: SoftmaxState, old_scores: gl.tensor, new_scores: gl.tensor, value_factors: gl.tensor
+) -> tuple[SoftmaxState, gl.tensor, gl.tensor]:
     """For a state that sums changes. Also how the tile's weights change, and the new weights."""
     factor_logs, factor_inverses = softmax.log_and_inverse(value_factors)
     old_scores, new_scores = old_scores + factor_logs[:, None], new_scores + factor_logs[:, None]
-    state, _ = _make_room(state, gl.maximum(old_scores, new_scores))
-    weights = gl.exp2(new_scores - state.top[None, :])
-    changes = weights - gl.exp2(old_scores - state.top[None, :])
+    state, _ = _rescale(state, gl.maximum(old_scores, new_scores))
+    weights = gl.exp2(new_scores - state.row_max[None, :])
+    changes = weights - gl.exp2(old_scores - state.row_max[None, :])
     sums = _sum_within_lanes(changes * factor_inverses[:, None])
-    return Running(state.output, state.totals + sums, state.top), changes, weights
+    return SoftmaxState(state.output, state.totals + sums, state.row_max), changes, weights
 
 
 @gluon.jit
@@ -101,28 +101,28 @@ def row_totals(sums: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _make_room(state: Running, scores: gl.tensor) -> tuple[Running, gl.tensor]:
+def _rescale(state: SoftmaxState, scores: gl.tensor) -> tuple[SoftmaxState, gl.tensor]:
     """Rescale the state if a weight would not fit FP16, which after the first tile is rare. Also the log-weights."""
-    output, totals, top = state.output, state.totals, state.top
-    log_weights = scores - top[None, :]
+    output, totals, row_max = state.output, state.totals, state.row_max
+    log_weights = scores - row_max[None, :]
     if operands.any_above(log_weights, _LARGEST_LOG_WEIGHT):
-        top = gl.maximum(state.top, gl.max(scores, 0) - WEIGHT_HEADROOM)
-        decay, log_weights = gl.exp2(state.top - top), scores - top[None, :]
+        row_max = gl.maximum(state.row_max, gl.max(scores, 0) - WEIGHT_HEADROOM)
+        decay, log_weights = gl.exp2(state.row_max - row_max), scores - row_max[None, :]
         output *= decay[None, :]
         totals *= gl.convert_layout(decay, gl.SliceLayout(0, totals.type.layout))[None, :]
-    return Running(output, totals, top), log_weights
+    return SoftmaxState(output, totals, row_max), log_weights
 
 
 @gluon.jit
-def add_values(state: Running, values: Side, weights: gl.tensor) -> Running:
+def add_values(state: SoftmaxState, values: Side, weights: gl.tensor) -> SoftmaxState:
     operand = operands.value_operand(values.codes, values.scales)
-    return Running(mma_v2(operand, operands.weight_operand(weights), state.output), state.totals, state.top)
+    return SoftmaxState(mma_v2(operand, operands.weight_operand(weights), state.output), state.totals, state.row_max)
 
 
 @gluon.jit
-def finish_softmax(state: Running) -> tuple[gl.tensor, gl.tensor]:
-    """The normalised output as [row, stored place], and the log-sum-exp."""
-    inverses, log_sums = softmax.normalize(row_totals(state.totals), state.top)
+def finish_softmax(state: SoftmaxState) -> tuple[gl.tensor, gl.tensor]:
+    """The normalised output as [row, stored index], and the log-sum-exp."""
+    inverses, log_sums = softmax.normalize(row_totals(state.totals), state.row_max)
     return operands.output_rows(state.output * (inverses * PLANE_UNIT)[None, :]), log_sums
 
 

@@ -1,6 +1,6 @@
 """Finishing a decode: each request's partial results, and the exact keys of its own chunk, become its output.
 
-Tensors are [head, part, dim]. Layouts are explicit so that each thread sums over parts on its own.
+Tensors are [head, split, dim]. Layouts are explicit so that each thread sums over splits on its own.
 """
 
 from typing import NamedTuple
@@ -14,18 +14,18 @@ from triton.language.extra.cuda import gdc_wait
 from fp4_backend.cache.kernels.operands import dim_at
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels import softmax
-from fp4_backend.common.kernels.combine import Merge, Partials, add_parts, start_merge, store_merge
+from fp4_backend.common.kernels.combine import Merge, Partials, add_splits, start_merge, store_merge
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_starts
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY
 from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
-from fp4_backend.dense.decode.plan_kernel import MANY_PARTS
+from fp4_backend.dense.decode.plan_kernel import MANY_SPLITS
 from fp4_backend.dense.decode.tasks import divide
 
 _WARPS = gl.constexpr(4)
 _REGISTERS = 80  # enough to keep every load of a pass in flight
-_PARTS_AT_ONCE = gl.constexpr(8)  # by each thread
+_SPLITS_AT_ONCE = gl.constexpr(8)  # by each thread
 _KEYS_AT_ONCE = gl.constexpr(4)
 _DEEP_DIMS = gl.constexpr(32)  # one line of L2
 _DEEP_GROUPS = gl.constexpr(16)
@@ -36,7 +36,7 @@ class Step(NamedTuple):
     """The kernel's arguments, as its functions take them."""
 
     partials: Partials
-    max_parts: gl.tensor
+    max_splits: gl.tensor
     first_partials: gl.tensor
     query_offsets: gl.tensor
     query: Rows
@@ -55,7 +55,7 @@ class Request(NamedTuple):
     first_token: gl.tensor
     queries: gl.tensor
     first_partial: gl.tensor
-    parts: gl.tensor
+    num_splits: gl.tensor
 
 
 def combine_decodes(
@@ -68,23 +68,23 @@ def combine_decodes(
     scoring: Scoring,
     out: torch.Tensor,
     lse: torch.Tensor | None,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
 ) -> None:
     """Of partials as `results.store_partial` lays them out."""
     shape, (_, heads, head_size) = plan.shape, query.shape
-    places = shape.requests * shape.queries
-    slices = places * heads * head_size // _DEEP_DIMS.value
-    deep_programs = min(device.multiprocessors * _DEEP_PROGRAMS_PER_MULTIPROCESSOR, slices)
+    max_tokens = shape.requests * shape.queries
+    slices = max_tokens * heads * head_size // _DEEP_DIMS.value
+    deep_programs = min(gpu.multiprocessors * _DEEP_PROGRAMS_PER_MULTIPROCESSOR, slices)
     _launch(
-        (deep_programs + places * triton.cdiv(heads, _WARPS.value),),
+        (deep_programs + max_tokens * triton.cdiv(heads, _WARPS.value),),
         query.device,
         partials,
-        shape.max_parts,
+        shape.max_splits,
         plan.tasks,
         query_offsets,
         shape.requests,
         shape.queries,
-        shape.few_parts,
+        shape.few_splits,
         tokens,
         deep_programs,
         as_rows(query),
@@ -100,25 +100,25 @@ def combine_decodes(
         HEADS=heads,
         GROUP=shape.group,
         HEAD_SIZE=head_size,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=_WARPS.value,
         maxnreg=_REGISTERS,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 
 @gluon.jit(
-    do_not_specialize=["max_parts", "requests", "max_queries", "few_parts", "tokens", "deep_programs", "window"],
+    do_not_specialize=["max_splits", "requests", "max_queries", "few_splits", "tokens", "deep_programs", "window"],
     do_not_specialize_on_alignment=["query_offsets", "slopes", "sinks", "lse"],
 )
 def decode_combine_kernel(
     partials: Partials,
-    max_parts: gl.tensor,
+    max_splits: gl.tensor,
     tasks: TaskList,
     query_offsets: gl.tensor,
     requests: gl.tensor,
     max_queries: gl.tensor,
-    few_parts: gl.tensor,
+    few_splits: gl.tensor,
     tokens: gl.tensor,
     deep_programs: gl.tensor,
     query: Rows,
@@ -136,17 +136,17 @@ def decode_combine_kernel(
     HEAD_SIZE: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
-    """Deep programs share out the requests with many parts, a few dims each. A wide one takes a head a warp."""
+    """Deep programs share out the requests with many splits, a few dims each. A wide one takes a head a warp."""
     step = Step(
-        partials, max_parts, tasks.first_partials, query_offsets,
+        partials, max_splits, tasks.first_partials, query_offsets,
         query, key, value, scale, window, soft_cap, slopes, sinks, out, lse,
     )  # fmt: skip
     if gl.program_id(0) < deep_programs:
         SLICES: gl.constexpr = HEAD_SIZE // _DEEP_DIMS
-        items = gl.load(tasks.counts + MANY_PARTS) * max_queries * (HEADS * SLICES)
+        items = gl.load(tasks.counts + MANY_SPLITS) * max_queries * (HEADS * SLICES)
         for item in range(gl.program_id(0), items, deep_programs):
             listed, in_chunk = divide(item // (HEADS * SLICES), max_queries)
-            request = _read_request(step, gl.load(tasks.many_parts + listed))
+            request = _read_request(step, gl.load(tasks.many_splits + listed))
             if in_chunk < request.queries:
                 _finish_deep(
                     step, request, in_chunk, item % (HEADS * SLICES), HEADS, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH
@@ -159,17 +159,17 @@ def decode_combine_kernel(
         request, real_tokens = _read_request(step, number), gl.load(query_offsets + requests)
         # Heads past the last repeat it, and store what it stores.
         head = gl.minimum(block * _WARPS + _along(0, _WARPS, WIDE), HEADS - 1)
-        place = _along(2, HEAD_SIZE, WIDE)
-        finished = (request.parts == 1) & (max_queries == 1)  # by the decode kernel
-        if (request.parts <= few_parts) & (in_chunk < request.queries) & ~finished:
-            _finish_wide(step, request, in_chunk, head, place, HEADS, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
+        index = _along(2, HEAD_SIZE, WIDE)
+        finished = (request.num_splits == 1) & (max_queries == 1)  # by the decode kernel
+        if (request.num_splits <= few_splits) & (in_chunk < request.queries) & ~finished:
+            _finish_wide(step, request, in_chunk, head, index, HEADS, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
         padding = (token >= real_tokens) & (token < tokens)  # of a captured step; later layers compute on it
         if DEPENDENT_LAUNCH:  # noqa: SIM102 - this test is made at compile time
             # One program always waits, so that this kernel never ends before the decode.
             if padding | (gl.program_id(0) == gl.num_programs(0) - 1):
                 gdc_wait()
         if padding:
-            gl.store(row_starts(out, token, head) + place, 0.0)
+            gl.store(row_starts(out, token, head) + index, 0.0)
 
 
 @gluon.jit
@@ -178,22 +178,22 @@ def _finish_wide(
     request: Request,
     in_chunk: gl.tensor,
     head: gl.tensor,
-    place: gl.tensor,
+    index: gl.tensor,
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
-    dim = dim_at(place, HEAD_SIZE)
+    dim = dim_at(index, HEAD_SIZE)
     sink = None if step.sinks is None else gl.load(step.sinks + head)
     merge = _begin(step, request, in_chunk, head, dim, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
-    if request.parts <= _PARTS_AT_ONCE // 2:  # masked parts cost instructions too, which large batches feel
-        half = _along(1, _PARTS_AT_ONCE // 2, place.type.layout)
-        merge = _add_partials(merge, step, request, in_chunk, head, 0, half, place, HEADS, HEAD_SIZE)
+    if request.num_splits <= _SPLITS_AT_ONCE // 2:  # masked splits cost instructions too, which large batches feel
+        half = _along(1, _SPLITS_AT_ONCE // 2, index.type.layout)
+        merge = _add_partials(merge, step, request, in_chunk, head, 0, half, index, HEADS, HEAD_SIZE)
     else:
-        part = _along(1, _PARTS_AT_ONCE, place.type.layout)
-        for first in range(0, request.parts, _PARTS_AT_ONCE):
-            merge = _add_partials(merge, step, request, in_chunk, head, first, part, place, HEADS, HEAD_SIZE)
+        split = _along(1, _SPLITS_AT_ONCE, index.type.layout)
+        for first in range(0, request.num_splits, _SPLITS_AT_ONCE):
+            merge = _add_partials(merge, step, request, in_chunk, head, first, split, index, HEADS, HEAD_SIZE)
     store_merge(merge, sink, step.out, step.lse, request.first_token + in_chunk, head, dim, HEADS)
 
 
@@ -208,23 +208,23 @@ def _finish_deep(
     HEAD_SIZE: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
-    """Groups of eight lanes stand in for heads and take parts of their own. Their results are the last parts."""
+    """Groups of eight lanes stand in for heads and take splits of their own. Their results are the last splits."""
     GROUPS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [4, 1, 8], [_WARPS, 1, 1], [2, 0, 1])
     LAST: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 4, 8], [1, _WARPS, 1], [2, 1, 0])
     SLICES: gl.constexpr = HEAD_SIZE // _DEEP_DIMS
-    head_number, first_place = slice_number // SLICES, slice_number % SLICES * _DEEP_DIMS
+    head_number, first_index = slice_number // SLICES, slice_number % SLICES * _DEEP_DIMS
     head = head_number + _along(0, 1, LAST)
-    dim = dim_at(first_place + _along(2, _DEEP_DIMS, LAST), HEAD_SIZE)
+    dim = dim_at(first_index + _along(2, _DEEP_DIMS, LAST), HEAD_SIZE)
     sink = None if step.sinks is None else gl.load(step.sinks + head)
     merge = _begin(step, request, in_chunk, head, dim, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
 
-    group, place = _along(0, _DEEP_GROUPS, GROUPS), first_place + _along(2, _DEEP_DIMS, GROUPS)
-    groups, part = start_merge(group, place), group + _along(1, _PARTS_AT_ONCE, GROUPS) * _DEEP_GROUPS
-    for first in range(0, request.parts, _DEEP_GROUPS * _PARTS_AT_ONCE):
-        groups = _add_partials(groups, step, request, in_chunk, head_number, first, part, place, HEADS, HEAD_SIZE)
-    inverse, log_sums = softmax.normalize(groups.total, groups.top)
+    group, index = _along(0, _DEEP_GROUPS, GROUPS), first_index + _along(2, _DEEP_DIMS, GROUPS)
+    groups, split = start_merge(group, index), group + _along(1, _SPLITS_AT_ONCE, GROUPS) * _DEEP_GROUPS
+    for first in range(0, request.num_splits, _DEEP_GROUPS * _SPLITS_AT_ONCE):
+        groups = _add_partials(groups, step, request, in_chunk, head_number, first, split, index, HEADS, HEAD_SIZE)
+    inverse, log_sums = softmax.normalize(groups.total, groups.row_max)
     outputs = gl.convert_layout((groups.output * inverse).permute(1, 0, 2), LAST, assert_trivial=True)
-    merge = add_parts(merge, gl.convert_layout(log_sums.permute(1, 0, 2), LAST, assert_trivial=True), outputs)
+    merge = add_splits(merge, gl.convert_layout(log_sums.permute(1, 0, 2), LAST, assert_trivial=True), outputs)
     store_merge(merge, sink, step.out, step.lse, request.first_token + in_chunk, head, dim, HEADS)
 
 
@@ -232,12 +232,12 @@ def _finish_deep(
 def _along(AXIS: gl.constexpr, LENGTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """A range along one axis of three."""
     if AXIS == 0:
-        places = gl.arange(0, LENGTH, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
+        indices = gl.arange(0, LENGTH, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
     elif AXIS == 1:
-        places = gl.arange(0, LENGTH, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
+        indices = gl.arange(0, LENGTH, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
     else:
-        places = gl.arange(0, LENGTH, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
-    return places
+        indices = gl.arange(0, LENGTH, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
+    return indices
 
 
 @gluon.jit
@@ -276,16 +276,16 @@ def _add_partials(
     in_chunk: gl.tensor,
     head: gl.tensor,
     first: gl.tensor,
-    part: gl.tensor,
-    place: gl.tensor,
+    split: gl.tensor,
+    index: gl.tensor,
     HEADS: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
 ) -> Merge:
-    real, first = part < request.parts - first, request.first_partial + first
-    outputs = step.partials.outputs + ((in_chunk * step.max_parts + first).to(gl.int64) * HEADS + head) * HEAD_SIZE
-    log_sums = step.partials.log_sums + ((in_chunk * HEADS + head).to(gl.int64) * step.max_parts + first)
-    outputs = gl.load(outputs + place + part * (HEADS * HEAD_SIZE), real, 0.0)
-    return add_parts(merge, gl.load(log_sums + part, real, MINUS_INFINITY), outputs)
+    real, first = split < request.num_splits - first, request.first_partial + first
+    outputs = step.partials.outputs + ((in_chunk * step.max_splits + first).to(gl.int64) * HEADS + head) * HEAD_SIZE
+    log_sums = step.partials.log_sums + ((in_chunk * HEADS + head).to(gl.int64) * step.max_splits + first)
+    outputs = gl.load(outputs + index + split * (HEADS * HEAD_SIZE), real, 0.0)
+    return add_splits(merge, gl.load(log_sums + split, real, MINUS_INFINITY), outputs)
 
 
 @gluon.jit
@@ -299,7 +299,7 @@ def _add_chunk(
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
 ) -> Merge:
-    """One key is a part too: its score is the log-sum-exp, and its value the output."""
+    """One key is a split too: its score is the log-sum-exp, and its value the output."""
     every_dim = _along(2, HEAD_SIZE, dim.type.layout)
     queries = gl.load(row_starts(step.query, first_token + in_chunk, head) + every_dim).to(gl.float32)
     for first in range(gl.maximum(in_chunk - step.window + 1, 0), in_chunk + 1, _KEYS_AT_ONCE):
@@ -312,7 +312,7 @@ def _add_chunk(
             scores = softmax.cap_scores(scores, step.soft_cap)
         if step.slopes is not None:
             scores -= softmax.load_slopes(step.slopes, head) * (in_chunk - position)
-        merge = add_parts(merge, gl.where(position <= in_chunk, scores, MINUS_INFINITY), values.to(gl.float32))
+        merge = add_splits(merge, gl.where(position <= in_chunk, scores, MINUS_INFINITY), values.to(gl.float32))
     return merge
 
 

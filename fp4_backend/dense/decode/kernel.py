@@ -18,14 +18,14 @@ from fp4_backend.dense.decode import attend, results, stream
 from fp4_backend.dense.decode.combine import combine_decodes
 from fp4_backend.dense.decode.mask import Lengths
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
-from fp4_backend.dense.decode.plan_kernel import PARTS
+from fp4_backend.dense.decode.plan_kernel import NUM_SPLITS
 from fp4_backend.dense.decode.queries import load_queries, prepare_queries
 from fp4_backend.dense.decode.repair.kernel import repair_decodes
-from fp4_backend.dense.decode.repair.selection import Masses, first_tile_of, list_picks, masses_in_slices
-from fp4_backend.dense.decode.stream import MassRows
-from fp4_backend.dense.decode.tasks import cut_to_sight, draw, has_work, is_whole_result, read_part
+from fp4_backend.dense.decode.repair.selection import TileWeights, first_tile_of, list_selected, tile_weights_in_slices
+from fp4_backend.dense.decode.stream import TileWeightRows
+from fp4_backend.dense.decode.tasks import clip_to_visible, draw, has_work, is_whole_result, read_split
 
-_RING_PREFETCH_TILES = gl.constexpr(8)  # ahead of a longer task, the row would leave L2 before its turn
+_RING_PREFETCH_TILES = gl.constexpr(8)  # ahead of a longer task, the row would leave L2 before it is read
 
 
 def decode_attention(
@@ -34,23 +34,27 @@ def decode_attention(
     """`head_tables`, as [request, KV head, page], replaces the batch's page table."""
     shape = plan.shape
     params = params.keeping_query() if shape.queries > 1 else params  # the combine reads it
-    query, chunk, cache, batch, scoring, out, lse, device, _ = params
-    partials = allocate_partials((shape.queries, shape.max_parts, query.shape[1]), query)
+    query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
+    partials = allocate_partials((shape.queries, shape.max_splits, query.shape[1]), query)
     targets = Results(as_rows(out), lse, scoring.sinks, partials)
     if cache.residual_planes is None:
         _stream(params, plan, targets, head_tables, None)
     else:
-        for masses in masses_in_slices(params):
-            _stream(params, plan, targets, None, masses)
-            repair_decodes(params, plan, targets, masses, list_picks(params, masses, repair))
+        for tile_weights in tile_weights_in_slices(params):
+            _stream(params, plan, targets, None, tile_weights)
+            repair_decodes(params, plan, targets, tile_weights, list_selected(params, tile_weights, repair))
     tokens = len(batch.short.tokens)
-    combine_decodes(partials, query, chunk, batch.query_offsets, tokens, plan, scoring, out, lse, device)
+    combine_decodes(partials, query, chunk, batch.query_offsets, tokens, plan, scoring, out, lse, gpu)
 
 
 def _stream(
-    params: AttentionParams, plan: DecodePlan, targets: Results, head_tables: torch.Tensor | None, masses: Masses | None
+    params: AttentionParams,
+    plan: DecodePlan,
+    targets: Results,
+    head_tables: torch.Tensor | None,
+    tile_weights: TileWeights | None,
 ) -> None:
-    query, _, cache, batch, scoring, _, _, device, _ = params
+    query, _, cache, batch, scoring, _, _, gpu, _ = params
     shape, settings = plan.shape, plan.shape.settings
     _launch(
         (settings.workers,),
@@ -62,24 +66,24 @@ def _stream(
         batch.kv_lens,
         *table_args(batch, head_tables),
         shape.queries,
-        shape.max_parts,
+        shape.max_splits,
         int(params.exact_chunks),
         scoring.base_2_scale,
         scoring.window,
         scoring.base_2_soft_cap,
         scoring.slopes,
         *targets,
-        *(masses or (None, None, None)),
+        *(tile_weights or (None, None, None)),
         KV_HEADS=cache.kv_heads,
         GROUP=shape.group,
         HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         ROWS=settings.rows,
         STAGES=settings.stages,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=1,
         maxnreg=settings.registers,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 
@@ -89,7 +93,7 @@ def _stream(
         "table_head_stride",
         "table_width",
         "max_queries",
-        "max_parts",
+        "max_splits",
         "exact_chunks",
         "window",
         "first_request",
@@ -108,7 +112,7 @@ def decode_kernel(
     table_head_stride: gl.tensor | None,
     table_width: gl.tensor,
     max_queries: gl.tensor,
-    max_parts: gl.tensor,
+    max_splits: gl.tensor,
     exact_chunks: gl.tensor,
     scale: gl.tensor,
     window: gl.tensor,
@@ -118,7 +122,7 @@ def decode_kernel(
     lse: gl.tensor | None,
     sinks: gl.tensor | None,
     partials: Partials,
-    masses: gl.tensor | None,
+    tile_weights: gl.tensor | None,
     first_request: gl.tensor | None,
     request_stop: gl.tensor | None,
     KV_HEADS: gl.constexpr,
@@ -131,24 +135,24 @@ def decode_kernel(
 ) -> None:
     """Until it waits for the kernel before it, a worker reads only what was fixed when the step was planned.
 
-    With `masses`, it serves only the requests that they have room for, and leaves every result to the repair.
+    With `tile_weights`, it serves only the requests that they have room for, and leaves every result to the repair.
     """
     number, row_sets = gl.program_id(0), gl.cdiv(max_queries * GROUP, ROWS)
-    part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
-    num_tasks = gl.load(tasks.counts + PARTS) * (KV_HEADS * row_sets)
+    split = read_split(tasks, number, row_sets, max_splits, KV_HEADS)
+    num_tasks = gl.load(tasks.counts + NUM_SPLITS) * (KV_HEADS * row_sets)
     if DEPENDENT_LAUNCH and table_head_stride is not None:
         gdc_wait()  # each head's table comes from this layer's selection
     while number < num_tasks:
         # The planned first page lets the pages be looked up beside the lengths, and not after them.
-        pages = table_row(page_table, table_stride, table_head_stride, part.request, part.kv_head)
-        page_in_lane = stream.look_up_pages(pages, part.first_page, table_width - 1)
-        task, first_token = cut_to_sight(part, pages, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
+        pages = table_row(page_table, table_stride, table_head_stride, split.request, split.kv_head)
+        page_in_lane = stream.look_up_pages(pages, split.first_page, table_width - 1)
+        task, first_token = clip_to_visible(split, pages, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
         start, stop = task.start, task.stop
-        in_slice = True if masses is None else (part.request >= first_request) & (part.request < request_stop)
+        in_slice = True if tile_weights is None else (split.request >= first_request) & (split.request < request_stop)
 
         if has_work(task, GROUP) & in_slice:
             first_page = start // PAGE_TILES
-            if first_page != part.first_page:
+            if first_page != split.first_page:
                 page_in_lane = stream.look_up_pages(pages, first_page, table_width - 1)
             ring_row = layout.ring_row_of(cache, stream.page_of(page_in_lane, (stop - 1) // PAGE_TILES - first_page))
             follow_previous_kernel(DEPENDENT_LAUNCH)  # the combine reads queries before it waits
@@ -165,10 +169,10 @@ def decode_kernel(
             if (stop * TILE > task.kv_len - RING_DEPTH) & (stop - start <= _RING_PREFETCH_TILES):
                 stream.prefetch_ring(cache, task, ring_row, HEAD_SIZE, RING_DEPTH)
             prepared = prepare_queries(rows, smoothing, scale)
-            mass_rows = None
-            if masses is not None:
-                first_tile = first_tile_of(part.request - first_request, part.kv_head, table_width, KV_HEADS)
-                mass_rows = MassRows(masses + first_tile * (max_queries * GROUP), max_queries * GROUP)
+            weight_rows = None
+            if tile_weights is not None:
+                first_tile = first_tile_of(split.request - first_request, split.kv_head, table_width, KV_HEADS)
+                weight_rows = TileWeightRows(tile_weights + first_tile * (max_queries * GROUP), max_queries * GROUP)
             state = stream.stream_tiles(
                 buffers,
                 page_in_lane,
@@ -179,7 +183,7 @@ def decode_kernel(
                 window,
                 soft_cap,
                 slopes,
-                mass_rows,
+                weight_rows,
                 GROUP,
                 RING_DEPTH,
             )
@@ -189,14 +193,14 @@ def decode_kernel(
 
         output, log_sums = attend.finish_softmax(state)
         output = results.unsmooth(output, cache.value_smoothing, task.kv_head)
-        if masses is None and is_whole_result(part, max_queries):
+        if tile_weights is None and is_whole_result(split, max_queries):
             results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
         elif in_slice:
-            place = results.partial_place(output, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
-            results.store_partial(place, output, log_sums)
+            pointers = results.partial_pointers(output, task, partials, split.partial, max_splits, KV_HEADS, GROUP)
+            results.store_partial(pointers, output, log_sums)
         number = draw(tasks, num_tasks)
         if number < num_tasks:
-            part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
+            split = read_split(tasks, number, row_sets, max_splits, KV_HEADS)
 
 
 _launch = Relauncher(decode_kernel)

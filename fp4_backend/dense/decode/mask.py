@@ -15,7 +15,7 @@ class Lengths(NamedTuple):
     window: tl.tensor
 
 
-class Seen(NamedTuple):
+class VisibleRange(NamedTuple):
     first_token: tl.tensor
     kv_len: tl.tensor
     first_query: tl.tensor  # its position
@@ -25,13 +25,13 @@ class Seen(NamedTuple):
 
 
 @triton.jit
-def seen_by(lengths: Lengths, request: tl.tensor) -> Seen:
+def visible_range(lengths: Lengths, request: tl.tensor) -> VisibleRange:
     first_token, kv_len = tl.load(lengths.query_offsets + request), tl.load(lengths.kv_lens + request)
     queries = tl.load(lengths.query_offsets + request + 1) - first_token
     first_query = kv_len - queries
     cached_stop = tl.where((lengths.exact_chunks != 0) & (queries > 1), first_query, kv_len)
     first_tile = tl.maximum(first_query - lengths.window + 1, 0) // TILE
-    return Seen(first_token, kv_len, first_query, cached_stop, first_tile, (cached_stop + (TILE - 1)) // TILE)
+    return VisibleRange(first_token, kv_len, first_query, cached_stop, first_tile, (cached_stop + (TILE - 1)) // TILE)
 
 
 @triton.jit

@@ -23,24 +23,24 @@ def plan_decode(
 
     Call it when the batch's tensors are final. Give `tasks` to plan outside a CUDA graph that attends.
     """
-    place = batch.kv_lens.device
-    device = device_for(place, kernels)
-    check_batch(batch, place)
+    device = batch.kv_lens.device
+    gpu = device_for(device, kernels)
+    check_batch(batch, device)
     check_heads(heads, kv_heads, head_size)
     reach, requests = window_reach(window), len(batch.short.requests)
-    if tasks is not None and (tasks.max_requests < requests or tasks.parts.device != place):
-        raise ValueError(f"tasks must be allocated for at least {requests} requests on {place}")
-    if not requests or choose_kernels(device, kernels).decode != "gluon":
+    if tasks is not None and (tasks.max_requests < requests or tasks.splits.device != device):
+        raise ValueError(f"tasks must be allocated for at least {requests} requests on {device}")
+    if not requests or choose_kernels(gpu, kernels).decode != "gluon":
         return None
     from fp4_backend.dense.decode import plan_kernel
 
-    tasks = tasks or TaskList.allocate(requests, device=place)
-    plan = DecodePlan(decode_shape(batch, heads, kv_heads, head_size, device), tasks)
+    tasks = tasks or TaskList.allocate(requests, device=device)
+    plan = DecodePlan(decode_shape(batch, heads, kv_heads, head_size, gpu), tasks)
     plan_kernel.plan_decode(plan, batch, reach)
     return plan
 
 
-def decode_shape(batch: PagedBatch, heads: int, kv_heads: int, head_size: int, device: DeviceInfo) -> DecodeShape:
+def decode_shape(batch: PagedBatch, heads: int, kv_heads: int, head_size: int, gpu: DeviceInfo) -> DecodeShape:
     short, group = batch.short, heads // kv_heads
-    settings = decode_settings(device, head_size, short.max_query_len * group)
+    settings = decode_settings(gpu, head_size, short.max_query_len * group)
     return DecodeShape(len(short.requests), short.max_query_len, kv_heads, group, settings)

@@ -13,9 +13,9 @@ from fp4_backend.common.tuning import registers_for, tuning_table
 _NARROW_ROWS, _WIDE_ROWS = 8, 16
 _SHARED_BYTES_BESIDE_TILES = 2560  # the anchors' scores, padding, and what CUDA reserves for a block
 
-MAX_CUTS = 1 << 14  # a step has at most this many parts beyond one a request
-PARTS_PER_SHARE = 4  # at most, of one worker's even share of the step
-PART_FIELDS = 5
+MAX_CUTS = 1 << 14  # a step has at most this many splits beyond one a request
+SPLITS_PER_SHARE = 4  # at most, of one worker's even share of the step
+SPLIT_FIELDS = 5
 
 
 @dataclass(frozen=True)
@@ -29,40 +29,40 @@ class DecodeSettings:
 
 
 @cache
-def decode_settings(device: DeviceInfo, head_size: int, query_rows: int) -> DecodeSettings:
+def decode_settings(gpu: DeviceInfo, head_size: int, query_rows: int) -> DecodeSettings:
     """For requests with up to `query_rows` queries times heads on each KV head."""
     table = tuning_table()
-    gpu = table["gpus"][next((name for name in table["gpus"] if name in device.name.split()), table["other_gpus"])]
-    rows = _WIDE_ROWS if query_rows > _NARROW_ROWS and f"{head_size}x{_WIDE_ROWS}" in gpu["kernels"] else _NARROW_ROWS
-    kernel = gpu["kernels"][f"{head_size}x{rows}"]
+    tuned = table["gpus"][next((name for name in table["gpus"] if name in gpu.name.split()), table["other_gpus"])]
+    rows = _WIDE_ROWS if query_rows > _NARROW_ROWS and f"{head_size}x{_WIDE_ROWS}" in tuned["kernels"] else _NARROW_ROWS
+    kernel = tuned["kernels"][f"{head_size}x{rows}"]
     shared_bytes = kernel["stages"] * formats.tiles_bytes(head_size, formats.TILE_TOKENS) + _SHARED_BYTES_BESIDE_TILES
-    warps = max(1, min(kernel["warps"], device.shared_memory_bytes // shared_bytes))
-    return DecodeSettings(rows, registers_for(warps), kernel["stages"], warps * device.multiprocessors, **gpu["parts"])
+    warps = max(1, min(kernel["warps"], gpu.shared_memory_bytes // shared_bytes))
+    return DecodeSettings(rows, registers_for(warps), kernel["stages"], warps * gpu.multiprocessors, **tuned["splits"])
 
 
 class TaskList(NamedTuple):
-    """A part is a range of one request's tiles. With each KV head and set of query rows it makes a task.
+    """A split is a range of one request's tiles. With each KV head and set of query rows it makes a task.
 
-    A request's first part is open at the start, and its last at the end. Lengths and windows are
+    A request's first split is open at the start, and its last at the end. Lengths and windows are
     applied by the kernel, so they decide how well a list balances, and never whether it is right.
     """
 
-    counts: torch.Tensor  # int32: parts; requests in `many_parts`; tasks that the running kernel has drawn
-    parts: torch.Tensor  # int32 [part, (request, first tile, stop tile, partial, first page)], longest first
-    first_partials: torch.Tensor  # int32 [requests + 1]: a request's parts leave neighbouring partial results
-    many_parts: torch.Tensor  # int32 [requests]: those whose partials take several programs to combine
+    counts: torch.Tensor  # int32: splits; requests in `many_splits`; tasks that the running kernel has drawn
+    splits: torch.Tensor  # int32 [split, (request, first tile, stop tile, partial, first page)], longest first
+    first_partials: torch.Tensor  # int32 [requests + 1]: a request's splits leave neighbouring partial results
+    many_splits: torch.Tensor  # int32 [requests]: those whose partials take several programs to combine
 
     @classmethod
     def allocate(cls, max_requests: int, *, device: torch.device | str = "cpu") -> "TaskList":
-        """Room for one plan at a time."""
+        """Buffers for one plan at a time."""
         if max_requests < 1:
             raise ValueError(f"max_requests must be at least 1, not {max_requests}")
-        shapes = (3,), (MAX_CUTS + max_requests, PART_FIELDS), (max_requests + 1,), (max_requests,)
+        shapes = (3,), (MAX_CUTS + max_requests, SPLIT_FIELDS), (max_requests + 1,), (max_requests,)
         return cls(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
 
     @property
     def max_requests(self) -> int:
-        return len(self.many_parts)
+        return len(self.many_splits)
 
 
 @dataclass(frozen=True)
@@ -80,20 +80,20 @@ class DecodeShape:
         return -(-self.queries * self.group // self.settings.rows)
 
     @property
-    def parts_at_once(self) -> int:
-        """How many parts keep every worker busy."""
+    def splits_at_once(self) -> int:
+        """How many splits keep every worker busy."""
         fitting = self.settings.workers // (self.kv_heads * self.row_sets)
-        return max(1, min(fitting, MAX_CUTS // (PARTS_PER_SHARE + 1)))
+        return max(1, min(fitting, MAX_CUTS // (SPLITS_PER_SHARE + 1)))
 
     @property
-    def few_parts(self) -> int:
+    def few_splits(self) -> int:
         """The most that one warp combines. A small step has programs to spare for every request."""
         return 8 if self.requests * self.queries <= 4 else 32
 
     @property
-    def max_parts(self) -> int:
+    def max_splits(self) -> int:
         """Those of every share, of a last wave that is cut finer, and of each request's rest."""
-        return self.parts_at_once * (PARTS_PER_SHARE + 1) + self.requests
+        return self.splits_at_once * (SPLITS_PER_SHARE + 1) + self.requests
 
 
 @dataclass(frozen=True)

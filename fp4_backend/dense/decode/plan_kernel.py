@@ -1,7 +1,7 @@
-"""Cutting a step's decodes into parts and ordering them longest first, on the device.
+"""Cutting a step's decodes into splits and ordering them longest first, on the device.
 
-A share is what each worker would take if the work were even. A request gets a long part for each
-share that fits in it, and the rest of it becomes short parts, which level the workers at the end.
+A share is what each worker would take if the work were even. A request gets a long split for each
+share that fits in it, and the rest of it becomes short splits, which level the workers at the end.
 Sizes are in tiles.
 """
 
@@ -15,10 +15,10 @@ from fp4_backend.common.batch import PagedBatch
 from fp4_backend.dense.decode import plan as decode_plan
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 
-PARTS, MANY_PARTS, DRAWN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # places in TaskList.counts
-PART_FIELDS = tl.constexpr(decode_plan.PART_FIELDS)
+NUM_SPLITS, MANY_SPLITS, DRAWN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # indices into TaskList.counts
+SPLIT_FIELDS = tl.constexpr(decode_plan.SPLIT_FIELDS)
 NO_STOP = tl.constexpr(1 << 30)
-_PARTS_PER_SHARE = tl.constexpr(decode_plan.PARTS_PER_SHARE)
+_SPLITS_PER_SHARE = tl.constexpr(decode_plan.SPLITS_PER_SHARE)
 _BLOCK = tl.constexpr(256)
 _RING_COST = tl.constexpr(1)
 _MIN_REFINED_TILES = tl.constexpr(8)
@@ -37,9 +37,9 @@ class Sizes(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Neighbouring parts that divide some tiles evenly."""
+    """Neighbouring splits that divide some tiles evenly."""
 
-    parts: tl.tensor
+    num_splits: tl.tensor
     tiles: tl.tensor
 
 
@@ -50,8 +50,8 @@ def plan_decode(plan: DecodePlan, batch: PagedBatch, window: int) -> None:
         batch.query_offsets,
         batch.kv_lens,
         window,
-        shape.parts_at_once,
-        shape.few_parts,
+        shape.splits_at_once,
+        shape.few_splits,
         shape.queries,
         shape.group,
         shape.settings.rows,
@@ -64,8 +64,8 @@ def plan_decode(plan: DecodePlan, batch: PagedBatch, window: int) -> None:
 @triton.jit(
     do_not_specialize=[
         "window",
-        "parts_at_once",
-        "few_parts",
+        "splits_at_once",
+        "few_splits",
         "max_queries",
         "group",
         "rows",
@@ -79,59 +79,61 @@ def plan_decode_kernel(
     query_offsets: tl.tensor,
     kv_lens: tl.tensor,
     window: tl.tensor,
-    parts_at_once: tl.tensor,
-    few_parts: tl.tensor,
+    splits_at_once: tl.tensor,
+    few_splits: tl.tensor,
     max_queries: tl.tensor,
     group: tl.tensor,
     rows: tl.tensor,
     min_tiles: tl.tensor,
     short_tiles: tl.tensor,
 ) -> None:
-    """A program a request. Each cuts every request, and so finds its own parts' places with no sort."""
+    """A program a request. Each cuts every request, and so finds its own splits' indices with no sort."""
     request, requests = tl.program_id(0), tl.num_programs(0)
     lengths = Lengths(query_offsets, kv_lens, window)
-    sizes = _choose_sizes(lengths, parts_at_once, max_queries, group, rows, min_tiles, short_tiles)
+    sizes = _choose_sizes(lengths, splits_at_once, max_queries, group, rows, min_tiles, short_tiles)
 
-    # A thin last wave would leave most workers idle, so the last requests' short parts are cut finer.
-    all_parts, shorts_left, shorts_from_here = 0, 0, 0
+    # A thin last wave would leave most workers idle, so the last requests' short splits are cut finer.
+    all_splits, shorts_left, shorts_from_here = 0, 0, 0
     for first in range(0, requests, _BLOCK):
         other = first + tl.arange(0, _BLOCK)
         their_long, their_short = _cut(lengths, other, sizes)
-        all_parts += tl.sum(their_long.parts + their_short.parts)
-        shorts_left += tl.sum(their_short.parts)
-        shorts_from_here += tl.sum(tl.where(other >= request, their_short.parts, 0))
-    last_wave = tl.where(all_parts > parts_at_once, all_parts % parts_at_once, 0)
-    finer = tl.minimum(parts_at_once // tl.maximum(last_wave, 1), _PARTS_PER_SHARE)
+        all_splits += tl.sum(their_long.num_splits + their_short.num_splits)
+        shorts_left += tl.sum(their_short.num_splits)
+        shorts_from_here += tl.sum(tl.where(other >= request, their_short.num_splits, 0))
+    last_wave = tl.where(all_splits > splits_at_once, all_splits % splits_at_once, 0)
+    finer = tl.minimum(splits_at_once // tl.maximum(last_wave, 1), _SPLITS_PER_SHARE)
     long, short = _cut(lengths, request, sizes)
     short = _refine(short, shorts_from_here <= last_wave, finer)
 
-    long_place, short_place, first_partial, many_before = 0, 0, 0, 0
+    long_index, short_index, first_partial, many_before = 0, 0, 0, 0
     for first in range(0, requests, _BLOCK):
         other = first + tl.arange(0, _BLOCK)
         their_long, coarse = _cut(lengths, other, sizes)
-        their_short = _refine(coarse, shorts_left - tl.cumsum(coarse.parts, 0) + coarse.parts <= last_wave, finer)
-        shorts_left -= tl.sum(coarse.parts)
-        earlier, their_parts = other < request, their_long.parts + their_short.parts
-        long_place += tl.sum(_parts_ahead(their_long, long, earlier) + _parts_ahead(their_short, long, False))
-        short_place += tl.sum(_parts_ahead(their_long, short, True) + _parts_ahead(their_short, short, earlier))
-        first_partial += tl.sum(tl.where(earlier, their_parts, 0))
-        many_before += tl.sum((earlier & (their_parts > few_parts)).to(tl.int32))
+        their_short = _refine(
+            coarse, shorts_left - tl.cumsum(coarse.num_splits, 0) + coarse.num_splits <= last_wave, finer
+        )
+        shorts_left -= tl.sum(coarse.num_splits)
+        earlier, their_splits = other < request, their_long.num_splits + their_short.num_splits
+        long_index += tl.sum(_splits_ahead(their_long, long, earlier) + _splits_ahead(their_short, long, False))
+        short_index += tl.sum(_splits_ahead(their_long, short, True) + _splits_ahead(their_short, short, earlier))
+        first_partial += tl.sum(tl.where(earlier, their_splits, 0))
+        many_before += tl.sum((earlier & (their_splits > few_splits)).to(tl.int32))
 
-    first_tile, parts = _visible_tiles(lengths, request)[0], long.parts + short.parts
-    for first in range(0, parts, _BLOCK):
-        part = first + tl.arange(0, _BLOCK)
-        place = tl.where(part < long.parts, long_place + part, short_place + part - long.parts)
-        start = first_tile + _tiles_before(part, long, short)
-        stop = tl.where(part == parts - 1, NO_STOP, first_tile + _tiles_before(part + 1, long, short))
-        fields = request, tl.where(part == 0, 0, start), stop, first_partial + part, start // (PAGE // TILE)
-        for field in tl.static_range(PART_FIELDS):
-            tl.store(tasks.parts + place * PART_FIELDS + field, fields[field], part < parts)
+    first_tile, num_splits = _visible_tiles(lengths, request)[0], long.num_splits + short.num_splits
+    for first in range(0, num_splits, _BLOCK):
+        split = first + tl.arange(0, _BLOCK)
+        index = tl.where(split < long.num_splits, long_index + split, short_index + split - long.num_splits)
+        start = first_tile + _tiles_before(split, long, short)
+        stop = tl.where(split == num_splits - 1, NO_STOP, first_tile + _tiles_before(split + 1, long, short))
+        fields = request, tl.where(split == 0, 0, start), stop, first_partial + split, start // (PAGE // TILE)
+        for field in tl.static_range(SPLIT_FIELDS):
+            tl.store(tasks.splits + index * SPLIT_FIELDS + field, fields[field], split < num_splits)
     tl.store(tasks.first_partials + request, first_partial)
-    tl.store(tasks.many_parts + many_before, request, parts > few_parts)
+    tl.store(tasks.many_splits + many_before, request, num_splits > few_splits)
     if request == requests - 1:
-        tl.store(tasks.first_partials + requests, first_partial + parts)
-        tl.store(tasks.counts + PARTS, first_partial + parts)
-        tl.store(tasks.counts + MANY_PARTS, many_before + (parts > few_parts))
+        tl.store(tasks.first_partials + requests, first_partial + num_splits)
+        tl.store(tasks.counts + NUM_SPLITS, first_partial + num_splits)
+        tl.store(tasks.counts + MANY_SPLITS, many_before + (num_splits > few_splits))
         tl.store(tasks.counts + DRAWN, 0)
     # A dependent launch reads the list before it waits, so the stores must not be left in flight.
     tl.debug_barrier()
@@ -156,7 +158,7 @@ def _visible_tiles(lengths: Lengths, request: tl.tensor) -> tuple[tl.tensor, tl.
 @triton.jit
 def _choose_sizes(
     lengths: Lengths,
-    parts_at_once: tl.tensor,
+    splits_at_once: tl.tensor,
     max_queries: tl.tensor,
     group: tl.tensor,
     rows: tl.tensor,
@@ -169,9 +171,9 @@ def _choose_sizes(
         cost = _visible_tiles(lengths, request)[1].to(tl.int64)
         tiles += cost
         work += cost * tl.cdiv(_query_count(lengths, request) * group, rows)  # sets past its queries cost nothing
-    total, workers = tl.sum(work), parts_at_once * tl.cdiv(max_queries * group, rows)
-    smallest = tl.maximum(tl.cdiv(tl.sum(tiles), parts_at_once * _PARTS_PER_SHARE), 1)  # that the list has room for
-    # Below min_tiles, a part is worth its overhead only while three workers in four are idle.
+    total, workers = tl.sum(work), splits_at_once * tl.cdiv(max_queries * group, rows)
+    smallest = tl.maximum(tl.cdiv(tl.sum(tiles), splits_at_once * _SPLITS_PER_SHARE), 1)  # that the list has room for
+    # Below min_tiles, a split is worth its overhead only while three workers in four are idle.
     share = tl.maximum(tl.cdiv(total, workers), tl.minimum(tl.cdiv(4 * total, workers), min_tiles))
     share = tl.minimum(tl.maximum(share, smallest), NO_STOP).to(tl.int32)
     short = tl.minimum(tl.maximum(smallest, short_tiles), share).to(tl.int32)
@@ -181,34 +183,37 @@ def _choose_sizes(
 
 @triton.jit
 def _cut(lengths: Lengths, request: tl.tensor, sizes: Sizes) -> tuple[Run, Run]:
-    """A request's long parts and its short ones. Even padding gets a part."""
+    """A request's long splits and its short ones. Even padding gets a split."""
     tiles = _visible_tiles(lengths, request)[1]
     count = tiles // sizes.share
     rest = tiles - count * sizes.long
-    rest = tl.where(rest <= tiles // 8, 0, rest)  # long parts absorb a rest that would not pay for its own
+    rest = tl.where(rest <= tiles // 8, 0, rest)  # long splits absorb a rest that would not pay for its own
     least = (count == 0) & (request < tl.num_programs(0))
     return Run(count, tiles - rest), Run(tl.maximum(tl.cdiv(rest, sizes.short), least), rest)
 
 
 @triton.jit
 def _refine(run: Run, chosen: tl.tensor, finer: tl.tensor) -> Run:
-    parts = tl.maximum(tl.minimum(run.parts * finer, run.tiles // _MIN_REFINED_TILES), run.parts)
-    return Run(tl.where(chosen, parts, run.parts), run.tiles)
+    num_splits = tl.maximum(tl.minimum(run.num_splits * finer, run.tiles // _MIN_REFINED_TILES), run.num_splits)
+    return Run(tl.where(chosen, num_splits, run.num_splits), run.tiles)
 
 
 @triton.jit
-def _parts_ahead(theirs: Run, ours: Run, wins_ties: tl.tensor) -> tl.tensor:
-    their_size, our_size = theirs.tiles // tl.maximum(theirs.parts, 1), ours.tiles // tl.maximum(ours.parts, 1)
-    return tl.where(their_size + wins_ties > our_size, theirs.parts, 0)
+def _splits_ahead(theirs: Run, ours: Run, wins_ties: tl.tensor) -> tl.tensor:
+    their_size, our_size = (
+        theirs.tiles // tl.maximum(theirs.num_splits, 1),
+        ours.tiles // tl.maximum(ours.num_splits, 1),
+    )
+    return tl.where(their_size + wins_ties > our_size, theirs.num_splits, 0)
 
 
 @triton.jit
-def _tiles_before(part: tl.tensor, long: Run, short: Run) -> tl.tensor:
-    in_long = tl.minimum(part, long.parts)
-    return _even_start(in_long, long) + _even_start(part - in_long, short)
+def _tiles_before(split: tl.tensor, long: Run, short: Run) -> tl.tensor:
+    in_long = tl.minimum(split, long.num_splits)
+    return _even_start(in_long, long) + _even_start(split - in_long, short)
 
 
 @triton.jit
-def _even_start(part: tl.tensor, run: Run) -> tl.tensor:
-    parts = tl.maximum(run.parts, 1)
-    return run.tiles // parts * part + tl.minimum(part, run.tiles % parts)
+def _even_start(split: tl.tensor, run: Run) -> tl.tensor:
+    num_splits = tl.maximum(run.num_splits, 1)
+    return run.tiles // num_splits * split + tl.minimum(split, run.tiles % num_splits)

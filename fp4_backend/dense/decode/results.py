@@ -13,7 +13,7 @@ from fp4_backend.common.kernels.softmax import LOG2_E
 from fp4_backend.dense.decode.tasks import Task, name_rows
 
 
-class PartialPlace(NamedTuple):
+class PartialPointers(NamedTuple):
     """Pointers to a task's partial result, each followed by which rows exist."""
 
     outputs: gl.tensor
@@ -24,7 +24,7 @@ class PartialPlace(NamedTuple):
 
 @gluon.jit
 def unsmooth(output: gl.tensor, scales: gl.tensor | None, kv_head: gl.tensor) -> gl.tensor:
-    """[row, stored place] times the values' scales."""
+    """[row, stored index] times the values' scales."""
     if scales is not None:
         dim = dim_at(gl.arange(0, output.shape[1], gl.SliceLayout(0, output.type.layout))[None, :], output.shape[1])
         output *= gl.load(scales + kv_head * output.shape[1] + dim)
@@ -32,36 +32,36 @@ def unsmooth(output: gl.tensor, scales: gl.tensor | None, kv_head: gl.tensor) ->
 
 
 @gluon.jit
-def partial_place(
+def partial_pointers(
     output: gl.tensor,
     task: Task,
     partials: Partials,
     partial: gl.tensor,
-    max_parts: gl.tensor,
+    max_splits: gl.tensor,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
-) -> PartialPlace:
-    """Outputs lie as [query of the request, part, head, stored place], and log-sums as [query, head, part]."""
+) -> PartialPointers:
+    """Outputs lie as [query of the request, split, head, stored index], and log-sums as [query, head, split]."""
     LAYOUT: gl.constexpr = output.type.layout
     in_chunk, head, real = name_rows(task, gl.arange(0, output.shape[0], gl.SliceLayout(1, LAYOUT))[:, None], GROUP)
-    row = (in_chunk * max_parts + partial).to(gl.int64) * (KV_HEADS * GROUP) + head
-    place = gl.arange(0, output.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    outputs = partials.outputs + row * output.shape[1] + place
+    row = (in_chunk * max_splits + partial).to(gl.int64) * (KV_HEADS * GROUP) + head
+    index = gl.arange(0, output.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    outputs = partials.outputs + row * output.shape[1] + index
 
     in_chunk, head, real_sums = name_rows(task, gl.arange(0, output.shape[0], BY_ROW), GROUP)
     row = (in_chunk * (KV_HEADS * GROUP) + head).to(gl.int64)
-    return PartialPlace(outputs, real, partials.log_sums + row * max_parts + partial, real_sums)
+    return PartialPointers(outputs, real, partials.log_sums + row * max_splits + partial, real_sums)
 
 
 @gluon.jit
-def store_partial(place: PartialPlace, output: gl.tensor, log_sums: gl.tensor) -> None:
-    gl.store(place.outputs, output, place.output_rows)
-    gl.store(place.log_sums, log_sums, place.log_sum_rows)
+def store_partial(pointers: PartialPointers, output: gl.tensor, log_sums: gl.tensor) -> None:
+    gl.store(pointers.outputs, output, pointers.output_rows)
+    gl.store(pointers.log_sums, log_sums, pointers.log_sum_rows)
 
 
 @gluon.jit
-def load_partial(place: PartialPlace) -> tuple[gl.tensor, gl.tensor]:
-    return gl.load(place.outputs, place.output_rows, 0.0), gl.load(place.log_sums, place.log_sum_rows, 0.0)
+def load_partial(pointers: PartialPointers) -> tuple[gl.tensor, gl.tensor]:
+    return gl.load(pointers.outputs, pointers.output_rows, 0.0), gl.load(pointers.log_sums, pointers.log_sum_rows, 0.0)
 
 
 @gluon.jit

@@ -11,12 +11,12 @@ from fp4_backend.cache.kernels.layout import PAGE, PAGE_TILES, TILE, CacheArgs
 from fp4_backend.cache.kernels.tiles import Buffers, Terms
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, load_slopes, log_and_inverse
 from fp4_backend.dense.decode import attend
-from fp4_backend.dense.decode.attend import RUN_PAGES, Running
+from fp4_backend.dense.decode.attend import RUN_PAGES, SoftmaxState
 from fp4_backend.dense.decode.queries import Queries
 from fp4_backend.dense.decode.tasks import Task, name_rows
 
 
-class MassRows(NamedTuple):
+class TileWeightRows(NamedTuple):
     """One KV head of one request, as [tile, row]."""
 
     first: gl.tensor
@@ -89,13 +89,13 @@ def stream_tiles(
     window: gl.tensor,
     soft_cap: gl.tensor | None,
     slopes: gl.tensor | None,
-    masses: MassRows | None,
+    tile_weights: TileWeightRows | None,
     GROUP: gl.constexpr,
     RING_DEPTH: gl.constexpr,
-) -> Running:
+) -> SoftmaxState:
     """Given the first run's pages and anchors, and with a copy started into every stage.
 
-    `masses` receives the logarithm of each tile's weight in each row.
+    `tile_weights` receives the logarithm of each tile's weight in each row.
     """
     STAGES: gl.constexpr = buffers.codes.shape[0]
     HEAD_SIZE: gl.constexpr = queries.operand.shape[0]
@@ -132,8 +132,8 @@ def stream_tiles(
             if recent or tile * TILE < task.kv_len - window:
                 scores, factors = mask(scores, factors, task, tile, task.cached_stop, window, GROUP)
             state, weights, sums = attend.advance_softmax(state, scores, factors)
-            if masses is not None:
-                _store_masses(masses, task, tile, attend.row_totals(sums), state.top)
+            if tile_weights is not None:
+                _store_tile_weights(tile_weights, task, tile, attend.row_totals(sums), state.row_max)
 
             state = attend.add_values(state, tiles.copied_side(buffers, stage, HEAD_SIZE, VALUES=True), weights)
             if recent:
@@ -165,9 +165,15 @@ def _held_in_ring(
 
 
 @gluon.jit
-def _store_masses(masses: MassRows, task: Task, tile: gl.tensor, totals: gl.tensor, top: gl.tensor) -> None:
+def _store_tile_weights(
+    tile_weights: TileWeightRows, task: Task, tile: gl.tensor, totals: gl.tensor, row_max: gl.tensor
+) -> None:
     row = task.first_row + gl.arange(0, totals.shape[0], operands.BY_ROW)
-    gl.store(masses.first + (tile * masses.rows + row), top + log_and_inverse(totals)[0], row < masses.rows)
+    gl.store(
+        tile_weights.first + (tile * tile_weights.rows + row),
+        row_max + log_and_inverse(totals)[0],
+        row < tile_weights.rows,
+    )
 
 
 @gluon.jit

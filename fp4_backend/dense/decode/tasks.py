@@ -5,13 +5,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4_backend.dense.decode.mask import Lengths, seen_by
+from fp4_backend.dense.decode.mask import Lengths, visible_range
 from fp4_backend.dense.decode.plan import TaskList
-from fp4_backend.dense.decode.plan_kernel import DRAWN, NO_STOP, PART_FIELDS
+from fp4_backend.dense.decode.plan_kernel import DRAWN, NO_STOP, SPLIT_FIELDS
 
 
-class Part(NamedTuple):
-    """A row of TaskList.parts, and which of its tasks is meant."""
+class Split(NamedTuple):
+    """A row of TaskList.splits, and which of its tasks is meant."""
 
     request: gl.tensor
     start: gl.tensor
@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A part, cut to what the request's queries see."""
+    """A split, cut to what the request's queries see."""
 
     pages: gl.tensor  # the request's row of the page table
     kv_head: gl.tensor
@@ -36,23 +36,32 @@ class Task(NamedTuple):
 
 
 @gluon.jit
-def read_part(
-    tasks: TaskList, number: gl.tensor, row_sets: gl.tensor, max_parts: gl.tensor, KV_HEADS: gl.constexpr
-) -> Part:
+def read_split(
+    tasks: TaskList, number: gl.tensor, row_sets: gl.tensor, max_splits: gl.tensor, KV_HEADS: gl.constexpr
+) -> Split:
     """Neighbouring tasks read the same bytes for other rows, or the next head's bytes of the same pages."""
     head_number, row_set = divide(number, row_sets)
-    fields = tasks.parts + gl.minimum(head_number // KV_HEADS, max_parts - 1) * PART_FIELDS
+    fields = tasks.splits + gl.minimum(head_number // KV_HEADS, max_splits - 1) * SPLIT_FIELDS
     request, start, stop, partial, first_page = [gl.load(fields + field) for field in (0, 1, 2, 3, 4)]
-    return Part(request, start, stop, partial, first_page, head_number % KV_HEADS, row_set)
+    return Split(request, start, stop, partial, first_page, head_number % KV_HEADS, row_set)
 
 
 @gluon.jit
-def cut_to_sight(part: Part, pages: gl.tensor, lengths: Lengths, ROWS: gl.constexpr) -> tuple[Task, gl.tensor]:
+def clip_to_visible(split: Split, pages: gl.tensor, lengths: Lengths, ROWS: gl.constexpr) -> tuple[Task, gl.tensor]:
     """Also the request's first token."""
-    seen = seen_by(lengths, part.request)
-    start, stop = gl.maximum(part.start, seen.first_tile), gl.minimum(part.stop, seen.stop_tile)
-    task = Task(pages, part.kv_head, part.row_set * ROWS, start, stop, seen.kv_len, seen.first_query, seen.cached_stop)
-    return task, seen.first_token
+    visible = visible_range(lengths, split.request)
+    start, stop = gl.maximum(split.start, visible.first_tile), gl.minimum(split.stop, visible.stop_tile)
+    task = Task(
+        pages,
+        split.kv_head,
+        split.row_set * ROWS,
+        start,
+        stop,
+        visible.kv_len,
+        visible.first_query,
+        visible.cached_stop,
+    )
+    return task, visible.first_token
 
 
 @gluon.jit
@@ -61,9 +70,9 @@ def has_work(task: Task, GROUP: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def is_whole_result(part: Part, max_queries: gl.tensor) -> gl.tensor:
-    """A single query in a single part leaves nothing to combine."""
-    return (part.start == 0) & (part.stop == NO_STOP) & (max_queries == 1)
+def is_whole_result(split: Split, max_queries: gl.tensor) -> gl.tensor:
+    """A single query in a single split leaves nothing to combine."""
+    return (split.start == 0) & (split.stop == NO_STOP) & (max_queries == 1)
 
 
 @gluon.jit

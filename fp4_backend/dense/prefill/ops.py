@@ -34,28 +34,28 @@ def plan_prefill(
     says whether attention will be given `key` and `value`. Without `balance`, each task gets a
     program of its own, as in a plain grid.
     """
-    place = batch.kv_lens.device
-    device = device_for(place, kernels)
-    check_batch(batch, place)
+    device = batch.kv_lens.device
+    gpu = device_for(device, kernels)
+    check_batch(batch, device)
     check_heads(heads, kv_heads, head_size)
-    reach, choice = window_reach(window), choose_kernels(device, kernels)
+    reach, choice = window_reach(window), choose_kernels(gpu, kernels)
     span = split_batch(batch)[1]
     if not span.tokens or span.max_query_len <= MAX_SHORT_QUERIES or choice.prefill == "reference":
         return None
     if batch.host_lengths is None:
         raise ValueError("plan_prefill needs the lengths on the host; pass host_kv_lens to PagedBatch.from_offsets")
-    if is_capturing(place):
+    if is_capturing(device):
         raise ValueError("plan_prefill cannot be captured in a CUDA graph; call it before, and keep the plan")
-    settings = prefill_settings(device, head_size, choice.tuned_prefill)
+    settings = prefill_settings(gpu, head_size, choice.tuned_prefill)
     shape = PrefillShape(span, kv_heads, heads // kv_heads, head_size, reach, exact_chunks, settings)
-    return make_plan(shape, batch.host_lengths, place, balance)
+    return make_plan(shape, batch.host_lengths, device, balance)
 
 
 def prefill_shape(params: AttentionParams) -> PrefillShape:
     """That of a plan which serves this call."""
     cache, span = params.cache, split_batch(params.batch)[1]
     layer = cache.kv_heads, params.group, cache.head_size, params.scoring.window, params.exact_chunks
-    return PrefillShape(span, *layer, prefill_settings(params.device, cache.head_size, params.kernels.tuned_prefill))
+    return PrefillShape(span, *layer, prefill_settings(params.gpu, cache.head_size, params.kernels.tuned_prefill))
 
 
 def forget_prefill_plans() -> None:
@@ -63,28 +63,30 @@ def forget_prefill_plans() -> None:
     _remembered_plan.cache_clear()
 
 
-def prefill_workspace_bytes(head_size: int, most_cached: int, place: torch.device, *, kernels: Kernels = "auto") -> int:
+def prefill_workspace_bytes(
+    head_size: int, most_cached: int, device: torch.device, *, kernels: Kernels = "auto"
+) -> int:
     """The most that a layer's prefill allocates, where no request sees more than `most_cached` cached tokens."""
-    device = device_for(place, kernels)
-    choice = choose_kernels(device, kernels)
+    gpu = device_for(device, kernels)
+    choice = choose_kernels(gpu, kernels)
     if choice.prefill == "reference":
         return 0
-    return workspace_bound(prefill_settings(device, head_size, choice.tuned_prefill), head_size, most_cached)
+    return workspace_bound(prefill_settings(gpu, head_size, choice.tuned_prefill), head_size, most_cached)
 
 
-def make_plan(shape: PrefillShape, lengths: HostLengths, place: torch.device, balance: bool) -> PrefillPlan:
+def make_plan(shape: PrefillShape, lengths: HostLengths, device: torch.device, balance: bool) -> PrefillPlan:
     requests = slice(shape.span.requests.start, shape.span.requests.stop)
     query_lens, kv_lens = lengths.query_lens[requests].tobytes(), lengths.kv_lens[requests].tobytes()
-    stream = torch.cuda.current_stream(place).cuda_stream if place.type == "cuda" else None
-    return _remembered_plan(shape, query_lens, kv_lens, place, balance, stream)
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    return _remembered_plan(shape, query_lens, kv_lens, device, balance, stream)
 
 
 @lru_cache(_REMEMBERED_PLANS)
 def _remembered_plan(
-    shape: PrefillShape, query_lens: bytes, kv_lens: bytes, place: torch.device, balance: bool, stream: int | None
+    shape: PrefillShape, query_lens: bytes, kv_lens: bytes, device: torch.device, balance: bool, stream: int | None
 ) -> PrefillPlan:
     """Only the `stream` that made a plan knows that it is ready."""
     from fp4_backend.dense.prefill import plan_kernel
 
     lengths = HostLengths(np.frombuffer(query_lens, np.int64), np.frombuffer(kv_lens, np.int64))
-    return plan_kernel.make_plan(shape, lay_out(shape, lengths), place, balance)
+    return plan_kernel.make_plan(shape, lay_out(shape, lengths), device, balance)

@@ -2,7 +2,7 @@
 
 A unit is one KV head of one request. A task is a tile of a unit's query rows, which run over tokens
 and, within a token, over the heads of the group. A unit's cached keys and values are unpacked into
-its room in the workspace, and a round is as many units as the workspace holds.
+its segment of the workspace, and a round is as many units as the workspace holds.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.tuning import tuning_table
 
 TILE_COST, TASK_COST = 4, 3  # of a tile of keys; of loading a task's queries and storing its output
-MIN_PART_TILES = 4  # a shorter part would not pay for its partial result
+MIN_SPLIT_TILES = 4  # a shorter split would not pay for its partial result
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,19 @@ class PrefillSettings:
     round_bytes: int
     head_group_bytes: int
     query_stages: int = 1
-    packed: bool = False  # for the all-FP4 kernel, whose rooms hold the chunk's keys too, in whole tiles
+    packed: bool = False  # for the all-FP4 kernel, whose segments hold the chunk's keys too, in whole tiles
 
 
 @cache
-def prefill_settings(device: DeviceInfo, head_size: int, tuned: bool) -> PrefillSettings:
+def prefill_settings(gpu: DeviceInfo, head_size: int, tuned: bool) -> PrefillSettings:
     return prefill_settings_from(
-        device, tuning_table()["prefill"]["hopper" if tuned else "portable"][str(head_size)], tuned
+        gpu, tuning_table()["prefill"]["hopper" if tuned else "portable"][str(head_size)], tuned
     )
 
 
-def prefill_settings_from(device: DeviceInfo, entry: dict[str, Any], tuned: bool) -> PrefillSettings:
+def prefill_settings_from(gpu: DeviceInfo, entry: dict[str, Any], tuned: bool) -> PrefillSettings:
     table, kernel = tuning_table()["prefill"], dict(entry)
-    workers = kernel.pop("programs") * device.multiprocessors
+    workers = kernel.pop("programs") * gpu.multiprocessors
     sizes = {"round_bytes": table["round_mib"] << 20, "head_group_bytes": table["head_group_mib"] << 20}
     return PrefillSettings(tuned, workers=workers, **kernel, **sizes)
 
@@ -54,18 +54,18 @@ class Table(NamedTuple):
     query_lens: int
     kv_lens: int
     tasks_before: int
-    pages_before: int  # of rooms, through all rounds
+    pages_before: int  # of segments, through all rounds
     keys_before: int
 
 
-class Part(NamedTuple):
-    """The columns of a task list. A part is a whole task, or a range of its key tiles."""
+class Split(NamedTuple):
+    """The columns of a task list. A split is a whole task, or a range of its key tiles."""
 
     request: int
     kv_head: int
     first_row: int
-    room: int  # its first page in the workspace
-    room_pages: int
+    segment: int  # its first page in the workspace
+    segment_pages: int
     first_tile: int  # counted back from the diagonal
     stop_tile: int
     partial: int  # where its result goes; negative for a whole task, which stores the output itself
@@ -73,13 +73,13 @@ class Part(NamedTuple):
 
 
 class CutTask(NamedTuple):
-    """The columns of the list that the combine works through. An unused row has no parts."""
+    """The columns of the list that the combine works through. An unused row has no splits."""
 
     request: int
     kv_head: int
     first_row: int
     first_partial: int
-    parts: int
+    num_splits: int
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Layout(NamedTuple):
     table: np.ndarray  # int64 [Table, request + 1]
     tasks: int
     rounds: int
-    round_pages: int  # a unit joins the round in which its room ends, so a round takes up to a room more
+    round_pages: int  # a unit joins the round in which its segment ends, which may add a segment to that
     workspace_pages: int
     may_cut: bool
 
@@ -112,8 +112,8 @@ class PrefillPlan:
     shape: PrefillShape
     layout: Layout
     table: torch.Tensor
-    parts: torch.Tensor  # int32 [part, Part], a worker's side by side
-    offsets: torch.Tensor  # int32 [round, worker + 1], into `parts`
+    splits: torch.Tensor  # int32 [split, Split], a worker's side by side
+    offsets: torch.Tensor  # int32 [round, worker + 1], into `splits`
     cut_tasks: torch.Tensor | None  # int32 [round, worker, CutTask]; None where no task is ever cut
 
     @property
@@ -132,7 +132,7 @@ class PrefillPlan:
 
     def imbalance(self) -> float:
         """The heaviest worker's cost over a bound that no schedule beats, summed over rounds. Waits for the GPU."""
-        column = dict(zip(Part._fields, self.parts.cpu().long().numpy().T, strict=True))
+        column = dict(zip(Split._fields, self.splits.cpu().long().numpy().T, strict=True))
         heaviest, bound = 0, 0.0
         for offsets in self.offsets.cpu().numpy():
             this = slice(offsets[0], offsets[-1])
@@ -144,7 +144,7 @@ class PrefillPlan:
 
 
 def workspace_bound(settings: PrefillSettings, head_size: int, most_cached: int) -> int:
-    """In bytes: a round and one more room, and the FP32 partial results of as many cuts as there are workers."""
+    """In bytes: a round and one more segment, and the FP32 partial results of as many cuts as there are workers."""
     pages = pages_in(settings.round_bytes, head_size) + most_cached // PAGE_TOKENS + 2
     return 4 * (pages * PAGE_TOKENS * head_size + 2 * settings.workers * settings.rows * (head_size + 1))
 
@@ -153,30 +153,30 @@ def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
     """Few NumPy calls, since each takes microseconds whatever its size; `max` takes more than `argmax`."""
     settings, (query_lens, kv_lens) = shape.settings, lengths
     cached = kv_lens - query_lens * (query_lens > 1) if shape.exact_chunks and not settings.packed else kv_lens
-    seen, longest = kv_lens, int(kv_lens[kv_lens.argmax()])
+    visible, longest = kv_lens, int(kv_lens[kv_lens.argmax()])
     if longest > shape.window:
         hidden = np.maximum(kv_lens - query_lens - (shape.window - 1), 0)
         # What a window leaves may start anywhere in a page, depending on the true length.
-        seen, cached = kv_lens - hidden, np.minimum(cached, cached - hidden + (PAGE_TOKENS - 1))
+        visible, cached = kv_lens - hidden, np.minimum(cached, cached - hidden + (PAGE_TOKENS - 1))
     tasks = (query_lens * shape.group + (settings.rows - 1)) // settings.rows
-    rooms = (cached + (PAGE_TOKENS - 1)) // PAGE_TOKENS
+    segments = (cached + (PAGE_TOKENS - 1)) // PAGE_TOKENS
     if settings.packed:
-        rooms += -rooms % (settings.tile_tokens // PAGE_TOKENS)
+        segments += -segments % (settings.tile_tokens // PAGE_TOKENS)
 
     table = np.zeros((len(Table._fields), len(kv_lens) + 1), np.int64)
     table[0, :-1], table[1, :-1] = lengths
-    for row, counts in enumerate((tasks, rooms, seen), Table._fields.index("tasks_before")):
+    for row, counts in enumerate((tasks, segments, visible), Table._fields.index("tasks_before")):
         np.add.accumulate(counts, out=table[row, 1:])
     totals = Table(*table[:, -1].tolist())
-    pages, largest_room = totals.pages_before * shape.kv_heads, int(rooms[rooms.argmax()])
+    pages, largest_segment = totals.pages_before * shape.kv_heads, int(segments[segments.argmax()])
     rounds = max(-(-pages // pages_in(settings.round_bytes, shape.head_size)), 1)
     round_pages = -(-pages // rounds)
 
     # A fresh prompt has tasks of every length, which balance uncut unless there are too few.
-    share = int(tasks.dot(seen)) * shape.kv_heads // (2 * settings.workers)
-    indivisible = min(max(largest_room * PAGE_TOKENS, longest - share), shape.window)
-    may_cut = indivisible >= 2 * MIN_PART_TILES * settings.tile_tokens
-    workspace_pages = min(round_pages + largest_room, pages)
+    share = int(tasks.dot(visible)) * shape.kv_heads // (2 * settings.workers)
+    indivisible = min(max(largest_segment * PAGE_TOKENS, longest - share), shape.window)
+    may_cut = indivisible >= 2 * MIN_SPLIT_TILES * settings.tile_tokens
+    workspace_pages = min(round_pages + largest_segment, pages)
     return Layout(table, totals.tasks_before * shape.kv_heads, rounds, round_pages, workspace_pages, may_cut)
 
 

@@ -13,7 +13,7 @@ from fp4_backend.common.kernels.softmax import MINUS_INFINITY
 from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.results import finish_rows, store_output, store_partial
-from fp4_backend.dense.prefill.tasks import KeyTile, Sight, Task, Work, key_tile, name_rows, needs_mask, read_task
+from fp4_backend.dense.prefill.tasks import KeyTile, Mask, Task, Work, key_tile, name_rows, needs_mask, read_task
 
 
 def attend(
@@ -33,7 +33,7 @@ def attend(
         as_rows(query),
         *map(as_rows, chunk or (workspace, workspace)),
         workspace,
-        plan.parts,
+        plan.splits,
         offsets,
         batch.query_offsets,
         batch.kv_lens,
@@ -62,7 +62,7 @@ def portable_prefill_kernel(
     key: Rows,
     value: Rows,
     workspace: tl.tensor,
-    parts: tl.tensor,
+    splits: tl.tensor,
     offsets: tl.tensor,
     query_offsets: tl.tensor,
     kv_lens: tl.tensor,
@@ -81,14 +81,14 @@ def portable_prefill_kernel(
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    work, results = Work(parts, query_offsets, kv_lens, Sight(window, exact_chunks)), Results(out, lse, sinks, partials)
+    work, results = Work(splits, query_offsets, kv_lens, Mask(window, exact_chunks)), Results(out, lse, sinks, partials)
     row, column, dim = tl.arange(0, ROWS), tl.arange(0, TOKENS), tl.arange(0, HEAD_SIZE)[None, :]
     unit = scale if soft_cap is None else 1.0
-    for place in range(tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)):
-        task = read_task(work, place, GROUP, ROWS, TOKENS)
+    for index in range(tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)):
+        task = read_task(work, index, GROUP, ROWS, TOKENS)
         in_chunk, head, real = name_rows(task, row[:, None], GROUP)
         queries = tl.load(row_pointers(query, task.first_token + in_chunk, head, HEAD_SIZE), real, 0.0)
-        output, top, totals = softmax.start(ROWS, HEAD_SIZE)
+        output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
 
         for number in range(task.first_tile, task.stop_tile):
             tile = key_tile(task, number, TOKENS)
@@ -104,9 +104,9 @@ def portable_prefill_kernel(
             if needs_mask(task, tile, window, TOKENS):
                 age = task.prefix_len + in_chunk - (tile.start + column)[None, :]
                 scores = tl.where((age >= 0) & (age < window) & filled[None, :], scores, MINUS_INFINITY)
-            output, top, totals = softmax.add_values(output, top, totals, scores, values, unit)
+            output, row_max, totals = softmax.add_values(output, row_max, totals, scores, values, unit)
 
-        output *= finish_rows(results, task, row, totals, top * unit, KV_HEADS, GROUP, ROWS)[:, None]
+        output *= finish_rows(results, task, row, totals, row_max * unit, KV_HEADS, GROUP, ROWS)[:, None]
         if task.partial >= 0:
             store_partial(results, task, row[:, None], dim, output, GROUP, ROWS)
         else:

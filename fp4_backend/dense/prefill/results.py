@@ -1,4 +1,4 @@
-"""Storing what a prefill task found, and merging the parts of the tasks that were cut."""
+"""Storing what a prefill task found, and merging the splits of the tasks that were cut."""
 
 import torch
 import triton
@@ -7,14 +7,14 @@ from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels import softmax
-from fp4_backend.common.kernels.combine import Partials, Results, add_part, start_merge, store_merge
+from fp4_backend.common.kernels.combine import Partials, Results, add_split, start_merge, store_merge
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, row_starts
 from fp4_backend.common.kernels.softmax import LOG2_E, MINUS_INFINITY
 from fp4_backend.dense.prefill.plan import PrefillShape
 from fp4_backend.dense.prefill.tasks import CUT, CUT_FIELDS, Task, name_rows
 
-_MERGED_ROWS, _PARTS_AT_ONCE = tl.constexpr(16), tl.constexpr(4)
+_MERGED_ROWS, _SPLITS_AT_ONCE = tl.constexpr(16), tl.constexpr(4)
 
 
 @triton.jit
@@ -23,13 +23,13 @@ def finish_rows(
     task: Task,
     row: tl.tensor,
     totals: tl.tensor,
-    top: tl.tensor,
+    row_max: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
     """Store the rows' log-sums, and return what normalises their outputs: NaN, if the plan was too small."""
-    share, log_sums = softmax.normalize(totals, top)
+    share, log_sums = softmax.normalize(totals, row_max)
     log_sums = tl.where(task.outgrown, float("nan"), log_sums)
     in_chunk, head, real = name_rows(task, row, GROUP)
     if task.partial >= 0:
@@ -68,7 +68,7 @@ def store_output(
 
 
 def merge_cut_tasks(
-    results: Results, cut_tasks: torch.Tensor, query_offsets: torch.Tensor, shape: PrefillShape, device: DeviceInfo
+    results: Results, cut_tasks: torch.Tensor, query_offsets: torch.Tensor, shape: PrefillShape, gpu: DeviceInfo
 ) -> None:
     rows = min(shape.settings.rows, shape.span.max_query_len * shape.group)
     _launch(
@@ -81,9 +81,9 @@ def merge_cut_tasks(
         GROUP=shape.group,
         HEAD_SIZE=shape.head_size,
         ROWS=shape.settings.rows,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=4,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 
@@ -105,22 +105,22 @@ def prefill_combine_kernel(
     if DEPENDENT_LAUNCH:
         gdc_wait()
     cut_task = cut_tasks + tl.program_id(1) * CUT_FIELDS
-    parts = tl.load(cut_task + CUT.parts)
-    if parts == 0:
+    num_splits = tl.load(cut_task + CUT.num_splits)
+    if num_splits == 0:
         return
 
     request = tl.load(cut_task + CUT.request)
     row, dim = (tl.program_id(0) * _MERGED_ROWS + tl.arange(0, _MERGED_ROWS))[:, None], tl.arange(0, HEAD_SIZE)[None, :]
-    in_unit, first_place = tl.load(cut_task + CUT.first_row) + row, tl.load(cut_task + CUT.first_partial) * ROWS + row
+    in_unit, first_index = tl.load(cut_task + CUT.first_row) + row, tl.load(cut_task + CUT.first_partial) * ROWS + row
     token = tl.load(query_offsets + request) + in_unit // GROUP
     head = tl.load(cut_task + CUT.kv_head) * GROUP + in_unit % GROUP
     real = token < tl.load(query_offsets + request + 1)
     merge = start_merge(head, dim)
-    for first_part in range(0, parts, _PARTS_AT_ONCE):
-        for part in tl.static_range(_PARTS_AT_ONCE):  # unrolled, so that their loads overlap
-            place, exists = first_place + (first_part + part) * ROWS, real & (first_part + part < parts)
-            log_sums = tl.load(partials.log_sums + place, exists, MINUS_INFINITY)
-            merge = add_part(merge, log_sums, tl.load(partials.outputs + place * HEAD_SIZE + dim, exists, 0.0))
+    for first_split in range(0, num_splits, _SPLITS_AT_ONCE):
+        for split in tl.static_range(_SPLITS_AT_ONCE):  # unrolled, so that their loads overlap
+            index, exists = first_index + (first_split + split) * ROWS, real & (first_split + split < num_splits)
+            log_sums = tl.load(partials.log_sums + index, exists, MINUS_INFINITY)
+            merge = add_split(merge, log_sums, tl.load(partials.outputs + index * HEAD_SIZE + dim, exists, 0.0))
     sink = None if sinks is None else tl.load(sinks + head)
     store_merge(merge, sink, out, lse, token, head, dim, KV_HEADS * GROUP, real)
 

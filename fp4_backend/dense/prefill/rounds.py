@@ -14,7 +14,7 @@ from fp4_backend.dense.prefill.workspace import allocate_workspace, unpack_prefi
 
 
 def prefill_attention(params: AttentionParams, plan: PrefillPlan) -> None:
-    query, chunk, cache, batch, scoring, out, lse, device, _ = params
+    query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
     shape, attend = plan.shape, portable.attend
     if shape.settings.tuned:
         from fp4_backend.dense.prefill.hopper.kernel import attend
@@ -25,10 +25,10 @@ def prefill_attention(params: AttentionParams, plan: PrefillPlan) -> None:
     results = Results(as_rows(out), lse, scoring.sinks, partials_for(plan, query))
     for number in range(plan.layout.rounds):
         if pages:
-            unpack_prefixes(workspace, cache, batch, plan, number, device)
+            unpack_prefixes(workspace, cache, batch, plan, number, gpu)
         attend(query, chunk, workspace, batch, plan, plan.offsets[number], scoring, results)
         if plan.cut_tasks is not None:
-            merge_cut_tasks(results, plan.cut_tasks[number, : plan.layout.tasks], batch.query_offsets, shape, device)
+            merge_cut_tasks(results, plan.cut_tasks[number, : plan.layout.tasks], batch.query_offsets, shape, gpu)
 
 
 def partials_for(plan: PrefillPlan, query: torch.Tensor) -> Partials:

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.dense.prefill import plan
-from fp4_backend.dense.prefill.plan import CutTask, Part, Table
+from fp4_backend.dense.prefill.plan import CutTask, Split, Table
 
 
 def number_columns(table: Any) -> tuple[tl.constexpr, tl.constexpr]:
@@ -22,26 +22,26 @@ def number_columns(table: Any) -> tuple[tl.constexpr, tl.constexpr]:
 
 
 TABLE, _ = number_columns(Table)
-PART, PART_FIELDS = number_columns(Part)
+SPLIT, SPLIT_FIELDS = number_columns(Split)
 CUT, CUT_FIELDS = number_columns(CutTask)
 TILE_COST, TASK_COST = tl.constexpr(plan.TILE_COST), tl.constexpr(plan.TASK_COST)
 
 
-class Sight(NamedTuple):
+class Mask(NamedTuple):
     window: tl.tensor
     exact_chunks: tl.tensor
 
 
 class Work(NamedTuple):
-    """A plan's parts, and the batch that they refer to."""
+    """A plan's splits, and the batch that they refer to."""
 
-    parts: tl.tensor
+    splits: tl.tensor
     query_offsets: tl.tensor
     kv_lens: tl.tensor
-    sight: Sight
+    mask: Mask
 
 
-class Keys(NamedTuple):
+class VisibleKeys(NamedTuple):
     """The positions that a tile of rows sees: cached ones up to `exact_start`, then the chunk's own."""
 
     first_query: tl.tensor
@@ -58,9 +58,9 @@ class Task(NamedTuple):
     first_token: tl.tensor  # of the request
     query_len: tl.tensor
     prefix_len: tl.tensor
-    seen: Keys
-    room_shift: tl.tensor  # from a position to its row of the workspace
-    outgrown: tl.tensor  # whether the request has more cached tokens than its room was planned for
+    visible: VisibleKeys
+    segment_shift: tl.tensor  # from a position to its row of the workspace
+    outgrown: tl.tensor  # whether the request has more cached tokens than its segment was planned for
     first_tile: tl.tensor
     stop_tile: tl.tensor  # beyond `first_tile`, even where no key is left
     partial: tl.tensor
@@ -74,77 +74,77 @@ class KeyTile(NamedTuple):
 
 
 @triton.jit
-def cached_range(query_len: tl.tensor, kv_len: tl.tensor, sight: Sight) -> tuple[tl.tensor, tl.tensor]:
+def cached_range(query_len: tl.tensor, kv_len: tl.tensor, mask: Mask) -> tuple[tl.tensor, tl.tensor]:
     """The positions that some query of a request reads from the cache. A lone query reads even its own there."""
     prefix_len = kv_len - query_len
-    stop = tl.where((sight.exact_chunks != 0) & (query_len > 1), prefix_len, kv_len)
-    return tl.maximum(prefix_len - sight.window + 1, 0), stop
+    stop = tl.where((mask.exact_chunks != 0) & (query_len > 1), prefix_len, kv_len)
+    return tl.maximum(prefix_len - mask.window + 1, 0), stop
 
 
 @triton.jit
-def keys_seen(
+def visible_keys(
     first_row: tl.tensor,
     query_len: tl.tensor,
     kv_len: tl.tensor,
-    sight: Sight,
+    mask: Mask,
     group: tl.tensor,
     rows: tl.tensor,
     tile_tokens: tl.tensor,
-) -> Keys:
+) -> VisibleKeys:
     first_query = kv_len - query_len + first_row // group
     stop = tl.minimum(kv_len - query_len + (first_row + rows - 1) // group + 1, kv_len)
-    start = tl.minimum(tl.maximum(first_query - sight.window + 1, 0), stop)
-    exact_start = tl.minimum(tl.maximum(cached_range(query_len, kv_len, sight)[1], start), stop)
+    start = tl.minimum(tl.maximum(first_query - mask.window + 1, 0), stop)
+    exact_start = tl.minimum(tl.maximum(cached_range(query_len, kv_len, mask)[1], start), stop)
     cached_tiles = (exact_start - start + tile_tokens - 1) // tile_tokens
     exact_tiles = (stop - exact_start + tile_tokens - 1) // tile_tokens
-    return Keys(first_query, start, exact_start, stop, exact_tiles, cached_tiles + exact_tiles)
+    return VisibleKeys(first_query, start, exact_start, stop, exact_tiles, cached_tiles + exact_tiles)
 
 
 @triton.jit
-def read_task(work: Work, place: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr) -> Task:
-    part, sight = work.parts + place * PART_FIELDS, work.sight
-    request, first_row = tl.load(part + PART.request), tl.load(part + PART.first_row)
+def read_task(work: Work, index: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr) -> Task:
+    split, mask = work.splits + index * SPLIT_FIELDS, work.mask
+    request, first_row = tl.load(split + SPLIT.request), tl.load(split + SPLIT.first_row)
     first_token, kv_len = tl.load(work.query_offsets + request), tl.load(work.kv_lens + request)
     query_len = tl.load(work.query_offsets + request + 1) - first_token
-    seen = keys_seen(first_row, query_len, kv_len, sight, GROUP, ROWS, TOKENS)
-    cached_start, cached_stop = cached_range(query_len, kv_len, sight)
+    visible = visible_keys(first_row, query_len, kv_len, mask, GROUP, ROWS, TOKENS)
+    cached_start, cached_stop = cached_range(query_len, kv_len, mask)
     first_page = cached_start // PAGE
-    outgrown = (cached_stop > cached_start) & (cached_stop > (first_page + tl.load(part + PART.room_pages)) * PAGE)
-    first_tile = tl.load(part + PART.first_tile)
+    outgrown = (cached_stop > cached_start) & (cached_stop > (first_page + tl.load(split + SPLIT.segment_pages)) * PAGE)
+    first_tile = tl.load(split + SPLIT.first_tile)
     return Task(
-        tl.load(part + PART.kv_head),
+        tl.load(split + SPLIT.kv_head),
         first_row,
         first_token,
         query_len,
         kv_len - query_len,
-        seen,
-        (tl.load(part + PART.room) - first_page) * PAGE,
+        visible,
+        (tl.load(split + SPLIT.segment) - first_page) * PAGE,
         outgrown,
         first_tile,
-        tl.maximum(tl.minimum(tl.load(part + PART.stop_tile), tl.where(outgrown, 0, seen.tiles)), first_tile + 1),
-        tl.load(part + PART.partial),
+        tl.maximum(tl.minimum(tl.load(split + SPLIT.stop_tile), tl.where(outgrown, 0, visible.tiles)), first_tile + 1),
+        tl.load(split + SPLIT.partial),
     )
 
 
 @triton.jit
 def key_tile(task: Task, tile: tl.tensor, TOKENS: tl.constexpr) -> KeyTile:
     """Tiles count back from the diagonal. The chunk and the prefix may each start with a short one."""
-    seen = task.seen
-    exact = tile < seen.exact_tiles
-    stop = tl.where(exact, seen.stop, seen.exact_start + seen.exact_tiles * TOKENS) - tile * TOKENS
-    start = tl.maximum(stop - TOKENS, tl.where(exact, seen.exact_start, seen.start))
+    visible = task.visible
+    exact = tile < visible.exact_tiles
+    stop = tl.where(exact, visible.stop, visible.exact_start + visible.exact_tiles * TOKENS) - tile * TOKENS
+    start = tl.maximum(stop - TOKENS, tl.where(exact, visible.exact_start, visible.start))
     stop = tl.where(task.outgrown, start, tl.maximum(stop, start))
-    return KeyTile(start, stop, exact, start + tl.where(exact, task.first_token - task.prefix_len, task.room_shift))
+    return KeyTile(start, stop, exact, start + tl.where(exact, task.first_token - task.prefix_len, task.segment_shift))
 
 
 @triton.jit
 def needs_mask(task: Task, tile: KeyTile, window: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
     is_short = tile.stop - tile.start < TOKENS
-    return is_short | (tile.stop > task.seen.first_query + 1) | (tile.start < task.seen.stop - window)
+    return is_short | (tile.stop > task.visible.first_query + 1) | (tile.start < task.visible.stop - window)
 
 
 @triton.jit
 def name_rows(task: Task, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For rows of a task: the query's place in its chunk, its head, and whether it exists."""
+    """For rows of a task: the query's index in its chunk, its head, and whether it exists."""
     row += task.first_row
     return row // GROUP, task.kv_head * GROUP + row % GROUP, row < task.query_len * GROUP

@@ -14,7 +14,7 @@ from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.softmax import INTERPRETED
 from fp4_backend.dense.prefill.plan import PrefillPlan
-from fp4_backend.dense.prefill.tasks import TABLE, Sight, cached_range
+from fp4_backend.dense.prefill.tasks import TABLE, Mask, cached_range
 from fp4_backend.dense.prefill.units import Units, extent, round_starts, unit_at
 
 _LARGEST_FP16 = tl.constexpr(torch.finfo(torch.float16).max)
@@ -37,11 +37,11 @@ def unpack_prefixes(
     batch: PagedBatch,
     plan: PrefillPlan,
     this_round: int,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
 ) -> None:
     tokens, programs, registers = unpack_tiling(cache.head_size)
     _launch(
-        (min(plan.layout.workspace_pages, programs * device.multiprocessors),),
+        (min(plan.layout.workspace_pages, programs * gpu.multiprocessors),),
         workspace.device,
         workspace,
         cache_args(cache),
@@ -60,10 +60,10 @@ def unpack_prefixes(
         HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=4,
         maxnreg=registers,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 
@@ -107,20 +107,20 @@ def unpack_kernel(
     round_start = round_starts(units, this_round)[0]
     num_pages = (round_starts(units, this_round + 1)[0] - round_start).to(tl.int32)
     share = tl.cdiv(num_pages, tl.num_programs(0))
-    place, last_place = tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, num_pages)
-    while place < last_place:
-        unit = unit_at(units, TABLE.pages_before, round_start + place)
-        room, room_pages = extent(units, unit, TABLE.pages_before)
-        room = (room - round_start).to(tl.int32)
-        next_place = tl.minimum(room + room_pages, last_place)
+    index, last_index = tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, num_pages)
+    while index < last_index:
+        unit = unit_at(units, TABLE.pages_before, round_start + index)
+        segment, segment_pages = extent(units, unit, TABLE.pages_before)
+        segment = (segment - round_start).to(tl.int32)
+        next_index = tl.minimum(segment + segment_pages, last_index)
         request, kv_head = first_request + unit.request, unit.kv_head
         kv_len, pages = tl.load(kv_lens + request), page_table + request.to(tl.int64) * table_stride
         query_len = tl.load(query_offsets + request + 1) - tl.load(query_offsets + request)
-        start, stop = cached_range(query_len, kv_len, Sight(window, exact_chunks))
-        shift = (room - start // PAGE) * PAGE  # from a position to its row of the workspace
-        stop = tl.minimum(stop, next_place * PAGE - shift)
+        start, stop = cached_range(query_len, kv_len, Mask(window, exact_chunks))
+        shift = (segment - start // PAGE) * PAGE  # from a position to its row of the workspace
+        stop = tl.minimum(stop, next_index * PAGE - shift)
 
-        first = place * PAGE - shift
+        first = index * PAGE - shift
         while first < stop:
             page = tl.load(pages + first // PAGE)
             next_page = tl.load(pages + tl.minimum(first + PAGE, stop - 1) // PAGE)
@@ -131,7 +131,7 @@ def unpack_kernel(
                 rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, 0)
             store_rows(workspace, first + shift, rows, signs, cache, kv_head)
             first += TOKENS
-        place = next_place
+        index = next_index
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from fp4_backend.integrations.vllm.selection import is_ours
 from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
 from fp4_backend.options import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
 from fp4_backend.smoothing.calibration import Calibration
-from fp4_backend.sparse.sparsity import VOTING_ROWS
+from fp4_backend.sparse.sparsity import SCORING_ROWS
 
 USE_ANOTHER_BACKEND = "serve this model with another --attention-backend"
 # By vLLM's name for each: what it is, and the remedy.
@@ -59,8 +59,8 @@ def head_refusals(options: Options, group: int, has_alibi: bool) -> list[str]:
     reasons = []
     if has_alibi and options.goes_beyond_dense:
         reasons.append(refusal("sparse attention, repair or all-FP4 prefill with ALiBi", "use the default preset"))
-    if options.sparse_share != "off" and group > VOTING_ROWS:
-        reasons.append(sparse_refusal(f"more than {VOTING_ROWS} query heads on one KV head"))
+    if options.sparse_share != "off" and group > SCORING_ROWS:
+        reasons.append(sparse_refusal(f"more than {SCORING_ROWS} query heads on one KV head"))
     return reasons
 
 

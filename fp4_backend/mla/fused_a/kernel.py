@@ -128,9 +128,9 @@ class FusedAGemm:
             stage = tile % stages
             if tile >= stages:
                 _spin(empty + stage, (tile // stages - 1) % 2)
-            for turn in cutlass.range_constexpr(rows // _SWIZZLED_ROWS):
-                if turn * _SWIZZLED_ROWS < rows_left:
-                    cute.copy(copy, sources[None, turn, None, tile], targets[None, turn, None, stage])
+            for row_group in cutlass.range_constexpr(rows // _SWIZZLED_ROWS):
+                if row_group * _SWIZZLED_ROWS < rows_left:
+                    cute.copy(copy, sources[None, row_group, None, tile], targets[None, row_group, None, stage])
             cute.arch.cp_async_mbarrier_arrive_noinc(full + stage)
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)

@@ -80,9 +80,9 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, constant_b: b
 
     if a.stride(1) != 1 or a.stride(0) % 8 or a.data_ptr() % 16:
         a = a.clone(memory_format=torch.contiguous_format)
-    device, (depth, outputs) = describe(b.device), b.shape
-    settings = fused_a_settings(device, outputs, depth, tokens > _NARROW_TOKENS, constant_b)
-    compile_gemm(b.dtype, outputs, depth, settings, device.capability)(a.detach(), b.detach().T, out.detach())
+    gpu, (depth, outputs) = describe(b.device), b.shape
+    settings = fused_a_settings(gpu, outputs, depth, tokens > _NARROW_TOKENS, constant_b)
+    compile_gemm(b.dtype, outputs, depth, settings, gpu.capability)(a.detach(), b.detach().T, out.detach())
 
 
 def _check(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None) -> None:

@@ -21,10 +21,10 @@ from fp4_backend.mla.kernels.layout import LATENT_SIZE, STRIP
 _VOTE = gl.constexpr("setp.gt.f32 too_heavy, $1, 15.0; barrier.red.or.aligned.pred too_heavy, 0, too_heavy;")
 
 
-class Running(NamedTuple):
+class SoftmaxState(NamedTuple):
     output: gl.tensor  # [dim, row]
     totals: gl.tensor  # [strip, token % 8, row]; summed across threads only at the end
-    top: gl.tensor  # [row]
+    row_max: gl.tensor  # [row]
 
 
 class Product(NamedTuple):
@@ -34,11 +34,11 @@ class Product(NamedTuple):
     left: gl.tensor  # its latest operand, whose registers must stay as they are
 
 
-class Room(NamedTuple):
+class SharedBuffers(NamedTuple):
     """A task's shared memory, beside its pages."""
 
-    queries: gl.shared_memory_descriptor  # [chunk, row, place]
-    rope_queries: gl.shared_memory_descriptor  # [1, row, place]
+    queries: gl.shared_memory_descriptor  # [chunk, row, index]
+    rope_queries: gl.shared_memory_descriptor  # [1, row, index]
     query_factors: gl.shared_memory_descriptor
     weights: gl.shared_memory_descriptor  # [1, token, row]
     zero: gl.tensor  # one that the compiler cannot foresee, or it keeps every operand's address in a register
@@ -53,8 +53,8 @@ class Recent(NamedTuple):
 
 
 @gluon.jit
-def at_step(room: Room, step: gl.tensor) -> Room:
-    return Room(room.queries, room.rope_queries, room.query_factors, room.weights, step >> 30)
+def at_step(shared: SharedBuffers, step: gl.tensor) -> SharedBuffers:
+    return SharedBuffers(shared.queries, shared.rope_queries, shared.query_factors, shared.weights, step >> 30)
 
 
 @gluon.jit
@@ -64,9 +64,9 @@ def declare_vote() -> None:
 
 
 @gluon.jit
-def start(ROWS: gl.constexpr, TOKENS: gl.constexpr) -> Running:
+def start(ROWS: gl.constexpr, TOKENS: gl.constexpr) -> SoftmaxState:
     MMA: gl.constexpr = accumulator_layout(ROWS, gl.num_warps())
-    return Running(
+    return SoftmaxState(
         gl.zeros((LATENT_SIZE, ROWS), gl.float32, MMA),
         _sum_within_threads(gl.zeros((TOKENS, ROWS), gl.float32, MMA)),
         gl.full((ROWS,), NO_SCORE_YET, gl.float32, gl.SliceLayout(0, MMA)),
@@ -74,7 +74,7 @@ def start(ROWS: gl.constexpr, TOKENS: gl.constexpr) -> Running:
 
 
 @gluon.jit
-def add_step(state: Running, stage: Stage, room: Room, recent: Recent | None) -> Running:
+def add_step(state: SoftmaxState, stage: Stage, shared: SharedBuffers, recent: Recent | None) -> SoftmaxState:
     MMA: gl.constexpr = state.output.type.layout
     rope_steps, factors = operands.terms(stage, gl.SliceLayout(1, MMA))
     if recent is not None:  # whatever lies past the end gets a finite product, and no weight
@@ -82,38 +82,38 @@ def add_step(state: Running, stage: Stage, room: Room, recent: Recent | None) ->
         written = token < recent.tokens
         rope_steps, factors = gl.where(written, rope_steps, 0), gl.where(written, factors, 1)
     logs, inverses = softmax.log_and_inverse(factors)
-    products = _key_products(stage, rope_steps, room, recent)
-    scores = products * room.query_factors.load(gl.SliceLayout(0, MMA))[None, :] * factors[:, None] + logs[:, None]
+    products = _key_products(stage, rope_steps, shared, recent)
+    scores = products * shared.query_factors.load(gl.SliceLayout(0, MMA))[None, :] * factors[:, None] + logs[:, None]
     if recent is not None:
         scores = gl.where(token[:, None] <= recent.own[None, :], scores, MINUS_INFINITY)
 
-    output, totals, top = state.output, state.totals, state.top
-    log_weights = scores - top[None, :]
+    output, totals, row_max = state.output, state.totals, state.row_max
+    log_weights = scores - row_max[None, :]
     if _any_too_heavy(log_weights):  # rare after a task's first step
-        top = gl.maximum(state.top, gl.max(scores, 0) - WEIGHT_HEADROOM)
-        decay, log_weights = gl.exp2(state.top - top), scores - top[None, :]
+        row_max = gl.maximum(state.row_max, gl.max(scores, 0) - WEIGHT_HEADROOM)
+        decay, log_weights = gl.exp2(state.row_max - row_max), scores - row_max[None, :]
         output *= decay[None, :]
         totals *= _sum_within_threads(decay[None, :].broadcast_to(scores.shape) * 0.5)
     tile_weights = gl.exp2(log_weights)
     totals += _sum_within_threads(tile_weights * inverses[:, None])
-    room.weights.index(room.zero).store(tile_weights.to(gl.float16))
-    return Running(_add_values(output, stage, room.weights.index(room.zero), recent), totals, top)
+    shared.weights.index(shared.zero).store(tile_weights.to(gl.float16))
+    return SoftmaxState(_add_values(output, stage, shared.weights.index(shared.zero), recent), totals, row_max)
 
 
 @gluon.jit
-def finish(state: Running) -> tuple[gl.tensor, gl.tensor]:
+def finish(state: SoftmaxState) -> tuple[gl.tensor, gl.tensor]:
     """The normalised output as BF16 [row, dim], and the log-sum-exp."""
-    totals = gl.convert_layout(gl.sum(gl.sum(state.totals, 1), 0), state.top.type.layout)
-    inverses, log_sums = softmax.normalize(totals, state.top)
+    totals = gl.convert_layout(gl.sum(gl.sum(state.totals, 1), 0), state.row_max.type.layout)
+    inverses, log_sums = softmax.normalize(totals, state.row_max)
     return operands.output_rows(state.output * inverses[None, :]).to(gl.bfloat16), log_sums
 
 
 @gluon.jit
-def _key_products(stage: Stage, rope_steps: gl.tensor, room: Room, recent: Recent | None) -> gl.tensor:
-    MMA: gl.constexpr = accumulator_layout(room.queries.shape[1], gl.num_warps())
+def _key_products(stage: Stage, rope_steps: gl.tensor, shared: SharedBuffers, recent: Recent | None) -> gl.tensor:
+    MMA: gl.constexpr = accumulator_layout(shared.queries.shape[1], gl.num_warps())
     LEFT: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
     CHUNKS: gl.constexpr = LATENT_SIZE // chunk_dims(gl.num_warps())
-    keys, queries = operands.rope_keys(stage, rope_steps, LEFT), room.rope_queries.index(room.zero)
+    keys, queries = operands.rope_keys(stage, rope_steps, LEFT), shared.rope_queries.index(shared.zero)
     anchors, codes = operands.key_anchors(stage, 0, LEFT), operands.key_codes(stage, 0)
     scales, unused = operands.key_scales(stage, 0), gl.zeros((keys.shape[0], queries.shape[0]), gl.float32, MMA)
     product = Product(warpgroup_mma(keys, queries.permute((1, 0)), unused, use_acc=False, is_async=True), keys)
@@ -126,7 +126,7 @@ def _key_products(stage: Stage, rope_steps: gl.tensor, room: Room, recent: Recen
             anchors, codes = operands.key_anchors(stage, chunk + 1, LEFT), operands.key_codes(stage, chunk + 1)
             if (chunk + 1) * keys.shape[1] % 128 == 0:
                 scales = operands.key_scales(stage, chunk + 1)
-        product = _multiply(keys, room.queries.index(room.zero + chunk).permute((1, 0)), product)
+        product = _multiply(keys, shared.queries.index(shared.zero + chunk).permute((1, 0)), product)
     return _finish(product)
 
 

@@ -11,7 +11,7 @@ from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.cache.kernels.tiles import UNSWIZZLED
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.mla.hopper import attend, loads
-from fp4_backend.mla.hopper.attend import Recent, Room, Running
+from fp4_backend.mla.hopper.attend import Recent, SharedBuffers, SoftmaxState
 from fp4_backend.mla.hopper.loads import Stages
 from fp4_backend.mla.hopper.operands import chunk_dims
 from fp4_backend.mla.kernels.layout import LATENT_SIZE, ROPE_SIZE, LatentArgs
@@ -78,14 +78,14 @@ def _attend(
     ROWS: gl.constexpr,
     TOKENS: gl.constexpr,
     RING_DEPTH: gl.constexpr,
-) -> Running:
+) -> SoftmaxState:
     """`use` counts the steps before this task."""
     PAGES: gl.constexpr = TOKENS // PAGE
     stages, state = feed.stages, attend.start(ROWS, TOKENS)
     loads.start_pages(stages, use, feed.source, loads.look_up(pages, task.start, task.kv_len, PAGES), True)
     next_pages = loads.look_up(pages, task.start + 1, task.kv_len, PAGES)
     follow_previous_kernel(DEPENDENT_LAUNCH=True)
-    room = _set_up_room(feed.workspace, rows, ROWS, TOKENS)
+    shared = _set_up_shared(feed.workspace, rows, ROWS, TOKENS)
 
     first_recent = gl.minimum(gl.maximum((task.kv_len - RING_DEPTH) // TOKENS, task.start), task.stop)
     for step in range(task.start, first_recent):
@@ -93,10 +93,10 @@ def _attend(
         gl.barrier()  # every warp has seen this arrival, and is done with the other stage
         loads.start_pages(stages, use + 1, feed.source, next_pages, step + 1 < task.stop)
         next_pages = loads.look_up(pages, step + 2, task.kv_len, PAGES)
-        state = attend.add_step(state, loads.stage_at(stages, use), attend.at_step(room, step), None)
+        state = attend.add_step(state, loads.stage_at(stages, use), attend.at_step(shared, step), None)
         use += 1
 
-    # The other stage now takes the residuals, so the next pages wait for their turn.
+    # The other stage now takes the residuals, so the next pages have to wait.
     for step in range(first_recent, task.stop):
         gl.barrier()
         own_pages, first = loads.look_up(pages, step, task.kv_len, PAGES), step * TOKENS
@@ -107,15 +107,15 @@ def _attend(
         async_copy.wait_group(0)
         mbarrier.wait(stages.arrived, use & 1)
         gl.barrier()
-        row = gl.minimum(gl.arange(0, ROWS, state.top.type.layout), rows.number - 1)
+        row = gl.minimum(gl.arange(0, ROWS, state.row_max.type.layout), rows.number - 1)
         recent = Recent(residuals, task.kv_len - first, task.first_position - first + row // HEADS)
-        state = attend.add_step(state, loads.stage_at(stages, use), attend.at_step(room, step), recent)
+        state = attend.add_step(state, loads.stage_at(stages, use), attend.at_step(shared, step), recent)
         use += 1
     return state
 
 
 @gluon.jit
-def _set_up_room(workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr, TOKENS: gl.constexpr) -> Room:
+def _set_up_shared(workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr, TOKENS: gl.constexpr) -> SharedBuffers:
     CHUNK_DIMS: gl.constexpr = chunk_dims(gl.num_warps())
     queries = loads.start_queries(workspace, rows, 0, [LATENT_SIZE // CHUNK_DIMS, ROWS, CHUNK_DIMS])
     rope_queries = loads.start_queries(workspace, rows, LATENT_SIZE, [1, ROWS, ROPE_SIZE])
@@ -125,17 +125,17 @@ def _set_up_room(workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr, TOKEN
     weights = gl.allocate_shared_memory(gl.float16, [1, TOKENS, ROWS], loads.operand_layout(TOKENS, ROWS))
     async_copy.wait_group(0)
     fence_async_shared()  # the queries came by plain copies
-    return Room(queries, rope_queries, shared_factors, weights, gl.to_tensor(0))
+    return SharedBuffers(queries, rope_queries, shared_factors, weights, gl.to_tensor(0))
 
 
 @gluon.jit
-def _store_partial(state: Running, workspace: Workspace, rows: TaskRows) -> None:
+def _store_partial(state: SoftmaxState, workspace: Workspace, rows: TaskRows) -> None:
     output, log_sums = attend.finish(state)
     row = gl.arange(0, output.shape[0], log_sums.type.layout)
     gl.store(workspace.log_sums + rows.first_partial + row, log_sums, row < rows.number)
     output_row = gl.arange(0, output.shape[0], gl.SliceLayout(1, output.type.layout))[:, None]
-    place = output_row * LATENT_SIZE + gl.arange(0, LATENT_SIZE, gl.SliceLayout(0, output.type.layout))[None, :]
-    gl.store(workspace.outputs + rows.first_partial * LATENT_SIZE + place, output, output_row < rows.number)
+    index = output_row * LATENT_SIZE + gl.arange(0, LATENT_SIZE, gl.SliceLayout(0, output.type.layout))[None, :]
+    gl.store(workspace.outputs + rows.first_partial * LATENT_SIZE + index, output, output_row < rows.number)
 
 
 _launch = Relauncher(latent_decode_kernel)

@@ -71,9 +71,9 @@ def start_pages(stages: Stages, use: gl.tensor, source: gl.tuple, pages: gl.tupl
     PAGES: gl.constexpr = stages.rest.shape[0] // STAGES
     mbarrier.expect(stages.arrived, PAGES * (_CODE_LINES + _OTHER_LINES) * _LINE * 2, wanted)
     for page in gl.static_range(PAGES):
-        place = (use & 1) * PAGES + page
-        tma.async_load(source[0], [pages[page], 0, 0], stages.arrived, stages.codes.index(place), wanted)
-        tma.async_load(source[1], [pages[page], _CODE_LINES, 0], stages.arrived, stages.rest.index(place), wanted)
+        index = (use & 1) * PAGES + page
+        tma.async_load(source[0], [pages[page], 0, 0], stages.arrived, stages.codes.index(index), wanted)
+        tma.async_load(source[1], [pages[page], _CODE_LINES, 0], stages.arrived, stages.rest.index(index), wanted)
 
 
 @gluon.jit
@@ -97,13 +97,13 @@ def start_residuals(
 
 @gluon.jit
 def start_queries(
-    workspace: Workspace, rows: TaskRows, FIRST_PLACE: gl.constexpr, SHAPE: gl.constexpr
+    workspace: Workspace, rows: TaskRows, FIRST_INDEX: gl.constexpr, SHAPE: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """As [chunk, row, place]."""
+    """As [chunk, row, index]."""
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     queries = gl.allocate_shared_memory(gl.float16, SHAPE, operand_layout(SHAPE[1], SHAPE[2]))
     row = gl.minimum(gl.arange(0, SHAPE[1], gl.SliceLayout(1, LINES)), rows.number - 1)
-    sources = workspace.queries + rows.first * ROW_SIZE + FIRST_PLACE
+    sources = workspace.queries + rows.first * ROW_SIZE + FIRST_INDEX
     sources += row[:, None] * ROW_SIZE + gl.arange(0, SHAPE[2], gl.SliceLayout(0, LINES))[None, :]
     for chunk in gl.static_range(SHAPE[0]):
         async_copy.async_load(queries.index(chunk), sources + chunk * SHAPE[2])

@@ -121,7 +121,7 @@ def key_scales(stage: Stage, CHUNK: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def add_keys(addend: gl.tensor, codes: gl.tensor, scales: gl.tensor, ALL_WRITTEN: gl.constexpr) -> gl.tensor:
-    """[token, a chunk's places in operand order]"""
+    """[token, a chunk's dims in operand order]"""
     WARPS: gl.constexpr = gl.num_warps()
     KEYS: gl.constexpr = _chunked(_KEYS, WARPS)
     scales = _widen_scales(scales, ALL_WRITTEN)

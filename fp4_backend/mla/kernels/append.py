@@ -27,10 +27,10 @@ def append(
     rope_key: torch.Tensor,
     cache: LatentCache,
     slots: torch.Tensor,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
     quarantine: bool = False,
 ) -> None:
-    tokens = 1 if device.is_gpu else _INTERPRETED_TOKENS
+    tokens = 1 if gpu.is_gpu else _INTERPRETED_TOKENS
     _launch(
         (-(-len(slots) // tokens),),
         slots.device,
@@ -44,9 +44,9 @@ def append(
         int(quarantine),
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=4,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
         enable_fp_fusion=False,
     )
 

@@ -12,15 +12,15 @@ from fp4_backend.mla.kernels.plan import TOKEN_FIELDS
 from fp4_backend.mla.kernels.workspace import LatentStep, Workspace
 from fp4_backend.mla.plan import LatentShares
 
-_FEW_PARTS = 12  # of a token, on average
+_FEW_SPLITS = 12  # of a token, on average
 
 
 def combine(step: LatentStep, out: torch.Tensor) -> None:
-    cache, batch, plan, workspace, device = step
+    cache, batch, plan, workspace, gpu = step
     shape = plan.shape
-    if not device.is_gpu:  # the interpreter's time goes by programs
+    if not gpu.is_gpu:  # the interpreter's time goes by programs
         heads, lanes, dims = triton.next_power_of_2(shape.heads), 1, LATENT_SIZE.value
-    elif shape.workers > _FEW_PARTS * batch.num_requests:
+    elif shape.workers > _FEW_SPLITS * batch.num_requests:
         heads, lanes, dims = 1, 16, ROTATED_BLOCK.value
     else:
         heads, lanes, dims = 2, 1, LATENT_SIZE.value
@@ -38,9 +38,9 @@ def combine(step: LatentStep, out: torch.Tensor) -> None:
         LANES=lanes,
         IN_FLIGHT=2 if lanes == 1 else 4,
         DIMS=dims,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=4,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 
@@ -59,32 +59,32 @@ def latent_combine_kernel(
     DIMS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """The grid is (token, set of heads, run of dims). Each head's parts are dealt to LANES rows. Padding gets zeros."""
+    """The grid is (token, set of heads, run of dims). LANES rows share each head's splits. Padding gets zeros."""
     ROWS: tl.constexpr = OWN_HEADS * LANES
     token, num_rows = tl.program_id(0), tl.num_programs(0).to(tl.int64) * HEADS
     row, dim = tl.arange(0, ROWS)[:, None], tl.program_id(2) * DIMS + tl.arange(0, DIMS)[None, :]
     head = tl.program_id(1) * OWN_HEADS + row // LANES
     real, fields = token < tl.load(shares.num_tokens), shares.tokens + token * TOKEN_FIELDS
     request, first_worker = tl.load(fields, real, 0), tl.load(fields + 1, real, 0)
-    parts = tl.load(fields + 2, real, 0)
+    num_splits = tl.load(fields + 2, real, 0)
     in_pass = (token - tl.load(query_offsets + request)) % PASS_QUERIES * HEADS + head
     follow_previous_kernel(DEPENDENT_LAUNCH)
 
     output = tl.zeros((ROWS, DIMS), tl.float32)
-    top, totals = tl.full((ROWS, 1), NO_SCORE_YET, tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    for first in range(0, parts, IN_FLIGHT * LANES):
-        for turn in tl.static_range(IN_FLIGHT):
-            part = first + turn * LANES + row % LANES
-            of_worker = num_rows + (first_worker + part) * (PASS_QUERIES * HEADS) + in_pass
-            partial = tl.where(part == 0, token.to(tl.int64) * HEADS + head, of_worker)
-            written = (part < parts) & (head < HEADS)
+    row_max, totals = tl.full((ROWS, 1), NO_SCORE_YET, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    for first in range(0, num_splits, IN_FLIGHT * LANES):
+        for load in tl.static_range(IN_FLIGHT):
+            split = first + load * LANES + row % LANES
+            of_worker = num_rows + (first_worker + split) * (PASS_QUERIES * HEADS) + in_pass
+            partial = tl.where(split == 0, token.to(tl.int64) * HEADS + head, of_worker)
+            written = (split < num_splits) & (head < HEADS)
             log_sums = tl.load(workspace.log_sums + partial, written, MINUS_INFINITY)
             outputs = tl.load(workspace.outputs + partial * LATENT_SIZE + dim, written, 0.0).to(tl.float32)
-            new_top = tl.maximum(top, log_sums)
-            decay, weights = tl.exp2(top - new_top), tl.exp2(log_sums - new_top)
-            output, top, totals = output * decay + outputs * weights, new_top, totals * decay + weights
+            new_max = tl.maximum(row_max, log_sums)
+            decay, weights = tl.exp2(row_max - new_max), tl.exp2(log_sums - new_max)
+            output, row_max, totals = output * decay + outputs * weights, new_max, totals * decay + weights
     if LANES > 1:
-        decay = tl.exp2(top - tl.max(top))
+        decay = tl.exp2(row_max - tl.max(row_max))
         output, totals = tl.sum(output * decay, 0, keep_dims=True), tl.sum(totals * decay, 0, keep_dims=True)
     output = rotate_quickly(output / tl.where(totals == 0, 1.0, totals))
     head = tl.program_id(1) * OWN_HEADS + tl.arange(0, OWN_HEADS)[:, None]

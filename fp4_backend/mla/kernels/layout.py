@@ -93,7 +93,7 @@ def rope_bytes(page: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def anchor_numbers(page: tl.tensor) -> tl.tensor:
-    """[row, place]"""
+    """[row, index]"""
     return (page + ANCHOR * PAGE).to(tl.pointer_type(tl.float16)) + tl.arange(0, LATENT_SIZE)[None, :]
 
 

@@ -76,7 +76,7 @@ def latent_plan_kernel(
     pass_queries: tl.tensor,
     step_tokens: tl.tensor,
 ) -> None:
-    """Each program places some workers, and the first also the tokens."""
+    """Each program assigns some workers, and the first also the tokens."""
     work = Work(query_offsets, kv_lens, pass_queries, step_tokens)
     total = tl.zeros((), tl.int64)
     for first in range(0, num_requests, _REQUESTS):
@@ -94,7 +94,7 @@ def latent_plan_kernel(
         passed += tl.sum(behind.to(tl.int32), 1)
         passed_cost = tl.maximum(passed_cost, tl.max(tl.where(behind, ends[None, :], 0), 1))
         if tl.program_id(0) == 0:
-            _place_tokens(shares, block, first + tl.arange(0, _REQUESTS), ends - costs, share, pass_queries)
+            _assign_tokens(shares, block, first + tl.arange(0, _REQUESTS), ends - costs, share, pass_queries)
         before += tl.sum(costs)
     fields = passed, begin - passed_cost, tl.maximum(tl.minimum(share, total - begin), 0)
     for field in tl.static_range(SHARE_FIELDS):
@@ -143,7 +143,7 @@ def _read_block(work: Work, first: tl.tensor, num_requests: tl.tensor) -> Reques
 
 
 @triton.jit
-def _place_tokens(
+def _assign_tokens(
     shares: LatentShares,
     block: Request,
     number: tl.tensor,

@@ -15,8 +15,8 @@ _QUERY_SIZE = tl.constexpr(256.0)  # rotating makes a row's largest value at mos
 
 def prepare(step: LatentStep, latent_query: torch.Tensor, rope_query: torch.Tensor, scale: float) -> None:
     """`scale` makes base-2 scores."""
-    cache, batch, plan, workspace, device = step
-    rows = 2 if device.is_gpu else triton.next_power_of_2(plan.shape.heads)  # the interpreter's time goes by programs
+    cache, batch, plan, workspace, gpu = step
+    rows = 2 if gpu.is_gpu else triton.next_power_of_2(plan.shape.heads)  # the interpreter's time goes by programs
     _launch(
         (batch.num_tokens, -(-plan.shape.heads // rows)),
         cache.device,
@@ -27,9 +27,9 @@ def prepare(step: LatentStep, latent_query: torch.Tensor, rope_query: torch.Tens
         workspace,
         HEADS=plan.shape.heads,
         ROWS=rows,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=1,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 

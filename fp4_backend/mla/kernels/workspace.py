@@ -18,7 +18,7 @@ from fp4_backend.mla.plan import LatentPlan, LatentShape
 class Workspace(NamedTuple):
     """Partial results lie in two runs: one for each row, and one for each worker that may start within a pass."""
 
-    queries: torch.Tensor  # FP16 [row, latent then RoPE places], rotated and in operand order
+    queries: torch.Tensor  # FP16 [row, latent then RoPE dims], rotated and in operand order
     query_factors: torch.Tensor  # FP32 [row], which make the products base-2 scores
     outputs: torch.Tensor  # BF16 [partial, dim], rotated and normalised
     log_sums: torch.Tensor  # FP32 [partial], base 2
@@ -40,7 +40,7 @@ class LatentStep(NamedTuple):
     batch: PagedBatch
     plan: LatentPlan
     workspace: Workspace
-    device: DeviceInfo
+    gpu: DeviceInfo
 
 
 class TaskRows(NamedTuple):

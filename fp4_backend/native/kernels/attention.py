@@ -1,4 +1,4 @@
-"""The persistent all-FP4 kernel. A program walks its own list of a prefill plan's parts. Scores are in base 2."""
+"""The persistent all-FP4 kernel. A program walks its own list of a prefill plan's splits. Scores are in base 2."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from fp4_backend.common.kernels.combine import Partials, Results
 from fp4_backend.common.kernels.rows import Rows
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY
 from fp4_backend.dense.prefill.results import finish_rows, store_output, store_partial
-from fp4_backend.dense.prefill.tasks import PART, PART_FIELDS, Sight, Work, read_task
+from fp4_backend.dense.prefill.tasks import SPLIT, SPLIT_FIELDS, Mask, Work, read_task
 from fp4_backend.dense.prefill.units import Unit
 from fp4_backend.native import plan
 from fp4_backend.native.kernels import nvfp4, segments
@@ -20,16 +20,16 @@ from fp4_backend.native.kernels.packing import PackedQueries, PackedTiles
 from fp4_backend.native.kernels.segments import ROUND, ROWS, TOKENS, Step
 from fp4_backend.native.kernels.selection import SCORES, VALUES
 
-_KEYS, _TURNS = tl.constexpr(plan.TURN_TOKENS), tl.constexpr(plan.TILE_TOKENS // plan.TURN_TOKENS)
+_KEYS, _SUBTILES = tl.constexpr(plan.SUBTILE_TOKENS), tl.constexpr(plan.TILE_TOKENS // plan.SUBTILE_TOKENS)
 _DEEPEST_LEVEL = tl.constexpr(24.0)  # below the running maximum; it keeps the sums within FP32
 
 
-class Running(NamedTuple):
-    """The sums are relative to `level`, the last turn's own maximum. That is the row factor of its weights."""
+class SoftmaxState(NamedTuple):
+    """The sums are relative to `level`, the last subtile's own maximum. That is the row factor of its weights."""
 
     output: tl.tensor
     totals: tl.tensor
-    top: tl.tensor
+    row_max: tl.tensor
     level: tl.tensor
 
 
@@ -39,7 +39,7 @@ def native_attention_kernel(
     queries: PackedQueries,
     tiles: PackedTiles,
     marks: tl.tensor | None,
-    parts: tl.tensor,
+    splits: tl.tensor,
     offsets: tl.tensor,
     soft_cap: tl.tensor | None,
     out: Rows,
@@ -54,29 +54,32 @@ def native_attention_kernel(
     FP4_HARDWARE: tl.constexpr,
 ) -> None:
     window, most_tiles = tl.load(step.round + ROUND.window), tl.load(step.round + ROUND.most_tiles)
-    work = Work(parts, step.query_offsets, step.kv_lens, Sight(window, 0))  # rooms hold the chunk's keys too
+    work = Work(splits, step.query_offsets, step.kv_lens, Mask(window, 0))  # segments hold the chunk's keys too
     results = Results(out, lse, sinks, partials)
     row, column, dim = tl.arange(0, ROWS), tl.arange(0, _KEYS), tl.arange(0, HEAD_SIZE)[None, :]
     # Not a constant, which Triton 3.8 fails to compile as the start of a block-scaled product for sm_100.
     zeros = tl.zeros((ROWS, _KEYS), tl.float32) + most_tiles * 0.0
-    for place in range(tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)):
-        task, part = read_task(work, place, GROUP, ROWS, TOKENS), parts + place * PART_FIELDS
-        unit = Unit(tl.load(part + PART.request) - tl.load(step.round + ROUND.first_request), task.kv_head)
-        room = segments.room_of(step, unit, KV_HEADS, HAS_CACHE=False)
-        span, number = segments.span_of(step, room, task.first_row, GROUP), room.first_task + task.first_row // ROWS
+    for index in range(tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)):
+        task, split = read_task(work, index, GROUP, ROWS, TOKENS), splits + index * SPLIT_FIELDS
+        unit = Unit(tl.load(split + SPLIT.request) - tl.load(step.round + ROUND.first_request), task.kv_head)
+        segment = segments.segment_of(step, unit, KV_HEADS, HAS_CACHE=False)
+        span, number = (
+            segments.span_of(step, segment, task.first_row, GROUP),
+            segment.first_task + task.first_row // ROWS,
+        )
         first_query = number * (ROWS * HEAD_SIZE)
         held = nvfp4.load(queries.planes.base, first_query, ROWS, HEAD_SIZE, HEAD_SIZE)
         query_factors = tl.load(queries.factors + number * ROWS + row)
         shifts = tl.load(queries.shifts + number * ROWS + row)
-        output, top, totals = softmax.start(ROWS, HEAD_SIZE)
-        state = Running(output, totals, top, top)
+        output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
+        state = SoftmaxState(output, totals, row_max, row_max)
 
-        stop = tl.minimum(tl.load(part + PART.stop_tile), span.stop_tile - span.first_tile)
-        for turn in range(task.first_tile * _TURNS, stop * _TURNS):
-            start, back = span.stop_tile * TOKENS - (turn + 1) * _KEYS, turn // _TURNS
-            first_token = room.first_tile * TOKENS + start
+        stop = tl.minimum(tl.load(split + SPLIT.stop_tile), span.stop_tile - span.first_tile)
+        for subtile in range(task.first_tile * _SUBTILES, stop * _SUBTILES):
+            start, back = span.stop_tile * TOKENS - (subtile + 1) * _KEYS, subtile // _SUBTILES
+            first_token = segment.first_tile * TOKENS + start
             first_key = first_token * HEAD_SIZE
-            query = held if FP4_HARDWARE else _load_again(queries, first_query, turn, HEAD_SIZE)
+            query = held if FP4_HARDWARE else _load_again(queries, first_query, subtile, HEAD_SIZE)
             keys = nvfp4.load(tiles.of_keys.base, first_key, _KEYS, HEAD_SIZE, HEAD_SIZE)
             products = nvfp4.product(query, keys, zeros)
             if SCORE_TERMS > 1:  # noqa: SIM102 - this test is made at compile time
@@ -92,7 +95,10 @@ def native_attention_kernel(
             factor_logs, factor_inverses = softmax.log_and_inverse(tl.load(tiles.value_factors + first_token + column))
             scores += factor_logs[None, :]
             if (start + _KEYS > span.first_query + 1) | (start <= span.last_query - window):
-                age = segments.position_of(step, room, task.first_row + row, GROUP)[:, None] - (start + column)[None, :]
+                age = (
+                    segments.position_of(step, segment, task.first_row + row, GROUP)[:, None]
+                    - (start + column)[None, :]
+                )
                 scores = tl.where((age >= 0) & (age < window), scores, MINUS_INFINITY)
             state, weights = _advance(state, scores, factor_inverses)
 
@@ -104,7 +110,7 @@ def native_attention_kernel(
                     rest = nvfp4.pack_on_chip(weights, ROW_TARGET, False, FP4_HARDWARE)[1]
                     missed = nvfp4.pack_on_chip(rest, 1.0, True, FP4_HARDWARE)[0]
                     output = _repair(output, packed, missed, values, tiles.of_values, first_value, TOKENS, VALUE_TERMS)
-            state = Running(nvfp4.product(packed, values, output), state.totals, state.top, state.level)
+            state = SoftmaxState(nvfp4.product(packed, values, output), state.totals, state.row_max, state.level)
 
         level = state.level + shifts if soft_cap is None else state.level
         share = finish_rows(results, task, row, state.totals, level, KV_HEADS, GROUP, ROWS)
@@ -116,20 +122,20 @@ def native_attention_kernel(
 
 
 @triton.jit
-def _load_again(queries: PackedQueries, first: tl.tensor, turn: tl.tensor, HEAD_SIZE: tl.constexpr) -> Packed:
+def _load_again(queries: PackedQueries, first: tl.tensor, subtile: tl.tensor, HEAD_SIZE: tl.constexpr) -> Packed:
     """From an address that seems to change: on Hopper, ptxas overwrites a `wgmma` operand held over the loop."""
-    return nvfp4.load(queries.planes.base, first + (turn >> 30) * HEAD_SIZE, ROWS, HEAD_SIZE, HEAD_SIZE)
+    return nvfp4.load(queries.planes.base, first + (subtile >> 30) * HEAD_SIZE, ROWS, HEAD_SIZE, HEAD_SIZE)
 
 
 @triton.jit
-def _advance(state: Running, scores: tl.tensor, factor_inverses: tl.tensor) -> tuple[Running, tl.tensor]:
+def _advance(state: SoftmaxState, scores: tl.tensor, factor_inverses: tl.tensor) -> tuple[SoftmaxState, tl.tensor]:
     """Online softmax on scores that include the logarithms of the values' factors. Also the weights, of at most 1."""
-    own_top = tl.max(scores, 1)
-    top = tl.maximum(state.top, own_top)
-    level = tl.maximum(own_top, top - _DEEPEST_LEVEL)
+    subtile_max = tl.max(scores, 1)
+    row_max = tl.maximum(state.row_max, subtile_max)
+    level = tl.maximum(subtile_max, row_max - _DEEPEST_LEVEL)
     change, weights = tl.exp2(state.level - level), tl.exp2(scores - level[:, None])
     totals = state.totals * change + tl.sum(weights * factor_inverses[None, :], 1)
-    return Running(state.output * change[:, None], totals, top, level), weights
+    return SoftmaxState(state.output * change[:, None], totals, row_max, level), weights
 
 
 @triton.jit

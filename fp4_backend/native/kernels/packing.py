@@ -15,7 +15,7 @@ from fp4_backend.dense.prefill.units import Unit
 from fp4_backend.native import plan
 from fp4_backend.native.kernels import nvfp4, segments
 from fp4_backend.native.kernels.nvfp4 import Planes
-from fp4_backend.native.kernels.segments import ROUND, ROWS, TOKENS, Room, Source, Step
+from fp4_backend.native.kernels.segments import ROUND, ROWS, TOKENS, Segment, Source, Step
 
 # The rows that a program packs. The interpreter's time goes by programs, not by elements.
 SLICE = tl.constexpr(plan.TILE_TOKENS if softmax.INTERPRETED else 32)
@@ -38,7 +38,7 @@ class PackedQueries(NamedTuple):
     planes: Planes
     factors: torch.Tensor
     shifts: torch.Tensor  # the score of the keys' centre, which the others lack
-    first_scores: torch.Tensor  # of the room's first key, exactly
+    first_scores: torch.Tensor  # of the segment's first key, exactly
 
 
 class PackedTiles(NamedTuple):
@@ -61,11 +61,15 @@ def native_smoothing_kernel(
 ) -> None:
     """A program a unit."""
     number = tl.load(step.round + ROUND.first_unit) + tl.program_id(0)
-    room = segments.room_of(step, Unit(number // KV_HEADS, number % KV_HEADS), KV_HEADS, key.unpacked is not None)
+    segment = segments.segment_of(step, Unit(number // KV_HEADS, number % KV_HEADS), KV_HEADS, key.unpacked is not None)
     sample = tl.arange(0, _SAMPLES).to(tl.int64)[:, None]
-    keys = segments.load_tokens(key, room, (2 * sample + 1) * room.length // (2 * _SAMPLES), HEAD_SIZE).to(tl.float32).T
-    row = sample * room.query_len // _SAMPLES * GROUP + sample % GROUP
-    queries = segments.load_queries(query, room, row, GROUP, HEAD_SIZE).to(tl.float32).T
+    keys = (
+        segments.load_tokens(key, segment, (2 * sample + 1) * segment.length // (2 * _SAMPLES), HEAD_SIZE)
+        .to(tl.float32)
+        .T
+    )
+    row = sample * segment.query_len // _SAMPLES * GROUP + sample % GROUP
+    queries = segments.load_queries(query, segment, row, GROUP, HEAD_SIZE).to(tl.float32).T
     keys, queries = _finite(keys), _finite(queries)
     centre = pairwise_sum(keys) * (1 / _SAMPLES)
     ratios = _exponents(keys - centre) - _exponents(queries)
@@ -74,11 +78,11 @@ def native_smoothing_kernel(
 
     wanted = tl.load(step.round + ROUND.smooth_keys) != 0
     centre, levels = tl.where(wanted, centre, 0.0), tl.where(wanted, levels, 0)
-    place = tl.program_id(0).to(tl.int64) * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[:, None]
-    tl.store(smoothing.centres + place, centre)
-    tl.store(smoothing.scales + place, ((127 + levels) << 23).to(tl.float32, bitcast=True))
-    first_key = segments.load_tokens(key, room, tl.zeros((1, 1), tl.int32), HEAD_SIZE).to(tl.float32).T
-    tl.store(smoothing.first_keys + place, first_key - centre)
+    index = tl.program_id(0).to(tl.int64) * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[:, None]
+    tl.store(smoothing.centres + index, centre)
+    tl.store(smoothing.scales + index, ((127 + levels) << 23).to(tl.float32, bitcast=True))
+    first_key = segments.load_tokens(key, segment, tl.zeros((1, 1), tl.int32), HEAD_SIZE).to(tl.float32).T
+    tl.store(smoothing.first_keys + index, first_key - centre)
 
 
 @triton.jit
@@ -94,15 +98,18 @@ def pack_queries_kernel(
     RESIDUAL: tl.constexpr,
 ) -> None:
     """A program a slice of a task."""
-    room = segments.room_of_task(step, tl.program_id(0) // SLICES, KV_HEADS, HAS_CACHE=False)
+    segment = segments.segment_of_task(step, tl.program_id(0) // SLICES, KV_HEADS, HAS_CACHE=False)
     first_row = tl.program_id(0).to(tl.int64) * SLICE
     row = first_row + tl.arange(0, SLICE)[:, None]
-    rows = segments.load_queries(query, room, row - room.first_task * ROWS, GROUP, HEAD_SIZE).to(tl.float32)
-    centre, first_key = _of_unit(smoothing.centres, room, HEAD_SIZE), _of_unit(smoothing.first_keys, room, HEAD_SIZE)
+    rows = segments.load_queries(query, segment, row - segment.first_task * ROWS, GROUP, HEAD_SIZE).to(tl.float32)
+    centre, first_key = (
+        _of_unit(smoothing.centres, segment, HEAD_SIZE),
+        _of_unit(smoothing.first_keys, segment, HEAD_SIZE),
+    )
     tl.store(packed.shifts + row, tl.sum(rows * centre, 1, keep_dims=True) * scale)
     tl.store(packed.first_scores + row, tl.sum(rows * first_key, 1, keep_dims=True) * scale)
 
-    rows = _rotated(rows * _of_unit(smoothing.scales, room, HEAD_SIZE))
+    rows = _rotated(rows * _of_unit(smoothing.scales, segment, HEAD_SIZE))
     factors, base = quantize.quantize_rows(rows)
     tl.store(packed.factors + row, factors * scale)
     nvfp4.store(packed.planes.base, first_row * HEAD_SIZE, base, HEAD_SIZE)
@@ -122,7 +129,7 @@ def pack_tiles_kernel(
     HEAD_SIZE: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """A program a slice of a tile. It packs the base plane; or, given a block CSR, the residual if the tile was picked.
+    """A program a slice of a tile. It packs the base plane; or, given a block CSR, the residual of a selected tile.
 
     The CSR has two rows for each tile: the tasks that repair its keys, and those that repair its values.
     """
@@ -130,10 +137,10 @@ def pack_tiles_kernel(
     if csr_offsets is not None:  # noqa: SIM102 - this test is made at compile time
         if tl.load(csr_offsets + 2 * tile + VALUES) == tl.load(csr_offsets + 2 * tile + VALUES + 1):
             return
-    room = segments.room_of_tile(step, tile, KV_HEADS, source.unpacked is not None)
+    segment = segments.segment_of_tile(step, tile, KV_HEADS, source.unpacked is not None)
     first_token = tl.program_id(0).to(tl.int64) * SLICE
     token = first_token + tl.arange(0, SLICE)[:, None]
-    rows = segments.load_tokens(source, room, token - room.first_tile * TOKENS, HEAD_SIZE, VALUES).to(tl.float32)
+    rows = segments.load_tokens(source, segment, token - segment.first_tile * TOKENS, HEAD_SIZE, VALUES).to(tl.float32)
     if VALUES:
         planes, all_factors, first = (
             packed.of_values,
@@ -142,8 +149,8 @@ def pack_tiles_kernel(
         )
     else:
         planes, all_factors, first = packed.of_keys, packed.key_factors, first_token * HEAD_SIZE
-        scales = _of_unit(smoothing.scales, room, HEAD_SIZE)
-        rows = _rotated((rows - _of_unit(smoothing.centres, room, HEAD_SIZE)) * quantize.reciprocal(scales))
+        scales = _of_unit(smoothing.scales, segment, HEAD_SIZE)
+        rows = _rotated((rows - _of_unit(smoothing.centres, segment, HEAD_SIZE)) * quantize.reciprocal(scales))
     factors = quantize.row_factors(rows)
     scaled = rows * quantize.reciprocal(factors)
     if VALUES:
@@ -175,8 +182,8 @@ def _exponents(samples: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _of_unit(channels: tl.tensor, room: Room, HEAD_SIZE: tl.constexpr) -> tl.tensor:
-    return tl.load(channels + room.number.to(tl.int64) * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :])
+def _of_unit(channels: tl.tensor, segment: Segment, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(channels + segment.number.to(tl.int64) * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :])
 
 
 @triton.jit

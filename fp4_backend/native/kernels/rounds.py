@@ -1,4 +1,4 @@
-"""Running an all-FP4 plan. In each round: pack, select, pack the residuals that were picked, attend, and merge."""
+"""Running an all-FP4 plan. In each round: pack, select, pack the residuals that were selected, attend, and merge."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,7 +51,7 @@ def native_attention(
     scoring: Scoring,
     out: torch.Tensor,
     lse: torch.Tensor | None,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
 ) -> None:
     """Keys and values are `given`, or `cached`, or a cached prefix and a given chunk."""
     tasks, table = plan.tasks, plan.table
@@ -67,11 +67,11 @@ def native_attention(
         if not this.tasks:
             continue
         if cached and workspace is not None:
-            unpack_prefixes(workspace, *cached, tasks, number, device)
-        work = _Round(Step(table[number], tasks.table, *aligned), this, plan, query, key, value, scoring, device)
-        work.attend(tasks.parts, tasks.offsets[number], results)
+            unpack_prefixes(workspace, *cached, tasks, number, gpu)
+        work = _Round(Step(table[number], tasks.table, *aligned), this, plan, query, key, value, scoring, gpu)
+        work.attend(tasks.splits, tasks.offsets[number], results)
         if tasks.cut_tasks is not None:
-            merge_cut_tasks(results, tasks.cut_tasks[number, : tasks.layout.tasks], aligned[0], plan.shape, device)
+            merge_cut_tasks(results, tasks.cut_tasks[number, : tasks.layout.tasks], aligned[0], plan.shape, gpu)
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,9 @@ class _Round:
     key: Source
     value: Source
     scoring: Scoring
-    device: DeviceInfo
+    gpu: DeviceInfo
 
-    def attend(self, parts: torch.Tensor, offsets: torch.Tensor, results: Results) -> None:
+    def attend(self, splits: torch.Tensor, offsets: torch.Tensor, results: Results) -> None:
         recipe, settings = self.plan.recipe, self.plan.shape.settings
         terms = recipe.scores.terms_used, recipe.values.terms_used
         smoothing = self._smooth()
@@ -106,14 +106,14 @@ class _Round:
             queries,
             tiles,
             marks,
-            parts,
+            splits,
             offsets,
             self.scoring.base_2_soft_cap,
             *results,
             **self._heads,
             SCORE_TERMS=terms[0],
             VALUE_TERMS=terms[1],
-            FP4_HARDWARE=self.device.multiplies_fp4,
+            FP4_HARDWARE=self.gpu.multiplies_fp4,
             num_warps=settings.warps,
             num_stages=settings.stages,
         )
@@ -160,7 +160,7 @@ class _Round:
 
     def _select(self, energies: torch.Tensor) -> Selection:
         tasks, most_tiles = self.sizes.tasks, self.sizes.most_tiles
-        programs = min(tasks, self.device.multiprocessors * SELECTORS_PER_MULTIPROCESSOR)
+        programs = min(tasks, self.gpu.multiprocessors * SELECTORS_PER_MULTIPROCESSOR)
         selection = Selection(
             self.query.new_empty(tasks, 2, most_tiles, dtype=torch.uint8),
             self.query.new_empty(tasks, 2, self.sizes.slots, dtype=torch.int32),

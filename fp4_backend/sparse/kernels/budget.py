@@ -1,4 +1,4 @@
-"""sparse/sparsity.py on the device: a request's budget of pages, and a tile's voters."""
+"""sparse/sparsity.py on the device: a request's budget of pages, and a tile's scoring rows."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from fp4_backend.sparse.sparsity import Sparsity
 
 KEPT_PAGES = tl.constexpr(sparsity.KEPT_PAGES)
 _SHARE_UNIT = tl.constexpr(SHARE_UNIT)
-_VOTING_ROWS = tl.constexpr(sparsity.VOTING_ROWS)
+_SCORING_ROWS = tl.constexpr(sparsity.SCORING_ROWS)
 _TILE_COLUMNS = tl.constexpr(len(plan.Tile._fields))
 _BLOCK = tl.constexpr(256)
 
@@ -36,7 +36,7 @@ class Chooser(NamedTuple):
     first_token: tl.tensor
     tokens: tl.tensor
     old: tl.tensor
-    picks: tl.tensor
+    num_selected: tl.tensor
 
 
 class Requests(NamedTuple):
@@ -47,19 +47,19 @@ class Requests(NamedTuple):
     page_table: torch.Tensor
     table_stride: int
     most_pages: int  # the full pages that buffers have room for
-    share_parts: int
+    fixed_share: int
     dense_below: int
 
 
 def shorten_decodes(kept_lens: torch.Tensor, batch: PagedBatch, rule: Sparsity) -> None:
     """Each decode's length without the pages that it skips."""
     requests = len(batch.short.requests)
-    arguments = kept_lens, batch.query_offsets, batch.kv_lens, requests, rule.share_parts, rule.dense_below
+    arguments = kept_lens, batch.query_offsets, batch.kv_lens, requests, rule.fixed_share, rule.dense_below
     _launch((-(-requests // _BLOCK.value),), kept_lens.device, *arguments)
 
 
 @triton.jit(
-    do_not_specialize=["requests", "share_parts", "dense_below"],
+    do_not_specialize=["requests", "fixed_share", "dense_below"],
     do_not_specialize_on_alignment=["kept_lens", "query_offsets", "kv_lens"],
 )
 def shorten_kernel(
@@ -67,14 +67,14 @@ def shorten_kernel(
     query_offsets: tl.tensor,
     kv_lens: tl.tensor,
     requests: tl.tensor,
-    share_parts: tl.tensor,
+    fixed_share: tl.tensor,
     dense_below: tl.tensor,
 ) -> None:
     request = tl.minimum(tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK), requests - 1)
     kv_len = tl.load(kv_lens + request)
     queries = tl.load(query_offsets + request + 1) - tl.load(query_offsets + request)
-    old, picks = _budget(kv_len - queries, share_parts, dense_below)
-    tl.store(kept_lens + request, kv_len - (old - picks) * PAGE)
+    old, num_selected = _budget(kv_len - queries, fixed_share, dense_below)
+    tl.store(kept_lens + request, kv_len - (old - num_selected) * PAGE)
 
 
 @triton.jit
@@ -90,25 +90,25 @@ def read_chooser(tiles: tl.tensor | None, number: tl.tensor, requests: Requests)
     first_token = tl.load(requests.query_offsets + request)
     tokens = tl.load(requests.query_offsets + request + 1) - first_token
     cached = tl.minimum(tl.load(requests.kv_lens + request) - tokens, requests.most_pages * PAGE + PAGE - 1)
-    old, picks = _budget(cached, requests.share_parts, requests.dense_below)
+    old, num_selected = _budget(cached, requests.fixed_share, requests.dense_below)
     if tiles is not None:
         tile = read_tile(tiles, number)
         first_token, tokens = tile.first_token, tile.tokens
-    return Chooser(request, first_token, tokens, old, picks)
+    return Chooser(request, first_token, tokens, old, num_selected)
 
 
 @triton.jit
-def voters(chooser: Chooser, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def scoring_rows(chooser: Chooser, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each row's token, from the last one back, and whether there is one. Rows run over the group first."""
-    behind = row // GROUP * tl.cdiv(chooser.tokens, _VOTING_ROWS // GROUP)
+    behind = row // GROUP * tl.cdiv(chooser.tokens, _SCORING_ROWS // GROUP)
     return chooser.first_token + chooser.tokens - 1 - behind, behind < chooser.tokens
 
 
 @triton.jit
-def _budget(cached: tl.tensor, share_parts: tl.tensor, dense_below: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _budget(cached: tl.tensor, fixed_share: tl.tensor, dense_below: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     full = tl.maximum(cached, 0) // PAGE
     old = tl.maximum(full - KEPT_PAGES, 0)
-    share = tl.cdiv(full.to(tl.int64) * share_parts, _SHARE_UNIT).to(tl.int32)
+    share = tl.cdiv(full.to(tl.int64) * fixed_share, _SHARE_UNIT).to(tl.int32)
     return old, tl.where(cached < dense_below, old, tl.minimum(tl.maximum(share - KEPT_PAGES, 1), old))
 
 

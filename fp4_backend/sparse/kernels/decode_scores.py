@@ -1,4 +1,4 @@
-"""page_scores.py for decodes with few voting rows, where the time goes on reading the summaries.
+"""page_scores.py for decodes with few scoring rows, where the time goes on reading the summaries.
 
 A worker is one warp, with a run of one request's pages. The codes enter the tensor cores as they are,
 as subnormal FP16 numbers, and each page's steps are multiplied into the queries instead.
@@ -19,7 +19,7 @@ from fp4_backend.common.kernels.rows import Rows
 from fp4_backend.common.tuning import registers_for
 from fp4_backend.dense.decode.stream import look_up_pages, page_of
 from fp4_backend.sparse.kernels.budget import KEPT_PAGES, Requests, read_chooser
-from fp4_backend.sparse.kernels.page_scores import MAX_SCORE, Voting, load_voters
+from fp4_backend.sparse.kernels.page_scores import MAX_SCORE, PageScoring, load_scoring_queries
 from fp4_backend.sparse.kernels.summaries import WORD_ROWS, SummaryArgs, clamp_finite, load_lows, summary_of
 
 _MIN_ROWS = gl.constexpr(8)  # the narrow side of the MMA
@@ -40,34 +40,34 @@ def score_decodes(
     scores: torch.Tensor,
     first_request: int,
     requests: Requests,
-    voting: Voting,
+    page_scoring: PageScoring,
     group: int,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
 ) -> None:
     """`scores` is FP16 [request from the first, KV head, page, row]."""
     count, kv_heads, _, rows = scores.shape
-    channels = len(voting.summaries.channels)
+    channels = len(page_scoring.summaries.channels)
     warps = 32 if channels <= 32 and rows <= _MIN_ROWS.value else 16  # all resident, and with no spills
     _launch(
-        (kv_heads, max(warps * device.multiprocessors // kv_heads, 2 * count)),
+        (kv_heads, max(warps * gpu.multiprocessors // kv_heads, 2 * count)),
         scores.device,
         scores,
         first_request,
         count,
         *requests,
-        *voting,
+        *page_scoring,
         GROUP=group,
         ROWS=rows,
         CHANNELS=channels,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=1,
         maxnreg=registers_for(warps),
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 
 @gluon.jit(
-    do_not_specialize=["first_request", "count", "table_stride", "most_pages", "share_parts", "dense_below"],
+    do_not_specialize=["first_request", "count", "table_stride", "most_pages", "fixed_share", "dense_below"],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
 )
 def decode_scores_kernel(
@@ -79,7 +79,7 @@ def decode_scores_kernel(
     page_table: gl.tensor,
     table_stride: gl.tensor,
     most_pages: gl.tensor,
-    share_parts: gl.tensor,
+    fixed_share: gl.tensor,
     dense_below: gl.tensor,
     query: Rows,
     summaries: SummaryArgs,
@@ -90,7 +90,7 @@ def decode_scores_kernel(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """The grid is (KV head, worker)."""
-    requests = Requests(query_offsets, kv_lens, page_table, table_stride, most_pages, share_parts, dense_below)
+    requests = Requests(query_offsets, kv_lens, page_table, table_stride, most_pages, fixed_share, dense_below)
     kv_head, (number, start, run) = gl.program_id(0), _find_run(requests, first_request, count)
     if number == count:
         follow_previous_kernel(DEPENDENT_LAUNCH)  # the next kernel waits for this one alone
@@ -111,18 +111,18 @@ def decode_scores_kernel(
     for ahead in gl.static_range(_STAGES):
         _start_copy(buffers, ahead, summaries, page_of(page_in_lane, ahead), start + ahead < stop)
     origin = load_lows(summaries, last_page, kv_head, channel)
-    voter = gl.arange(0, max(ROWS, _MIN_ROWS), gl.SliceLayout(1, QUARTERS))
-    queries = load_voters(query, chooser, kv_head, voter[:, None], dims[None, :], scale, GROUP)
+    scoring_row = gl.arange(0, max(ROWS, _MIN_ROWS), gl.SliceLayout(1, QUARTERS))
+    queries = load_scoring_queries(query, chooser, kv_head, scoring_row[:, None], dims[None, :], scale, GROUP)
 
     row, stage = gl.arange(0, queries.shape[0], BY_ROW), 0
     scores += (number * gl.num_programs(0) + kv_head).to(gl.int64) * most_pages * ROWS + row
     for first in range(start, stop, _LANES):
         page_in_lane = look_up_pages(pages, first + _STAGES, stop - 1)
-        for place in range(first, gl.minimum(first + _LANES, stop)):
+        for index in range(first, gl.minimum(first + _LANES, stop)):
             async_copy.wait_group(_STAGES - 1)
             best = _best_products(buffers, stage, queries, origin)
-            gl.store(scores + place * ROWS, clamp_finite(best, MAX_SCORE).to(gl.float16), row < ROWS)
-            _start_copy(buffers, stage, summaries, page_of(page_in_lane, place - first), place + _STAGES < stop)
+            gl.store(scores + index * ROWS, clamp_finite(best, MAX_SCORE).to(gl.float16), row < ROWS)
+            _start_copy(buffers, stage, summaries, page_of(page_in_lane, index - first), index + _STAGES < stop)
             stage = gl.where(stage == _STAGES - 1, 0, stage + 1)
 
 
@@ -148,7 +148,7 @@ def _find_run(requests: Requests, first_request: gl.tensor, count: gl.tensor) ->
 def _pages_to_score(requests: Requests, first_request: gl.tensor, count: gl.tensor) -> gl.tensor:
     lane = gl.arange(0, _LANES, lane_runs(1))
     choosers = read_chooser(None, first_request + gl.minimum(lane, count - 1), requests)
-    chooses = (lane < count) & (choosers.picks < choosers.old) & (choosers.tokens > 0)
+    chooses = (lane < count) & (choosers.num_selected < choosers.old) & (choosers.tokens > 0)
     return gl.where(chooses, choosers.old + KEPT_PAGES, 0)
 
 

@@ -1,4 +1,4 @@
-"""The sparse prefill's pass over queries on Hopper: the dense kernel's consumers, fed two picked pages at a time."""
+"""The sparse prefill's pass over queries on Hopper: the dense kernel's consumers, fed two selected pages at a time."""
 
 import torch
 from triton.experimental import gluon
@@ -25,7 +25,7 @@ from fp4_backend.dense.prefill.hopper.producer import (
     whole_lines,
 )
 from fp4_backend.dense.prefill.plan import prefill_settings
-from fp4_backend.sparse.kernels.tiles import SLOTS_AT_ONCE, Picks, add_to_partial, find_picks, load_queries
+from fp4_backend.sparse.kernels.tiles import SLOTS_AT_ONCE, SelectedPages, add_to_partial, find_selected, load_queries
 
 _CONSUMERS = gl.constexpr(2)
 ROWS = _CONSUMERS.value * CONSUMER_ROWS.value
@@ -37,7 +37,7 @@ def attend(
     query: torch.Tensor,
     workspace: torch.Tensor,
     rest: tuple[object, ...],
-    device: DeviceInfo,
+    gpu: DeviceInfo,
 ) -> None:
     """`rest` is the kernel's arguments after the workspace."""
     (_, _, kv_heads), (_, heads, head_size) = grid, query.shape
@@ -50,7 +50,7 @@ def attend(
         *rest,
         GROUP=heads // kv_heads,
         HEAD_SIZE=head_size,
-        STAGES=prefill_settings(device, head_size, tuned=True).stages,
+        STAGES=prefill_settings(gpu, head_size, tuned=True).stages,
         num_warps=4,
         maxnreg=registers_at_launch(4 * _CONSUMERS.value),
     )
@@ -59,11 +59,11 @@ def attend(
 @gluon.jit(
     do_not_specialize=["slots", "first_block", "blocks", "first_token"], do_not_specialize_on_alignment=["tiles"]
 )
-def picked_pages_kernel(
+def selected_pages_kernel(
     query: Rows,
     workspace: tma.tensor_descriptor,
     tiles: gl.tensor,
-    picked: gl.tensor,
+    selected: gl.tensor,
     slots: gl.tensor,
     first_block: gl.tensor,
     blocks: gl.tensor,
@@ -76,9 +76,9 @@ def picked_pages_kernel(
     STAGES: gl.constexpr,
 ) -> None:
     lanes = gl.arange(0, SLOTS_AT_ONCE, gl.BlockedLayout([1], [32], [4], [0]))
-    picks = find_picks(tiles, picked, slots, first_block, blocks, lanes)
-    picks = Picks(picks.tile, picks.pages, as_uniform(picks.count), picks.shift)
-    if picks.count <= 0:
+    selection = find_selected(tiles, selected, slots, first_block, blocks, lanes)
+    selection = SelectedPages(selection.tile, selection.pages, as_uniform(selection.count), selection.shift)
+    if selection.count <= 0:
         return
 
     key_ring = allocate_ring(workspace.dtype, STAGES, 2 * PAGE, HEAD_SIZE, 1, _CONSUMERS)
@@ -87,9 +87,9 @@ def picked_pages_kernel(
     feed = Feed(key_ring, value_ring, scale, soft_cap)
     gl.warp_specialize(
         [
-            (_consume, (query, picks, feed, partials, first_token, 0, GROUP)),
-            (_consume, (query, picks, feed, partials, first_token, 1, GROUP)),
-            (_load_pairs, (workspace, picks, key_ring, value_ring)),
+            (_consume, (query, selection, feed, partials, first_token, 0, GROUP)),
+            (_consume, (query, selection, feed, partials, first_token, 1, GROUP)),
+            (_load_pairs, (workspace, selection, key_ring, value_ring)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
@@ -99,7 +99,7 @@ def picked_pages_kernel(
 @gluon.jit
 def _consume(
     query: Rows,
-    picks: Picks,
+    selection: SelectedPages,
     feed: Feed,
     partials: Partials,
     first_token: gl.tensor,
@@ -108,18 +108,20 @@ def _consume(
 ) -> None:
     HEAD_SIZE: gl.constexpr = feed.key_ring.buffers.shape[2]
     line, dim = mainloop.indices(gl.zeros([CONSUMER_ROWS, HEAD_SIZE], gl.int32, whole_lines(4)), NUMBER)
-    rows = load_queries(query, picks.tile, line[:, None], dim[None, :], GROUP)
+    rows = load_queries(query, selection.tile, line[:, None], dim[None, :], GROUP)
     queries = gl.allocate_shared_memory(rows.dtype, rows.shape, BUFFER_LAYOUT, rows)
     fence_async_shared()
     gl.barrier()
 
-    mainloop.begin_turns(NUMBER, _CONSUMERS)
-    first, pairs = gl.to_tensor(0), gl.cdiv(picks.count, 2)
-    state, use = mainloop.attend_to_tiles(feed, queries, first, pairs, first, _mask, (picks.count,), NUMBER, _CONSUMERS)
-    output, top, totals = mainloop.add_last_values(feed, state, use)
-    mainloop.end_turns(NUMBER)
+    mainloop.begin_pingpong(NUMBER, _CONSUMERS)
+    first, pairs = gl.to_tensor(0), gl.cdiv(selection.count, 2)
+    state, use = mainloop.attend_to_tiles(
+        feed, queries, first, pairs, first, _mask, (selection.count,), NUMBER, _CONSUMERS
+    )
+    output, row_max, totals = mainloop.add_last_values(feed, state, use)
+    mainloop.end_pingpong(NUMBER)
     row, column = mainloop.indices(output, NUMBER)
-    add_to_partial(partials, first_token, picks.tile, row[:, None], column[None, :], output, top, totals, GROUP)
+    add_to_partial(partials, first_token, selection.tile, row[:, None], column[None, :], output, row_max, totals, GROUP)
 
 
 @gluon.jit
@@ -132,24 +134,24 @@ def _mask(scores: gl.tensor, pair: gl.tensor, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _load_pairs(workspace: tma.tensor_descriptor, picks: Picks, key_ring: Ring, value_ring: Ring) -> None:
+def _load_pairs(workspace: tma.tensor_descriptor, selection: SelectedPages, key_ring: Ring, value_ring: Ring) -> None:
     """Values go out a pair behind keys, as in the dense kernel."""
     HEAD_SIZE: gl.constexpr = key_ring.buffers.shape[2]
-    pairs, behind = gl.cdiv(picks.count, 2), (gl.to_tensor(0), gl.to_tensor(0))
+    pairs, behind = gl.cdiv(selection.count, 2), (gl.to_tensor(0), gl.to_tensor(0))
     for pair in range(pairs):
-        slot = 2 * pair - picks.count % 2
-        pages = gl.load(picks.pages + gl.maximum(slot, 0)), gl.load(picks.pages + slot + 1)
-        places = pages[0] + picks.shift, pages[1] + picks.shift
-        _load_pair(workspace, places, 0, key_ring, pair)
+        slot = 2 * pair - selection.count % 2
+        pages = gl.load(selection.pages + gl.maximum(slot, 0)), gl.load(selection.pages + slot + 1)
+        indices = pages[0] + selection.shift, pages[1] + selection.shift
+        _load_pair(workspace, indices, 0, key_ring, pair)
         if pair > 0:
             _load_pair(workspace, behind, HEAD_SIZE, value_ring, pair - 1)
-        behind = places
+        behind = indices
     _load_pair(workspace, behind, HEAD_SIZE, value_ring, pairs - 1)
 
 
 @gluon.jit
 def _load_pair(
-    workspace: tma.tensor_descriptor, places: gl.tuple, FIRST_COLUMN: gl.constexpr, ring: Ring, use: gl.tensor
+    workspace: tma.tensor_descriptor, indices: gl.tuple, FIRST_COLUMN: gl.constexpr, ring: Ring, use: gl.tensor
 ) -> None:
     BOXES: gl.constexpr = ring.buffers.shape[2] // _BOX_DIMS
     stage = await_empty(ring, use)
@@ -158,7 +160,7 @@ def _load_pair(
     for page in gl.static_range(2):
         for box in gl.static_range(BOXES):
             target = buffer.slice(page * PAGE, PAGE).slice(box * _BOX_DIMS, _BOX_DIMS, 1)
-            tma.async_load(workspace, [places[page] * PAGE, FIRST_COLUMN + box * _BOX_DIMS], filled, target)
+            tma.async_load(workspace, [indices[page] * PAGE, FIRST_COLUMN + box * _BOX_DIMS], filled, target)
 
 
-_launch = Relauncher(picked_pages_kernel)
+_launch = Relauncher(selected_pages_kernel)

@@ -1,7 +1,7 @@
 """The sparse prefill's pass over keys. A program owns a run of one request's pages, and needs no workspace.
 
 It unpacks each page once, for all the tiles in its row of the block CSR. A tile's result stays in
-registers until another tile's turn comes, so the pass is at its best where a request has one tile.
+registers until the tile changes, so the pass is at its best where a request has one tile.
 """
 
 import torch
@@ -30,29 +30,29 @@ from fp4_backend.sparse.sparsity import tile_rows
 def key_pass(
     query: torch.Tensor,
     cache: PagedCache,
-    part: Slice,
+    query_slice: Slice,
     csr: BlockCsr,
     scoring: Scoring,
     partials: Partials,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
 ) -> None:
     _launch(
-        (part.pieces, partials.log_sums.shape[2], cache.kv_heads),
+        (query_slice.pieces, partials.log_sums.shape[2], cache.kv_heads),
         query.device,
         as_rows(query),
         cache_args(cache),
-        part.tiles,
-        part.first_blocks,
-        part.block_pages,
+        query_slice.tiles,
+        query_slice.first_blocks,
+        query_slice.block_pages,
         *csr,
         scoring.base_2_scale,
         scoring.base_2_soft_cap,
         partials,
-        part.tokens.start,
+        query_slice.tokens.start,
         GROUP=query.shape[1] // cache.kv_heads,
         HEAD_SIZE=cache.head_size,
         ROWS=tile_rows(cache.head_size),
-        TOKENS=prefill_settings(device, cache.head_size, tuned=False).tile_tokens,
+        TOKENS=prefill_settings(gpu, cache.head_size, tuned=False).tile_tokens,
         num_warps=8,
     )
 
@@ -88,7 +88,7 @@ def key_pass_kernel(
     row, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
     current = tl.full((), -1, tl.int32)
     queries, query_factors = tl.zeros((ROWS, HEAD_SIZE), tl.float16), tl.zeros((ROWS,), tl.float32)
-    output, top, totals = softmax.start(ROWS, HEAD_SIZE)
+    output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
     while block < stop:
         csr_row = offsets + block * tl.num_programs(2) + kv_head
         first_entry, entry_stop = tl.load(csr_row), tl.load(csr_row + 1)
@@ -102,23 +102,23 @@ def key_pass_kernel(
                 if number != current:
                     if current >= 0:
                         tile, output = read_tile(tiles, current), unsmooth(output, cache.value_smoothing, kv_head)
-                        add_to_partial(partials, first_token, tile, row, dim, output, top, totals, GROUP)
-                        tl.debug_barrier()  # the tile's next turn reads what other threads stored
+                        add_to_partial(partials, first_token, tile, row, dim, output, row_max, totals, GROUP)
+                        tl.debug_barrier()  # the tile's next visit reads what other threads stored
                     rows = load_queries(query, read_tile(tiles, number), row, dim, GROUP)
                     queries, query_factors = rotated_operand(rows, cache.smoothing, kv_head, scale)
-                    output, top, totals = softmax.start(ROWS, HEAD_SIZE)
+                    output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
                     current = number
                 scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
                 if soft_cap is not None:
                     scores = softmax.cap_scores(scores, soft_cap)
                 scores += factor_logs[None, :]
-                output, top, totals = add_cached_values(output, top, totals, scores, values, factor_inverses)
+                output, row_max, totals = add_cached_values(output, row_max, totals, scores, values, factor_inverses)
                 entry += 1
             first += TOKENS
         block += 1
     if current >= 0:
         output = unsmooth(output, cache.value_smoothing, kv_head)
-        add_to_partial(partials, first_token, read_tile(tiles, current), row, dim, output, top, totals, GROUP)
+        add_to_partial(partials, first_token, read_tile(tiles, current), row, dim, output, row_max, totals, GROUP)
 
 
 _launch = Relauncher(key_pass_kernel)

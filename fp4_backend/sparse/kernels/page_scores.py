@@ -1,4 +1,4 @@
-"""Scoring every full page for each voting row: its best key's score, on the summary's channels, in base 2."""
+"""Scoring every full page for each scoring row: its best key's score, on the summary's channels, in base 2."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, row_starts
 from fp4_backend.sparse import sparsity
-from fp4_backend.sparse.kernels.budget import KEPT_PAGES, Chooser, Requests, read_chooser, voters
+from fp4_backend.sparse.kernels.budget import KEPT_PAGES, Chooser, Requests, read_chooser, scoring_rows
 from fp4_backend.sparse.kernels.summaries import SummaryArgs, best_products, clamp_finite, load_lows
 
 MAX_SCORE = tl.constexpr(sparsity.MAX_SCORE)
@@ -19,7 +19,7 @@ _MIN_RUNS = 4  # so that one long request among many short ones is still shared 
 _MIN_RUN_PAGES = 32
 
 
-class Voting(NamedTuple):
+class PageScoring(NamedTuple):
     query: Rows
     summaries: SummaryArgs
     scale: float
@@ -30,13 +30,13 @@ def score_pages(
     tiles: torch.Tensor | None,
     first_tile: int,
     requests: Requests,
-    voting: Voting,
+    page_scoring: PageScoring,
     group: int,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
 ) -> None:
     """`scores` is FP16 [tile from the first, KV head, page, row]. Without `tiles`, each is a decode."""
-    (count, kv_heads, pages, rows), channels = scores.shape, len(voting.summaries.channels)
-    runs = max(device.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (count * kv_heads), _MIN_RUNS)
+    (count, kv_heads, pages, rows), channels = scores.shape, len(page_scoring.summaries.channels)
+    runs = max(gpu.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (count * kv_heads), _MIN_RUNS)
     _launch(
         (count, kv_heads, min(runs, -(-pages // _MIN_RUN_PAGES))),
         scores.device,
@@ -44,7 +44,7 @@ def score_pages(
         tiles,
         first_tile,
         *requests,
-        *voting,
+        *page_scoring,
         GROUP=group,
         ROWS=rows,
         CHANNELS=channels,
@@ -54,7 +54,7 @@ def score_pages(
 
 
 @triton.jit(
-    do_not_specialize=["first_tile", "table_stride", "most_pages", "share_parts", "dense_below"],
+    do_not_specialize=["first_tile", "table_stride", "most_pages", "fixed_share", "dense_below"],
     do_not_specialize_on_alignment=["tiles", "query_offsets", "kv_lens", "page_table"],
 )
 def page_scores_kernel(
@@ -66,7 +66,7 @@ def page_scores_kernel(
     page_table: tl.tensor,
     table_stride: tl.tensor,
     most_pages: tl.tensor,
-    share_parts: tl.tensor,
+    fixed_share: tl.tensor,
     dense_below: tl.tensor,
     query: Rows,
     summaries: SummaryArgs,
@@ -78,30 +78,30 @@ def page_scores_kernel(
 ) -> None:
     """The grid is (tile, KV head, run of pages)."""
     kv_head, number = tl.program_id(1), first_tile + tl.program_id(0)
-    requests = Requests(query_offsets, kv_lens, page_table, table_stride, most_pages, share_parts, dense_below)
+    requests = Requests(query_offsets, kv_lens, page_table, table_stride, most_pages, fixed_share, dense_below)
     chooser = read_chooser(tiles, number, requests)
     full = chooser.old + KEPT_PAGES
     run = tl.cdiv(full, tl.num_programs(2) * PAGES) * PAGES
     start = tl.program_id(2) * run
-    if (chooser.picks == chooser.old) | (chooser.tokens == 0) | (start >= full):
+    if (chooser.num_selected == chooser.old) | (chooser.tokens == 0) | (start >= full):
         return
 
     row, dims = tl.arange(0, ROWS), tl.load(summaries.channels + tl.arange(0, CHANNELS))
-    queries = load_voters(query, chooser, kv_head, row[:, None], dims[None, :], scale, GROUP)
+    queries = load_scoring_queries(query, chooser, kv_head, row[:, None], dims[None, :], scale, GROUP)
 
     pages = page_table + chooser.request.to(tl.int64) * table_stride
-    # What all keys share changes no vote, and would use up the precision of FP16.
+    # What all keys share changes no rank, and would use up the precision of FP16.
     origin = load_lows(summaries, tl.load(pages + full - 1), kv_head, tl.arange(0, CHANNELS))
     queries = tl.broadcast_to(queries[None, :, :], PAGES, ROWS, CHANNELS)
     scores += (tl.program_id(0) * tl.num_programs(1) + kv_head).to(tl.int64) * most_pages * ROWS
     for first in tl.range(start, tl.minimum(start + run, full), PAGES, num_stages=3):
-        place = tl.minimum(first + tl.arange(0, PAGES), full - 1)
-        best = best_products(summaries, tl.load(pages + place), kv_head, queries, origin)
-        tl.store(scores + place[:, None] * ROWS + row[None, :], clamp_finite(best, MAX_SCORE))
+        index = tl.minimum(first + tl.arange(0, PAGES), full - 1)
+        best = best_products(summaries, tl.load(pages + index), kv_head, queries, origin)
+        tl.store(scores + index[:, None] * ROWS + row[None, :], clamp_finite(best, MAX_SCORE))
 
 
 @triton.jit
-def load_voters(
+def load_scoring_queries(
     query: Rows,
     chooser: Chooser,
     kv_head: tl.tensor,
@@ -111,8 +111,8 @@ def load_voters(
     GROUP: tl.constexpr,
 ) -> tl.tensor:
     """Their scaled queries in FP16, for [row, 1] and [1, dim]."""
-    token, votes = voters(chooser, row, GROUP)
-    queries = tl.load(row_starts(query, token, kv_head * GROUP + row % GROUP) + dim, votes, 0.0)
+    token, active = scoring_rows(chooser, row, GROUP)
+    queries = tl.load(row_starts(query, token, kv_head * GROUP + row % GROUP) + dim, active, 0.0)
     return clamp_finite(queries.to(tl.float32) * scale, MAX_SCORE).to(tl.float16)
 
 

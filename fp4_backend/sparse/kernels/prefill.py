@@ -1,4 +1,4 @@
-"""Adding a slice's picked pages to the result that the dense prefill left for its other keys."""
+"""Adding a slice's selected pages to the result that the dense prefill left for its other keys."""
 
 import math
 
@@ -20,38 +20,40 @@ _MIN_SPLIT_PAGES = 4
 _MAX_SPLITS = 64
 
 
-def choose_pass(part: Slice, wanted: SparsePass) -> SparsePass:
+def choose_pass(query_slice: Slice, wanted: SparsePass) -> SparsePass:
     """Unpacking into a workspace pays once several tiles read a page."""
     if wanted != "auto":
         return wanted
-    return "keys" if part.tiles.shape[0] <= sparse_settings().key_pass_tiles * part.pieces else "queries"
+    return "keys" if query_slice.tiles.shape[0] <= sparse_settings().key_pass_tiles * query_slice.pieces else "queries"
 
 
-def add_picked_pages(params: AttentionParams, plan: SparsePlan, part: Slice) -> None:
-    query, _, cache, _, scoring, out, lse, device, kernels = params
+def add_selected_pages(params: AttentionParams, plan: SparsePlan, query_slice: Slice) -> None:
+    query, _, cache, _, scoring, out, lse, gpu, kernels = params
     assert lse is not None
-    picked = select_for_slice(params, plan, part)
-    lengths, blocks = (part.cu_seqlens, part.kv_lens), part.block_pages.shape[0]
+    selected = select_for_slice(params, plan, query_slice)
+    lengths, blocks = (query_slice.cu_seqlens, query_slice.kv_lens), query_slice.block_pages.shape[0]
     csr = block_csr(
-        Selections(picked[None], None, part.most_picks, *lengths, PAGE_TOKENS, plan.layer.tile_tokens, blocks)
+        Selections(
+            selected[None], None, query_slice.max_selected, *lengths, PAGE_TOKENS, plan.layer.tile_tokens, blocks
+        )
     )
-    by_keys = choose_pass(part, plan.sparsity.prefill_pass) == "keys"
-    programs = (part.pieces if by_keys else picked.shape[0]) * cache.kv_heads
+    by_keys = choose_pass(query_slice, plan.sparsity.prefill_pass) == "keys"
+    programs = (query_slice.pieces if by_keys else selected.shape[0]) * cache.kv_heads
     splits = min(
-        device.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // programs,
-        part.most_picks // _MIN_SPLIT_PAGES,
-        sparse_settings().partial_bytes // (len(part.tokens) * plan.layer.partial_bytes),
+        gpu.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // programs,
+        query_slice.max_selected // _MIN_SPLIT_PAGES,
+        sparse_settings().partial_bytes // (len(query_slice.tokens) * plan.layer.partial_bytes),
         _MAX_SPLITS,
     )
 
     # The first split continues from the dense result, which holds the sinks' share already.
-    tokens = slice(part.tokens.start, part.tokens.stop)
-    partials = allocate_partials((len(part.tokens), query.shape[1], max(splits, 1)), query)
+    tokens = slice(query_slice.tokens.start, query_slice.tokens.stop)
+    partials = allocate_partials((len(query_slice.tokens), query.shape[1], max(splits, 1)), query)
     partials.outputs[:, :, 0] = out[tokens]
     torch.mul(lse[tokens], math.log2(math.e), out=partials.log_sums[:, :, 0])
     partials.log_sums[:, :, 1:] = -math.inf
     if by_keys:
-        key_pass(query, cache, part, csr, scoring, partials, device)
+        key_pass(query, cache, query_slice, csr, scoring, partials, gpu)
     else:
-        query_pass(query, cache, part, picked, csr, scoring, partials, device, kernels.tuned_prefill)
-    combine(partials, tokens.start, None, out, lse, device)
+        query_pass(query, cache, query_slice, selected, csr, scoring, partials, gpu, kernels.tuned_prefill)
+    combine(partials, tokens.start, None, out, lse, gpu)

@@ -1,4 +1,4 @@
-"""The sparse prefill's pass over queries. In each round, the pages that any tile picked are unpacked once.
+"""The sparse prefill's pass over queries. In each round, the pages that any tile selected are unpacked once.
 
 A tile then attends to its own among them. Old pages are whole and precede every query, so nothing is masked.
 """
@@ -20,7 +20,7 @@ from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.prefill.plan import pages_in, prefill_settings
 from fp4_backend.dense.prefill.workspace import allocate_workspace, store_rows, unpack_tiling
-from fp4_backend.sparse.kernels.tiles import SLOTS_AT_ONCE, add_to_partial, find_picks, load_queries
+from fp4_backend.sparse.kernels.tiles import SLOTS_AT_ONCE, add_to_partial, find_selected, load_queries
 from fp4_backend.sparse.plan import Slice, sparse_settings
 from fp4_backend.sparse.sparsity import tile_rows
 
@@ -28,15 +28,15 @@ from fp4_backend.sparse.sparsity import tile_rows
 def query_pass(
     query: torch.Tensor,
     cache: PagedCache,
-    part: Slice,
-    picked: torch.Tensor,
+    query_slice: Slice,
+    selected: torch.Tensor,
     csr: BlockCsr,
     scoring: Scoring,
     partials: Partials,
-    device: DeviceInfo,
+    gpu: DeviceInfo,
     tuned: bool,
 ) -> None:
-    blocks, kv_heads, head_size = part.block_pages.shape[0], cache.kv_heads, cache.head_size
+    blocks, kv_heads, head_size = query_slice.block_pages.shape[0], cache.kv_heads, cache.head_size
     rounds = -(-blocks // max(pages_in(sparse_settings().round_bytes, head_size) // kv_heads, 1))
     round_blocks = -(-blocks // rounds)
     workspace = allocate_workspace(round_blocks * kv_heads, query)
@@ -49,12 +49,12 @@ def query_pass(
     for first in range(0, blocks, round_blocks):
         count = min(round_blocks, blocks - first)
         _unpack(
-            (min(count * kv_heads, programs * device.multiprocessors),),
+            (min(count * kv_heads, programs * gpu.multiprocessors),),
             query.device,
             workspace,
             cache_args(cache),
             csr.offsets,
-            part.block_pages,
+            query_slice.block_pages,
             first,
             count,
             KV_HEADS=kv_heads,
@@ -63,9 +63,9 @@ def query_pass(
             num_warps=4,
             maxnreg=registers,
         )
-        picks = part.tiles, picked, picked.shape[2], first, count
-        rest = *picks, scoring.base_2_scale, scoring.base_2_soft_cap, partials, part.tokens.start
-        attend((picked.shape[0], partials.log_sums.shape[2], kv_heads), query, workspace, rest, device)
+        lists = query_slice.tiles, selected, selected.shape[2], first, count
+        rest = *lists, scoring.base_2_scale, scoring.base_2_soft_cap, partials, query_slice.tokens.start
+        attend((selected.shape[0], partials.log_sums.shape[2], kv_heads), query, workspace, rest, gpu)
 
 
 def _attend_portably(
@@ -73,11 +73,11 @@ def _attend_portably(
     query: torch.Tensor,
     workspace: torch.Tensor,
     rest: tuple[object, ...],
-    device: DeviceInfo,
+    gpu: DeviceInfo,
 ) -> None:
     """`rest` is the kernel's arguments after the workspace."""
     (_, _, kv_heads), (_, heads, head_size) = grid, query.shape
-    settings = prefill_settings(device, head_size, tuned=False)
+    settings = prefill_settings(gpu, head_size, tuned=False)
     _attend(
         grid,
         query.device,
@@ -94,7 +94,7 @@ def _attend_portably(
 
 
 @triton.jit(do_not_specialize=["first_block", "blocks"], do_not_specialize_on_alignment=["offsets", "block_pages"])
-def unpack_picked_kernel(
+def unpack_selected_kernel(
     workspace: tl.tensor,
     cache: CacheArgs,
     offsets: tl.tensor,
@@ -107,17 +107,17 @@ def unpack_picked_kernel(
 ) -> None:
     """The workspace's pages are [KV head, block of the round]. Those of the CSR's empty rows stay unwritten."""
     signs = hadamard_signs(min(HEAD_SIZE, 128))
-    place = tl.program_id(0)
-    while place < blocks * KV_HEADS:
-        kv_head, block = place // blocks, first_block + place % blocks
+    index = tl.program_id(0)
+    while index < blocks * KV_HEADS:
+        kv_head, block = index // blocks, first_block + index % blocks
         row = offsets + block * KV_HEADS + kv_head
-        page, first = tl.load(block_pages + block), place * 0
+        page, first = tl.load(block_pages + block), index * 0
         stop = tl.where(tl.load(row) < tl.load(row + 1), PAGE, 0)
         while first < stop:
             rows = load_rows(cache, page, kv_head, first, first, HEAD_SIZE, TOKENS, 0)
-            store_rows(workspace, place * PAGE + first, rows, signs, cache, kv_head)
+            store_rows(workspace, index * PAGE + first, rows, signs, cache, kv_head)
             first += TOKENS
-        place += tl.num_programs(0)
+        index += tl.num_programs(0)
 
 
 @triton.jit(
@@ -127,7 +127,7 @@ def query_pass_kernel(
     query: Rows,
     workspace: tl.tensor,
     tiles: tl.tensor,
-    picked: tl.tensor,
+    selected: tl.tensor,
     slots: tl.tensor,
     first_block: tl.tensor,
     blocks: tl.tensor,
@@ -140,24 +140,24 @@ def query_pass_kernel(
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    picks = find_picks(tiles, picked, slots, first_block, blocks, tl.arange(0, SLOTS_AT_ONCE))
-    if picks.count <= 0:
+    selection = find_selected(tiles, selected, slots, first_block, blocks, tl.arange(0, SLOTS_AT_ONCE))
+    if selection.count <= 0:
         return
 
     row, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
-    queries = load_queries(query, picks.tile, row, dim, GROUP)
-    output, top, totals = softmax.start(ROWS, HEAD_SIZE)
+    queries = load_queries(query, selection.tile, row, dim, GROUP)
+    output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
     unit = scale if soft_cap is None else 1.0
     within = tl.arange(0, TOKENS)[:, None] * (2 * HEAD_SIZE) + dim
-    for first in range(0, picks.count * PAGE, TOKENS):  # counted through the picked pages
+    for first in range(0, selection.count * PAGE, TOKENS):  # counted through the selected pages
         slot = first // PAGE
-        place = tl.load(picks.pages + slot) + picks.shift
-        keys = workspace + ((place - slot) * PAGE + first).to(tl.int64) * (2 * HEAD_SIZE) + within
+        index = tl.load(selection.pages + slot) + selection.shift
+        keys = workspace + ((index - slot) * PAGE + first).to(tl.int64) * (2 * HEAD_SIZE) + within
         scores = softmax.product(queries, tl.load(keys).T, None)
         if soft_cap is not None:
             scores = softmax.cap_scores(scores * scale, soft_cap)
-        output, top, totals = softmax.add_values(output, top, totals, scores, tl.load(keys + HEAD_SIZE), unit)
-    add_to_partial(partials, first_token, picks.tile, row, dim, output, top * unit, totals, GROUP)
+        output, row_max, totals = softmax.add_values(output, row_max, totals, scores, tl.load(keys + HEAD_SIZE), unit)
+    add_to_partial(partials, first_token, selection.tile, row, dim, output, row_max * unit, totals, GROUP)
 
 
-_unpack, _attend = Relauncher(unpack_picked_kernel), Relauncher(query_pass_kernel)
+_unpack, _attend = Relauncher(unpack_selected_kernel), Relauncher(query_pass_kernel)

@@ -40,10 +40,10 @@ def summary_args(cache: PagedCache) -> SummaryArgs:
     return SummaryArgs(cache.summaries, cache.summaries.stride(0), cache.summaries.stride(1), cache.summary_channels)
 
 
-def summarize(cache: PagedCache, slots: torch.Tensor, device: DeviceInfo) -> None:
+def summarize(cache: PagedCache, slots: torch.Tensor, gpu: DeviceInfo) -> None:
     """The pages that these slots have just filled."""
-    tokens, resident = slots.shape[0], _PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors // cache.kv_heads
-    # Tokens are dealt in turn. An odd count spreads a prompt's last tokens of pages, as it does neighbouring decodes.
+    tokens, resident = slots.shape[0], _PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // cache.kv_heads
+    # Tokens go round robin. An odd count spreads a prompt's last tokens of pages, as it does neighbouring decodes.
     programs = max(-(-tokens // _TOKENS_AT_ONCE.value), min(tokens, resident)) | 1
     _launch(
         (programs, cache.kv_heads),
@@ -54,9 +54,9 @@ def summarize(cache: PagedCache, slots: torch.Tensor, device: DeviceInfo) -> Non
         tokens,
         HEAD_SIZE=cache.head_size,
         CHANNELS=cache.head_size // formats.SUMMARY_RATIO,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=4 if cache.head_size <= 128 else 8,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 

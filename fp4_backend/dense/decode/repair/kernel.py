@@ -1,4 +1,4 @@
-"""The decode's second pass: each task reads its picked tiles again, with their residuals, and corrects its result.
+"""The decode's second pass: each task reads its selected tiles again, with their residuals, and corrects its result.
 
 A task sums only what changes, as a softmax of its own: the repaired weights less those that the
 first pass used.
@@ -20,29 +20,31 @@ from fp4_backend.common.kernels.combine import Partials, Results
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.dense.decode import attend, results, stream
-from fp4_backend.dense.decode.attend import RUN_PAGES, Running
+from fp4_backend.dense.decode.attend import RUN_PAGES, SoftmaxState
 from fp4_backend.dense.decode.mask import Lengths, old_tiles_stop
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
-from fp4_backend.dense.decode.plan_kernel import PARTS
+from fp4_backend.dense.decode.plan_kernel import NUM_SPLITS
 from fp4_backend.dense.decode.queries import Queries, load_queries, prepare_queries
-from fp4_backend.dense.decode.repair.selection import Masses, Picks, first_tile_of
-from fp4_backend.dense.decode.tasks import Task, cut_to_sight, draw, has_work, is_whole_result, read_part
+from fp4_backend.dense.decode.repair.selection import SelectedTiles, TileWeights, first_tile_of
+from fp4_backend.dense.decode.tasks import Task, clip_to_visible, draw, has_work, is_whole_result, read_split
 
 _STAGES = gl.constexpr(2)
-# The first pass rounded its weights to FP16. Of a part that loses more than this, only that rounding would be left.
+# The first pass rounded its weights to FP16. Of a split that loses more than this, only that rounding would be left.
 _LEAST_KEPT = gl.constexpr(1 / 64)
 
 
 class Run(NamedTuple):
-    """A pick in each lane: those whose anchors are scored together, and more for the copies that go ahead."""
+    """A selected tile in each lane: those whose anchors are scored together, and more for the copies that go ahead."""
 
     tiles: gl.tensor
     pages: gl.tensor
-    picks: gl.tensor  # that the task has from the run's first on
+    count: gl.tensor  # that the task has from the run's first on
 
 
-def repair_decodes(params: AttentionParams, plan: DecodePlan, targets: Results, masses: Masses, picks: Picks) -> None:
-    query, _, cache, batch, scoring, _, _, device, _ = params
+def repair_decodes(
+    params: AttentionParams, plan: DecodePlan, targets: Results, tile_weights: TileWeights, selected: SelectedTiles
+) -> None:
+    query, _, cache, batch, scoring, _, _, gpu, _ = params
     shape, settings = plan.shape, plan.shape.settings
     _launch(
         (settings.workers,),
@@ -50,15 +52,15 @@ def repair_decodes(params: AttentionParams, plan: DecodePlan, targets: Results, 
         as_rows(query),
         cache_args(cache),
         plan.tasks,
-        picks,
-        picks.listed.shape[2],
-        masses.first_request,
-        masses.request_stop,
+        selected,
+        selected.listed.shape[2],
+        tile_weights.first_request,
+        tile_weights.request_stop,
         batch.query_offsets,
         batch.kv_lens,
         batch.page_table.shape[1],
         shape.queries,
-        shape.max_parts,
+        shape.max_splits,
         int(params.exact_chunks),
         scoring.base_2_scale,
         scoring.window,
@@ -69,17 +71,17 @@ def repair_decodes(params: AttentionParams, plan: DecodePlan, targets: Results, 
         HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         ROWS=settings.rows,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=1,
         maxnreg=settings.registers,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 
 @gluon.jit(
     do_not_specialize=[
         *("slots", "first_request", "request_stop", "table_width"),
-        *("max_queries", "max_parts", "exact_chunks", "window"),
+        *("max_queries", "max_splits", "exact_chunks", "window"),
     ],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "sinks", "lse"],
 )
@@ -87,7 +89,7 @@ def repair_kernel(
     query: Rows,
     cache: CacheArgs,
     tasks: TaskList,
-    picks: Picks,
+    selected: SelectedTiles,
     slots: gl.tensor,
     first_request: gl.tensor,
     request_stop: gl.tensor,
@@ -95,7 +97,7 @@ def repair_kernel(
     kv_lens: gl.tensor,
     table_width: gl.tensor,
     max_queries: gl.tensor,
-    max_parts: gl.tensor,
+    max_splits: gl.tensor,
     exact_chunks: gl.tensor,
     scale: gl.tensor,
     window: gl.tensor,
@@ -113,68 +115,68 @@ def repair_kernel(
 ) -> None:
     """Workers take the first pass's tasks."""
     number, row_sets = gl.program_id(0), gl.cdiv(max_queries * GROUP, ROWS)
-    num_tasks = gl.load(tasks.counts + PARTS) * (KV_HEADS * row_sets)
+    num_tasks = gl.load(tasks.counts + NUM_SPLITS) * (KV_HEADS * row_sets)
     while number < num_tasks:
-        part = read_part(tasks, number, row_sets, max_parts, KV_HEADS)
-        task, first_token = cut_to_sight(part, 0, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
+        split = read_split(tasks, number, row_sets, max_splits, KV_HEADS)
+        task, first_token = clip_to_visible(split, 0, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
         rows = load_queries(query, first_token, task, GROUP, HEAD_SIZE, ROWS)
         channel = task.kv_head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, rows.type.layout))
         smoothing = None if cache.smoothing is None else gl.load(cache.smoothing + channel)
         follow_previous_kernel(DEPENDENT_LAUNCH)
 
-        if (part.request >= first_request) & (part.request < request_stop):
-            in_slice = part.request - first_request
-            so_far = picks.so_far + first_tile_of(in_slice, task.kv_head, table_width, KV_HEADS)
-            first, count = _picks_of(task, so_far, window, GROUP, RING_DEPTH)
+        if (split.request >= first_request) & (split.request < request_stop):
+            in_slice = split.request - first_request
+            so_far = selected.so_far + first_tile_of(in_slice, task.kv_head, table_width, KV_HEADS)
+            first, count = _selected_within(task, so_far, window, GROUP, RING_DEPTH)
             state = attend.start_softmax(HEAD_SIZE, ROWS)
             if count > 0:
-                listed = picks.listed + ((in_slice * KV_HEADS + task.kv_head).to(gl.int64) * slots + first) * 2
+                listed = selected.listed + ((in_slice * KV_HEADS + task.kv_head).to(gl.int64) * slots + first) * 2
                 run = _look_up(listed, count)
                 anchors = stream.anchors_in_lanes(cache, task.kv_head, run.pages, count - 1, HEAD_SIZE)
                 base = tiles.allocate_buffers(HEAD_SIZE, _STAGES)
                 residuals = tiles.allocate_residual_buffers(HEAD_SIZE, _STAGES, cache.residual_sides)
                 for stage in gl.static_range(_STAGES):
-                    _start_pick(base, residuals, stage, cache, task, run, stage)
+                    _start_tile(base, residuals, stage, cache, task, run, stage)
                 queries = prepare_queries(rows, smoothing, scale)
                 state = _sum_changes(
                     base, residuals, listed, run, anchors, queries, cache, task, window, soft_cap, GROUP, RING_DEPTH
                 )
 
-            if (count > 0) | is_whole_result(part, max_queries):
+            if (count > 0) | is_whole_result(split, max_queries):
                 changes = results.unsmooth(operands.output_rows(state.output), cache.value_smoothing, task.kv_head)
-                place = results.partial_place(changes, task, partials, part.partial, max_parts, KV_HEADS, GROUP)
-                output, log_sums = results.load_partial(place)
-                output, log_sums = _apply(output, log_sums, changes, attend.row_totals(state.totals), state.top)
-                if is_whole_result(part, max_queries):
+                pointers = results.partial_pointers(changes, task, partials, split.partial, max_splits, KV_HEADS, GROUP)
+                output, log_sums = results.load_partial(pointers)
+                output, log_sums = _apply(output, log_sums, changes, attend.row_totals(state.totals), state.row_max)
+                if is_whole_result(split, max_queries):
                     results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
                 else:
-                    results.store_partial(place, output, log_sums)
+                    results.store_partial(pointers, output, log_sums)
         number = draw(tasks, num_tasks)
 
 
 @gluon.jit
-def _picks_of(
+def _selected_within(
     task: Task, so_far: gl.tensor, window: gl.tensor, GROUP: gl.constexpr, RING_DEPTH: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """The first that lies within the task, and how many do."""
     stop = gl.minimum(task.stop, old_tiles_stop(task.kv_len, RING_DEPTH))
     has_old = has_work(task, GROUP) & (task.start < stop)
-    follows_seen = task.start * TILE > gl.maximum(task.first_query - window + 1, 0)
-    first = gl.load(so_far + task.start - 1, has_old & follows_seen, 0)
+    follows_visible = task.start * TILE > gl.maximum(task.first_query - window + 1, 0)
+    first = gl.load(so_far + task.start - 1, has_old & follows_visible, 0)
     return first, gl.load(so_far + stop - 1, has_old, 0) - first
 
 
 @gluon.jit
-def _look_up(listed: gl.tensor, picks: gl.tensor) -> Run:
-    entries = listed + 2 * gl.minimum(gl.arange(0, 32, tiles.lane_runs(1)), picks - 1)
-    return Run(gl.load(entries), gl.load(entries + 1), picks)
+def _look_up(listed: gl.tensor, count: gl.tensor) -> Run:
+    entries = listed + 2 * gl.minimum(gl.arange(0, 32, tiles.lane_runs(1)), count - 1)
+    return Run(gl.load(entries), gl.load(entries + 1), count)
 
 
 @gluon.jit
-def _start_pick(
+def _start_tile(
     base: Buffers, residuals: ResidualBuffers, stage: gl.tensor, cache: CacheArgs, task: Task, run: Run, lane: gl.tensor
 ) -> None:
-    if lane < run.picks:
+    if lane < run.count:
         page = layout.page_block(cache, stream.page_of(run.pages, lane), task.kv_head)
         tile = stream.page_of(run.tiles, lane)
         tiles.start_copy(base, stage, page, tile)
@@ -196,19 +198,19 @@ def _sum_changes(
     soft_cap: gl.tensor | None,
     GROUP: gl.constexpr,
     RING_DEPTH: gl.constexpr,
-) -> Running:
+) -> SoftmaxState:
     """Given the first run and its anchors, and with a copy started into every stage."""
     HEAD_SIZE: gl.constexpr = queries.operand.shape[0]
     ROWS: gl.constexpr = queries.operand.shape[1]
     on_anchors = gl.allocate_shared_memory(gl.float32, [RUN_PAGES * ROWS], tiles.UNSWIZZLED)
     attend.score_anchors(on_anchors, anchors, queries)
-    state, count, old_stop = attend.start_softmax(HEAD_SIZE, ROWS), run.picks, task.kv_len - RING_DEPTH
+    state, count, old_stop = attend.start_softmax(HEAD_SIZE, ROWS), run.count, task.kv_len - RING_DEPTH
     for first in range(0, count, RUN_PAGES):
         if first > 0:
             run = _look_up(listed + 2 * first, count - first)
-            anchors = stream.anchors_in_lanes(cache, task.kv_head, run.pages, run.picks - 1, HEAD_SIZE)
+            anchors = stream.anchors_in_lanes(cache, task.kv_head, run.pages, run.count - 1, HEAD_SIZE)
             attend.score_anchors(on_anchors, anchors, queries)
-        for lane in range(0, gl.minimum(run.picks, RUN_PAGES)):
+        for lane in range(0, gl.minimum(run.count, RUN_PAGES)):
             async_copy.wait_group(_STAGES - 1)
             tile, stage = stream.page_of(run.tiles, lane), lane % _STAGES
 
@@ -226,21 +228,21 @@ def _sum_changes(
             state = attend.add_values(state, tiles.copied_side(base, stage, HEAD_SIZE, VALUES=True), changes)
             if cache.residual_sides > 1:
                 state = attend.add_values(state, tiles.copied_side(residuals, stage, HEAD_SIZE, VALUES=True), weights)
-            _start_pick(base, residuals, stage, cache, task, run, lane + _STAGES)
+            _start_tile(base, residuals, stage, cache, task, run, lane + _STAGES)
     return state
 
 
 @gluon.jit
 def _apply(
-    output: gl.tensor, log_sums: gl.tensor, changes: gl.tensor, total_change: gl.tensor, top: gl.tensor
+    output: gl.tensor, log_sums: gl.tensor, changes: gl.tensor, total_change: gl.tensor, row_max: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The first pass's normalised output and log-sum-exp, with the changes that were summed against `top`."""
+    """The first pass's normalised output and log-sum-exp, with the changes that were summed against `row_max`."""
     BY_OUTPUT_ROW: gl.constexpr = gl.SliceLayout(1, output.type.layout)
-    both_top = gl.maximum(log_sums, top)
-    before, unit = gl.exp2(log_sums - both_top), gl.exp2(top - both_top)
+    joint_max = gl.maximum(log_sums, row_max)
+    before, unit = gl.exp2(log_sums - joint_max), gl.exp2(row_max - joint_max)
     total = before + unit * total_change
     sound = total > before * _LEAST_KEPT
-    inverse, log_sums = softmax.normalize(gl.where(sound, total, before * _LEAST_KEPT), both_top)
+    inverse, log_sums = softmax.normalize(gl.where(sound, total, before * _LEAST_KEPT), joint_max)
     kept = gl.convert_layout(gl.where(sound, before * inverse, 1.0), BY_OUTPUT_ROW, assert_trivial=True)
     added = gl.convert_layout(gl.where(sound, unit * inverse * PLANE_UNIT, 0.0), BY_OUTPUT_ROW, assert_trivial=True)
     return output * kept[:, None] + changes * added[:, None], log_sums

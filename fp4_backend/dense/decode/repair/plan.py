@@ -1,25 +1,25 @@
 """Which tiles a decode repairs from the residuals in their pages.
 
-The ring serves a request's latest tokens. A tile that starts before them is old, and a decode picks
+The ring serves a request's latest tokens. A tile that starts before them is old, and a decode selects
 among the old tiles that it sees.
 """
 
 from fp4_backend.cache.tensors import PagedCache
-from fp4_backend.common.selection import SHARE_UNIT, share_parts
+from fp4_backend.common.selection import SHARE_UNIT, fixed_share
 from fp4_backend.common.tuning import tuning_table
 from fp4_backend.options import MAX_SHORT_QUERIES, REPAIR_SHARE
 
-# A first token and each head's own place take a few tiles however short the context is, so any
+# A first token and each head's own position take a few tiles however short the context is, so any
 # share is raised to this many tiles, as far as that stays within a quarter.
-FEWEST_PICKS, QUARTER = 8, 4
+MIN_SELECTED, QUARTER = 8, 4
 
 
 def budget(old_tiles: int, share: float) -> int:
-    return max(old_tiles * share_parts(share) // SHARE_UNIT, min(old_tiles // QUARTER, FEWEST_PICKS))
+    return max(old_tiles * fixed_share(share) // SHARE_UNIT, min(old_tiles // QUARTER, MIN_SELECTED))
 
 
 def bytes_for_each_tile(rows: int) -> int:
-    """Of a selection's workspace: a weight for each row, a rank, a count and at most one pick."""
+    """Of a selection's workspace: a weight for each row, a rank, a count and at most one list entry."""
     return 4 * rows + 13
 
 

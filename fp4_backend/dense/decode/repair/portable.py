@@ -10,27 +10,30 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET
-from fp4_backend.dense.decode.mask import Lengths, seen_by
-from fp4_backend.dense.decode.repair.selection import first_tile_of, masses_in_slices, pick_tiles
+from fp4_backend.dense.decode.mask import Lengths, visible_range
+from fp4_backend.dense.decode.repair.selection import first_tile_of, select_tiles, tile_weights_in_slices
 from fp4_backend.dense.streaming_loops import rotated_operand
 
 _ROWS = tl.constexpr(16)
 _PROGRAMS_PER_MULTIPROCESSOR = 8
 
 
-def mark_picks(params: AttentionParams, share: float) -> torch.Tensor:
+def mark_selected(params: AttentionParams, share: float) -> torch.Tensor:
     """uint8 [request, KV head, tile]. Only a request's old tiles are written."""
-    query, _, cache, batch, scoring, _, _, device, _ = params
+    query, _, cache, batch, scoring, _, _, gpu, _ = params
     width, rows = batch.page_table.shape[1], batch.short.max_query_len * params.group
     marks = query.new_empty(len(batch.short.requests), cache.kv_heads, width * PAGE_TILES.value, dtype=torch.uint8)
-    for masses in masses_in_slices(params):
-        units, row_sets = (masses.request_stop - masses.first_request) * cache.kv_heads, triton.cdiv(rows, _ROWS.value)
-        splits = max(device.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (units * row_sets), 1)
-        tile_masses_kernel[units, row_sets, min(splits, width)](
-            masses.logs,
+    for tile_weights in tile_weights_in_slices(params):
+        units, row_sets = (
+            (tile_weights.request_stop - tile_weights.first_request) * cache.kv_heads,
+            triton.cdiv(rows, _ROWS.value),
+        )
+        splits = max(gpu.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (units * row_sets), 1)
+        tile_weights_kernel[units, row_sets, min(splits, width)](
+            tile_weights.logs,
             as_rows(query),
             cache_args(cache),
-            masses.first_request,
+            tile_weights.first_request,
             batch.query_offsets,
             batch.kv_lens,
             batch.page_table,
@@ -46,7 +49,7 @@ def mark_picks(params: AttentionParams, share: float) -> torch.Tensor:
             HEAD_SIZE=cache.head_size,
             RING_DEPTH=cache.ring.depth,
         )
-        pick_tiles(params, masses, share, marks[masses.first_request :], None)
+        select_tiles(params, tile_weights, share, marks[tile_weights.first_request :], None)
     return marks
 
 
@@ -54,8 +57,8 @@ def mark_picks(params: AttentionParams, share: float) -> torch.Tensor:
     do_not_specialize=["first_request", "table_stride", "table_width", "rows", "exact_chunks", "window"],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
 )
-def tile_masses_kernel(
-    masses: tl.tensor,
+def tile_weights_kernel(
+    tile_weights: tl.tensor,
     query: Rows,
     cache: CacheArgs,
     first_request: tl.tensor,
@@ -77,25 +80,29 @@ def tile_masses_kernel(
     """The grid is (request of the slice and KV head, set of rows, share of the tiles)."""
     in_slice, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     request, row = first_request + in_slice, tl.program_id(1) * _ROWS + tl.arange(0, _ROWS)
-    seen = seen_by(Lengths(query_offsets, kv_lens, exact_chunks, window), request)
-    real = row < (seen.kv_len - seen.first_query) * GROUP
-    token, head = seen.first_token + row // GROUP, kv_head * GROUP + row % GROUP
+    visible = visible_range(Lengths(query_offsets, kv_lens, exact_chunks, window), request)
+    real = row < (visible.kv_len - visible.first_query) * GROUP
+    token, head = visible.first_token + row // GROUP, kv_head * GROUP + row % GROUP
     queries = tl.load(row_pointers(query, token[:, None], head[:, None], HEAD_SIZE), real[:, None], 0.0)
     queries, query_factors = rotated_operand(queries, cache.smoothing, kv_head, scale)
-    masses += first_tile_of(in_slice, kv_head, table_width, KV_HEADS) * rows
+    tile_weights += first_tile_of(in_slice, kv_head, table_width, KV_HEADS) * rows
     pages, unrepaired = page_table + request.to(tl.int64) * table_stride, tl.full((TILE,), False, tl.int1)
 
-    for tile in tl.range(seen.first_tile + tl.program_id(2), seen.stop_tile, tl.num_programs(2), num_stages=1):
+    for tile in tl.range(visible.first_tile + tl.program_id(2), visible.stop_tile, tl.num_programs(2), num_stages=1):
         page, position = tl.load(pages + tile // PAGE_TILES), tl.arange(0, TILE) + tile * TILE
         keys, key_factors, _, _ = load_rows(
-            cache, page, kv_head, tile * TILE, seen.kv_len, HEAD_SIZE, TILE, RING_DEPTH, unrepaired
+            cache, page, kv_head, tile * TILE, visible.kv_len, HEAD_SIZE, TILE, RING_DEPTH, unrepaired
         )
         scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
         if soft_cap is not None:
             scores = softmax.cap_scores(scores, soft_cap)
-        age = (seen.first_query + row // GROUP)[:, None] - position[None, :]
-        scores = tl.where((age >= 0) & (age < window) & (position < seen.cached_stop)[None, :], scores, MINUS_INFINITY)
-        top = tl.maximum(tl.max(scores, 1), NO_SCORE_YET)
+        age = (visible.first_query + row // GROUP)[:, None] - position[None, :]
+        scores = tl.where(
+            (age >= 0) & (age < window) & (position < visible.cached_stop)[None, :], scores, MINUS_INFINITY
+        )
+        row_max = tl.maximum(tl.max(scores, 1), NO_SCORE_YET)
         tl.store(
-            masses + (tile * rows + row), softmax.normalize(tl.sum(tl.exp2(scores - top[:, None]), 1), top)[1], real
+            tile_weights + (tile * rows + row),
+            softmax.normalize(tl.sum(tl.exp2(scores - row_max[:, None]), 1), row_max)[1],
+            real,
         )

@@ -10,12 +10,12 @@ from fp4_backend.dense.decode.repair import plan
 def repaired_tokens(scores: torch.Tensor, position: torch.Tensor, old_stop: int, share: float) -> torch.Tensor:
     """[token, KV head], from a decode's [query, KV head, member, token] scores of the cached tokens that it sees.
 
-    Positions from `old_stop` on are the ring's. Each row shares one vote among the tiles by their weight.
+    Positions from `old_stop` on are the ring's. Tiles rank by their mean attention weight over the rows.
     """
     tile = position // TILE_TOKENS - position[0] // TILE_TOKENS
     weights = scores.softmax(-1).mean((0, 2))
-    votes = weights.new_zeros(len(weights), int(tile[-1]) + 1).index_add(1, tile, weights)
+    tile_weights = weights.new_zeros(len(weights), int(tile[-1]) + 1).index_add(1, tile, weights)
     old = max(-(-old_stop // TILE_TOKENS) - int(position[0]) // TILE_TOKENS, 0)
-    picked = torch.zeros_like(votes, dtype=torch.bool)
-    picked[:, :old] = best_ranked(rank_of(votes[:, :old]), plan.budget(old, share))
-    return (picked[:, tile] & (position < old_stop)).T
+    selected = torch.zeros_like(tile_weights, dtype=torch.bool)
+    selected[:, :old] = best_ranked(rank_of(tile_weights[:, :old]), plan.budget(old, share))
+    return (selected[:, tile] & (position < old_stop)).T

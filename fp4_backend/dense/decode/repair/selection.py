@@ -1,4 +1,4 @@
-"""From the weights of a decode's tiles to those that it repairs, as reference.py picks them."""
+"""From the weights of a decode's tiles to those that it repairs, as reference.py selects them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels import ranking
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.ranking import FEW_AT_ONCE, MANY_AT_ONCE
-from fp4_backend.common.selection import SHARE_UNIT, share_parts
-from fp4_backend.dense.decode.mask import Lengths, Seen, old_tiles_stop, seen_by
+from fp4_backend.common.selection import SHARE_UNIT, fixed_share
+from fp4_backend.dense.decode.mask import Lengths, VisibleRange, old_tiles_stop, visible_range
 from fp4_backend.dense.decode.repair import plan
 from fp4_backend.dense.decode.repair.plan import repair_bytes
 from fp4_backend.options import MAX_SHORT_QUERIES
@@ -22,10 +22,10 @@ _PROGRAMS_PER_MULTIPROCESSOR = 2  # beyond which they are crowded
 # The tiles that a program takes at once in a short request and in a long one, and its warps.
 _ALONE, _CROWDED = (FEW_AT_ONCE.value, MANY_AT_ONCE.value, 8), (64, 512, 2)
 _SHARE_UNIT = tl.constexpr(SHARE_UNIT)
-_FEWEST_PICKS, _QUARTER = tl.constexpr(plan.FEWEST_PICKS), tl.constexpr(plan.QUARTER)
+_MIN_SELECTED, _QUARTER = tl.constexpr(plan.MIN_SELECTED), tl.constexpr(plan.QUARTER)
 
 
-class Masses(NamedTuple):
+class TileWeights(NamedTuple):
     """For a slice of the requests. There is room for the page table's width, since a graph may depend on no length."""
 
     logs: torch.Tensor  # FP32 [request, KV head, tile, row]: of the sum of the tile's weights, to base 2
@@ -33,48 +33,54 @@ class Masses(NamedTuple):
     request_stop: int
 
 
-class Picks(NamedTuple):
+class SelectedTiles(NamedTuple):
     """Of a slice."""
 
-    so_far: torch.Tensor  # int32 [request, KV head, tile]: how many are picked up to and including an old tile
-    listed: torch.Tensor  # int32 [request, KV head, pick, (tile, page)], in order
+    so_far: torch.Tensor  # int32 [request, KV head, tile]: how many are selected up to and including an old tile
+    listed: torch.Tensor  # int32 [request, KV head, slot, (tile, page)], in order
 
 
-def masses_in_slices(params: AttentionParams) -> Iterator[Masses]:
+def tile_weights_in_slices(params: AttentionParams) -> Iterator[TileWeights]:
     """Every slice has the same buffer."""
     short, kv_heads = params.batch.short, params.cache.kv_heads
     requests, rows = len(short.requests), short.max_query_len * params.group
     tiles = params.batch.page_table.shape[1] * PAGE_TILES.value
     together = min(max(repair_bytes() // (kv_heads * tiles * plan.bytes_for_each_tile(rows)), 1), requests)
     logs = params.query.new_empty(together, kv_heads, tiles, rows, dtype=torch.float32)
-    return (Masses(logs, first, min(first + together, requests)) for first in range(0, requests, together))
+    return (TileWeights(logs, first, min(first + together, requests)) for first in range(0, requests, together))
 
 
-def list_picks(params: AttentionParams, masses: Masses, share: float) -> Picks:
-    logs = masses.logs
+def list_selected(params: AttentionParams, tile_weights: TileWeights, share: float) -> SelectedTiles:
+    logs = tile_weights.logs
     slots = max(plan.budget(logs.shape[2], share), 1)
-    picks = Picks(
+    selected = SelectedTiles(
         *(logs.new_empty(shape, dtype=torch.int32) for shape in (logs.shape[:3], (*logs.shape[:2], slots, 2)))
     )
-    pick_tiles(params, masses, share, logs.new_empty(logs.shape[:3], dtype=torch.uint8), picks)
-    return picks
+    select_tiles(params, tile_weights, share, logs.new_empty(logs.shape[:3], dtype=torch.uint8), selected)
+    return selected
 
 
-def pick_tiles(params: AttentionParams, masses: Masses, share: float, marks: torch.Tensor, picks: Picks | None) -> None:
-    """Without `picks`, the uint8 [request, KV head, tile] `marks` say which old tiles are picked."""
-    batch, queries, device = params.batch, params.batch.short.max_query_len, params.device
-    requests = masses.request_stop - masses.first_request
+def select_tiles(
+    params: AttentionParams,
+    tile_weights: TileWeights,
+    share: float,
+    marks: torch.Tensor,
+    selected: SelectedTiles | None,
+) -> None:
+    """Without `selected`, the uint8 [request, KV head, tile] `marks` say which old tiles are selected."""
+    batch, queries, gpu = params.batch, params.batch.short.max_query_len, params.gpu
+    requests = tile_weights.request_stop - tile_weights.first_request
     # Many programs are bound by their instructions, and few by their latency.
-    crowded = requests * params.cache.kv_heads > _PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors
+    crowded = requests * params.cache.kv_heads > _PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors
     few, many, warps = _CROWDED if crowded else _ALONE
     _launch(
         (requests, params.cache.kv_heads),
         marks.device,
-        masses.logs,
+        tile_weights.logs,
         marks,
-        *(picks or (None, None)),
-        picks.listed.shape[2] if picks else 0,
-        masses.first_request,
+        *(selected or (None, None)),
+        selected.listed.shape[2] if selected else 0,
+        tile_weights.first_request,
         batch.query_offsets,
         batch.kv_lens,
         batch.page_table,
@@ -83,7 +89,7 @@ def pick_tiles(params: AttentionParams, masses: Masses, share: float, marks: tor
         queries,
         int(params.exact_chunks),
         params.scoring.window,
-        share_parts(share),
+        fixed_share(share),
         KV_HEADS=params.cache.kv_heads,
         GROUP=params.group,
         MOST_QUERIES=1 if queries == 1 else MAX_SHORT_QUERIES,
@@ -91,9 +97,9 @@ def pick_tiles(params: AttentionParams, masses: Masses, share: float, marks: tor
         FEW_TILES=few,
         MANY_TILES=many,
         WARPS=warps,
-        DEPENDENT_LAUNCH=device.has_dependent_launch,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=warps,
-        launch_pdl=device.has_dependent_launch,
+        launch_pdl=gpu.has_dependent_launch,
     )
 
 
@@ -106,12 +112,12 @@ def first_tile_of(in_slice: tl.tensor, kv_head: tl.tensor, table_width: tl.tenso
 @triton.jit(
     do_not_specialize=[
         *("slots", "first_request", "table_stride", "table_width"),
-        *("max_queries", "exact_chunks", "window", "share_parts"),
+        *("max_queries", "exact_chunks", "window", "fixed_share"),
     ],
     do_not_specialize_on_alignment=["marks", "query_offsets", "kv_lens", "page_table"],
 )
-def tile_picks_kernel(
-    masses: tl.tensor,
+def top_tiles_kernel(
+    tile_weights: tl.tensor,
     marks: tl.tensor,
     so_far: tl.tensor | None,
     listed: tl.tensor | None,
@@ -125,7 +131,7 @@ def tile_picks_kernel(
     max_queries: tl.tensor,
     exact_chunks: tl.tensor,
     window: tl.tensor,
-    share_parts: tl.tensor,
+    fixed_share: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     MOST_QUERIES: tl.constexpr,
@@ -137,58 +143,84 @@ def tile_picks_kernel(
 ) -> None:
     """The grid is (request of the slice, KV head). `marks` holds the ranks meanwhile."""
     request, kv_head = first_request + tl.program_id(0), tl.program_id(1)
-    seen = seen_by(Lengths(query_offsets, kv_lens, exact_chunks, window), request)
-    old = old_tiles_stop(seen.kv_len, RING_DEPTH) - seen.first_tile
+    visible = visible_range(Lengths(query_offsets, kv_lens, exact_chunks, window), request)
+    old = old_tiles_stop(visible.kv_len, RING_DEPTH) - visible.first_tile
     follow_previous_kernel(DEPENDENT_LAUNCH)
-    if (old <= 0) | (seen.first_query == seen.kv_len):
+    if (old <= 0) | (visible.first_query == visible.kv_len):
         return
 
-    first = first_tile_of(tl.program_id(0), kv_head, table_width, KV_HEADS) + seen.first_tile
+    first = first_tile_of(tl.program_id(0), kv_head, table_width, KV_HEADS) + visible.first_tile
     rows = GROUP if MOST_QUERIES == 1 else max_queries * GROUP
-    votes = tl.arange(0, triton.next_power_of_2(MOST_QUERIES * GROUP)) < (seen.kv_len - seen.first_query) * GROUP
+    active = tl.arange(0, triton.next_power_of_2(MOST_QUERIES * GROUP)) < (visible.kv_len - visible.first_query) * GROUP
     budget = tl.maximum(
-        (old.to(tl.int64) * share_parts // _SHARE_UNIT).to(tl.int32), tl.minimum(old // _QUARTER, _FEWEST_PICKS)
+        (old.to(tl.int64) * fixed_share // _SHARE_UNIT).to(tl.int32), tl.minimum(old // _QUARTER, _MIN_SELECTED)
     )
-    pages, picks = page_table + request.to(tl.int64) * table_stride, None
+    pages, selected = page_table + request.to(tl.int64) * table_stride, None
     if listed is not None:
-        picks = Picks(so_far + first, listed + (tl.program_id(0) * KV_HEADS + kv_head).to(tl.int64) * slots * 2)
-    if seen.stop_tile - seen.first_tile <= FEW_TILES:
-        _pick(masses + first * rows, rows, votes, marks + first, picks, pages, seen, old, budget, FEW_TILES, WARPS)
+        selected = SelectedTiles(
+            so_far + first, listed + (tl.program_id(0) * KV_HEADS + kv_head).to(tl.int64) * slots * 2
+        )
+    if visible.stop_tile - visible.first_tile <= FEW_TILES:
+        _select(
+            tile_weights + first * rows,
+            rows,
+            active,
+            marks + first,
+            selected,
+            pages,
+            visible,
+            old,
+            budget,
+            FEW_TILES,
+            WARPS,
+        )
     else:
-        _pick(masses + first * rows, rows, votes, marks + first, picks, pages, seen, old, budget, MANY_TILES, WARPS)
+        _select(
+            tile_weights + first * rows,
+            rows,
+            active,
+            marks + first,
+            selected,
+            pages,
+            visible,
+            old,
+            budget,
+            MANY_TILES,
+            WARPS,
+        )
 
 
 @triton.jit
-def _pick(
-    masses: tl.tensor,
+def _select(
+    tile_weights: tl.tensor,
     rows: tl.tensor,
-    votes: tl.tensor,
+    active: tl.tensor,
     marks: tl.tensor,
-    picks: Picks | None,
+    selected: SelectedTiles | None,
     pages: tl.tensor,
-    seen: Seen,
+    visible: VisibleRange,
     old: tl.tensor,
     budget: tl.tensor,
     TILES: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
     """Arrays by tile start at the first that is seen."""
-    ranking.rank_by_votes(marks, masses, seen.stop_tile - seen.first_tile, votes, rows, TILES, WARPS)
+    ranking.rank_by_scores(marks, tile_weights, visible.stop_tile - visible.first_tile, active, rows, TILES, WARPS)
     tl.debug_barrier()
     cutoff = ranking.find_cutoff(marks, 0, old, budget, TILES)
     for first in range(0, old, TILES):
-        place = first + tl.arange(0, TILES)
-        tile, is_old = seen.first_tile + place, place < old
-        page, rank = tl.load(pages + tile // PAGE_TILES, is_old), tl.load(marks + place, is_old, 0).to(tl.int32)
-        chosen, so_far = ranking.pick(cutoff, rank, is_old)
-        if picks is None:
-            tl.store(marks + place, chosen, is_old)
+        index = first + tl.arange(0, TILES)
+        tile, is_old = visible.first_tile + index, index < old
+        page, rank = tl.load(pages + tile // PAGE_TILES, is_old), tl.load(marks + index, is_old, 0).to(tl.int32)
+        chosen, so_far = ranking.select(cutoff, rank, is_old)
+        if selected is None:
+            tl.store(marks + index, chosen, is_old)
         else:
-            tl.store(picks.so_far + place, so_far, is_old)
-            tl.store(picks.listed + 2 * so_far - 2, tile, chosen)
-            tl.store(picks.listed + 2 * so_far - 1, page, chosen)
+            tl.store(selected.so_far + index, so_far, is_old)
+            tl.store(selected.listed + 2 * so_far - 2, tile, chosen)
+            tl.store(selected.listed + 2 * so_far - 1, page, chosen)
         if first + TILES < old:
             cutoff = ranking.advance(cutoff, rank, is_old)
 
 
-_launch = Relauncher(tile_picks_kernel)
+_launch = Relauncher(top_tiles_kernel)

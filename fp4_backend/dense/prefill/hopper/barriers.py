@@ -1,16 +1,16 @@
-"""What the prefill kernel's consumers need of PTX, and Gluon lacks: taking turns, and a branch for one warp."""
+"""What the prefill kernel's consumers need of PTX, and Gluon lacks: ping-pong barriers, and a branch for one warp."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 
 @gluon.jit
-def await_turn(CONSUMER: gl.constexpr) -> None:
+def pingpong_wait(CONSUMER: gl.constexpr) -> None:
     _run(_meet("sync", CONSUMER))
 
 
 @gluon.jit
-def give_turn_to(CONSUMER: gl.constexpr) -> None:
+def pingpong_signal(CONSUMER: gl.constexpr) -> None:
     _run(_meet("arrive", CONSUMER))
 
 

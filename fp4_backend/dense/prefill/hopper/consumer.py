@@ -30,14 +30,14 @@ def consume(
 ) -> None:
     CONSUMERS: gl.constexpr = ROWS // CONSUMER_ROWS
     TOKENS: gl.constexpr = me.feed.key_ring.buffers.shape[1]
-    mainloop.begin_turns(NUMBER, CONSUMERS)
+    mainloop.begin_pingpong(NUMBER, CONSUMERS)
     use = gl.to_tensor(0)
-    for place in range(me.tasks.first, me.tasks.stop):
-        task = read_task(me.tasks.work, place, GROUP, ROWS, TOKENS)
-        query_use = (place - me.tasks.first) * CONSUMERS + NUMBER
+    for index in range(me.tasks.first, me.tasks.stop):
+        task = read_task(me.tasks.work, index, GROUP, ROWS, TOKENS)
+        query_use = (index - me.tasks.first) * CONSUMERS + NUMBER
         queries = take(me.query_ring, query_use)
         fence_async_shared()  # the queries came by plain copies
-        window, slopes = me.tasks.work.sight.window, me.slopes
+        window, slopes = me.tasks.work.mask.window, me.slopes
         if slopes is not None:
             row = NUMBER * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, accumulator_layout(TOKENS)))
             slopes = load_slopes(slopes, name_rows(task, row, GROUP)[1]) / mainloop.score_unit(me.feed)
@@ -53,10 +53,10 @@ def consume(
             CONSUMERS,
         )
         release(me.query_ring, query_use)
-        output, top, totals = mainloop.add_last_values(me.feed, state, use)
-        _store(me.results, task, output, top, totals, NUMBER, ROWS, KV_HEADS, GROUP)
+        output, row_max, totals = mainloop.add_last_values(me.feed, state, use)
+        _store(me.results, task, output, row_max, totals, NUMBER, ROWS, KV_HEADS, GROUP)
         use += 1
-    mainloop.end_turns(NUMBER)
+    mainloop.end_pingpong(NUMBER)
 
 
 @gluon.jit
@@ -82,7 +82,7 @@ def _store(
     results: Results,
     task: Task,
     output: gl.tensor,
-    top: gl.tensor,
+    row_max: gl.tensor,
     totals: gl.tensor,
     NUMBER: gl.constexpr,
     ROWS: gl.constexpr,
@@ -90,7 +90,7 @@ def _store(
     GROUP: gl.constexpr,
 ) -> None:
     row, dim = mainloop.indices(output, NUMBER)
-    output *= finish_rows(results, task, row, totals, top, KV_HEADS, GROUP, ROWS)[:, None]
+    output *= finish_rows(results, task, row, totals, row_max, KV_HEADS, GROUP, ROWS)[:, None]
     if task.partial >= 0:
         store_partial(results, task, row[:, None], dim[None, :], output, GROUP, ROWS)
     else:

@@ -24,7 +24,7 @@ from fp4_backend.dense.prefill.hopper.producer import (
     tile_descriptor,
 )
 from fp4_backend.dense.prefill.plan import PrefillPlan
-from fp4_backend.dense.prefill.tasks import Sight, Work
+from fp4_backend.dense.prefill.tasks import Mask, Work
 
 _QUERY_LOADER_WARPS = gl.constexpr(2)
 
@@ -48,7 +48,7 @@ def attend(
         key,
         value,
         key if workspace is key.base else tile_descriptor(workspace, settings.tile_tokens),
-        plan.parts,
+        plan.splits,
         offsets,
         batch.query_offsets,
         batch.kv_lens,
@@ -78,7 +78,7 @@ def prefill_kernel(
     key: tma.tensor_descriptor,
     value: tma.tensor_descriptor,
     workspace: tma.tensor_descriptor,
-    parts: gl.tensor,
+    splits: gl.tensor,
     offsets: gl.tensor,
     query_offsets: gl.tensor,
     kv_lens: gl.tensor,
@@ -108,7 +108,7 @@ def prefill_kernel(
     fence_async_shared()
     follow_previous_kernel(DEPENDENT_LAUNCH=True)
 
-    work = Work(parts, query_offsets, kv_lens, Sight(window, exact_chunks))
+    work = Work(splits, query_offsets, kv_lens, Mask(window, exact_chunks))
     tasks = TaskRange(work, gl.load(offsets + gl.program_id(0)), gl.load(offsets + gl.program_id(0) + 1))
     if tasks.first == tasks.stop:
         return

@@ -1,7 +1,7 @@
 """One warp group's way through a task's key tiles, with 64 of its rows.
 
-In its turn, a consumer issues a tile's scores together with the values of the tile before. It then
-runs the softmax while the other consumers keep the tensor cores busy with both of their products.
+Consumers ping-pong: one issues a tile's scores together with the values of the tile before, and then
+runs the softmax while the others keep the tensor cores busy with both of their products.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from fp4_backend.dense.prefill.hopper import barriers, softmax
 from fp4_backend.dense.prefill.hopper.producer import CONSUMER_ROWS, Ring, release, take
-from fp4_backend.dense.prefill.hopper.softmax import Running, accumulator_layout, by_row
+from fp4_backend.dense.prefill.hopper.softmax import SoftmaxState, accumulator_layout, by_row
 
 # What a lane's weights of one tile may sum to. The FP32 output has room for the product with any real value.
 _MAX_FP16_WEIGHT, _MAX_BF16_WEIGHT = gl.constexpr(2.0**15), gl.constexpr(2.0**40)
@@ -26,22 +26,22 @@ class Feed(NamedTuple):
 
 
 class Attention(NamedTuple):
-    running: Running
+    softmax_state: SoftmaxState
     weights: gl.tensor  # of the latest tile, packed; its values are not yet in the output
     output: gl.tensor
 
 
 @gluon.jit
-def begin_turns(NUMBER: gl.constexpr, CONSUMERS: gl.constexpr) -> None:
+def begin_pingpong(NUMBER: gl.constexpr, CONSUMERS: gl.constexpr) -> None:
     barriers.declare_vote(NUMBER)
     if NUMBER == CONSUMERS - 1:
-        barriers.give_turn_to(0)
+        barriers.pingpong_signal(0)
 
 
 @gluon.jit
-def end_turns(NUMBER: gl.constexpr) -> None:
+def end_pingpong(NUMBER: gl.constexpr) -> None:
     if NUMBER == 0:
-        barriers.await_turn(NUMBER)
+        barriers.pingpong_wait(NUMBER)
 
 
 @gluon.jit
@@ -59,16 +59,16 @@ def attend_to_tiles(
     """All that needs the queries, and the last tile's use of the rings. `mask` takes scores and their tile first."""
     NEXT: gl.constexpr = (NUMBER + 1) % CONSUMERS
     scores = _start_scores(feed, queries, use, NUMBER)
-    barriers.give_turn_to(NEXT)
+    barriers.pingpong_signal(NEXT)
     scores = _finish_scores(feed, warpgroup_mma_wait(0, [scores]), use)
     state = _weigh_first(feed, mask(scores, first_tile, *mask_arguments))
 
     for tile in range(first_tile + 1, stop_tile):
         scores = _start_scores(feed, queries, use + 1, NUMBER)
         output, weights = _start_values(feed, state, use)
-        barriers.give_turn_to(NEXT)
+        barriers.pingpong_signal(NEXT)
         scores = mask(_finish_scores(feed, warpgroup_mma_wait(1, [scores]), use + 1), tile, *mask_arguments)
-        state = _weigh_next(feed, state.running, _finish_values(feed, output, weights, use), scores, NUMBER)
+        state = _weigh_next(feed, state.softmax_state, _finish_values(feed, output, weights, use), scores, NUMBER)
         use += 1
     return state, use
 
@@ -78,8 +78,8 @@ def add_last_values(feed: Feed, state: Attention, use: gl.tensor) -> tuple[gl.te
     """The output, and each row's reference exponent and sum of weights."""
     output, weights = _start_values(feed, state, use)
     output = _finish_values(feed, output, weights, use)
-    totals = by_row(gl.sum(state.running.totals, 1), output)
-    return output, by_row(state.running.reference, output) * score_unit(feed), totals
+    totals = by_row(gl.sum(state.softmax_state.totals, 1), output)
+    return output, by_row(state.softmax_state.reference, output) * score_unit(feed), totals
 
 
 @gluon.jit
@@ -93,7 +93,7 @@ def indices(output: gl.tensor, NUMBER: gl.constexpr) -> tuple[gl.tensor, gl.tens
 def _start_scores(feed: Feed, queries: gl.shared_memory_descriptor, use: gl.tensor, NUMBER: gl.constexpr) -> gl.tensor:
     keys = take(feed.key_ring, use)
     unused = gl.zeros([CONSUMER_ROWS, keys.shape[0]], gl.float32, accumulator_layout(keys.shape[0]))
-    barriers.await_turn(NUMBER)
+    barriers.pingpong_wait(NUMBER)
     return warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
@@ -123,23 +123,25 @@ def _finish_values(feed: Feed, output: gl.tensor, weights: gl.tensor, use: gl.te
 @gluon.jit
 def _weigh_first(feed: Feed, scores: gl.tensor) -> Attention:
     HEAD_SIZE: gl.constexpr = feed.value_ring.buffers.shape[2]
-    running, weights, _ = softmax.weigh_against_maximum(softmax.start_softmax(scores), scores, score_unit(feed))
+    softmax_state, weights, _ = softmax.weigh_against_maximum(softmax.start_softmax(scores), scores, score_unit(feed))
     output = gl.zeros([CONSUMER_ROWS, HEAD_SIZE], gl.float32, accumulator_layout(HEAD_SIZE))
-    return Attention(running, softmax.pack_weights(weights, feed.value_ring.buffers.dtype), output)
+    return Attention(softmax_state, softmax.pack_weights(weights, feed.value_ring.buffers.dtype), output)
 
 
 @gluon.jit
-def _weigh_next(feed: Feed, running: Running, output: gl.tensor, scores: gl.tensor, NUMBER: gl.constexpr) -> Attention:
+def _weigh_next(
+    feed: Feed, softmax_state: SoftmaxState, output: gl.tensor, scores: gl.tensor, NUMBER: gl.constexpr
+) -> Attention:
     DTYPE: gl.constexpr = feed.value_ring.buffers.dtype
-    weights = softmax.weigh(scores, running.reference, score_unit(feed))
+    weights = softmax.weigh(scores, softmax_state.reference, score_unit(feed))
     sums, packed = softmax.lane_sums(weights), softmax.pack_weights(weights, DTYPE)
     if barriers.warp_exceeds(sums, _MAX_BF16_WEIGHT if gl.bfloat16 == DTYPE else _MAX_FP16_WEIGHT, NUMBER):
-        running, weights, decay = softmax.weigh_against_maximum(running, scores, score_unit(feed))
+        softmax_state, weights, decay = softmax.weigh_against_maximum(softmax_state, scores, score_unit(feed))
         packed = softmax.pack_weights(weights, DTYPE)
         output *= by_row(decay, output)[:, None]
     else:
-        running = Running(running.reference, running.totals + sums)
-    return Attention(running, packed, output)
+        softmax_state = SoftmaxState(softmax_state.reference, softmax_state.totals + sums)
+    return Attention(softmax_state, packed, output)
 
 
 @gluon.jit

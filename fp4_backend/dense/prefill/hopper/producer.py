@@ -129,8 +129,8 @@ def load_tiles(
     TOKENS: gl.constexpr = key_ring.buffers.shape[1]
     use = gl.to_tensor(0)
     behind, head_behind = KeyTile(use, use, use != 0, use), use
-    for place in range(tasks.first, tasks.stop):
-        task = read_task(tasks.work, place, GROUP, ROWS, TOKENS)
+    for index in range(tasks.first, tasks.stop):
+        task = read_task(tasks.work, index, GROUP, ROWS, TOKENS)
         for number in range(task.first_tile, task.stop_tile):
             tile = key_tile(task, number, TOKENS)
             _load_tile(sources.key, task.kv_head, sources.workspace, 0, tile, key_ring, use)
@@ -170,10 +170,10 @@ def load_queries(
     LAYOUT: gl.constexpr = whole_lines(gl.num_warps())
     row = gl.arange(0, _QUERY_ROWS_AT_ONCE, gl.SliceLayout(1, LAYOUT))[:, None]
     dim = gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, LAYOUT))[None, :]
-    for place in range(tasks.first, tasks.stop):
-        task = read_task(tasks.work, place, GROUP, ROWS, TOKENS)
+    for index in range(tasks.first, tasks.stop):
+        task = read_task(tasks.work, index, GROUP, ROWS, TOKENS)
         for consumer in range(CONSUMERS):
-            stage = await_empty(ring, (place - tasks.first) * CONSUMERS + consumer)
+            stage = await_empty(ring, (index - tasks.first) * CONSUMERS + consumer)
             for first in gl.static_range(0, CONSUMER_ROWS, _QUERY_ROWS_AT_ONCE):
                 in_chunk, head, real = name_rows(task, consumer * CONSUMER_ROWS + first + row, GROUP)
                 rows = row_starts(query, task.first_token + in_chunk, head) + dim

@@ -17,7 +17,7 @@ _HUGE_EXPONENT = gl.constexpr(2.0**20)
 _EXPONENT_BITS = gl.constexpr(0x7F800000)
 
 
-class Running(NamedTuple):
+class SoftmaxState(NamedTuple):
     reference: gl.tensor  # [row]
     totals: gl.tensor  # [row, lane]: lanes are summed once, at the end
 
@@ -28,9 +28,9 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def start_softmax(scores: gl.tensor) -> Running:
+def start_softmax(scores: gl.tensor) -> SoftmaxState:
     reference = gl.full([scores.shape[0]], NO_SCORE_YET, gl.float32, gl.SliceLayout(1, scores.type.layout))
-    return Running(reference, gl.zeros_like(lane_sums(scores)))
+    return SoftmaxState(reference, gl.zeros_like(lane_sums(scores)))
 
 
 @gluon.jit
@@ -46,8 +46,8 @@ def mask_scores(
 ) -> gl.tensor:
     own, origin, column = _positions(scores, task, tile, first_row, GROUP)
     # One word says which columns a lane sees, and each column's bit is a constant.
-    seen = _bits_below(own + 1 - origin) & ~_bits_below(gl.maximum(own - window + 1, tile.start) - origin)
-    return gl.where(seen & 1 << (column >> 3 << 1 | column & 1) != 0, scores, MINUS_INFINITY)
+    visible = _bits_below(own + 1 - origin) & ~_bits_below(gl.maximum(own - window + 1, tile.start) - origin)
+    return gl.where(visible & 1 << (column >> 3 << 1 | column & 1) != 0, scores, MINUS_INFINITY)
 
 
 @gluon.jit
@@ -91,13 +91,19 @@ def weigh(scores: gl.tensor, reference: gl.tensor, unit: gl.tensor) -> gl.tensor
 
 
 @gluon.jit
-def weigh_against_maximum(running: Running, scores: gl.tensor, unit: gl.tensor) -> tuple[Running, gl.tensor, gl.tensor]:
+def weigh_against_maximum(
+    state: SoftmaxState, scores: gl.tensor, unit: gl.tensor
+) -> tuple[SoftmaxState, gl.tensor, gl.tensor]:
     """Also returns the weights, and what earlier ones decay by."""
     in_short_chains = gl.max(scores.reshape(scores.shape[0], scores.shape[1] // 16, 16), 1)
-    top = gl.convert_layout(gl.max(in_short_chains, 1), running.reference.type.layout, assert_trivial=True)
-    top = gl.maximum(top, running.reference)
-    decay, weights = gl.exp2((running.reference - top) * unit), weigh(scores, top, unit)
-    return Running(top, running.totals * by_row(decay, running.totals)[:, None] + lane_sums(weights)), weights, decay
+    row_max = gl.convert_layout(gl.max(in_short_chains, 1), state.reference.type.layout, assert_trivial=True)
+    row_max = gl.maximum(row_max, state.reference)
+    decay, weights = gl.exp2((state.reference - row_max) * unit), weigh(scores, row_max, unit)
+    return (
+        SoftmaxState(row_max, state.totals * by_row(decay, state.totals)[:, None] + lane_sums(weights)),
+        weights,
+        decay,
+    )
 
 
 @gluon.jit
@@ -117,7 +123,7 @@ def lane_sums(weights: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def pack_weights(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Two a word. As 16-bit numbers, the compiler would take them apart at each turn of a loop."""
+    """Two a word. As 16-bit numbers, the compiler would take them apart in each iteration of a loop."""
     low, high = gl.split(weights.reshape(weights.shape[0], weights.shape[1] // 2, 2))
     PACK: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(PACK, "=r,r,r", [low, high], gl.int32, False, 1)
