@@ -2,12 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
 from fp4_backend.common.checks import check_positive
 
 NO_WINDOW = 1 << 30  # longer than any sequence
+
+
+class ScoreArgs(NamedTuple):
+    """A Scoring as one kernel argument. It differs between layers, so kernels list it in `do_not_specialize`."""
+
+    scale: float  # in base 2, for the GPU's exponential
+    window: int
+    soft_cap: float | None  # in base 2
+    slopes: torch.Tensor | None
+    sinks: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -18,14 +30,10 @@ class Scoring:
     sinks: torch.Tensor | None = None  # [query heads] logits that join the softmax with no value
     slopes: torch.Tensor | None = None  # ALiBi: FP32 [query heads], what a score loses for each token of its key's age
 
-    @property
-    def base_2_scale(self) -> float:
-        """Kernels keep scores in base 2, for the GPU's exponential."""
-        return self.scale * math.log2(math.e)
-
-    @property
-    def base_2_soft_cap(self) -> float | None:
-        return self.soft_cap * math.log2(math.e) if self.soft_cap else None
+    @cached_property
+    def args(self) -> ScoreArgs:
+        soft_cap = self.soft_cap * math.log2(math.e) if self.soft_cap else None
+        return ScoreArgs(self.scale * math.log2(math.e), self.window, soft_cap, self.slopes, self.sinks)
 
 
 def window_reach(window: int | None) -> int:

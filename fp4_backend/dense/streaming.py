@@ -10,14 +10,17 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4_backend.cache.kernels.layout import CacheArgs, cache_args, table_args, table_row
+from fp4_backend.cache.kernels.layout import CacheArgs, TableArgs, cache_args, table_args, table_row
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.batch import PAGE_TOKENS, Span
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels import softmax
-from fp4_backend.common.kernels.combine import Partials, allocate_partials, combine
+from fp4_backend.common.kernels.combine import Partials, allocate_partials, combine, store_lse
+from fp4_backend.common.kernels.launch import Relauncher
+from fp4_backend.common.kernels.mask import window_start
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
-from fp4_backend.common.kernels.softmax import LOG2_E, MINUS_INFINITY
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY
+from fp4_backend.common.scoring import ScoreArgs
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.tasks import TABLE
 from fp4_backend.dense.streaming_loops import attend_to_chunk, attend_to_pages
@@ -68,25 +71,23 @@ def streaming_attention(
     )
     splits = 1 if planned else max(splits, 1)
     partials = allocate_partials((len(span.tokens) if splits > 1 else 0, query.shape[1], splits), query)
-    streaming_kernel[programs, splits](
+    _launch(
+        (programs, splits),
+        query.device,
         as_rows(query),
         as_rows(chunk[0]) if chunk else None,
         as_rows(chunk[1]) if chunk else None,
         cache_args(cache),
         batch.query_offsets,
         batch.kv_lens,
-        *table_args(batch, head_tables)[:3],
+        table_args(batch, head_tables),
         selected_tiles,
         None if selected_tiles is None else selected_tiles.shape[2],
         span.requests.start,
         span.requests.stop,
         planned.table if planned else batch.kv_lens.new_empty(0, dtype=torch.int64),
         int(planned is not None),
-        scoring.base_2_scale,
-        scoring.window,
-        scoring.base_2_soft_cap,
-        scoring.slopes,
-        scoring.sinks,
+        scoring.args,
         as_rows(out),
         lse,
         partials,
@@ -105,11 +106,8 @@ def streaming_attention(
 
 
 @triton.jit(
-    do_not_specialize=[
-        *("table_stride", "table_head_stride", "most_tiles"),
-        *("first_request", "request_stop", "only_outgrown", "window"),
-    ],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "slopes", "sinks", "lse"],
+    do_not_specialize=["table", "most_tiles", "first_request", "request_stop", "only_outgrown", "scoring"],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "lse"],
 )
 def streaming_kernel(
     query: Rows,
@@ -118,20 +116,14 @@ def streaming_kernel(
     cache: CacheArgs,
     query_offsets: tl.tensor,
     kv_lens: tl.tensor,
-    page_table: tl.tensor,
-    table_stride: tl.tensor,
-    table_head_stride: tl.tensor | None,
+    table: TableArgs,
     selected_tiles: tl.tensor | None,
     most_tiles: tl.tensor | None,
     first_request: tl.tensor,
     request_stop: tl.tensor,
     planned_table: tl.tensor,
     only_outgrown: tl.tensor,
-    scale: tl.tensor,
-    window: tl.tensor,
-    soft_cap: tl.tensor | None,
-    slopes: tl.tensor | None,
-    sinks: tl.tensor | None,
+    scoring: ScoreArgs,
     out: Rows,
     lse: tl.tensor | None,
     partials: Partials,
@@ -165,13 +157,13 @@ def streaming_kernel(
     token, head = first_token + in_chunk, kv_head * GROUP + row % GROUP
     first_query, last_query = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, query_len - 1)
     queries = row_pointers(query, token[:, None], head[:, None], HEAD_SIZE)
-    row_slopes = None if slopes is None else softmax.load_slopes(slopes, head[:, None])
+    row_slopes = None if scoring.slopes is None else softmax.load_slopes(scoring.slopes, head[:, None])
 
     prefix_len = kv_len - query_len
     cached_stop = prefix_len + last_query + 1
     if key is not None:
         cached_stop = tl.where(query_len > 1, prefix_len, cached_stop)
-    cached_start = tl.maximum(prefix_len + first_query - window + 1, 0) // CACHED_TOKENS * CACHED_TOKENS
+    cached_start = window_start(prefix_len + first_query, scoring.window) // CACHED_TOKENS * CACHED_TOKENS
     share = tl.cdiv(tl.maximum(cached_stop - cached_start, 0), num_splits * CACHED_TOKENS) * CACHED_TOKENS
     cached_start += split * share
     cached_stop = tl.minimum(cached_start + share, cached_stop)
@@ -183,7 +175,7 @@ def streaming_kernel(
             tl.load(queries),
             prefix_len + in_chunk,
             cache,
-            table_row(page_table, table_stride, table_head_stride, request, kv_head),
+            table_row(table, request, kv_head),
             None
             if selected_tiles is None
             else selected_tiles + (request * KV_HEADS + kv_head).to(tl.int64) * most_tiles,
@@ -191,9 +183,7 @@ def streaming_kernel(
             cached_start,
             cached_stop,
             kv_len,
-            scale,
-            window,
-            soft_cap,
+            scoring,
             row_slopes,
             RING_DEPTH,
             CACHED_TOKENS,
@@ -211,9 +201,7 @@ def streaming_kernel(
                 kv_head,
                 first_query,
                 last_query,
-                scale,
-                window,
-                soft_cap,
+                scoring,
                 row_slopes,
                 CHUNK_TOKENS,
             )
@@ -224,12 +212,11 @@ def streaming_kernel(
         tl.store(partials.outputs + partial[:, None] * HEAD_SIZE + tl.arange(0, HEAD_SIZE), output, stored[:, None])
         tl.store(partials.log_sums + partial, log_sums, stored)
     else:
-        if sinks is not None:
-            kept, log_sums = softmax.add_sinks(log_sums, tl.load(sinks + head))
+        if scoring.sinks is not None:
+            kept, log_sums = softmax.add_sinks(log_sums, tl.load(scoring.sinks + head))
             output *= kept[:, None]
         tl.store(row_pointers(out, token[:, None], head[:, None], HEAD_SIZE), output, stored[:, None])
-        if lse is not None:
-            tl.store(lse + token.to(tl.int64) * (KV_HEADS * GROUP) + head, log_sums / LOG2_E, stored)
+        store_lse(lse, token, head, KV_HEADS * GROUP, log_sums, stored)
 
 
 @triton.jit
@@ -252,3 +239,6 @@ def _locate_tile(
         else:
             high = middle
     return low, (tile - first_tile) * ROWS
+
+
+_launch = Relauncher(streaming_kernel)

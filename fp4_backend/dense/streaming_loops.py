@@ -9,8 +9,10 @@ from fp4_backend.cache.kernels.layout import PAGE, TILE, CacheArgs
 from fp4_backend.cache.kernels.rotation import rotate_queries, unsmooth
 from fp4_backend.cache.kernels.unpack import load_rows
 from fp4_backend.common.kernels import softmax
+from fp4_backend.common.kernels.mask import is_visible, window_start
 from fp4_backend.common.kernels.rows import Rows, row_pointers
-from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET
+from fp4_backend.common.scoring import ScoreArgs
 
 
 class KeyTiles(NamedTuple):
@@ -33,10 +35,8 @@ def attend_to_pages(
     start: tl.tensor,
     stop: tl.tensor,
     kv_len: tl.tensor,
-    scale: tl.tensor,
-    window: tl.tensor,
-    soft_cap: tl.tensor | None,
-    slopes: tl.tensor | None,
+    scoring: ScoreArgs,
+    row_slopes: tl.tensor | None,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -46,12 +46,12 @@ def attend_to_pages(
     """
     ROWS: tl.constexpr = queries.shape[0]
     HEAD_SIZE: tl.constexpr = queries.shape[1]
-    queries, query_factors = rotated_operand(queries, cache.smoothing, kv_head, scale)
+    queries, query_factors = rotated_operand(queries, cache.smoothing, kv_head, scoring.scale)
 
     output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
-    plain_start = tl.maximum(tl.max(query_positions) - window + 1, start)
+    plain_start = tl.maximum(tl.max(query_positions) - scoring.window + 1, start)
     plain_stop = tl.minimum(tl.minimum(tl.min(query_positions) + 1, stop), kv_len - RING_DEPTH)
-    first_visible_key = tl.maximum(tl.min(query_positions) - window + 1, 0)
+    first_visible_key = window_start(tl.min(query_positions), scoring.window)
     tiles = _split_tiles(start, stop, plain_start, plain_stop, TOKENS)
     for at_edge in tl.static_range(2):
         for step in tl.range(tiles.edges if at_edge else tiles.plain, num_stages=1):
@@ -65,17 +65,16 @@ def attend_to_pages(
                 cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, at_edge * RING_DEPTH, repaired
             )
             scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
-            if soft_cap is not None:
-                scores = softmax.cap_scores(scores, soft_cap)
-            if slopes is not None:
-                scores -= slopes * (query_positions[:, None] - position[None, :])
+            scores = softmax.cap_scores(scores, scoring.soft_cap)
+            if row_slopes is not None:
+                scores -= row_slopes * (query_positions[:, None] - position[None, :])
             if at_edge:
                 value_factors = tl.where(position < stop, value_factors, 1.0)
-            factor_logs, factor_inverses = softmax.log_and_inverse(value_factors)
+            factor_logs, inverses = softmax.log_and_inverse(value_factors)
             scores += factor_logs[None, :]
             if at_edge:
-                scores = _mask(scores, query_positions, tl.where(position < stop, position, kv_len), window)
-            output, row_max, totals = add_cached_values(output, row_max, totals, scores, values, factor_inverses)
+                scores = _mask(scores, query_positions, tl.where(position < stop, position, kv_len), scoring.window)
+            output, row_max, totals = softmax.add_cached_values(output, row_max, totals, scores, values, inverses)
     inverse, log_sums = softmax.normalize(totals, row_max)
     return unsmooth(output * inverse[:, None], cache.value_smoothing, kv_head), log_sums
 
@@ -92,22 +91,6 @@ def rotated_operand(
 
 
 @triton.jit
-def add_cached_values(
-    output: tl.tensor,
-    row_max: tl.tensor,
-    totals: tl.tensor,
-    scores: tl.tensor,
-    values: tl.tensor,
-    factor_inverses: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of online softmax, on scores that include the logarithms of the values' factors."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1) - WEIGHT_HEADROOM)
-    decay, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
-    totals = totals * decay + tl.sum(weights * factor_inverses[None, :], 1)
-    return tl.dot(weights.to(tl.float16), values, output * decay[:, None]), new_max, totals
-
-
-@triton.jit
 def attend_to_chunk(
     output: tl.tensor,
     log_sums: tl.tensor,
@@ -119,31 +102,29 @@ def attend_to_chunk(
     kv_head: tl.tensor,
     first_query: tl.tensor,
     last_query: tl.tensor,
-    scale: tl.tensor,
-    window: tl.tensor,
-    soft_cap: tl.tensor | None,
-    slopes: tl.tensor | None,
+    scoring: ScoreArgs,
+    row_slopes: tl.tensor | None,
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Continue a normalised output over the request's own keys. Positions count from the chunk's start."""
     HEAD_SIZE: tl.constexpr = queries.shape[1]
-    unit = scale if soft_cap is None else 1.0
+    unit = scoring.scale if scoring.soft_cap is None else 1.0
     row_max = tl.maximum(log_sums / unit, NO_SCORE_YET)
     totals = tl.where(log_sums == MINUS_INFINITY, 0.0, 1.0)
 
-    start = tl.maximum(first_query - window + 1, 0)
-    tiles = _split_tiles(start, last_query + 1, tl.maximum(last_query - window + 1, 0), first_query + 1, TOKENS)
+    start = window_start(first_query, scoring.window)
+    tiles = _split_tiles(start, last_query + 1, window_start(last_query, scoring.window), first_query + 1, TOKENS)
     for at_edge in tl.static_range(2):
         for step in range(tiles.edges if at_edge else tiles.plain):
             position = _nth_tile(tiles, step, at_edge) * TOKENS + tl.arange(0, TOKENS)
             token = first_token + (tl.minimum(position, last_query) if at_edge else position)
             scores = softmax.product(queries, tl.load(row_pointers(key, token[:, None], kv_head, HEAD_SIZE)).T, None)
-            if soft_cap is not None:
-                scores = softmax.cap_scores(scores * scale, soft_cap)
-            if slopes is not None:
-                scores -= slopes / unit * (query_positions[:, None] - position[None, :])
+            if scoring.soft_cap is not None:
+                scores = softmax.cap_scores(scores * scoring.scale, scoring.soft_cap)
+            if row_slopes is not None:
+                scores -= row_slopes / unit * (query_positions[:, None] - position[None, :])
             if at_edge:
-                scores = _mask(scores, query_positions, position, window)
+                scores = _mask(scores, query_positions, position, scoring.window)
             values = tl.load(row_pointers(value, token[:, None], kv_head, HEAD_SIZE))
             output, row_max, totals = softmax.add_values(output, row_max, totals, scores, values, unit)
     inverse, log_sums = softmax.normalize(totals, row_max * unit)
@@ -171,4 +152,4 @@ def _nth_tile(tiles: KeyTiles, step: tl.tensor, AT_EDGE: tl.constexpr) -> tl.ten
 @triton.jit
 def _mask(scores: tl.tensor, query_positions: tl.tensor, key_positions: tl.tensor, window: tl.tensor) -> tl.tensor:
     age = query_positions[:, None] - key_positions[None, :]
-    return tl.where((age >= 0) & (age < window), scores, MINUS_INFINITY)
+    return tl.where(is_visible(age, window), scores, MINUS_INFINITY)

@@ -49,6 +49,14 @@ class CacheArgs(NamedTuple):
     residual_sides: tl.constexpr  # of keys and values, how many have a residual plane in the page
 
 
+class TableArgs(NamedTuple):
+    """A page table as one kernel argument."""
+
+    pages: torch.Tensor
+    stride: int
+    head_stride: int | None  # None where a request's row serves every KV head
+
+
 def cache_args(cache: PagedCache) -> CacheArgs:
     pages, residuals, ring = cache.pages, cache.residuals, cache.ring
     return CacheArgs(
@@ -66,20 +74,17 @@ def cache_args(cache: PagedCache) -> CacheArgs:
     )
 
 
-def table_args(batch: PagedBatch, head_tables: torch.Tensor | None) -> tuple[torch.Tensor, int, int | None, int]:
-    """A page table, its strides by request and by KV head, and its width. A batch's own serves every head."""
+def table_args(batch: PagedBatch, head_tables: torch.Tensor | None) -> TableArgs:
     if head_tables is None:
-        return batch.page_table, batch.page_table.stride(0), None, batch.page_table.shape[1]
-    return head_tables, head_tables.stride(0), head_tables.stride(1), head_tables.shape[2]
+        return TableArgs(batch.page_table, batch.page_table.stride(0), None)
+    return TableArgs(head_tables, head_tables.stride(0), head_tables.stride(1))
 
 
 @triton.jit
-def table_row(
-    table: tl.tensor, stride: tl.tensor, head_stride: tl.tensor | None, request: tl.tensor, head: tl.tensor
-) -> tl.tensor:
-    row = table + request.to(tl.int64) * stride
-    if head_stride is not None:
-        row += head * head_stride
+def table_row(table: TableArgs, request: tl.tensor, head: tl.tensor) -> tl.tensor:
+    row = table.pages + request.to(tl.int64) * table.stride
+    if table.head_stride is not None:
+        row += head * table.head_stride
     return row
 
 

@@ -51,6 +51,14 @@ def lane_runs(length: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
+def along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """A range along one of three axes."""
+    LOW: gl.constexpr = 1 if AXIS == 0 else 0
+    HIGH: gl.constexpr = 1 if AXIS == 2 else 2
+    return gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT))).expand_dims(LOW).expand_dims(HIGH)
+
+
+@gluon.jit
 def allocate_buffers(HEAD_SIZE: gl.constexpr, STAGES: gl.constexpr) -> Buffers:
     return Buffers(
         gl.allocate_shared_memory(gl.int32, [STAGES, TILE * HEAD_SIZE // 4], UNSWIZZLED),

@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_wait
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_starts
-from fp4_backend.common.kernels.softmax import LOG2_E, MINUS_INFINITY, NO_SCORE_YET
+from fp4_backend.common.kernels.softmax import LOG2_E, MINUS_INFINITY, NO_SCORE_YET, SoftmaxState
 
 _FEW_SPLITS = 8
 _MANY_SPLITS = 64
@@ -24,14 +24,7 @@ class Partials(NamedTuple):
 class Results(NamedTuple):
     out: Rows
     lse: torch.Tensor | None
-    sinks: torch.Tensor | None
     partials: Partials
-
-
-class Merge(NamedTuple):
-    output: tl.tensor  # [head, 1, dim]
-    total: tl.tensor  # [head, 1, 1]
-    row_max: tl.tensor
 
 
 def allocate_partials(shape: tuple[int, ...], query: torch.Tensor) -> Partials:
@@ -95,32 +88,34 @@ def combine_kernel(
 
 
 @triton.jit
-def start_merge(head: tl.tensor, dim: tl.tensor) -> Merge:
+def start_merge(head: tl.tensor, dim: tl.tensor) -> SoftmaxState:
     """Zeros are made from the indices, whose layout they then have when Gluon calls this."""
     zeros = (head * 0).to(tl.float32)
-    return Merge(zeros + (dim * 0).to(tl.float32), zeros, zeros + NO_SCORE_YET)
+    return SoftmaxState(zeros + (dim * 0).to(tl.float32), zeros, zeros + NO_SCORE_YET)
 
 
 @triton.jit
-def add_splits(merge: Merge, log_sums: tl.tensor, outputs: tl.tensor) -> Merge:
+def add_splits(merge: SoftmaxState, log_sums: tl.tensor, outputs: tl.tensor) -> SoftmaxState:
     """Of [head, split, 1] and [head, split, dim]."""
     row_max = tl.maximum(merge.row_max, tl.max(log_sums, 1, keep_dims=True))
     decay, weights = tl.exp2(merge.row_max - row_max), tl.exp2(log_sums - row_max)
     output = tl.sum(tl.where(log_sums == MINUS_INFINITY, 0.0, outputs) * weights, 1, keep_dims=True)
-    return Merge(merge.output * decay + output, merge.total * decay + tl.sum(weights, 1, keep_dims=True), row_max)
+    return SoftmaxState(
+        merge.output * decay + output, merge.totals * decay + tl.sum(weights, 1, keep_dims=True), row_max
+    )
 
 
 @triton.jit
-def add_split(merge: Merge, log_sums: tl.tensor, output: tl.tensor) -> Merge:
+def add_split(merge: SoftmaxState, log_sums: tl.tensor, output: tl.tensor) -> SoftmaxState:
     """Of [row, 1] and [row, dim]."""
     row_max = tl.maximum(merge.row_max, log_sums)
     decay, weights = tl.exp2(merge.row_max - row_max), tl.exp2(log_sums - row_max)
-    return Merge(merge.output * decay + output * weights, merge.total * decay + weights, row_max)
+    return SoftmaxState(merge.output * decay + output * weights, merge.totals * decay + weights, row_max)
 
 
 @triton.jit
 def store_merge(
-    merge: Merge,
+    merge: SoftmaxState,
     sinks: tl.tensor | None,
     out: Rows,
     lse: tl.tensor | None,
@@ -130,10 +125,18 @@ def store_merge(
     heads: tl.tensor,
     real: tl.tensor | None = None,
 ) -> None:
-    share, log_sums = softmax.normalize(merge.total, merge.row_max)
+    share, log_sums = softmax.normalize(merge.totals, merge.row_max)
     if sinks is not None:
         kept, log_sums = softmax.add_sinks(log_sums, sinks)
         share *= kept
     tl.store(row_starts(out, token, head) + dim, merge.output * share, real)
+    store_lse(lse, token, head, heads, log_sums, real)
+
+
+@triton.jit
+def store_lse(
+    lse: tl.tensor | None, token: tl.tensor, head: tl.tensor, heads: tl.tensor, logs: tl.tensor, real: tl.tensor | None
+) -> None:
+    """Base-2 log-sums go out as natural ones."""
     if lse is not None:
-        tl.store(lse + token.to(tl.int64) * heads + head, log_sums / LOG2_E, real)
+        tl.store(lse + token.to(tl.int64) * heads + head, logs / LOG2_E, real)

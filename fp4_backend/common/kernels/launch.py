@@ -8,15 +8,20 @@ import triton
 import triton.language as tl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime import MockTensor
 
 
 class Relauncher:
-    """Tells a kernel's variants apart by all that Triton could specialise it on, and more."""
+    """Tells a kernel's variants apart by all that Triton could specialise it on, and more.
+
+    It also applies `do_not_specialize` to the members of a flat named tuple, which Triton would specialise anyway.
+    """
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
         self.compiled: dict[Hashable, Any] = {}
-        parameters = getattr(kernel, "params", [])  # the interpreter has none, and compiles nothing
+        parameters = getattr(kernel, "params", [])
+        self.interpreted = not parameters
         self.constants = [parameter.name for parameter in parameters if parameter.is_constexpr]
         self.specialised = [parameter.num for parameter in parameters if not parameter.do_not_specialize]
         self.specialised = self.specialised[: len(self.specialised) - len(self.constants)]
@@ -24,12 +29,45 @@ class Relauncher:
 
     def __call__(self, grid: tuple[int, ...], device: torch.device, *arguments: Any, **settings: Any) -> None:
         """Constants come last and by name. An unspecialised argument is None or of one type; integers fit 32 bits."""
-        absent = tuple([number for number in self.unspecialised if arguments[number] is None])
-        variant = device, absent, _traits([arguments[number] for number in self.specialised]), *settings.values()
-        if compiled := self.compiled.get(variant):
+        if self.interpreted:
+            self.kernel[grid](*arguments, **settings)
+            return
+        kinds = _kinds([arguments[number] for number in self.unspecialised])
+        variant = device, kinds, _traits([arguments[number] for number in self.specialised]), *settings.values()
+        if compiled := self.compiled.get(variant) or self._compile(variant, grid, arguments, settings):
             compiled[(*grid, 1, 1)[:3]](*arguments, *[settings[name] for name in self.constants])
+
+    def _compile(self, variant: Hashable, grid: tuple[int, ...], arguments: Any, settings: dict[str, Any]) -> Any:
+        """None where one of Triton's hooks skips the compilation."""
+        stand_ins = list(arguments)
+        for number in self.unspecialised:
+            if isinstance(arguments[number], tuple):
+                stand_ins[number] = arguments[number]._make(map(_stand_in, arguments[number]))
+        self.compiled[variant] = self.kernel.warmup(*stand_ins, grid=grid, **settings)
+        return self.compiled[variant]
+
+
+class _Unaligned(MockTensor):
+    @staticmethod
+    def data_ptr() -> int:
+        return 1
+
+
+def _stand_in(member: Any) -> Any:
+    """A value of the same type from which Triton learns nothing: neither 1 nor a multiple of 16."""
+    if isinstance(member, torch.Tensor):
+        return _Unaligned(member.dtype)
+    return 3 if type(member) is int else member
+
+
+def _kinds(arguments: Iterable[Any]) -> tuple[object, ...]:
+    kinds: list[object] = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            kinds += [getattr(member, "dtype", member is None) for member in argument]
         else:
-            self.compiled[variant] = self.kernel[grid](*arguments, **settings)
+            kinds.append(argument is None)
+    return tuple(kinds)
 
 
 def _traits(arguments: Iterable[Any]) -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """The pieces of online softmax that every attention kernel shares. Logarithms are to base 2."""
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,10 +15,20 @@ NO_SCORE_YET = tl.constexpr(-1e30)  # finite, so that a tile with every score ma
 WEIGHT_HEADROOM = tl.constexpr(7.0)
 
 
+class SoftmaxState(NamedTuple):
+    """Sums over the keys so far, with weights relative to `row_max`. Each kernel chooses its own shapes."""
+
+    output: tl.tensor
+    totals: tl.tensor
+    row_max: tl.tensor
+
+
 @triton.jit
-def cap_scores(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
+def cap_scores(scores: tl.tensor, cap: tl.tensor | None) -> tl.tensor:
     """cap * tanh(scores / cap)"""
-    return cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E / cap)) + 1)
+    if cap is not None:
+        scores = cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E / cap)) + 1)
+    return scores
 
 
 @triton.jit
@@ -79,6 +90,22 @@ def add_values(
     decay, weights = tl.exp2((row_max - new_max) * unit), tl.exp2((scores - new_max[:, None]) * unit)
     totals = totals * decay + tl.sum(weights, 1)
     return product(weights, values, output * decay[:, None]), new_max, totals
+
+
+@triton.jit
+def add_cached_values(
+    output: tl.tensor,
+    row_max: tl.tensor,
+    totals: tl.tensor,
+    scores: tl.tensor,
+    values: tl.tensor,
+    factor_inverses: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of online softmax, on scores that include the logarithms of the values' factors."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1) - WEIGHT_HEADROOM)
+    decay, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
+    totals = totals * decay + tl.sum(weights * factor_inverses[None, :], 1)
+    return tl.dot(weights.to(tl.float16), values, output * decay[:, None]), new_max, totals
 
 
 @triton.jit

@@ -1,7 +1,5 @@
 """One warp's attention arithmetic for 8 or 16 query rows. Scores are in base-2 units."""
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
@@ -12,23 +10,16 @@ from fp4_backend.cache.kernels.operands import BY_ROW, MMA
 from fp4_backend.cache.kernels.tiles import Side, Terms
 from fp4_backend.cache.kernels.unpack import PLANE_UNIT
 from fp4_backend.common.kernels import softmax
-from fp4_backend.common.kernels.softmax import NO_SCORE_YET, WEIGHT_HEADROOM
+from fp4_backend.common.kernels.softmax import NO_SCORE_YET, WEIGHT_HEADROOM, SoftmaxState
 from fp4_backend.dense.decode.queries import Queries
 
 RUN_PAGES = gl.constexpr(16)  # the wide side of the MMA: pages whose anchors are scored together
 _LARGEST_LOG_WEIGHT = gl.constexpr(0x41700000)  # the bits of 15.0; FP16 ends just below 2^16
 
 
-class SoftmaxState(NamedTuple):
-    """The state of the online softmax."""
-
-    output: gl.tensor  # [dim, row]
-    totals: gl.tensor  # [8, row]; summed across lanes only at the end
-    row_max: gl.tensor  # [row]
-
-
 @gluon.jit
 def start_softmax(HEAD_SIZE: gl.constexpr, ROWS: gl.constexpr) -> SoftmaxState:
+    """The output is [dim, row]. Totals are [8, row], and are summed across lanes only at the end."""
     return SoftmaxState(
         gl.zeros((HEAD_SIZE, ROWS), gl.float32, MMA),
         _sum_within_lanes(gl.zeros((TILE, ROWS), gl.float32, MMA)),
@@ -64,9 +55,7 @@ def to_scores(
     key_terms = operands.by_token(terms.of_keys)
     scores = products * (layout.high_bfloat16(key_terms) * PLANE_UNIT)[:, None]
     scores = (scores + layout.low_bfloat16(key_terms)[:, None] * on_anchor[None, :]) * queries.factors[None, :]
-    if soft_cap is not None:
-        scores = softmax.cap_scores(scores, soft_cap)
-    return scores
+    return softmax.cap_scores(scores, soft_cap)
 
 
 @gluon.jit

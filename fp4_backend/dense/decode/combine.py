@@ -12,13 +12,15 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.cache.kernels.operands import dim_at
+from fp4_backend.cache.kernels.tiles import along
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels import softmax
-from fp4_backend.common.kernels.combine import Merge, Partials, add_splits, start_merge, store_merge
+from fp4_backend.common.kernels.combine import Partials, add_splits, start_merge, store_merge
 from fp4_backend.common.kernels.launch import Relauncher
+from fp4_backend.common.kernels.mask import window_start
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_starts
-from fp4_backend.common.kernels.softmax import MINUS_INFINITY
-from fp4_backend.common.scoring import Scoring
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, SoftmaxState
+from fp4_backend.common.scoring import ScoreArgs, Scoring
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.decode.plan_kernel import MANY_SPLITS
 from fp4_backend.dense.decode.tasks import divide
@@ -42,11 +44,7 @@ class Step(NamedTuple):
     query: Rows
     key: Rows | None
     value: Rows | None
-    scale: gl.tensor
-    window: gl.tensor
-    soft_cap: gl.tensor | None
-    slopes: gl.tensor | None
-    sinks: gl.tensor | None
+    scoring: ScoreArgs
     out: Rows
     lse: gl.tensor | None
 
@@ -90,11 +88,7 @@ def combine_decodes(
         as_rows(query),
         as_rows(chunk[0]) if chunk else None,
         as_rows(chunk[1]) if chunk else None,
-        scoring.base_2_scale,
-        scoring.window,
-        scoring.base_2_soft_cap,
-        scoring.slopes,
-        scoring.sinks,
+        scoring.args,
         as_rows(out),
         lse,
         HEADS=heads,
@@ -108,8 +102,8 @@ def combine_decodes(
 
 
 @gluon.jit(
-    do_not_specialize=["max_splits", "requests", "max_queries", "few_splits", "tokens", "deep_programs", "window"],
-    do_not_specialize_on_alignment=["query_offsets", "slopes", "sinks", "lse"],
+    do_not_specialize=["max_splits", "requests", "max_queries", "few_splits", "tokens", "deep_programs", "scoring"],
+    do_not_specialize_on_alignment=["query_offsets", "lse"],
 )
 def decode_combine_kernel(
     partials: Partials,
@@ -124,11 +118,7 @@ def decode_combine_kernel(
     query: Rows,
     key: Rows | None,
     value: Rows | None,
-    scale: gl.tensor,
-    window: gl.tensor,
-    soft_cap: gl.tensor | None,
-    slopes: gl.tensor | None,
-    sinks: gl.tensor | None,
+    scoring: ScoreArgs,
     out: Rows,
     lse: gl.tensor | None,
     HEADS: gl.constexpr,
@@ -137,10 +127,7 @@ def decode_combine_kernel(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """Deep programs share out the requests with many splits, a few dims each. A wide one takes a head a warp."""
-    step = Step(
-        partials, max_splits, tasks.first_partials, query_offsets,
-        query, key, value, scale, window, soft_cap, slopes, sinks, out, lse,
-    )  # fmt: skip
+    step = Step(partials, max_splits, tasks.first_partials, query_offsets, query, key, value, scoring, out, lse)
     if gl.program_id(0) < deep_programs:
         SLICES: gl.constexpr = HEAD_SIZE // _DEEP_DIMS
         items = gl.load(tasks.counts + MANY_SPLITS) * max_queries * (HEADS * SLICES)
@@ -158,8 +145,8 @@ def decode_combine_kernel(
         number, in_chunk = divide(token, max_queries)
         request, real_tokens = _read_request(step, number), gl.load(query_offsets + requests)
         # Heads past the last repeat it, and store what it stores.
-        head = gl.minimum(block * _WARPS + _along(0, _WARPS, WIDE), HEADS - 1)
-        index = _along(2, HEAD_SIZE, WIDE)
+        head = gl.minimum(block * _WARPS + along(0, _WARPS, WIDE), HEADS - 1)
+        index = along(2, HEAD_SIZE, WIDE)
         finished = (request.num_splits == 1) & (max_queries == 1)  # by the decode kernel
         if (request.num_splits <= few_splits) & (in_chunk < request.queries) & ~finished:
             _finish_wide(step, request, in_chunk, head, index, HEADS, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
@@ -185,13 +172,13 @@ def _finish_wide(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     dim = dim_at(index, HEAD_SIZE)
-    sink = None if step.sinks is None else gl.load(step.sinks + head)
+    sink = None if step.scoring.sinks is None else gl.load(step.scoring.sinks + head)
     merge = _begin(step, request, in_chunk, head, dim, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
     if request.num_splits <= _SPLITS_AT_ONCE // 2:  # masked splits cost instructions too, which large batches feel
-        half = _along(1, _SPLITS_AT_ONCE // 2, index.type.layout)
+        half = along(1, _SPLITS_AT_ONCE // 2, index.type.layout)
         merge = _add_partials(merge, step, request, in_chunk, head, 0, half, index, HEADS, HEAD_SIZE)
     else:
-        split = _along(1, _SPLITS_AT_ONCE, index.type.layout)
+        split = along(1, _SPLITS_AT_ONCE, index.type.layout)
         for first in range(0, request.num_splits, _SPLITS_AT_ONCE):
             merge = _add_partials(merge, step, request, in_chunk, head, first, split, index, HEADS, HEAD_SIZE)
     store_merge(merge, sink, step.out, step.lse, request.first_token + in_chunk, head, dim, HEADS)
@@ -213,31 +200,19 @@ def _finish_deep(
     LAST: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 4, 8], [1, _WARPS, 1], [2, 1, 0])
     SLICES: gl.constexpr = HEAD_SIZE // _DEEP_DIMS
     head_number, first_index = slice_number // SLICES, slice_number % SLICES * _DEEP_DIMS
-    head = head_number + _along(0, 1, LAST)
-    dim = dim_at(first_index + _along(2, _DEEP_DIMS, LAST), HEAD_SIZE)
-    sink = None if step.sinks is None else gl.load(step.sinks + head)
+    head = head_number + along(0, 1, LAST)
+    dim = dim_at(first_index + along(2, _DEEP_DIMS, LAST), HEAD_SIZE)
+    sink = None if step.scoring.sinks is None else gl.load(step.scoring.sinks + head)
     merge = _begin(step, request, in_chunk, head, dim, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
 
-    group, index = _along(0, _DEEP_GROUPS, GROUPS), first_index + _along(2, _DEEP_DIMS, GROUPS)
-    groups, split = start_merge(group, index), group + _along(1, _SPLITS_AT_ONCE, GROUPS) * _DEEP_GROUPS
+    group, index = along(0, _DEEP_GROUPS, GROUPS), first_index + along(2, _DEEP_DIMS, GROUPS)
+    groups, split = start_merge(group, index), group + along(1, _SPLITS_AT_ONCE, GROUPS) * _DEEP_GROUPS
     for first in range(0, request.num_splits, _DEEP_GROUPS * _SPLITS_AT_ONCE):
         groups = _add_partials(groups, step, request, in_chunk, head_number, first, split, index, HEADS, HEAD_SIZE)
-    inverse, log_sums = softmax.normalize(groups.total, groups.row_max)
+    inverse, log_sums = softmax.normalize(groups.totals, groups.row_max)
     outputs = gl.convert_layout((groups.output * inverse).permute(1, 0, 2), LAST, assert_trivial=True)
     merge = add_splits(merge, gl.convert_layout(log_sums.permute(1, 0, 2), LAST, assert_trivial=True), outputs)
     store_merge(merge, sink, step.out, step.lse, request.first_token + in_chunk, head, dim, HEADS)
-
-
-@gluon.jit
-def _along(AXIS: gl.constexpr, LENGTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """A range along one axis of three."""
-    if AXIS == 0:
-        indices = gl.arange(0, LENGTH, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
-    elif AXIS == 1:
-        indices = gl.arange(0, LENGTH, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
-    else:
-        indices = gl.arange(0, LENGTH, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
-    return indices
 
 
 @gluon.jit
@@ -257,7 +232,7 @@ def _begin(
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
-) -> Merge:
+) -> SoftmaxState:
     """Everything that needs no partial result, and then the wait for those."""
     merge = start_merge(head, dim)
     if step.key is not None:  # noqa: SIM102 - this test is made at compile time
@@ -270,7 +245,7 @@ def _begin(
 
 @gluon.jit
 def _add_partials(
-    merge: Merge,
+    merge: SoftmaxState,
     step: Step,
     request: Request,
     in_chunk: gl.tensor,
@@ -280,7 +255,7 @@ def _add_partials(
     index: gl.tensor,
     HEADS: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
-) -> Merge:
+) -> SoftmaxState:
     real, first = split < request.num_splits - first, request.first_partial + first
     outputs = step.partials.outputs + ((in_chunk * step.max_splits + first).to(gl.int64) * HEADS + head) * HEAD_SIZE
     log_sums = step.partials.log_sums + ((in_chunk * HEADS + head).to(gl.int64) * step.max_splits + first)
@@ -290,7 +265,7 @@ def _add_partials(
 
 @gluon.jit
 def _add_chunk(
-    merge: Merge,
+    merge: SoftmaxState,
     step: Step,
     first_token: gl.tensor,
     in_chunk: gl.tensor,
@@ -298,20 +273,19 @@ def _add_chunk(
     dim: gl.tensor,
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
-) -> Merge:
+) -> SoftmaxState:
     """One key is a split too: its score is the log-sum-exp, and its value the output."""
-    every_dim = _along(2, HEAD_SIZE, dim.type.layout)
+    every_dim = along(2, HEAD_SIZE, dim.type.layout)
     queries = gl.load(row_starts(step.query, first_token + in_chunk, head) + every_dim).to(gl.float32)
-    for first in range(gl.maximum(in_chunk - step.window + 1, 0), in_chunk + 1, _KEYS_AT_ONCE):
-        position = first + _along(1, _KEYS_AT_ONCE, dim.type.layout)
+    for first in range(window_start(in_chunk, step.scoring.window), in_chunk + 1, _KEYS_AT_ONCE):
+        position = first + along(1, _KEYS_AT_ONCE, dim.type.layout)
         token = first_token + gl.minimum(position, in_chunk)
         keys = gl.load(row_starts(step.key, token, head // GROUP) + every_dim)
         values = gl.load(row_starts(step.value, token, head // GROUP) + dim)
-        scores = gl.sum(queries * keys.to(gl.float32), 2, keep_dims=True) * step.scale
-        if step.soft_cap is not None:
-            scores = softmax.cap_scores(scores, step.soft_cap)
-        if step.slopes is not None:
-            scores -= softmax.load_slopes(step.slopes, head) * (in_chunk - position)
+        scores = gl.sum(queries * keys.to(gl.float32), 2, keep_dims=True) * step.scoring.scale
+        scores = softmax.cap_scores(scores, step.scoring.soft_cap)
+        if step.scoring.slopes is not None:
+            scores -= softmax.load_slopes(step.scoring.slopes, head) * (in_chunk - position)
         merge = add_splits(merge, gl.where(position <= in_chunk, scores, MINUS_INFINITY), values.to(gl.float32))
     return merge
 

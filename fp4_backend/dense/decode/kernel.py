@@ -9,11 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.cache.kernels import layout, tiles
-from fp4_backend.cache.kernels.layout import PAGE_TILES, TILE, CacheArgs, cache_args, table_args, table_row
+from fp4_backend.cache.kernels.layout import PAGE_TILES, TILE, CacheArgs, TableArgs, cache_args, table_args, table_row
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.combine import Partials, Results, allocate_partials
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.mask import Mask
 from fp4_backend.common.kernels.rows import Rows, as_rows
+from fp4_backend.common.scoring import ScoreArgs
 from fp4_backend.dense.decode import attend, results, stream
 from fp4_backend.dense.decode.combine import combine_decodes
 from fp4_backend.dense.decode.mask import Lengths
@@ -36,7 +38,7 @@ def decode_attention(
     params = params.keeping_query() if shape.queries > 1 else params  # the combine reads it
     query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
     partials = allocate_partials((shape.queries, shape.max_splits, query.shape[1]), query)
-    targets = Results(as_rows(out), lse, scoring.sinks, partials)
+    targets = Results(as_rows(out), lse, partials)
     if cache.residual_planes is None:
         _stream(params, plan, targets, head_tables, None)
     else:
@@ -55,7 +57,7 @@ def _stream(
     tile_weights: TileWeights | None,
 ) -> None:
     query, _, cache, batch, scoring, _, _, gpu, _ = params
-    shape, settings = plan.shape, plan.shape.settings
+    shape, settings, table = plan.shape, plan.shape.settings, table_args(batch, head_tables)
     _launch(
         (settings.workers,),
         query.device,
@@ -64,16 +66,14 @@ def _stream(
         plan.tasks,
         batch.query_offsets,
         batch.kv_lens,
-        *table_args(batch, head_tables),
+        table,
+        table.pages.shape[-1],
         shape.queries,
         shape.max_splits,
         int(params.exact_chunks),
-        scoring.base_2_scale,
-        scoring.window,
-        scoring.base_2_soft_cap,
-        scoring.slopes,
+        scoring.args,
         *targets,
-        *(tile_weights or (None, None, None)),
+        *(tile_weights or (None, None, None)),  # one by one, so that stores know the buffer's alignment
         KV_HEADS=cache.kv_heads,
         GROUP=shape.group,
         HEAD_SIZE=cache.head_size,
@@ -89,17 +89,10 @@ def _stream(
 
 @gluon.jit(
     do_not_specialize=[
-        "table_stride",
-        "table_head_stride",
-        "table_width",
-        "max_queries",
-        "max_splits",
-        "exact_chunks",
-        "window",
-        "first_request",
-        "request_stop",
+        *("table", "table_width", "max_queries", "max_splits"),
+        *("exact_chunks", "scoring", "first_request", "request_stop"),
     ],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table", "slopes", "sinks", "lse"],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "lse"],
 )
 def decode_kernel(
     query: Rows,
@@ -107,20 +100,14 @@ def decode_kernel(
     tasks: TaskList,
     query_offsets: gl.tensor,
     kv_lens: gl.tensor,
-    page_table: gl.tensor,
-    table_stride: gl.tensor,
-    table_head_stride: gl.tensor | None,
+    table: TableArgs,
     table_width: gl.tensor,
     max_queries: gl.tensor,
     max_splits: gl.tensor,
     exact_chunks: gl.tensor,
-    scale: gl.tensor,
-    window: gl.tensor,
-    soft_cap: gl.tensor | None,
-    slopes: gl.tensor | None,
+    scoring: ScoreArgs,
     out: Rows,
     lse: gl.tensor | None,
-    sinks: gl.tensor | None,
     partials: Partials,
     tile_weights: gl.tensor | None,
     first_request: gl.tensor | None,
@@ -137,16 +124,17 @@ def decode_kernel(
 
     With `tile_weights`, it serves only the requests that they have room for, and leaves every result to the repair.
     """
+    lengths = Lengths(query_offsets, kv_lens, Mask(scoring.window, exact_chunks))
     number, row_sets = gl.program_id(0), gl.cdiv(max_queries * GROUP, ROWS)
     split = read_split(tasks, number, row_sets, max_splits, KV_HEADS)
     num_tasks = gl.load(tasks.counts + NUM_SPLITS) * (KV_HEADS * row_sets)
-    if DEPENDENT_LAUNCH and table_head_stride is not None:
+    if DEPENDENT_LAUNCH and table.head_stride is not None:
         gdc_wait()  # each head's table comes from this layer's selection
     while number < num_tasks:
         # The planned first page lets the pages be looked up beside the lengths, and not after them.
-        pages = table_row(page_table, table_stride, table_head_stride, split.request, split.kv_head)
+        pages = table_row(table, split.request, split.kv_head)
         page_in_lane = stream.look_up_pages(pages, split.first_page, table_width - 1)
-        task, first_token = clip_to_visible(split, pages, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
+        task, first_token = clip_to_visible(split, pages, lengths, ROWS)
         start, stop = task.start, task.stop
         in_slice = True if tile_weights is None else (split.request >= first_request) & (split.request < request_stop)
 
@@ -168,24 +156,13 @@ def decode_kernel(
                 stream.start_tile(buffers, stage, cache, task, start + stage, page_in_lane, first_page)
             if (stop * TILE > task.kv_len - RING_DEPTH) & (stop - start <= _RING_PREFETCH_TILES):
                 stream.prefetch_ring(cache, task, ring_row, HEAD_SIZE, RING_DEPTH)
-            prepared = prepare_queries(rows, smoothing, scale)
+            prepared = prepare_queries(rows, smoothing, scoring.scale)
             weight_rows = None
             if tile_weights is not None:
                 first_tile = first_tile_of(split.request - first_request, split.kv_head, table_width, KV_HEADS)
                 weight_rows = TileWeightRows(tile_weights + first_tile * (max_queries * GROUP), max_queries * GROUP)
             state = stream.stream_tiles(
-                buffers,
-                page_in_lane,
-                anchors,
-                prepared,
-                cache,
-                task,
-                window,
-                soft_cap,
-                slopes,
-                weight_rows,
-                GROUP,
-                RING_DEPTH,
+                buffers, page_in_lane, anchors, prepared, cache, task, scoring, weight_rows, GROUP, RING_DEPTH
             )
         else:
             follow_previous_kernel(DEPENDENT_LAUNCH)
@@ -194,7 +171,7 @@ def decode_kernel(
         output, log_sums = attend.finish_softmax(state)
         output = results.unsmooth(output, cache.value_smoothing, task.kv_head)
         if tile_weights is None and is_whole_result(split, max_queries):
-            results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
+            results.store_result(output, log_sums, task, first_token, scoring.sinks, out, lse, KV_HEADS, GROUP)
         elif in_slice:
             pointers = results.partial_pointers(output, task, partials, split.partial, max_splits, KV_HEADS, GROUP)
             results.store_partial(pointers, output, log_sums)

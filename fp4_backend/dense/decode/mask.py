@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import TILE
+from fp4_backend.common.kernels.mask import Mask, cached_range
 
 
 class Lengths(NamedTuple):
     query_offsets: tl.tensor
     kv_lens: tl.tensor
-    exact_chunks: tl.tensor
-    window: tl.tensor
+    mask: Mask
 
 
 class VisibleRange(NamedTuple):
@@ -28,10 +28,8 @@ class VisibleRange(NamedTuple):
 def visible_range(lengths: Lengths, request: tl.tensor) -> VisibleRange:
     first_token, kv_len = tl.load(lengths.query_offsets + request), tl.load(lengths.kv_lens + request)
     queries = tl.load(lengths.query_offsets + request + 1) - first_token
-    first_query = kv_len - queries
-    cached_stop = tl.where((lengths.exact_chunks != 0) & (queries > 1), first_query, kv_len)
-    first_tile = tl.maximum(first_query - lengths.window + 1, 0) // TILE
-    return VisibleRange(first_token, kv_len, first_query, cached_stop, first_tile, (cached_stop + (TILE - 1)) // TILE)
+    start, stop = cached_range(queries, kv_len, lengths.mask)
+    return VisibleRange(first_token, kv_len, kv_len - queries, stop, start // TILE, (stop + (TILE - 1)) // TILE)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE, TILE
 from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.kernels.mask import window_start
 from fp4_backend.dense.decode import plan as decode_plan
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 
@@ -151,7 +152,7 @@ def _visible_tiles(lengths: Lengths, request: tl.tensor) -> tuple[tl.tensor, tl.
     """A request's first tile, and its cost in tiles."""
     queries = _query_count(lengths, request)
     kv_len = tl.load(lengths.kv_lens + request, request < tl.num_programs(0), 0)
-    first_tile = tl.maximum(kv_len - queries - lengths.window + 1, 0) // TILE
+    first_tile = window_start(kv_len - queries, lengths.window) // TILE
     return first_tile, tl.where(queries > 0, tl.cdiv(kv_len, TILE) - first_tile + _RING_COST, 0)
 
 

@@ -7,9 +7,8 @@ from triton.experimental.gluon import language as gl
 
 from fp4_backend.cache.kernels.operands import BY_ROW, dim_at
 from fp4_backend.common.kernels import softmax
-from fp4_backend.common.kernels.combine import Partials
+from fp4_backend.common.kernels.combine import Partials, store_lse
 from fp4_backend.common.kernels.rows import Rows, row_starts
-from fp4_backend.common.kernels.softmax import LOG2_E
 from fp4_backend.dense.decode.tasks import Task, name_rows
 
 
@@ -84,5 +83,4 @@ def store_result(
         output *= kept[:, None]
     dim = dim_at(gl.arange(0, output.shape[1], gl.SliceLayout(0, LAYOUT))[None, :], output.shape[1])
     gl.store(row_starts(out, token, head)[:, None] + dim, output, real[:, None])
-    if lse is not None:
-        gl.store(lse + token.to(gl.int64) * (KV_HEADS * GROUP) + head, log_sums / LOG2_E, real)
+    store_lse(lse, token, head, KV_HEADS * GROUP, log_sums, real)

@@ -9,9 +9,10 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from fp4_backend.cache.kernels import layout, operands, tiles
 from fp4_backend.cache.kernels.layout import PAGE, PAGE_TILES, TILE, CacheArgs
 from fp4_backend.cache.kernels.tiles import Buffers, Terms
-from fp4_backend.common.kernels.softmax import MINUS_INFINITY, load_slopes, log_and_inverse
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, SoftmaxState, load_slopes, log_and_inverse
+from fp4_backend.common.scoring import ScoreArgs
 from fp4_backend.dense.decode import attend
-from fp4_backend.dense.decode.attend import RUN_PAGES, SoftmaxState
+from fp4_backend.dense.decode.attend import RUN_PAGES
 from fp4_backend.dense.decode.queries import Queries
 from fp4_backend.dense.decode.tasks import Task, name_rows
 
@@ -86,9 +87,7 @@ def stream_tiles(
     queries: Queries,
     cache: CacheArgs,
     task: Task,
-    window: gl.tensor,
-    soft_cap: gl.tensor | None,
-    slopes: gl.tensor | None,
+    scoring: ScoreArgs,
     tile_weights: TileWeightRows | None,
     GROUP: gl.constexpr,
     RING_DEPTH: gl.constexpr,
@@ -103,8 +102,8 @@ def stream_tiles(
     on_anchors = gl.allocate_shared_memory(gl.float32, [RUN_PAGES * ROWS], tiles.UNSWIZZLED)
     attend.score_anchors(on_anchors, anchors, queries)
     state, stage = attend.start_softmax(HEAD_SIZE, ROWS), 0
-    if slopes is not None:
-        row_slopes = load_slopes(slopes, name_rows(task, gl.arange(0, ROWS, operands.BY_ROW), GROUP)[1])
+    if scoring.slopes is not None:
+        row_slopes = load_slopes(scoring.slopes, name_rows(task, gl.arange(0, ROWS, operands.BY_ROW), GROUP)[1])
     for run in range(task.start // PAGE_TILES, gl.cdiv(task.stop, PAGE_TILES), RUN_PAGES):
         if run > task.start // PAGE_TILES:
             page_in_lane = look_up_pages(task.pages, run, (task.stop - 1) // PAGE_TILES)
@@ -125,12 +124,12 @@ def stream_tiles(
                 held = _held_in_ring(cache, task, tile, page, ring_row, terms, HEAD_SIZE, RING_DEPTH)
                 products += gl.where(held[:, None], attend.key_products(residuals, queries), 0.0)
 
-            scores = attend.to_scores(products, terms, on_anchors, tile // PAGE_TILES - run, queries, soft_cap)
-            if slopes is not None:
+            scores = attend.to_scores(products, terms, on_anchors, tile // PAGE_TILES - run, queries, scoring.soft_cap)
+            if scoring.slopes is not None:
                 scores -= row_slopes[None, :] * _ages(task, tile, ROWS, GROUP)
             factors = layout.low_bfloat16(operands.value_factors(terms.of_values))
-            if recent or tile * TILE < task.kv_len - window:
-                scores, factors = mask(scores, factors, task, tile, task.cached_stop, window, GROUP)
+            if recent or tile * TILE < task.kv_len - scoring.window:
+                scores, factors = mask(scores, factors, task, tile, task.cached_stop, scoring.window, GROUP)
             state, weights, sums = attend.advance_softmax(state, scores, factors)
             if tile_weights is not None:
                 _store_tile_weights(tile_weights, task, tile, attend.row_totals(sums), state.row_max)

@@ -10,19 +10,11 @@ from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.device import upload
 from fp4_backend.common.kernels import schedule
 from fp4_backend.common.kernels.launch import Relauncher
+from fp4_backend.common.kernels.mask import Mask
 from fp4_backend.common.kernels.schedule import BLOCK, Assignments
 from fp4_backend.dense.prefill.assignment import NO_STOP, Queue, SplitRanges, assign_tasks
 from fp4_backend.dense.prefill.plan import CutTask, Layout, PrefillPlan, PrefillShape, Split, pages_in
-from fp4_backend.dense.prefill.tasks import (
-    CUT_FIELDS,
-    SPLIT,
-    SPLIT_FIELDS,
-    TABLE,
-    TASK_COST,
-    TILE_COST,
-    Mask,
-    visible_keys,
-)
+from fp4_backend.dense.prefill.tasks import CUT_FIELDS, SPLIT, SPLIT_FIELDS, TABLE, TASK_COST, TILE_COST, visible_keys
 from fp4_backend.dense.prefill.units import Units, extent, look_up, round_starts, total, unit_at
 
 _TASK_FIELDS = tl.constexpr(Split._fields.index("first_tile"))  # the columns that all splits of a task share

@@ -8,12 +8,13 @@ from fp4_backend.common.batch import PagedBatch
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.combine import Partials, Results
 from fp4_backend.common.kernels.launch import Relauncher
+from fp4_backend.common.kernels.mask import Mask, is_visible
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY
-from fp4_backend.common.scoring import Scoring
+from fp4_backend.common.scoring import ScoreArgs, Scoring
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.results import finish_rows, store_output, store_partial
-from fp4_backend.dense.prefill.tasks import KeyTile, Mask, Task, Work, key_tile, name_rows, needs_mask, read_task
+from fp4_backend.dense.prefill.tasks import KeyTile, Task, Work, key_tile, name_rows, needs_mask, read_task
 
 
 def attend(
@@ -37,11 +38,8 @@ def attend(
         offsets,
         batch.query_offsets,
         batch.kv_lens,
-        shape.window,
         int(shape.exact_chunks),
-        scoring.base_2_scale,
-        scoring.base_2_soft_cap,
-        scoring.slopes,
+        scoring.args,
         *results,
         KV_HEADS=shape.kv_heads,
         GROUP=shape.group,
@@ -54,8 +52,8 @@ def attend(
 
 
 @triton.jit(
-    do_not_specialize=["window", "exact_chunks"],
-    do_not_specialize_on_alignment=["offsets", "query_offsets", "kv_lens", "slopes", "lse", "sinks"],
+    do_not_specialize=["exact_chunks", "scoring"],
+    do_not_specialize_on_alignment=["offsets", "query_offsets", "kv_lens", "lse"],
 )
 def portable_prefill_kernel(
     query: Rows,
@@ -66,14 +64,10 @@ def portable_prefill_kernel(
     offsets: tl.tensor,
     query_offsets: tl.tensor,
     kv_lens: tl.tensor,
-    window: tl.tensor,
     exact_chunks: tl.tensor,
-    scale: tl.tensor,
-    soft_cap: tl.tensor | None,
-    slopes: tl.tensor | None,
+    scoring: ScoreArgs,
     out: Rows,
     lse: tl.tensor | None,
-    sinks: tl.tensor | None,
     partials: Partials,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -81,9 +75,10 @@ def portable_prefill_kernel(
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    work, results = Work(splits, query_offsets, kv_lens, Mask(window, exact_chunks)), Results(out, lse, sinks, partials)
+    work = Work(splits, query_offsets, kv_lens, Mask(scoring.window, exact_chunks))
+    results = Results(out, lse, partials)
     row, column, dim = tl.arange(0, ROWS), tl.arange(0, TOKENS), tl.arange(0, HEAD_SIZE)[None, :]
-    unit = scale if soft_cap is None else 1.0
+    unit = scoring.scale if scoring.soft_cap is None else 1.0
     for index in range(tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)):
         task = read_task(work, index, GROUP, ROWS, TOKENS)
         in_chunk, head, real = name_rows(task, row[:, None], GROUP)
@@ -96,17 +91,17 @@ def portable_prefill_kernel(
             keys = _load_tile(key, workspace, task, tile, filled, HEAD_SIZE)
             values = _load_tile(value, workspace + HEAD_SIZE, task, tile, filled, HEAD_SIZE)
             scores = softmax.product(queries, keys.T, None)
-            if soft_cap is not None:
-                scores = softmax.cap_scores(scores * scale, soft_cap)
-            if slopes is not None:
+            if scoring.soft_cap is not None:
+                scores = softmax.cap_scores(scores * scoring.scale, scoring.soft_cap)
+            if scoring.slopes is not None:
                 ages = task.prefix_len + in_chunk - (tile.start + column)[None, :]
-                scores -= softmax.load_slopes(slopes, head) / unit * ages
-            if needs_mask(task, tile, window, TOKENS):
+                scores -= softmax.load_slopes(scoring.slopes, head) / unit * ages
+            if needs_mask(task, tile, scoring.window, TOKENS):
                 age = task.prefix_len + in_chunk - (tile.start + column)[None, :]
-                scores = tl.where((age >= 0) & (age < window) & filled[None, :], scores, MINUS_INFINITY)
+                scores = tl.where(is_visible(age, scoring.window) & filled[None, :], scores, MINUS_INFINITY)
             output, row_max, totals = softmax.add_values(output, row_max, totals, scores, values, unit)
 
-        output *= finish_rows(results, task, row, totals, row_max * unit, KV_HEADS, GROUP, ROWS)[:, None]
+        output *= finish_rows(results, scoring.sinks, task, row, totals, row_max * unit, KV_HEADS, GROUP, ROWS)[:, None]
         if task.partial >= 0:
             store_partial(results, task, row[:, None], dim, output, GROUP, ROWS)
         else:

@@ -7,10 +7,10 @@ from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels import softmax
-from fp4_backend.common.kernels.combine import Partials, Results, add_split, start_merge, store_merge
+from fp4_backend.common.kernels.combine import Partials, Results, add_split, start_merge, store_lse, store_merge
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, row_starts
-from fp4_backend.common.kernels.softmax import LOG2_E, MINUS_INFINITY
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY
 from fp4_backend.dense.prefill.plan import PrefillShape
 from fp4_backend.dense.prefill.tasks import CUT, CUT_FIELDS, Task, name_rows
 
@@ -20,6 +20,7 @@ _MERGED_ROWS, _SPLITS_AT_ONCE = tl.constexpr(16), tl.constexpr(4)
 @triton.jit
 def finish_rows(
     results: Results,
+    sinks: tl.tensor | None,
     task: Task,
     row: tl.tensor,
     totals: tl.tensor,
@@ -35,12 +36,10 @@ def finish_rows(
     if task.partial >= 0:
         tl.store(results.partials.log_sums + task.partial * ROWS + row, log_sums)
     else:
-        if results.sinks is not None:
-            kept, log_sums = softmax.add_sinks(log_sums, tl.load(results.sinks + head))
+        if sinks is not None:
+            kept, log_sums = softmax.add_sinks(log_sums, tl.load(sinks + head))
             share *= kept
-        if results.lse is not None:
-            token = (task.first_token + in_chunk).to(tl.int64)
-            tl.store(results.lse + token * (KV_HEADS * GROUP) + head, log_sums / LOG2_E, real)
+        store_lse(results.lse, task.first_token + in_chunk, head, KV_HEADS * GROUP, log_sums, real)
     return tl.where(task.outgrown, float("nan"), share)
 
 
@@ -68,13 +67,19 @@ def store_output(
 
 
 def merge_cut_tasks(
-    results: Results, cut_tasks: torch.Tensor, query_offsets: torch.Tensor, shape: PrefillShape, gpu: DeviceInfo
+    results: Results,
+    sinks: torch.Tensor | None,
+    cut_tasks: torch.Tensor,
+    query_offsets: torch.Tensor,
+    shape: PrefillShape,
+    gpu: DeviceInfo,
 ) -> None:
     rows = min(shape.settings.rows, shape.span.max_query_len * shape.group)
     _launch(
         (-(-rows // _MERGED_ROWS.value), len(cut_tasks)),
         cut_tasks.device,
         *results,
+        sinks,
         cut_tasks,
         query_offsets,
         KV_HEADS=shape.kv_heads,
@@ -91,8 +96,8 @@ def merge_cut_tasks(
 def prefill_combine_kernel(
     out: Rows,
     lse: tl.tensor | None,
-    sinks: tl.tensor | None,
     partials: Partials,
+    sinks: tl.tensor | None,
     cut_tasks: tl.tensor,
     query_offsets: tl.tensor,
     KV_HEADS: tl.constexpr,

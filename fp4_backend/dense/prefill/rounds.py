@@ -22,13 +22,14 @@ def prefill_attention(params: AttentionParams, plan: PrefillPlan) -> None:
     # Kernels take both, even where they touch neither.
     pages = plan.layout.workspace_pages
     workspace = chunk[0] if chunk and not pages else allocate_workspace(pages, query)
-    results = Results(as_rows(out), lse, scoring.sinks, partials_for(plan, query))
+    results = Results(as_rows(out), lse, partials_for(plan, query))
     for number in range(plan.layout.rounds):
         if pages:
             unpack_prefixes(workspace, cache, batch, plan, number, gpu)
         attend(query, chunk, workspace, batch, plan, plan.offsets[number], scoring, results)
         if plan.cut_tasks is not None:
-            merge_cut_tasks(results, plan.cut_tasks[number, : plan.layout.tasks], batch.query_offsets, shape, gpu)
+            cut_tasks = plan.cut_tasks[number, : plan.layout.tasks]
+            merge_cut_tasks(results, scoring.sinks, cut_tasks, batch.query_offsets, shape, gpu)
 
 
 def partials_for(plan: PrefillPlan, query: torch.Tensor) -> Partials:

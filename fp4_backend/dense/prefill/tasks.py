@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE
+from fp4_backend.common.kernels.mask import Mask, cached_range, window_start
 from fp4_backend.dense.prefill import plan
 from fp4_backend.dense.prefill.plan import CutTask, Split, Table
 
@@ -25,11 +26,6 @@ TABLE, _ = number_columns(Table)
 SPLIT, SPLIT_FIELDS = number_columns(Split)
 CUT, CUT_FIELDS = number_columns(CutTask)
 TILE_COST, TASK_COST = tl.constexpr(plan.TILE_COST), tl.constexpr(plan.TASK_COST)
-
-
-class Mask(NamedTuple):
-    window: tl.tensor
-    exact_chunks: tl.tensor
 
 
 class Work(NamedTuple):
@@ -74,14 +70,6 @@ class KeyTile(NamedTuple):
 
 
 @triton.jit
-def cached_range(query_len: tl.tensor, kv_len: tl.tensor, mask: Mask) -> tuple[tl.tensor, tl.tensor]:
-    """The positions that some query of a request reads from the cache. A lone query reads even its own there."""
-    prefix_len = kv_len - query_len
-    stop = tl.where((mask.exact_chunks != 0) & (query_len > 1), prefix_len, kv_len)
-    return tl.maximum(prefix_len - mask.window + 1, 0), stop
-
-
-@triton.jit
 def visible_keys(
     first_row: tl.tensor,
     query_len: tl.tensor,
@@ -93,7 +81,7 @@ def visible_keys(
 ) -> VisibleKeys:
     first_query = kv_len - query_len + first_row // group
     stop = tl.minimum(kv_len - query_len + (first_row + rows - 1) // group + 1, kv_len)
-    start = tl.minimum(tl.maximum(first_query - mask.window + 1, 0), stop)
+    start = tl.minimum(window_start(first_query, mask.window), stop)
     exact_start = tl.minimum(tl.maximum(cached_range(query_len, kv_len, mask)[1], start), stop)
     cached_tiles = (exact_start - start + tile_tokens - 1) // tile_tokens
     exact_tiles = (stop - exact_start + tile_tokens - 1) // tile_tokens

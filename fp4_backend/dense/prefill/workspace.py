@@ -12,9 +12,10 @@ from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.mask import Mask, cached_range
 from fp4_backend.common.kernels.softmax import INTERPRETED
 from fp4_backend.dense.prefill.plan import PrefillPlan
-from fp4_backend.dense.prefill.tasks import TABLE, Mask, cached_range
+from fp4_backend.dense.prefill.tasks import TABLE
 from fp4_backend.dense.prefill.units import Units, extent, round_starts, unit_at
 
 _LARGEST_FP16 = tl.constexpr(torch.finfo(torch.float16).max)

@@ -12,19 +12,13 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.common.kernels import softmax
-from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM, SoftmaxState
 from fp4_backend.mla.hopper import operands
 from fp4_backend.mla.hopper.operands import Stage, accumulator_layout, chunk_dims
 from fp4_backend.mla.kernels.layout import LATENT_SIZE, STRIP
 
 # Whether any thread's log-weight is above 15; FP16 ends just below 2^16.
 _VOTE = gl.constexpr("setp.gt.f32 too_heavy, $1, 15.0; barrier.red.or.aligned.pred too_heavy, 0, too_heavy;")
-
-
-class SoftmaxState(NamedTuple):
-    output: gl.tensor  # [dim, row]
-    totals: gl.tensor  # [strip, token % 8, row]; summed across threads only at the end
-    row_max: gl.tensor  # [row]
 
 
 class Product(NamedTuple):
@@ -65,6 +59,7 @@ def declare_vote() -> None:
 
 @gluon.jit
 def start(ROWS: gl.constexpr, TOKENS: gl.constexpr) -> SoftmaxState:
+    """The output is [dim, row]. Totals are [strip, token % 8, row], and are summed across threads only at the end."""
     MMA: gl.constexpr = accumulator_layout(ROWS, gl.num_warps())
     return SoftmaxState(
         gl.zeros((LATENT_SIZE, ROWS), gl.float32, MMA),

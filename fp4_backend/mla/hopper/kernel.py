@@ -10,8 +10,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.cache.kernels.tiles import UNSWIZZLED
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.softmax import SoftmaxState
 from fp4_backend.mla.hopper import attend, loads
-from fp4_backend.mla.hopper.attend import Recent, SharedBuffers, SoftmaxState
+from fp4_backend.mla.hopper.attend import Recent, SharedBuffers
 from fp4_backend.mla.hopper.loads import Stages
 from fp4_backend.mla.hopper.operands import chunk_dims
 from fp4_backend.mla.kernels.layout import LATENT_SIZE, ROPE_SIZE, LatentArgs

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fp4_backend.cache.kernels.layout import PAGE
+from fp4_backend.cache.kernels.tiles import along
 from fp4_backend.mla.hopper.operands import Stage
 from fp4_backend.mla.kernels import layout
 from fp4_backend.mla.kernels.layout import ROW_SIZE, STRIP, LatentArgs
@@ -83,11 +84,11 @@ def start_residuals(
     """Lays the ring's entries out as the pages are. Tokens that have none get codes of zero."""
     PAGES: gl.constexpr = stage.codes.shape[0]
     LINES: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 1, 32], [PAGES, 4, 1], [2, 1, 0])
-    number, strip = _along(0, PAGES, LINES), _along(1, PAGE // STRIP, LINES)
+    number, strip = along(0, PAGES, LINES), along(1, PAGE // STRIP, LINES)
     page, first = gl.where(number == 0, pages[0], pages[1]), strip * STRIP % DEPTH
 
     # Each thread's copies of codes all belong to one token.
-    token = strip * STRIP + _along(2, stage.codes.shape[2], LINES) // 8 % STRIP
+    token = strip * STRIP + along(2, stage.codes.shape[2], LINES) // 8 % STRIP
     position = first_position + number * PAGE + token
     ring, held = layout.find_residuals(cache, page, token, (position >= kv_len - DEPTH) & (position < kv_len), DEPTH)
     _copy_strips(stage.codes, layout.code_lines(ring, first, 0), gl.max_constancy(held, [1, 1, 8]))
@@ -118,13 +119,5 @@ def operand_layout(rows: int, columns: int) -> gl.NVMMASharedLayout:
 
 @gluon.jit
 def _copy_strips(target: gl.shared_memory_descriptor, starts: gl.tensor, mask: gl.tensor | None) -> None:
-    sources = starts.to(gl.pointer_type(gl.int16)) + _along(2, target.shape[2], starts.type.layout)
+    sources = starts.to(gl.pointer_type(gl.int16)) + along(2, target.shape[2], starts.type.layout)
     async_copy.async_load(target, gl.max_contiguous(gl.multiple_of(sources, [1, 1, 16]), [1, 1, 8]), mask)
-
-
-@gluon.jit
-def _along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """A range along one of three axes."""
-    LOW: gl.constexpr = 1 if AXIS == 0 else 0
-    HIGH: gl.constexpr = 1 if AXIS == 2 else 2
-    return gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT))).expand_dims(LOW).expand_dims(HIGH)

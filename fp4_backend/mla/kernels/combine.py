@@ -4,9 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from fp4_backend.common.kernels.combine import add_split
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_starts
-from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET, SoftmaxState
 from fp4_backend.mla.kernels.layout import LATENT_SIZE, ROTATED_BLOCK, rotate_quickly
 from fp4_backend.mla.kernels.plan import TOKEN_FIELDS
 from fp4_backend.mla.kernels.workspace import LatentStep, Workspace
@@ -70,8 +71,8 @@ def latent_combine_kernel(
     in_pass = (token - tl.load(query_offsets + request)) % PASS_QUERIES * HEADS + head
     follow_previous_kernel(DEPENDENT_LAUNCH)
 
-    output = tl.zeros((ROWS, DIMS), tl.float32)
     row_max, totals = tl.full((ROWS, 1), NO_SCORE_YET, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    state = SoftmaxState(tl.zeros((ROWS, DIMS), tl.float32), totals, row_max)
     for first in range(0, num_splits, IN_FLIGHT * LANES):
         for load in tl.static_range(IN_FLIGHT):
             split = first + load * LANES + row % LANES
@@ -80,9 +81,8 @@ def latent_combine_kernel(
             written = (split < num_splits) & (head < HEADS)
             log_sums = tl.load(workspace.log_sums + partial, written, MINUS_INFINITY)
             outputs = tl.load(workspace.outputs + partial * LATENT_SIZE + dim, written, 0.0).to(tl.float32)
-            new_max = tl.maximum(row_max, log_sums)
-            decay, weights = tl.exp2(row_max - new_max), tl.exp2(log_sums - new_max)
-            output, row_max, totals = output * decay + outputs * weights, new_max, totals * decay + weights
+            state = add_split(state, log_sums, outputs)
+    output, totals, row_max = state
     if LANES > 1:
         decay = tl.exp2(row_max - tl.max(row_max))
         output, totals = tl.sum(output * decay, 0, keep_dims=True), tl.sum(totals * decay, 0, keep_dims=True)

@@ -23,12 +23,6 @@ class Queries(NamedTuple):
     positions: tl.tensor
 
 
-class SoftmaxState(NamedTuple):
-    output: tl.tensor
-    row_max: tl.tensor
-    totals: tl.tensor
-
-
 def attend_to_pages(step: LatentStep) -> None:
     launch_workers(_launch, step, DEPENDENT_LAUNCH=step.gpu.has_dependent_launch, num_stages=1)
 
@@ -89,8 +83,7 @@ def portable_latent_kernel(
             rows, row = rows_of(task, num_tokens, HEADS, ROWS), tl.arange(0, ROWS)
             own = task.first_position + tl.minimum(row, rows.number - 1) // HEADS
             queries = _load_queries(workspace, rows.first + row, row < rows.number, own)
-            output, row_max, totals = softmax.start(ROWS, LATENT_SIZE)
-            state = SoftmaxState(output, row_max, totals)
+            state = softmax.start(ROWS, LATENT_SIZE)
             for step in range(task.start, task.stop):
                 page = tl.load(page_table + task.request.to(tl.int64) * table_stride + step * STEP_TOKENS // PAGE)
                 position = step * STEP_TOKENS + tl.arange(0, STEP_TOKENS)
@@ -122,25 +115,25 @@ def _load_step(
 
 
 @triton.jit
-def _add_tile(
-    state: SoftmaxState, queries: Queries, tile: Tile, position: tl.tensor, kv_len: tl.tensor
-) -> SoftmaxState:
+def _add_tile(state: tl.tuple, queries: Queries, tile: Tile, position: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
     """The latents are keys and values at once."""
+    output, old_max, totals = state
     logs, inverses = softmax.log_and_inverse(tl.where(position < kv_len, tile.factors, 1.0))
     products = tl.dot(queries.rope, tile.rope.T, tl.dot(queries.latents, tile.latents.T))
     scores = products * tile.factors[None, :] * queries.factors[:, None] + logs[None, :]
     scores = tl.where(position[None, :] <= queries.positions[:, None], scores, MINUS_INFINITY)
-    row_max = tl.maximum(state.row_max, tl.max(scores, 1) - WEIGHT_HEADROOM)
-    decay, weights = tl.exp2(state.row_max - row_max), tl.exp2(scores - row_max[:, None])
-    output = tl.dot(weights.to(tl.float16), tile.latents, state.output * decay[:, None])
-    return SoftmaxState(output, row_max, state.totals * decay + tl.sum(weights * inverses[None, :], 1))
+    row_max = tl.maximum(old_max, tl.max(scores, 1) - WEIGHT_HEADROOM)
+    decay, weights = tl.exp2(old_max - row_max), tl.exp2(scores - row_max[:, None])
+    output = tl.dot(weights.to(tl.float16), tile.latents, output * decay[:, None])
+    return output, row_max, totals * decay + tl.sum(weights * inverses[None, :], 1)
 
 
 @triton.jit
-def _store_partial(state: SoftmaxState, workspace: Workspace, partial: tl.tensor, real: tl.tensor) -> None:
-    inverses, log_sums = softmax.normalize(state.totals, state.row_max)
+def _store_partial(state: tl.tuple, workspace: Workspace, partial: tl.tensor, real: tl.tensor) -> None:
+    output, row_max, totals = state
+    inverses, log_sums = softmax.normalize(totals, row_max)
     targets = workspace.outputs + partial[:, None] * LATENT_SIZE + tl.arange(0, LATENT_SIZE)[None, :]
-    tl.store(targets, state.output * inverses[:, None], real[:, None])
+    tl.store(targets, output * inverses[:, None], real[:, None])
     tl.store(workspace.log_sums + partial, log_sums, real)
 
 

@@ -8,10 +8,11 @@ import triton.language as tl
 from fp4_backend.cache.kernels.quantize import ROW_TARGET
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.combine import Partials, Results
+from fp4_backend.common.kernels.mask import Mask, is_visible
 from fp4_backend.common.kernels.rows import Rows
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY
 from fp4_backend.dense.prefill.results import finish_rows, store_output, store_partial
-from fp4_backend.dense.prefill.tasks import SPLIT, SPLIT_FIELDS, Mask, Work, read_task
+from fp4_backend.dense.prefill.tasks import SPLIT, SPLIT_FIELDS, Work, read_task
 from fp4_backend.dense.prefill.units import Unit
 from fp4_backend.native import plan
 from fp4_backend.native.kernels import nvfp4, segments
@@ -42,9 +43,9 @@ def native_attention_kernel(
     splits: tl.tensor,
     offsets: tl.tensor,
     soft_cap: tl.tensor | None,
+    sinks: tl.tensor | None,
     out: Rows,
     lse: tl.tensor | None,
-    sinks: tl.tensor | None,
     partials: Partials,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -55,7 +56,7 @@ def native_attention_kernel(
 ) -> None:
     window, most_tiles = tl.load(step.round + ROUND.window), tl.load(step.round + ROUND.most_tiles)
     work = Work(splits, step.query_offsets, step.kv_lens, Mask(window, 0))  # segments hold the chunk's keys too
-    results = Results(out, lse, sinks, partials)
+    results = Results(out, lse, partials)
     row, column, dim = tl.arange(0, ROWS), tl.arange(0, _KEYS), tl.arange(0, HEAD_SIZE)[None, :]
     # Not a constant, which Triton 3.8 fails to compile as the start of a block-scaled product for sm_100.
     zeros = tl.zeros((ROWS, _KEYS), tl.float32) + most_tiles * 0.0
@@ -99,7 +100,7 @@ def native_attention_kernel(
                     segments.position_of(step, segment, task.first_row + row, GROUP)[:, None]
                     - (start + column)[None, :]
                 )
-                scores = tl.where((age >= 0) & (age < window), scores, MINUS_INFINITY)
+                scores = tl.where(is_visible(age, window), scores, MINUS_INFINITY)
             state, weights = _advance(state, scores, factor_inverses)
 
             first_value = first_key - (start & (TOKENS - 1)) * (HEAD_SIZE - 1)  # a tile's rows are its dims
@@ -113,7 +114,7 @@ def native_attention_kernel(
             state = SoftmaxState(nvfp4.product(packed, values, output), state.totals, state.row_max, state.level)
 
         level = state.level + shifts if soft_cap is None else state.level
-        share = finish_rows(results, task, row, state.totals, level, KV_HEADS, GROUP, ROWS)
+        share = finish_rows(results, sinks, task, row, state.totals, level, KV_HEADS, GROUP, ROWS)
         output = state.output * (share * (1 / ROW_TARGET))[:, None]
         if task.partial >= 0:
             store_partial(results, task, row[:, None], dim, output, GROUP, ROWS)

@@ -61,7 +61,7 @@ def native_attention(
         Source(as_rows(given[side]) if given else None, None if workspace is None else as_rows(workspace[:, side:]))
         for side in range(2)
     )
-    results = Results(as_rows(out), lse, scoring.sinks, partials_for(tasks, query))
+    results = Results(as_rows(out), lse, partials_for(tasks, query))
     aligned = [lengths.clone() if lengths.data_ptr() % 16 else lengths for lengths in offsets]
     for number, this in enumerate(plan.rounds):
         if not this.tasks:
@@ -71,7 +71,8 @@ def native_attention(
         work = _Round(Step(table[number], tasks.table, *aligned), this, plan, query, key, value, scoring, gpu)
         work.attend(tasks.splits, tasks.offsets[number], results)
         if tasks.cut_tasks is not None:
-            merge_cut_tasks(results, tasks.cut_tasks[number, : tasks.layout.tasks], aligned[0], plan.shape, gpu)
+            cut_tasks = tasks.cut_tasks[number, : tasks.layout.tasks]
+            merge_cut_tasks(results, scoring.sinks, cut_tasks, aligned[0], plan.shape, gpu)
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ class _Round:
             marks,
             splits,
             offsets,
-            self.scoring.base_2_soft_cap,
+            self.scoring.args.soft_cap,
+            self.scoring.sinks,
             *results,
             **self._heads,
             SCORE_TERMS=terms[0],
@@ -137,7 +139,7 @@ class _Round:
         return smoothing
 
     def _pack_queries(self, smoothing: Smoothing, with_residual: bool) -> PackedQueries:
-        tasks, scale = self.sizes.tasks, self.scoring.base_2_scale
+        tasks, scale = self.sizes.tasks, self.scoring.args.scale
         packed = PackedQueries(allocate_planes(tasks, self.query, with_residual), *self._floats(3, tasks, TILE_ROWS))
         launch = packing.pack_queries_kernel[(tasks * SLICES.value,)]
         launch(self.step, self._query_rows, smoothing, packed, scale, **self._heads, RESIDUAL=with_residual, **_PACKING)
@@ -172,8 +174,8 @@ class _Round:
             energies,
             Scratch(self._floats(programs, most_tiles, SAMPLED_ROWS), self._floats(programs, most_tiles)),
             selection,
-            self.scoring.base_2_scale,
-            self.scoring.base_2_soft_cap,
+            self.scoring.args.scale,
+            self.scoring.args.soft_cap,
             **self._heads,
         )
         return selection

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE
+from fp4_backend.common.kernels.mask import Mask, cached_range, window_start
 from fp4_backend.common.kernels.rows import Rows, row_pointers
-from fp4_backend.dense.prefill.tasks import TABLE, Mask, cached_range, number_columns
+from fp4_backend.dense.prefill.tasks import TABLE, number_columns
 from fp4_backend.dense.prefill.units import Unit, Units, extent, unit_at
 from fp4_backend.native import plan
 
@@ -104,7 +105,7 @@ def span_of(step: Step, segment: Segment, first_row: tl.tensor, GROUP: tl.conste
         position_of(step, segment, first_row, GROUP),
         position_of(step, segment, first_row + (ROWS - 1), GROUP),
     )
-    start = tl.maximum(first - tl.load(step.round + ROUND.window) + 1, 0)
+    start = window_start(first, tl.load(step.round + ROUND.window))
     return Span(first, last, start // TOKENS, (last + TOKENS) // TOKENS)
 
 

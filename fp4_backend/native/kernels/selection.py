@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fp4_backend.common.kernels import ranking, softmax
+from fp4_backend.common.kernels.mask import is_visible
 from fp4_backend.common.kernels.rows import Rows
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET
 from fp4_backend.common.selection import RANKS
@@ -105,10 +106,9 @@ def _estimate_tile_weights(
         tile = tl.maximum(span.stop_tile - 1 - first - column // _SAMPLED_KEYS, 0)
         position = tile * TOKENS + column % _SAMPLED_KEYS * _KEY_STEP + _KEY_STEP // 2
         scores = softmax.product(segments.load_tokens(key, segment, position, HEAD_SIZE), queries.T, None) * scale
-        if soft_cap is not None:
-            scores = softmax.cap_scores(scores, soft_cap)
+        scores = softmax.cap_scores(scores, soft_cap)
         age = last_visible[None, :] - position
-        scores = tl.where((age >= 0) & (age < window), scores, MINUS_INFINITY)
+        scores = tl.where(is_visible(age, window), scores, MINUS_INFINITY)
         scores = scores.reshape(_TILES_SCORED, _SAMPLED_KEYS, _SAMPLED_ROWS)
         row_max = tl.maximum(tl.max(scores, 1), NO_SCORE_YET)
         logs = softmax.normalize(tl.sum(tl.exp2(scores - row_max[:, None, :]), 1), row_max)[1]

@@ -40,7 +40,7 @@ class Chooser(NamedTuple):
 
 
 class Requests(NamedTuple):
-    """A batch and its rule. Kernels take the fields one by one, so that none is specialised."""
+    """A batch and its rule, as one kernel argument. Kernels list it in `do_not_specialize`."""
 
     query_offsets: torch.Tensor
     kv_lens: torch.Tensor

@@ -54,7 +54,7 @@ def score_decodes(
         scores,
         first_request,
         count,
-        *requests,
+        requests,
         *page_scoring,
         GROUP=group,
         ROWS=rows,
@@ -66,21 +66,12 @@ def score_decodes(
     )
 
 
-@gluon.jit(
-    do_not_specialize=["first_request", "count", "table_stride", "most_pages", "fixed_share", "dense_below"],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
-)
+@gluon.jit(do_not_specialize=["first_request", "count", "requests"])
 def decode_scores_kernel(
     scores: gl.tensor,
     first_request: gl.tensor,
     count: gl.tensor,
-    query_offsets: gl.tensor,
-    kv_lens: gl.tensor,
-    page_table: gl.tensor,
-    table_stride: gl.tensor,
-    most_pages: gl.tensor,
-    fixed_share: gl.tensor,
-    dense_below: gl.tensor,
+    requests: Requests,
     query: Rows,
     summaries: SummaryArgs,
     scale: gl.tensor,
@@ -90,13 +81,12 @@ def decode_scores_kernel(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """The grid is (KV head, worker)."""
-    requests = Requests(query_offsets, kv_lens, page_table, table_stride, most_pages, fixed_share, dense_below)
     kv_head, (number, start, run) = gl.program_id(0), _find_run(requests, first_request, count)
     if number == count:
         follow_previous_kernel(DEPENDENT_LAUNCH)  # the next kernel waits for this one alone
         return
     chooser = read_chooser(None, first_request + number, requests)
-    pages, full = page_table + chooser.request.to(gl.int64) * table_stride, chooser.old + KEPT_PAGES
+    pages, full = requests.page_table + chooser.request.to(gl.int64) * requests.table_stride, chooser.old + KEPT_PAGES
     stop, last_page = gl.minimum(start + run, full), gl.load(pages + full - 1)
     page_in_lane = look_up_pages(pages, start, stop - 1)
     QUARTERS: gl.constexpr = quarter_rows(CHANNELS)
@@ -115,7 +105,7 @@ def decode_scores_kernel(
     queries = load_scoring_queries(query, chooser, kv_head, scoring_row[:, None], dims[None, :], scale, GROUP)
 
     row, stage = gl.arange(0, queries.shape[0], BY_ROW), 0
-    scores += (number * gl.num_programs(0) + kv_head).to(gl.int64) * most_pages * ROWS + row
+    scores += (number * gl.num_programs(0) + kv_head).to(gl.int64) * requests.most_pages * ROWS + row
     for first in range(start, stop, _LANES):
         page_in_lane = look_up_pages(pages, first + _STAGES, stop - 1)
         for index in range(first, gl.minimum(first + _LANES, stop)):

@@ -20,7 +20,7 @@ from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.prefill.plan import prefill_settings
-from fp4_backend.dense.streaming_loops import add_cached_values, rotated_operand
+from fp4_backend.dense.streaming_loops import rotated_operand
 from fp4_backend.sparse.kernels.budget import read_tile
 from fp4_backend.sparse.kernels.tiles import add_to_partial, load_queries
 from fp4_backend.sparse.plan import Slice
@@ -45,8 +45,8 @@ def key_pass(
         query_slice.first_blocks,
         query_slice.block_pages,
         *csr,
-        scoring.base_2_scale,
-        scoring.base_2_soft_cap,
+        scoring.args.scale,
+        scoring.args.soft_cap,
         partials,
         query_slice.tokens.start,
         GROUP=query.shape[1] // cache.kv_heads,
@@ -95,7 +95,7 @@ def key_pass_kernel(
         page, first = tl.load(block_pages + block), tl.where(first_entry < entry_stop, 0, PAGE)
         while first < PAGE:
             keys, key_factors, values, factors = load_rows(cache, page, kv_head, first, first, HEAD_SIZE, TOKENS, 0)
-            factor_logs, factor_inverses = softmax.log_and_inverse(factors)
+            factor_logs, inverses = softmax.log_and_inverse(factors)
             entry = first_entry
             while entry < entry_stop:
                 number = tl.load(indices + entry)
@@ -109,10 +109,9 @@ def key_pass_kernel(
                     output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
                     current = number
                 scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
-                if soft_cap is not None:
-                    scores = softmax.cap_scores(scores, soft_cap)
+                scores = softmax.cap_scores(scores, soft_cap)
                 scores += factor_logs[None, :]
-                output, row_max, totals = add_cached_values(output, row_max, totals, scores, values, factor_inverses)
+                output, row_max, totals = softmax.add_cached_values(output, row_max, totals, scores, values, inverses)
                 entry += 1
             first += TOKENS
         block += 1

@@ -43,7 +43,7 @@ def score_pages(
         scores,
         tiles,
         first_tile,
-        *requests,
+        requests,
         *page_scoring,
         GROUP=group,
         ROWS=rows,
@@ -53,21 +53,12 @@ def score_pages(
     )
 
 
-@triton.jit(
-    do_not_specialize=["first_tile", "table_stride", "most_pages", "fixed_share", "dense_below"],
-    do_not_specialize_on_alignment=["tiles", "query_offsets", "kv_lens", "page_table"],
-)
+@triton.jit(do_not_specialize=["first_tile", "requests"], do_not_specialize_on_alignment=["tiles"])
 def page_scores_kernel(
     scores: tl.tensor,
     tiles: tl.tensor | None,
     first_tile: tl.tensor,
-    query_offsets: tl.tensor,
-    kv_lens: tl.tensor,
-    page_table: tl.tensor,
-    table_stride: tl.tensor,
-    most_pages: tl.tensor,
-    fixed_share: tl.tensor,
-    dense_below: tl.tensor,
+    requests: Requests,
     query: Rows,
     summaries: SummaryArgs,
     scale: tl.tensor,
@@ -78,7 +69,6 @@ def page_scores_kernel(
 ) -> None:
     """The grid is (tile, KV head, run of pages)."""
     kv_head, number = tl.program_id(1), first_tile + tl.program_id(0)
-    requests = Requests(query_offsets, kv_lens, page_table, table_stride, most_pages, fixed_share, dense_below)
     chooser = read_chooser(tiles, number, requests)
     full = chooser.old + KEPT_PAGES
     run = tl.cdiv(full, tl.num_programs(2) * PAGES) * PAGES
@@ -89,11 +79,11 @@ def page_scores_kernel(
     row, dims = tl.arange(0, ROWS), tl.load(summaries.channels + tl.arange(0, CHANNELS))
     queries = load_scoring_queries(query, chooser, kv_head, row[:, None], dims[None, :], scale, GROUP)
 
-    pages = page_table + chooser.request.to(tl.int64) * table_stride
+    pages = requests.page_table + chooser.request.to(tl.int64) * requests.table_stride
     # What all keys share changes no rank, and would use up the precision of FP16.
     origin = load_lows(summaries, tl.load(pages + full - 1), kv_head, tl.arange(0, CHANNELS))
     queries = tl.broadcast_to(queries[None, :, :], PAGES, ROWS, CHANNELS)
-    scores += (tl.program_id(0) * tl.num_programs(1) + kv_head).to(tl.int64) * most_pages * ROWS
+    scores += (tl.program_id(0) * tl.num_programs(1) + kv_head).to(tl.int64) * requests.most_pages * ROWS
     for first in tl.range(start, tl.minimum(start + run, full), PAGES, num_stages=3):
         index = tl.minimum(first + tl.arange(0, PAGES), full - 1)
         best = best_products(summaries, tl.load(pages + index), kv_head, queries, origin)

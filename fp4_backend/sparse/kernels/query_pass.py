@@ -64,7 +64,7 @@ def query_pass(
             maxnreg=registers,
         )
         lists = query_slice.tiles, selected, selected.shape[2], first, count
-        rest = *lists, scoring.base_2_scale, scoring.base_2_soft_cap, partials, query_slice.tokens.start
+        rest = *lists, scoring.args.scale, scoring.args.soft_cap, partials, query_slice.tokens.start
         attend((selected.shape[0], partials.log_sums.shape[2], kv_heads), query, workspace, rest, gpu)
 
 

@@ -2,21 +2,25 @@
 
 import torch
 import triton
+import triton.language as tl
 
+from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.batch import PAGE_TOKENS
-from fp4_backend.common.kernels.launch import Relauncher
+from fp4_backend.common.kernels import ranking
+from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.ranking import FEW_AT_ONCE, MANY_AT_ONCE
 from fp4_backend.common.kernels.rows import as_rows
-from fp4_backend.sparse.kernels.budget import Requests
+from fp4_backend.sparse import sparsity
+from fp4_backend.sparse.kernels.budget import KEPT_PAGES, Chooser, Requests, read_chooser, scoring_rows
 from fp4_backend.sparse.kernels.page_scores import PageScoring, score_pages
 from fp4_backend.sparse.kernels.summaries import summary_args
-from fp4_backend.sparse.kernels.top_pages import top_pages_kernel
 from fp4_backend.sparse.plan import Slice, SparseDecodes, SparsePlan, sparse_settings
 from fp4_backend.sparse.sparsity import SCORING_ROWS
 
 _DRAFT_ROWS = 16
 
-_launch = Relauncher(top_pages_kernel)
+_LATE_PAGES = tl.constexpr(triton.next_power_of_2(sparsity.RECENT_PAGES + 2))  # drafts may cross into a new page
 
 
 def select_for_decodes(params: AttentionParams, plan: SparsePlan, decodes: SparseDecodes) -> torch.Tensor:
@@ -54,7 +58,7 @@ def _select(
     ranks = query.new_empty(together, kv_heads, pages, dtype=torch.uint8)
     table = batch.page_table, batch.page_table.stride(0)
     requests = Requests(batch.query_offsets, batch.kv_lens, *table, pages, rule.fixed_share, rule.dense_below)
-    page_scoring = PageScoring(as_rows(query), summary_args(cache), scoring.base_2_scale)
+    page_scoring = PageScoring(as_rows(query), summary_args(cache), scoring.args.scale)
     for first in range(0, num_tiles, together):
         some = scores[: num_tiles - first]
         if kernels.decode == "gluon" and tiles is None and rows <= _DRAFT_ROWS:
@@ -69,7 +73,7 @@ def _select(
             scores,
             tiles,
             first,
-            *requests,
+            requests,
             ranks,
             selected,
             slots,
@@ -79,3 +83,89 @@ def _select(
             num_warps=8,
             launch_pdl=gpu.has_dependent_launch,
         )
+
+
+@triton.jit(do_not_specialize=["first_tile", "requests", "slots"], do_not_specialize_on_alignment=["tiles"])
+def top_pages_kernel(
+    scores: tl.tensor,
+    tiles: tl.tensor | None,
+    first_tile: tl.tensor,
+    requests: Requests,
+    ranks: tl.tensor,
+    selected: tl.tensor,
+    slots: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """The grid is (tile, KV head), and `selected` is [tile, KV head, slot].
+
+    A prefill's tile gets the numbers of its old pages, in order, and then -1. A decode, which has
+    no `tiles`, gets a page table of all that it reads.
+    """
+    kv_head, number = tl.program_id(1), first_tile + tl.program_id(0)
+    chooser = read_chooser(tiles, number, requests)
+    selected += (number * tl.num_programs(1) + kv_head).to(tl.int64) * slots
+    pages = None if tiles is not None else requests.page_table + chooser.request.to(tl.int64) * requests.table_stride
+    if chooser.tokens > 0:  # the scoring may still run, but nothing before it
+        _fill_other_slots(selected, slots, pages, chooser, requests.kv_lens)
+    follow_previous_kernel(DEPENDENT_LAUNCH)
+    if chooser.tokens == 0:
+        return
+
+    first_page = (tl.program_id(0) * tl.num_programs(1) + kv_head).to(tl.int64) * requests.most_pages
+    ranks += first_page
+    scores += first_page * ROWS
+    if chooser.old + KEPT_PAGES <= FEW_AT_ONCE:
+        _take_best(selected, slots, pages, ranks, scores, chooser, GROUP, ROWS, FEW_AT_ONCE)
+    else:
+        _take_best(selected, slots, pages, ranks, scores, chooser, GROUP, ROWS, MANY_AT_ONCE)
+
+
+@triton.jit
+def _fill_other_slots(
+    selected: tl.tensor, slots: tl.tensor, pages: tl.tensor | None, chooser: Chooser, kv_lens: tl.tensor
+) -> None:
+    if pages is None:
+        for first in range(chooser.num_selected, slots, FEW_AT_ONCE):
+            unused = first + tl.arange(0, FEW_AT_ONCE)
+            tl.store(selected + unused, -1, unused < slots)
+    else:
+        late = 1 + tl.arange(0, _LATE_PAGES)
+        exists = (chooser.old + late) * PAGE < tl.load(kv_lens + chooser.request)
+        tl.store(selected + chooser.num_selected + late, tl.load(pages + chooser.old + late, exists), exists)
+        tl.store(selected, tl.load(pages))
+
+
+@triton.jit
+def _take_best(
+    selected: tl.tensor,
+    slots: tl.tensor,
+    pages: tl.tensor | None,
+    ranks: tl.tensor,
+    scores: tl.tensor,
+    chooser: Chooser,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    PAGES: tl.constexpr,
+) -> None:
+    chooses, cutoff = chooser.num_selected < chooser.old, ranking.every_rank()
+    if chooses:
+        active = scoring_rows(chooser, tl.arange(0, ROWS), GROUP)[1]
+        ranking.rank_by_scores(ranks, scores, chooser.old + KEPT_PAGES, active, ROWS, PAGES)
+        tl.debug_barrier()
+        cutoff = ranking.find_cutoff(ranks, 1, chooser.old + 1, chooser.num_selected, PAGES)
+
+    for first in range(1, chooser.old + 1, PAGES):
+        page = first + tl.arange(0, PAGES)
+        is_old = page <= chooser.old
+        entry = page if pages is None else tl.load(pages + page, is_old)
+        rank = tl.load(ranks + page, is_old & chooses, 0).to(tl.int32)
+        chosen, so_far = ranking.select(cutoff, rank, is_old)
+        slot = so_far - (1 if pages is None else 0)
+        tl.store(selected + slot, entry, chosen & (slot < slots))
+        if first + PAGES <= chooser.old:
+            cutoff = ranking.advance(cutoff, rank, is_old)
+
+
+_launch = Relauncher(top_pages_kernel)

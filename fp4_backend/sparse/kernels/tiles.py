@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from fp4_backend.common.kernels import softmax
-from fp4_backend.common.kernels.combine import Merge, Partials, add_split
+from fp4_backend.common.kernels.combine import Partials, add_split
 from fp4_backend.common.kernels.rows import Rows, row_starts
-from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET, SoftmaxState
 from fp4_backend.sparse.kernels.budget import Tile, read_tile
 
 SLOTS_AT_ONCE = tl.constexpr(512)
@@ -69,11 +69,11 @@ def add_to_partial(
     outputs = partials.outputs + partial * output.shape[1] + dim
     earlier = tl.load(partials.log_sums + partial, real, MINUS_INFINITY)
     written = earlier != MINUS_INFINITY
-    merge = Merge(tl.load(outputs, written, 0.0), written.to(tl.float32), tl.maximum(earlier, NO_SCORE_YET))
+    merge = SoftmaxState(tl.load(outputs, written, 0.0), written.to(tl.float32), tl.maximum(earlier, NO_SCORE_YET))
 
     inverse, log_sums = softmax.normalize(totals, row_max)
     merge = add_split(merge, log_sums[:, None], output * inverse[:, None])
-    inverse, log_sums = softmax.normalize(merge.total, merge.row_max)
+    inverse, log_sums = softmax.normalize(merge.totals, merge.row_max)
     tl.debug_barrier()  # several threads read each log-sum
     tl.store(outputs, merge.output * inverse, real)
     tl.store(partials.log_sums + partial, log_sums, real)

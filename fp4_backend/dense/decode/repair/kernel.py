@@ -18,9 +18,12 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.combine import Partials, Results
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.mask import Mask, window_start
 from fp4_backend.common.kernels.rows import Rows, as_rows
+from fp4_backend.common.kernels.softmax import SoftmaxState
+from fp4_backend.common.scoring import ScoreArgs
 from fp4_backend.dense.decode import attend, results, stream
-from fp4_backend.dense.decode.attend import RUN_PAGES, SoftmaxState
+from fp4_backend.dense.decode.attend import RUN_PAGES
 from fp4_backend.dense.decode.mask import Lengths, old_tiles_stop
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.decode.plan_kernel import NUM_SPLITS
@@ -62,9 +65,7 @@ def repair_decodes(
         shape.queries,
         shape.max_splits,
         int(params.exact_chunks),
-        scoring.base_2_scale,
-        scoring.window,
-        scoring.base_2_soft_cap,
+        scoring.args,
         *targets,
         KV_HEADS=cache.kv_heads,
         GROUP=shape.group,
@@ -81,9 +82,9 @@ def repair_decodes(
 @gluon.jit(
     do_not_specialize=[
         *("slots", "first_request", "request_stop", "table_width"),
-        *("max_queries", "max_splits", "exact_chunks", "window"),
+        *("max_queries", "max_splits", "exact_chunks", "scoring"),
     ],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "sinks", "lse"],
+    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "lse"],
 )
 def repair_kernel(
     query: Rows,
@@ -99,12 +100,9 @@ def repair_kernel(
     max_queries: gl.tensor,
     max_splits: gl.tensor,
     exact_chunks: gl.tensor,
-    scale: gl.tensor,
-    window: gl.tensor,
-    soft_cap: gl.tensor | None,
+    scoring: ScoreArgs,
     out: Rows,
     lse: gl.tensor | None,
-    sinks: gl.tensor | None,
     partials: Partials,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -114,11 +112,12 @@ def repair_kernel(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """Workers take the first pass's tasks."""
+    lengths = Lengths(query_offsets, kv_lens, Mask(scoring.window, exact_chunks))
     number, row_sets = gl.program_id(0), gl.cdiv(max_queries * GROUP, ROWS)
     num_tasks = gl.load(tasks.counts + NUM_SPLITS) * (KV_HEADS * row_sets)
     while number < num_tasks:
         split = read_split(tasks, number, row_sets, max_splits, KV_HEADS)
-        task, first_token = clip_to_visible(split, 0, Lengths(query_offsets, kv_lens, exact_chunks, window), ROWS)
+        task, first_token = clip_to_visible(split, 0, lengths, ROWS)
         rows = load_queries(query, first_token, task, GROUP, HEAD_SIZE, ROWS)
         channel = task.kv_head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, rows.type.layout))
         smoothing = None if cache.smoothing is None else gl.load(cache.smoothing + channel)
@@ -127,7 +126,7 @@ def repair_kernel(
         if (split.request >= first_request) & (split.request < request_stop):
             in_slice = split.request - first_request
             so_far = selected.so_far + first_tile_of(in_slice, task.kv_head, table_width, KV_HEADS)
-            first, count = _selected_within(task, so_far, window, GROUP, RING_DEPTH)
+            first, count = _selected_within(task, so_far, scoring.window, GROUP, RING_DEPTH)
             state = attend.start_softmax(HEAD_SIZE, ROWS)
             if count > 0:
                 listed = selected.listed + ((in_slice * KV_HEADS + task.kv_head).to(gl.int64) * slots + first) * 2
@@ -137,9 +136,9 @@ def repair_kernel(
                 residuals = tiles.allocate_residual_buffers(HEAD_SIZE, _STAGES, cache.residual_sides)
                 for stage in gl.static_range(_STAGES):
                     _start_tile(base, residuals, stage, cache, task, run, stage)
-                queries = prepare_queries(rows, smoothing, scale)
+                queries = prepare_queries(rows, smoothing, scoring.scale)
                 state = _sum_changes(
-                    base, residuals, listed, run, anchors, queries, cache, task, window, soft_cap, GROUP, RING_DEPTH
+                    base, residuals, listed, run, anchors, queries, cache, task, scoring, GROUP, RING_DEPTH
                 )
 
             if (count > 0) | is_whole_result(split, max_queries):
@@ -148,7 +147,7 @@ def repair_kernel(
                 output, log_sums = results.load_partial(pointers)
                 output, log_sums = _apply(output, log_sums, changes, attend.row_totals(state.totals), state.row_max)
                 if is_whole_result(split, max_queries):
-                    results.store_result(output, log_sums, task, first_token, sinks, out, lse, KV_HEADS, GROUP)
+                    results.store_result(output, log_sums, task, first_token, scoring.sinks, out, lse, KV_HEADS, GROUP)
                 else:
                     results.store_partial(pointers, output, log_sums)
         number = draw(tasks, num_tasks)
@@ -161,7 +160,7 @@ def _selected_within(
     """The first that lies within the task, and how many do."""
     stop = gl.minimum(task.stop, old_tiles_stop(task.kv_len, RING_DEPTH))
     has_old = has_work(task, GROUP) & (task.start < stop)
-    follows_visible = task.start * TILE > gl.maximum(task.first_query - window + 1, 0)
+    follows_visible = task.start * TILE > window_start(task.first_query, window)
     first = gl.load(so_far + task.start - 1, has_old & follows_visible, 0)
     return first, gl.load(so_far + stop - 1, has_old, 0) - first
 
@@ -194,8 +193,7 @@ def _sum_changes(
     queries: Queries,
     cache: CacheArgs,
     task: Task,
-    window: gl.tensor,
-    soft_cap: gl.tensor | None,
+    scoring: ScoreArgs,
     GROUP: gl.constexpr,
     RING_DEPTH: gl.constexpr,
 ) -> SoftmaxState:
@@ -217,12 +215,12 @@ def _sum_changes(
             products = attend.key_products(tiles.copied_side(base, stage, HEAD_SIZE, VALUES=False), queries)
             lost = attend.key_products(tiles.copied_side(residuals, stage, HEAD_SIZE, VALUES=False), queries)
             terms = tiles.copied_terms(base, stage)
-            old = attend.to_scores(products, terms, on_anchors, lane, queries, soft_cap)
-            new = attend.to_scores(products + lost, terms, on_anchors, lane, queries, soft_cap)
+            old = attend.to_scores(products, terms, on_anchors, lane, queries, scoring.soft_cap)
+            new = attend.to_scores(products + lost, terms, on_anchors, lane, queries, scoring.soft_cap)
             factors = layout.low_bfloat16(operands.value_factors(terms.of_values))
-            if (tile + 1) * TILE > old_stop or tile * TILE < task.kv_len - window:
-                old, _ = stream.mask(old, factors, task, tile, old_stop, window, GROUP)
-                new, factors = stream.mask(new, factors, task, tile, old_stop, window, GROUP)
+            if (tile + 1) * TILE > old_stop or tile * TILE < task.kv_len - scoring.window:
+                old, _ = stream.mask(old, factors, task, tile, old_stop, scoring.window, GROUP)
+                new, factors = stream.mask(new, factors, task, tile, old_stop, scoring.window, GROUP)
             state, changes, weights = attend.exchange_scores(state, old, new, factors)
 
             state = attend.add_values(state, tiles.copied_side(base, stage, HEAD_SIZE, VALUES=True), changes)

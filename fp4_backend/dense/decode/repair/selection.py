@@ -11,6 +11,7 @@ from fp4_backend.cache.kernels.layout import PAGE_TILES
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels import ranking
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.mask import Mask
 from fp4_backend.common.kernels.ranking import FEW_AT_ONCE, MANY_AT_ONCE
 from fp4_backend.common.selection import SHARE_UNIT, fixed_share
 from fp4_backend.dense.decode.mask import Lengths, VisibleRange, old_tiles_stop, visible_range
@@ -50,37 +51,37 @@ def tile_weights_in_slices(params: AttentionParams) -> Iterator[TileWeights]:
     return (TileWeights(logs, first, min(first + together, requests)) for first in range(0, requests, together))
 
 
-def list_selected(params: AttentionParams, tile_weights: TileWeights, share: float) -> SelectedTiles:
-    logs = tile_weights.logs
+def list_selected(params: AttentionParams, weights: TileWeights, share: float) -> SelectedTiles:
+    logs = weights.logs
     slots = max(plan.budget(logs.shape[2], share), 1)
     selected = SelectedTiles(
         *(logs.new_empty(shape, dtype=torch.int32) for shape in (logs.shape[:3], (*logs.shape[:2], slots, 2)))
     )
-    select_tiles(params, tile_weights, share, logs.new_empty(logs.shape[:3], dtype=torch.uint8), selected)
+    select_tiles(params, weights, share, logs.new_empty(logs.shape[:3], dtype=torch.uint8), selected)
     return selected
 
 
 def select_tiles(
     params: AttentionParams,
-    tile_weights: TileWeights,
+    weights: TileWeights,
     share: float,
     marks: torch.Tensor,
     selected: SelectedTiles | None,
 ) -> None:
     """Without `selected`, the uint8 [request, KV head, tile] `marks` say which old tiles are selected."""
     batch, queries, gpu = params.batch, params.batch.short.max_query_len, params.gpu
-    requests = tile_weights.request_stop - tile_weights.first_request
+    requests = weights.request_stop - weights.first_request
     # Many programs are bound by their instructions, and few by their latency.
     crowded = requests * params.cache.kv_heads > _PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors
     few, many, warps = _CROWDED if crowded else _ALONE
     _launch(
         (requests, params.cache.kv_heads),
         marks.device,
-        tile_weights.logs,
+        weights.logs,
         marks,
         *(selected or (None, None)),
         selected.listed.shape[2] if selected else 0,
-        tile_weights.first_request,
+        weights.first_request,
         batch.query_offsets,
         batch.kv_lens,
         batch.page_table,
@@ -117,7 +118,7 @@ def first_tile_of(in_slice: tl.tensor, kv_head: tl.tensor, table_width: tl.tenso
     do_not_specialize_on_alignment=["marks", "query_offsets", "kv_lens", "page_table"],
 )
 def top_tiles_kernel(
-    tile_weights: tl.tensor,
+    weights: tl.tensor,
     marks: tl.tensor,
     so_far: tl.tensor | None,
     listed: tl.tensor | None,
@@ -143,7 +144,7 @@ def top_tiles_kernel(
 ) -> None:
     """The grid is (request of the slice, KV head). `marks` holds the ranks meanwhile."""
     request, kv_head = first_request + tl.program_id(0), tl.program_id(1)
-    visible = visible_range(Lengths(query_offsets, kv_lens, exact_chunks, window), request)
+    visible = visible_range(Lengths(query_offsets, kv_lens, Mask(window, exact_chunks)), request)
     old = old_tiles_stop(visible.kv_len, RING_DEPTH) - visible.first_tile
     follow_previous_kernel(DEPENDENT_LAUNCH)
     if (old <= 0) | (visible.first_query == visible.kv_len):
@@ -155,44 +156,22 @@ def top_tiles_kernel(
     budget = tl.maximum(
         (old.to(tl.int64) * fixed_share // _SHARE_UNIT).to(tl.int32), tl.minimum(old // _QUARTER, _MIN_SELECTED)
     )
-    pages, selected = page_table + request.to(tl.int64) * table_stride, None
+    pages, found = page_table + request.to(tl.int64) * table_stride, None
     if listed is not None:
-        selected = SelectedTiles(
-            so_far + first, listed + (tl.program_id(0) * KV_HEADS + kv_head).to(tl.int64) * slots * 2
-        )
+        found = SelectedTiles(so_far + first, listed + (tl.program_id(0) * KV_HEADS + kv_head).to(tl.int64) * slots * 2)
     if visible.stop_tile - visible.first_tile <= FEW_TILES:
         _select(
-            tile_weights + first * rows,
-            rows,
-            active,
-            marks + first,
-            selected,
-            pages,
-            visible,
-            old,
-            budget,
-            FEW_TILES,
-            WARPS,
+            weights + first * rows, rows, active, marks + first, found, pages, visible, old, budget, FEW_TILES, WARPS
         )
     else:
         _select(
-            tile_weights + first * rows,
-            rows,
-            active,
-            marks + first,
-            selected,
-            pages,
-            visible,
-            old,
-            budget,
-            MANY_TILES,
-            WARPS,
+            weights + first * rows, rows, active, marks + first, found, pages, visible, old, budget, MANY_TILES, WARPS
         )
 
 
 @triton.jit
 def _select(
-    tile_weights: tl.tensor,
+    weights: tl.tensor,
     rows: tl.tensor,
     active: tl.tensor,
     marks: tl.tensor,
@@ -205,7 +184,7 @@ def _select(
     WARPS: tl.constexpr,
 ) -> None:
     """Arrays by tile start at the first that is seen."""
-    ranking.rank_by_scores(marks, tile_weights, visible.stop_tile - visible.first_tile, active, rows, TILES, WARPS)
+    ranking.rank_by_scores(marks, weights, visible.stop_tile - visible.first_tile, active, rows, TILES, WARPS)
     tl.debug_barrier()
     cutoff = ranking.find_cutoff(marks, 0, old, budget, TILES)
     for first in range(0, old, TILES):

@@ -21,6 +21,7 @@ class Consumer(NamedTuple):
     query_ring: Ring
     feed: Feed
     slopes: gl.tensor | None
+    sinks: gl.tensor | None
     results: Results
 
 
@@ -54,7 +55,7 @@ def consume(
         )
         release(me.query_ring, query_use)
         output, row_max, totals = mainloop.add_last_values(me.feed, state, use)
-        _store(me.results, task, output, row_max, totals, NUMBER, ROWS, KV_HEADS, GROUP)
+        _store(me, task, output, row_max, totals, NUMBER, ROWS, KV_HEADS, GROUP)
         use += 1
     mainloop.end_pingpong(NUMBER)
 
@@ -79,7 +80,7 @@ def _mask(
 
 @gluon.jit
 def _store(
-    results: Results,
+    me: Consumer,
     task: Task,
     output: gl.tensor,
     row_max: gl.tensor,
@@ -90,11 +91,11 @@ def _store(
     GROUP: gl.constexpr,
 ) -> None:
     row, dim = mainloop.indices(output, NUMBER)
-    output *= finish_rows(results, task, row, totals, row_max, KV_HEADS, GROUP, ROWS)[:, None]
+    output *= finish_rows(me.results, me.sinks, task, row, totals, row_max, KV_HEADS, GROUP, ROWS)[:, None]
     if task.partial >= 0:
-        store_partial(results, task, row[:, None], dim[None, :], output, GROUP, ROWS)
+        store_partial(me.results, task, row[:, None], dim[None, :], output, GROUP, ROWS)
     else:
-        out: gl.tensor = results.out.data
+        out: gl.tensor = me.results.out.data
         lines = gl.convert_layout(output.to(out.dtype.element_ty), whole_lines(4))
         line_row, line_dim = mainloop.indices(lines, NUMBER)
-        store_output(results, task, line_row[:, None], line_dim[None, :], lines, GROUP)
+        store_output(me.results, task, line_row[:, None], line_dim[None, :], lines, GROUP)

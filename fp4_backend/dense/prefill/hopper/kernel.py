@@ -8,8 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fp4_backend.common.batch import PagedBatch
 from fp4_backend.common.kernels.combine import Partials, Results
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.common.kernels.mask import Mask
 from fp4_backend.common.kernels.rows import Rows, as_rows
-from fp4_backend.common.scoring import Scoring
+from fp4_backend.common.scoring import ScoreArgs, Scoring
 from fp4_backend.dense.prefill.hopper.consumer import Consumer, consume
 from fp4_backend.dense.prefill.hopper.mainloop import Feed
 from fp4_backend.dense.prefill.hopper.producer import (
@@ -24,7 +25,7 @@ from fp4_backend.dense.prefill.hopper.producer import (
     tile_descriptor,
 )
 from fp4_backend.dense.prefill.plan import PrefillPlan
-from fp4_backend.dense.prefill.tasks import Mask, Work
+from fp4_backend.dense.prefill.tasks import Work
 
 _QUERY_LOADER_WARPS = gl.constexpr(2)
 
@@ -52,11 +53,8 @@ def attend(
         offsets,
         batch.query_offsets,
         batch.kv_lens,
-        shape.window,
         int(shape.exact_chunks),
-        scoring.base_2_scale,
-        scoring.base_2_soft_cap,
-        scoring.slopes,
+        scoring.args,
         *results,
         KV_HEADS=shape.kv_heads,
         GROUP=shape.group,
@@ -70,8 +68,8 @@ def attend(
 
 
 @gluon.jit(
-    do_not_specialize=["window", "exact_chunks"],
-    do_not_specialize_on_alignment=["offsets", "query_offsets", "kv_lens", "slopes", "lse", "sinks"],
+    do_not_specialize=["exact_chunks", "scoring"],
+    do_not_specialize_on_alignment=["offsets", "query_offsets", "kv_lens", "lse"],
 )
 def prefill_kernel(
     query: Rows,
@@ -82,14 +80,10 @@ def prefill_kernel(
     offsets: gl.tensor,
     query_offsets: gl.tensor,
     kv_lens: gl.tensor,
-    window: gl.tensor,
     exact_chunks: gl.tensor,
-    scale: gl.tensor,
-    soft_cap: gl.tensor | None,
-    slopes: gl.tensor | None,
+    scoring: ScoreArgs,
     out: Rows,
     lse: gl.tensor | None,
-    sinks: gl.tensor | None,
     partials: Partials,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -108,12 +102,12 @@ def prefill_kernel(
     fence_async_shared()
     follow_previous_kernel(DEPENDENT_LAUNCH=True)
 
-    work = Work(splits, query_offsets, kv_lens, Mask(window, exact_chunks))
+    work = Work(splits, query_offsets, kv_lens, Mask(scoring.window, exact_chunks))
     tasks = TaskRange(work, gl.load(offsets + gl.program_id(0)), gl.load(offsets + gl.program_id(0) + 1))
     if tasks.first == tasks.stop:
         return
-    feed = Feed(key_ring, value_ring, scale, soft_cap)
-    consumer = Consumer(tasks, query_ring, feed, slopes, Results(out, lse, sinks, partials))
+    feed = Feed(key_ring, value_ring, scoring.scale, scoring.soft_cap)
+    consumer = Consumer(tasks, query_ring, feed, scoring.slopes, scoring.sinks, Results(out, lse, partials))
     sources = Sources(key, value, workspace)
     if CONSUMERS == 2:
         gl.warp_specialize(
