@@ -28,7 +28,7 @@ if CORES < 4:
     # What these add to the others: a kernel of their own, or a tighter fit.
     ONLY = {
         (90, 256): {"decode", "prefill"},
-        (89, 128, "sparse"): {"decode", "portable_prefill", "page_scores", "unpack_picked", "key_pass", "query_pass"},
+        (89, 128, "sparse"): {"decode", "portable_prefill", "page_scores", "unpack_selected", "key_pass", "query_pass"},
         (100, 128, "native", "plain"): {"native_attention"},
         (89, 20, "latent"): {"portable_latent", "latent_gather"},
     }
@@ -37,7 +37,7 @@ BLOCK_SCALED_MMA = {
     100: "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale",
     120: "m16n8k64.row.col.kind::mxf4nvf4.block_scale",
 }
-MOST_SPILLED_BYTES = {90: 512, 100: 0, 120: 512}  # docs/native.md has today's
+MOST_SPILLED_BYTES = {90: 512, 100: 0, 120: 512}  # 112, 0 and 280 are spilled at head size 128
 
 
 _COMPILE = """
@@ -99,15 +99,15 @@ def test_every_kernel_compiles_within_shared_memory(compiled, capability, head_s
 @pytest.mark.parametrize(("capability", "head_size"), SPARSE_TARGETS)
 def test_the_sparse_kernels_compile_within_shared_memory(compiled, capability, head_size):
     target = capability, head_size, "sparse"
-    expected = {"summarize", "shorten", "page_scores", "page_picks", "decode", "block_csr_locate", "block_csr_sort"}
-    expected |= {"decode_scores", "unpack_picked", "key_pass", "combine"}
-    expected |= {"picked_pages" if capability == 90 and head_size <= 128 else "query_pass"}
+    expected = {"summarize", "shorten", "page_scores", "top_pages", "decode", "block_csr_locate", "block_csr_sort"}
+    expected |= {"decode_scores", "unpack_selected", "key_pass", "combine"}
+    expected |= {"selected_pages" if capability == 90 and head_size <= 128 else "query_pass"}
     assert set(compiled(*target)) >= ONLY.get(target, expected)
 
 
 @pytest.mark.parametrize(("capability", "head_size", "planes"), REPAIR_TARGETS)
 def test_the_repair_kernels_compile_within_shared_memory(compiled, capability, head_size, planes):
-    expected = {"append", "streaming", "decode", "tile_picks", "repair", "unpack"}
+    expected = {"append", "streaming", "decode", "top_tiles", "repair", "unpack"}
     expected.add("prefill" if capability == 90 else "portable_prefill")
     assert set(compiled(capability, head_size, planes)) >= expected
 

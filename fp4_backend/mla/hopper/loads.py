@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fp4_backend.cache.kernels.layout import PAGE
+from fp4_backend.cache.kernels.tiles import along
 from fp4_backend.mla.hopper.operands import Stage
 from fp4_backend.mla.kernels import layout
 from fp4_backend.mla.kernels.layout import ROW_SIZE, STRIP, LatentArgs
@@ -71,9 +72,9 @@ def start_pages(stages: Stages, use: gl.tensor, source: gl.tuple, pages: gl.tupl
     PAGES: gl.constexpr = stages.rest.shape[0] // STAGES
     mbarrier.expect(stages.arrived, PAGES * (_CODE_LINES + _OTHER_LINES) * _LINE * 2, wanted)
     for page in gl.static_range(PAGES):
-        place = (use & 1) * PAGES + page
-        tma.async_load(source[0], [pages[page], 0, 0], stages.arrived, stages.codes.index(place), wanted)
-        tma.async_load(source[1], [pages[page], _CODE_LINES, 0], stages.arrived, stages.rest.index(place), wanted)
+        index = (use & 1) * PAGES + page
+        tma.async_load(source[0], [pages[page], 0, 0], stages.arrived, stages.codes.index(index), wanted)
+        tma.async_load(source[1], [pages[page], _CODE_LINES, 0], stages.arrived, stages.rest.index(index), wanted)
 
 
 @gluon.jit
@@ -83,11 +84,11 @@ def start_residuals(
     """Lays the ring's entries out as the pages are. Tokens that have none get codes of zero."""
     PAGES: gl.constexpr = stage.codes.shape[0]
     LINES: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 1, 32], [PAGES, 4, 1], [2, 1, 0])
-    number, strip = _along(0, PAGES, LINES), _along(1, PAGE // STRIP, LINES)
+    number, strip = along(0, PAGES, LINES), along(1, PAGE // STRIP, LINES)
     page, first = gl.where(number == 0, pages[0], pages[1]), strip * STRIP % DEPTH
 
     # Each thread's copies of codes all belong to one token.
-    token = strip * STRIP + _along(2, stage.codes.shape[2], LINES) // 8 % STRIP
+    token = strip * STRIP + along(2, stage.codes.shape[2], LINES) // 8 % STRIP
     position = first_position + number * PAGE + token
     ring, held = layout.find_residuals(cache, page, token, (position >= kv_len - DEPTH) & (position < kv_len), DEPTH)
     _copy_strips(stage.codes, layout.code_lines(ring, first, 0), gl.max_constancy(held, [1, 1, 8]))
@@ -97,13 +98,13 @@ def start_residuals(
 
 @gluon.jit
 def start_queries(
-    workspace: Workspace, rows: TaskRows, FIRST_PLACE: gl.constexpr, SHAPE: gl.constexpr
+    workspace: Workspace, rows: TaskRows, FIRST_INDEX: gl.constexpr, SHAPE: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """As [chunk, row, place]."""
+    """As [chunk, row, index]."""
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     queries = gl.allocate_shared_memory(gl.float16, SHAPE, operand_layout(SHAPE[1], SHAPE[2]))
     row = gl.minimum(gl.arange(0, SHAPE[1], gl.SliceLayout(1, LINES)), rows.number - 1)
-    sources = workspace.queries + rows.first * ROW_SIZE + FIRST_PLACE
+    sources = workspace.queries + rows.first * ROW_SIZE + FIRST_INDEX
     sources += row[:, None] * ROW_SIZE + gl.arange(0, SHAPE[2], gl.SliceLayout(0, LINES))[None, :]
     for chunk in gl.static_range(SHAPE[0]):
         async_copy.async_load(queries.index(chunk), sources + chunk * SHAPE[2])
@@ -118,13 +119,5 @@ def operand_layout(rows: int, columns: int) -> gl.NVMMASharedLayout:
 
 @gluon.jit
 def _copy_strips(target: gl.shared_memory_descriptor, starts: gl.tensor, mask: gl.tensor | None) -> None:
-    sources = starts.to(gl.pointer_type(gl.int16)) + _along(2, target.shape[2], starts.type.layout)
+    sources = starts.to(gl.pointer_type(gl.int16)) + along(2, target.shape[2], starts.type.layout)
     async_copy.async_load(target, gl.max_contiguous(gl.multiple_of(sources, [1, 1, 16]), [1, 1, 8]), mask)
-
-
-@gluon.jit
-def _along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """A range along one of three axes."""
-    LOW: gl.constexpr = 1 if AXIS == 0 else 0
-    HIGH: gl.constexpr = 1 if AXIS == 2 else 2
-    return gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT))).expand_dims(LOW).expand_dims(HIGH)

@@ -21,6 +21,7 @@ class Consumer(NamedTuple):
     query_ring: Ring
     feed: Feed
     slopes: gl.tensor | None
+    sinks: gl.tensor | None
     results: Results
 
 
@@ -30,14 +31,14 @@ def consume(
 ) -> None:
     CONSUMERS: gl.constexpr = ROWS // CONSUMER_ROWS
     TOKENS: gl.constexpr = me.feed.key_ring.buffers.shape[1]
-    mainloop.begin_turns(NUMBER, CONSUMERS)
+    mainloop.begin_pingpong(NUMBER, CONSUMERS)
     use = gl.to_tensor(0)
-    for place in range(me.tasks.first, me.tasks.stop):
-        task = read_task(me.tasks.work, place, GROUP, ROWS, TOKENS)
-        query_use = (place - me.tasks.first) * CONSUMERS + NUMBER
+    for index in range(me.tasks.first, me.tasks.stop):
+        task = read_task(me.tasks.work, index, GROUP, ROWS, TOKENS)
+        query_use = (index - me.tasks.first) * CONSUMERS + NUMBER
         queries = take(me.query_ring, query_use)
         fence_async_shared()  # the queries came by plain copies
-        window, slopes = me.tasks.work.sight.window, me.slopes
+        window, slopes = me.tasks.work.mask.window, me.slopes
         if slopes is not None:
             row = NUMBER * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, accumulator_layout(TOKENS)))
             slopes = load_slopes(slopes, name_rows(task, row, GROUP)[1]) / mainloop.score_unit(me.feed)
@@ -53,10 +54,10 @@ def consume(
             CONSUMERS,
         )
         release(me.query_ring, query_use)
-        output, top, totals = mainloop.add_last_values(me.feed, state, use)
-        _store(me.results, task, output, top, totals, NUMBER, ROWS, KV_HEADS, GROUP)
+        output, row_max, totals = mainloop.add_last_values(me.feed, state, use)
+        _store(me, task, output, row_max, totals, NUMBER, ROWS, KV_HEADS, GROUP)
         use += 1
-    mainloop.end_turns(NUMBER)
+    mainloop.end_pingpong(NUMBER)
 
 
 @gluon.jit
@@ -79,10 +80,10 @@ def _mask(
 
 @gluon.jit
 def _store(
-    results: Results,
+    me: Consumer,
     task: Task,
     output: gl.tensor,
-    top: gl.tensor,
+    row_max: gl.tensor,
     totals: gl.tensor,
     NUMBER: gl.constexpr,
     ROWS: gl.constexpr,
@@ -90,11 +91,11 @@ def _store(
     GROUP: gl.constexpr,
 ) -> None:
     row, dim = mainloop.indices(output, NUMBER)
-    output *= finish_rows(results, task, row, totals, top, KV_HEADS, GROUP, ROWS)[:, None]
+    output *= finish_rows(me.results, me.sinks, task, row, totals, row_max, KV_HEADS, GROUP, ROWS)[:, None]
     if task.partial >= 0:
-        store_partial(results, task, row[:, None], dim[None, :], output, GROUP, ROWS)
+        store_partial(me.results, task, row[:, None], dim[None, :], output, GROUP, ROWS)
     else:
-        out: gl.tensor = results.out.data
+        out: gl.tensor = me.results.out.data
         lines = gl.convert_layout(output.to(out.dtype.element_ty), whole_lines(4))
         line_row, line_dim = mainloop.indices(lines, NUMBER)
-        store_output(results, task, line_row[:, None], line_dim[None, :], lines, GROUP)
+        store_output(me.results, task, line_row[:, None], line_dim[None, :], lines, GROUP)
