@@ -1,4 +1,7 @@
-"""Sparse attention in PyTorch: a page's summary, the selection of pages, and attention over them."""
+"""Sparse attention in PyTorch: a page's summary, the selection of pages, and attention over them.
+
+A summary keeps every key, since minima and maxima, or means, lose a lone fact.
+"""
 
 import math
 

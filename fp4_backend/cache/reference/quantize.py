@@ -2,6 +2,9 @@
 
 Every step is one correctly rounded FP32 operation and every sum has a fixed order, so the append
 kernel can produce the same bits.
+
+The anchor removes what neighbouring keys share, such as a bias. Rounding weighted by Q is not
+used: it takes four dependent passes, in a kernel that every step waits for.
 """
 
 from dataclasses import dataclass

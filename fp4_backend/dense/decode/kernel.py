@@ -1,6 +1,8 @@
 """Persistent decode attention that unpacks FP4 in registers, straight into the tensor cores.
 
 A worker is one warp. It takes the task of its own number, then draws the longest that is left.
+
+No page is read before the append ends, since another request may write this prefix in the same step.
 """
 
 import torch

@@ -1,4 +1,7 @@
-"""The decode kernel's work for one step, cut into tasks that balance over the GPU."""
+"""The decode kernel's work for one step, cut into tasks that balance over the GPU.
+
+Splits are few, since each task rotates its queries and waits for memory before it streams.
+"""
 
 from dataclasses import dataclass
 from functools import cache

@@ -1,4 +1,7 @@
-"""Unpacking cached prefixes, once for all of a chunk's queries, into keys and values like the model's own."""
+"""Unpacking cached prefixes, once for all of a chunk's queries, into keys and values like the model's own.
+
+Unpacking for every tile of queries would make a 2k chunk four times as slow.
+"""
 
 import torch
 import triton

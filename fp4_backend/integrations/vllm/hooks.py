@@ -1,6 +1,7 @@
-"""Every patch that the plugin makes to vLLM, which has no extension point for these. Other backends pass through.
+"""Wrappers around vLLM, which has no extension point for these. Other backends pass through.
 
-The patches import what they need when they run, so that loading the plugin loads no kernels.
+They import what they need when they run, so that loading the plugin loads no kernels. docs/contributing.md lists
+every patch.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""A latent decode's pass over the pages on Hopper: persistent workers of one or two warp groups."""
+"""A latent decode's pass over the pages on Hopper: persistent workers of one or two warp groups.
+
+Pages are unpacked again for every 64 heads, since the output of 128 would fill the registers.
+"""
 
 from typing import NamedTuple
 
