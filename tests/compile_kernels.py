@@ -4,6 +4,7 @@
     python -m tests.compile_kernels CAPABILITY HEADS latent
 
 The real launchers run, through the warm-up, so the variants are those that serving would use.
+Further arguments such as decode_kernel name the only kernels to compile.
 """
 
 import json
@@ -36,7 +37,7 @@ def resources(kernel):
     return {"name": kernel.name, **needs, "products": products, "register_cap": kernel.metadata.maxnreg}
 
 
-def compile_all(capability, size, plain, sparse=False, residual_planes=None, native=False, latent=False):
+def compile_all(capability, size, plain, sparse=False, residual_planes=None, native=False, latent=False, only=()):
     device = DeviceInfo(f"sm_{capability}", divmod(capability, 10), 132, SHARED_MEMORY[capability])
     driver = mock.Mock()
     driver.get_current_device.return_value = 0
@@ -45,8 +46,9 @@ def compile_all(capability, size, plain, sparse=False, residual_planes=None, nat
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
-        kernel = run(self, *args, grid=grid, warmup=True, **options)
-        compiled[kernel.hash] = kernel
+        if not only or self.__name__ in only:
+            kernel = run(self, *args, grid=grid, warmup=True, **options)
+            compiled[kernel.hash] = kernel
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
     if not (plain or sparse or residual_planes or native):
@@ -69,5 +71,6 @@ def compile_all(capability, size, plain, sparse=False, residual_planes=None, nat
 if __name__ == "__main__":
     planes = next((planes for planes in ("keys", "both") if planes in sys.argv), None)
     modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native", "latent")}
-    kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), residual_planes=planes, **modes)
+    only = [name for name in sys.argv if name.endswith("_kernel")]
+    kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), residual_planes=planes, only=only, **modes)
     print(json.dumps([resources(kernel) for kernel in kernels]))

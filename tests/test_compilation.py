@@ -40,27 +40,11 @@ BLOCK_SCALED_MMA = {
 MOST_SPILLED_BYTES = {90: 512, 100: 0, 120: 512}  # 112, 0 and 280 are spilled at head size 128
 
 
-_COMPILE = """
-import runpy, sys
-from triton.runtime.jit import JITFunction
-
-only, launcher = sys.argv.pop(1).split(), JITFunction.__getitem__
-
-
-def launcher_if_wanted(kernel, grid):
-    is_wanted = not only or kernel.__name__.removesuffix("_kernel") in only
-    return launcher(kernel, grid) if is_wanted else lambda *arguments, **options: None
-
-
-JITFunction.__getitem__ = launcher_if_wanted
-runpy.run_module("tests.compile_kernels", run_name="__main__")
-"""
-
-
 def compile_in_a_process(target):
     """Triton decides at import whether it interprets or compiles."""
+    only = [f"{name}_kernel" for name in ONLY.get(target, ())]
     return subprocess.run(
-        [sys.executable, "-c", _COMPILE, " ".join(ONLY.get(target, ())), *map(str, target)],
+        [sys.executable, "-m", "tests.compile_kernels", *map(str, target), *only],
         env={**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
         cwd=Path(__file__).parents[1],
         capture_output=True,
