@@ -23,8 +23,7 @@ from fp4_backend.dense import reference
 from fp4_backend.dense.decode.plan import DecodePlan
 from fp4_backend.dense.decode.repair.plan import repair_workspace_bytes
 from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
-from fp4_backend.dense.prefill.ops import prefill_workspace_bytes
-from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.dense.prefill.plan import PrefillPlan, prefill_settings, workspace_bound
 from fp4_backend.native.ops import attend_natively, check_support, native_workspace_bytes
 from fp4_backend.native.plan import NativePlan, Recipe
 from fp4_backend.options import REPAIR_SHARE, Kernels, Options
@@ -183,9 +182,9 @@ class AttentionLayer:
         """The most that a call allocates, in steps of `max_tokens` on requests of `max_len`."""
         if self.kernels.prefill == "reference":
             return 0
-        heads, kv_heads, head_size, window, _, sparsity, native, kernels = self.kind
+        heads, kv_heads, head_size, window, _, sparsity, native, _ = self.kind
         seen = min(max_len, (window or max_len) + max_tokens)
-        needs = [prefill_workspace_bytes(head_size, seen, self.device, kernels=kernels)]
+        needs = [workspace_bound(prefill_settings(self.gpu, head_size, self.kernels.tuned_prefill), head_size, seen)]
         if sparsity is not None:
             needs.append(sparse_workspace_bytes())
         if self.options.stored_planes:

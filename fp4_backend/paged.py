@@ -2,13 +2,11 @@
 
 import torch
 
-from fp4_backend.cache.checks import check_pages, check_tensors
-from fp4_backend.cache.params import AttentionParams
+from fp4_backend.cache.checks import check_pages, checked_params
 from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PagedBatch
 from fp4_backend.common.checks import check_batch, check_no_stray_rows
 from fp4_backend.common.device import choose_kernels, device_for
-from fp4_backend.common.scoring import make_scoring
 from fp4_backend.dense.decode.plan import DecodePlan
 from fp4_backend.dense.decode.repair.plan import repair_share
 from fp4_backend.dense.prefill.plan import PrefillPlan
@@ -69,15 +67,22 @@ def paged_attention(
     On a cache with residual planes, a decode repairs the share `repair` of its tiles, 1/16 by
     default, and a prefill all of them.
     """
-    device = device_for(cache.device, kernels)
-    choice = choose_kernels(device, kernels)
-    check_batch(batch, cache.device)
-    check_pages(batch, cache.pages)
-    out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
-    chunk = check_tensors(query, key, value, out, lse, cache, batch)
-    scoring = make_scoring(query.shape[1], cache.head_size, query.device, scale, window, soft_cap, sinks, alibi_slopes)
+    params = checked_params(
+        query,
+        key,
+        value,
+        cache,
+        batch,
+        scale=scale,
+        window=window,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        slopes=alibi_slopes,
+        out=out,
+        lse=lse,
+        kernels=kernels,
+    )
     if alibi_slopes is not None and (cache.residual_planes is not None or isinstance(prefill_plan, NativePlan)):
         raise ValueError("alibi_slopes do not work with repair or all-FP4 prefill; use a cache with no residual_planes")
-    params = AttentionParams(query, chunk, cache, batch, scoring, out, lse, device, choice)
     attend(params, DensePlans(plan, prefill_plan), repair_share(repair, cache))
-    return out
+    return params.out

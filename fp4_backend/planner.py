@@ -46,19 +46,13 @@ class StepPlanner:
                 self._sparse[kind] = layer, SparseBuffers.allocate(layer.max_requests, device=layer.device)
             else:
                 self._dense[kind] = layer, TaskList.allocate(layer.max_requests, device=layer.device)
+        # Other prefills are only slower without them.
+        self.needs_host_lengths = bool(self._sparse) or any(layer.kind.native for layer, _ in self._dense.values())
+        self.can_replan = not (self._sparse or self._latent)
 
     @property
     def ring(self) -> RingIndex:
         return self.rings[0]
-
-    @property
-    def needs_host_lengths(self) -> bool:
-        """Whether a prefill cannot do without them. Others are only slower."""
-        return bool(self._sparse) or any(layer.kind.native for layer, _ in self._dense.values())
-
-    @property
-    def can_replan(self) -> bool:
-        return not (self._sparse or self._latent)
 
     def plan(self, batch: PagedBatch) -> PlannedBatch:
         """Call it when the batch's tensors are final, before any layer runs. It never waits for the GPU."""

@@ -3,12 +3,17 @@
 import torch
 
 from fp4_backend.cache import formats
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PagedBatch
 from fp4_backend.common.checks import (
+    check_batch,
     check_no_stray_rows,
     check_rows,
 )
+from fp4_backend.common.device import choose_kernels, device_for
+from fp4_backend.common.scoring import make_scoring
+from fp4_backend.options import Kernels
 
 
 def check_pages(batch: PagedBatch, pages: torch.Tensor, *, writes: bool = False) -> None:
@@ -69,6 +74,33 @@ def check_tensors(
         if rows.dtype != query.dtype:
             raise ValueError(f"{name} is {rows.dtype}, but query is {query.dtype}")
     return key, value
+
+
+def checked_params(
+    query: torch.Tensor,
+    key: torch.Tensor | None,
+    value: torch.Tensor | None,
+    cache: PagedCache,
+    batch: PagedBatch,
+    *,
+    scale: float | None,
+    soft_cap: float | None,
+    sinks: torch.Tensor | None,
+    out: torch.Tensor | None,
+    lse: torch.Tensor | None,
+    kernels: Kernels,
+    window: int | None = None,
+    slopes: torch.Tensor | None = None,
+) -> AttentionParams:
+    """For an operation that is given everything in each call."""
+    gpu = device_for(cache.device, kernels)
+    choice = choose_kernels(gpu, kernels)
+    check_batch(batch, cache.device)
+    check_pages(batch, cache.pages)
+    out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
+    chunk = check_tensors(query, key, value, out, lse, cache, batch)
+    scoring = make_scoring(query.shape[1], cache.head_size, query.device, scale, window, soft_cap, sinks, slopes)
+    return AttentionParams(query, chunk, cache, batch, scoring, out, lse, gpu, choice)
 
 
 def check_heads(heads: int, kv_heads: int, head_size: int) -> None:

@@ -24,10 +24,8 @@ def attend_to_decodes(
         from fp4_backend.dense.decode.kernel import decode_attention
 
         heads = params.query.shape[1], cache.kv_heads, cache.head_size
-        plan, shape = (
-            plan or plan_decode(batch, *heads, window=params.scoring.window),
-            decode_shape(batch, *heads, params.gpu),
-        )
+        plan = plan or plan_decode(batch, *heads, window=params.scoring.window)
+        shape = decode_shape(batch, *heads, params.gpu)
         if plan is None or plan.shape != shape or plan.tasks.splits.device != cache.device:
             raise ValueError("plan was made for another batch or other heads; call plan_decode for this step")
         decode_attention(params, plan, head_tables, repair)

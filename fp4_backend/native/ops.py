@@ -14,7 +14,7 @@ from fp4_backend.common.csr.table import INT32_MAX
 from fp4_backend.common.device import HOPPER, DeviceInfo, choose_general, device_for, is_capturing, upload
 from fp4_backend.common.scoring import Scoring, window_reach
 from fp4_backend.dense import reference
-from fp4_backend.dense.prefill.ops import make_plan
+from fp4_backend.dense.prefill.ops import make_plan, prefill_shape
 from fp4_backend.dense.prefill.plan import PrefillShape, pages_in, workspace_bound
 from fp4_backend.native import plan as native_plan
 from fp4_backend.native import reference as native_reference
@@ -104,10 +104,9 @@ def plan_native(
 
 def attend_natively(params: AttentionParams, plan: NativePlan) -> None:
     query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
-    span, group, tasks = split_batch(batch)[1], query.shape[1] // cache.kv_heads, plan.tasks
-    layer = cache.kv_heads, group, cache.head_size, scoring.window, chunk is not None
+    tasks = plan.tasks
     fits = tasks is None or (tasks.splits.device == cache.device and tasks.covers(batch.host_lengths))
-    if plan.shape != PrefillShape(span, *layer, native_settings(gpu)) or not fits:
+    if plan.shape != prefill_shape(params, native_settings(gpu)) or not fits:
         raise ValueError("prefill_plan was made for another batch, heads, window or exact_chunks; plan this step")
     if tasks is None:
         _attend_by_reference(params, plan)

@@ -6,13 +6,12 @@ import numpy as np
 import torch
 
 from fp4_backend.cache import formats
-from fp4_backend.cache.checks import check_heads, check_pages, check_tensors
+from fp4_backend.cache.checks import check_heads, checked_params
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.common.checks import check_batch, check_vector
 from fp4_backend.common.device import choose_kernels, device_for, is_capturing
-from fp4_backend.common.scoring import make_scoring
 from fp4_backend.dense.decode.ops import plan_decode
 from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
 from fp4_backend.dense.prefill.ops import plan_prefill
@@ -90,19 +89,25 @@ def sparse_attention(
     lse: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`paged_attention` on the plan's batch, over the pages that each tile of queries and KV head selects."""
-    batch, gpu = plan.batch, device_for(cache.device, plan.kernels)
-    choice = choose_kernels(gpu, plan.kernels)
     if cache.summaries is None:
         raise ValueError("this cache has no page summaries; allocate it with summary_channels=slow_channels(...)")
-    check_batch(batch, cache.device)
-    check_pages(batch, cache.pages)
-    out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
-    chunk = check_tensors(query, key, value, out, lse, cache, batch)
-    scoring = make_scoring(query.shape[1], cache.head_size, query.device, scale, None, soft_cap, sinks)
-    if (plan.layer, plan.exact_chunks) != ((query.shape[1], cache.kv_heads, cache.head_size), chunk is not None):
+    params = checked_params(
+        query,
+        key,
+        value,
+        cache,
+        plan.batch,
+        scale=scale,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        out=out,
+        lse=lse,
+        kernels=plan.kernels,
+    )
+    if (plan.layer, plan.exact_chunks) != ((query.shape[1], cache.kv_heads, cache.head_size), params.exact_chunks):
         raise ValueError("plan was made for other heads or exact_chunks; call plan_sparse for this layer")
-    attend_sparsely(AttentionParams(query, chunk, cache, batch, scoring, out, lse, gpu, choice), plan)
-    return out
+    attend_sparsely(params, plan)
+    return params.out
 
 
 def attend_sparsely(params: AttentionParams, plan: SparsePlan) -> None:

@@ -27,7 +27,7 @@ from fp4_backend.dense.decode.queries import load_queries, prepare_queries
 from fp4_backend.dense.decode.repair.kernel import repair_decodes
 from fp4_backend.dense.decode.repair.selection import TileWeights, first_tile_of, list_selected, tile_weights_in_slices
 from fp4_backend.dense.decode.stream import TileWeightRows
-from fp4_backend.dense.decode.tasks import clip_to_visible, draw, has_work, is_whole_result, read_split
+from fp4_backend.dense.decode.tasks import clip_to_visible, draw, has_work, is_whole_result, read_split, worker_settings
 
 _RING_PREFETCH_TILES = gl.constexpr(8)  # ahead of a longer task, the row would leave L2 before it is read
 
@@ -58,7 +58,7 @@ def _stream(
     head_tables: torch.Tensor | None,
     tile_weights: TileWeights | None,
 ) -> None:
-    query, _, cache, batch, scoring, _, _, gpu, _ = params
+    query, _, cache, batch, scoring, *_ = params
     shape, settings, table = plan.shape, plan.shape.settings, table_args(batch, head_tables)
     _launch(
         (settings.workers,),
@@ -76,16 +76,8 @@ def _stream(
         scoring.args,
         *targets,
         *(tile_weights or (None, None, None)),  # one by one, so that stores know the buffer's alignment
-        KV_HEADS=cache.kv_heads,
-        GROUP=shape.group,
-        HEAD_SIZE=cache.head_size,
-        RING_DEPTH=cache.ring.depth,
-        ROWS=settings.rows,
+        **worker_settings(params, plan),
         STAGES=settings.stages,
-        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
-        num_warps=1,
-        maxnreg=settings.registers,
-        launch_pdl=gpu.has_dependent_launch,
     )
 
 

@@ -1,12 +1,13 @@
 """A decode worker's view of the task list."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.dense.decode.mask import Lengths, visible_range
-from fp4_backend.dense.decode.plan import TaskList
+from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.decode.plan_kernel import DRAWN, NO_STOP, SPLIT_FIELDS
 
 
@@ -33,6 +34,22 @@ class Task(NamedTuple):
     kv_len: gl.tensor
     first_query: gl.tensor  # its position
     cached_stop: gl.tensor  # positions from here on are not read from the cache
+
+
+def worker_settings(params: AttentionParams, plan: DecodePlan) -> dict[str, Any]:
+    """The constants and launch options of a kernel that runs the plan's tasks."""
+    cache, settings, dependent = params.cache, plan.shape.settings, params.gpu.has_dependent_launch
+    return {
+        "KV_HEADS": cache.kv_heads,
+        "GROUP": plan.shape.group,
+        "HEAD_SIZE": cache.head_size,
+        "RING_DEPTH": cache.ring.depth,
+        "ROWS": settings.rows,
+        "DEPENDENT_LAUNCH": dependent,
+        "num_warps": 1,
+        "maxnreg": settings.registers,
+        "launch_pdl": dependent,
+    }
 
 
 @gluon.jit

@@ -11,7 +11,13 @@ from fp4_backend.common.batch import HostLengths, PagedBatch, split_batch
 from fp4_backend.common.checks import check_batch
 from fp4_backend.common.device import choose_kernels, device_for, is_capturing
 from fp4_backend.common.scoring import window_reach
-from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, lay_out, prefill_settings, workspace_bound
+from fp4_backend.dense.prefill.plan import (
+    PrefillPlan,
+    PrefillSettings,
+    PrefillShape,
+    lay_out,
+    prefill_settings,
+)
 from fp4_backend.options import MAX_SHORT_QUERIES, Kernels
 
 _REMEMBERED_PLANS = 32  # as many as the chunks of a 256k prompt, in steps of 8k
@@ -51,27 +57,17 @@ def plan_prefill(
     return make_plan(shape, batch.host_lengths, device, balance)
 
 
-def prefill_shape(params: AttentionParams) -> PrefillShape:
-    """That of a plan which serves this call."""
+def prefill_shape(params: AttentionParams, settings: PrefillSettings | None = None) -> PrefillShape:
+    """That of a plan which serves this call, by default with the dense kernel's settings."""
     cache, span = params.cache, split_batch(params.batch)[1]
     layer = cache.kv_heads, params.group, cache.head_size, params.scoring.window, params.exact_chunks
-    return PrefillShape(span, *layer, prefill_settings(params.gpu, cache.head_size, params.kernels.tuned_prefill))
+    settings = settings or prefill_settings(params.gpu, cache.head_size, params.kernels.tuned_prefill)
+    return PrefillShape(span, *layer, settings)
 
 
 def forget_prefill_plans() -> None:
     """Free the recent plans, which are kept for batches that repeat."""
     _remembered_plan.cache_clear()
-
-
-def prefill_workspace_bytes(
-    head_size: int, most_cached: int, device: torch.device, *, kernels: Kernels = "auto"
-) -> int:
-    """The most that a layer's prefill allocates, where no request sees more than `most_cached` cached tokens."""
-    gpu = device_for(device, kernels)
-    choice = choose_kernels(gpu, kernels)
-    if choice.prefill == "reference":
-        return 0
-    return workspace_bound(prefill_settings(gpu, head_size, choice.tuned_prefill), head_size, most_cached)
 
 
 def make_plan(shape: PrefillShape, lengths: HostLengths, device: torch.device, balance: bool) -> PrefillPlan:

@@ -13,6 +13,7 @@ from packaging.version import Version
 SUPPORTED_RELEASES = ("0.35", "0.36")
 
 _MLA = "vllm.model_executor.layers.attention.mla_attention"
+_TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_sampler"
 MODULES = {
     "AttentionBackend": "vllm.v1.attention.backend",
     "AttentionCGSupport": "vllm.v1.attention.backend",
@@ -55,7 +56,7 @@ MODULES = {
     "QueryLenSupport": _MLA,
     "accumulate_mla_context_chunk": _MLA,
     "init_mla_context_partial": _MLA,
-    "apply_top_k_top_p_pytorch": "vllm.v1.sample.ops.topk_topp_sampler",
+    "apply_top_k_top_p_pytorch": _TOP_K_TOP_P,
     "RequestOutputKind": "vllm.sampling_params",
     "cached_tokenizer_from_config": "vllm.tokenizers.registry",
     "init_logger": "vllm.logger",
@@ -101,7 +102,6 @@ CPU_LINEAR = "vllm.model_executor.layers.utils.cpu_unquantized_gemm"
 GUMBEL_SAMPLE = "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"
 TOKEN_LOGPROBS = "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs"
 TOKEN_RANKS = "vllm.v1.worker.gpu.sample.logprob._ranks_kernel"
-_TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_sampler"
 TOP_K_TOP_P_SWITCH = f"{_TOP_K_TOP_P}.HAS_TRITON"
 CPU_TOP_K_TOP_P = f"{_TOP_K_TOP_P}.apply_top_k_top_p_cpu"
 # What vLLM hands us, or we replace, without importing it. tools/changes.py watches these too.

@@ -29,7 +29,15 @@ from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.decode.plan_kernel import NUM_SPLITS
 from fp4_backend.dense.decode.queries import Queries, load_queries, prepare_queries
 from fp4_backend.dense.decode.repair.selection import SelectedTiles, TileWeights, first_tile_of
-from fp4_backend.dense.decode.tasks import Task, clip_to_visible, draw, has_work, is_whole_result, read_split
+from fp4_backend.dense.decode.tasks import (
+    Task,
+    clip_to_visible,
+    draw,
+    has_work,
+    is_whole_result,
+    read_split,
+    worker_settings,
+)
 
 _STAGES = gl.constexpr(2)
 # The first pass rounded its weights to FP16. Of a split that loses more than this, only that rounding would be left.
@@ -47,7 +55,7 @@ class Run(NamedTuple):
 def repair_decodes(
     params: AttentionParams, plan: DecodePlan, targets: Results, tile_weights: TileWeights, selected: SelectedTiles
 ) -> None:
-    query, _, cache, batch, scoring, _, _, gpu, _ = params
+    query, _, cache, batch, scoring, *_ = params
     shape, settings = plan.shape, plan.shape.settings
     _launch(
         (settings.workers,),
@@ -67,15 +75,7 @@ def repair_decodes(
         int(params.exact_chunks),
         scoring.args,
         *targets,
-        KV_HEADS=cache.kv_heads,
-        GROUP=shape.group,
-        HEAD_SIZE=cache.head_size,
-        RING_DEPTH=cache.ring.depth,
-        ROWS=settings.rows,
-        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
-        num_warps=1,
-        maxnreg=settings.registers,
-        launch_pdl=gpu.has_dependent_launch,
+        **worker_settings(params, plan),
     )
 
 
