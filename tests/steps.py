@@ -57,7 +57,9 @@ class Step:
         out, lse = self.attend(kernels, DEVICE, **options)
         expected, expected_lse = self.attend(**options)
         assert_rows_close(out, expected, 2e-2 if self.query.dtype == torch.bfloat16 else 6e-3)
-        torch.testing.assert_close(lse, expected_lse, atol=5e-3, rtol=1e-3)
+        # A lone key's score has all of the error of unpacking it to the query's type.
+        tolerance = 1e-2 if self.query.dtype == torch.bfloat16 and options.get("window") == 1 else 5e-3
+        torch.testing.assert_close(lse, expected_lse, atol=tolerance, rtol=1e-3)
 
 
 def assert_rows_close(actual, expected, tolerance):
