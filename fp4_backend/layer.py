@@ -4,6 +4,7 @@ Kernel modules are imported on first use, so that CPU tensors need no Triton.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +19,12 @@ from fp4_backend.cache.tensors import PagedCache, RingIndex, allocate_residuals
 from fp4_backend.common.batch import PlannedBatch, split_batch
 from fp4_backend.common.checks import check_rows, check_vector
 from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing
+from fp4_backend.common.replay import APPENDS, fixed_operands
 from fp4_backend.common.scoring import make_scoring
 from fp4_backend.dense import reference
 from fp4_backend.dense.decode.plan import DecodePlan
 from fp4_backend.dense.decode.repair.plan import repair_workspace_bytes
+from fp4_backend.dense.mixed import MixedPlans
 from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
 from fp4_backend.dense.prefill.plan import PrefillPlan, prefill_settings, workspace_bound
 from fp4_backend.native.ops import attend_natively, check_support, native_workspace_bytes
@@ -99,6 +102,7 @@ class AttentionLayer:
         if native is not None:
             check_support(stored_size, self.gpu, "use the default preset, or set native_prefill to false")
 
+        self._operands = fixed_operands(self.kind, self.scoring, self.repair)
         self.owner: AttentionLayer = shares_with or self  # of the cache
         self.smoothing, self.value_smoothing, self.summary_channels = smoothing, value_smoothing, None
         if shares_with is None:
@@ -145,7 +149,6 @@ class AttentionLayer:
         """
         if cache.residuals is not self.owner.residuals:
             raise ValueError("this cache is another layer's; make one with this layer's allocate_cache or view_cache")
-        plans = step.plans_for(self.kind)
         if self.owner is not self:
             key = value = None  # the cache holds another layer's
         result = out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
@@ -154,15 +157,37 @@ class AttentionLayer:
         if self.padding:
             query, key, value = widen_heads(query, key, value, self.kernels)
             out = query.new_empty(query.shape)
-        chunk = check_tensors(query, key, value, out, lse, cache, step)
+        call = partial(self._attend, query, key, value, cache, step, out, lse, appended)
+        fixed, given = (cache.operands, self._operands), (query, key, value, out, lse)
+        step.replays.run(call, fixed, given, appended, is_capturing(self.device))
+        return result.copy_(out[..., : self.head_size]) if self.padding else result
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
+        cache: PagedCache,
+        step: PlannedBatch,
+        out: torch.Tensor,
+        lse: torch.Tensor | None,
+        appended: bool,
+    ) -> None:
+        plans = step.plans_for(self.kind)
+        batch = plans.prefills if isinstance(plans, MixedPlans) else step
+        chunk = check_tensors(query, key, value, out, lse, cache, batch)
         writes = chunk is not None and not appended
         check_pages(step, cache.pages, writes=writes)
         if chunk is not None and writes:
-            append(*chunk, cache, step.slots[: step.num_tokens], self.gpu, self.kernels, quarantine=True)
+            append(*chunk, cache, step.slots[: batch.num_tokens], self.gpu, self.kernels, quarantine=True)
 
-        params = AttentionParams(query, chunk, cache, step, self.scoring, out, lse, self.gpu, self.kernels)
+        params = AttentionParams(query, chunk, cache, batch, self.scoring, out, lse, self.gpu, self.kernels)
         as_planned = params.exact_chunks == self.kind.exact_chunks  # a looped model calls again with queries alone
-        if isinstance(plans, SparsePlan) and as_planned:
+        if isinstance(plans, MixedPlans):
+            params = params.keeping_query()  # the decodes' combine clears the rows that it takes for padding
+            attend(params._replace(batch=plans.decodes), DensePlans(plans.decode), self.repair)
+            attend(params, DensePlans(None, plans.prefill if as_planned else None), self.repair)
+        elif isinstance(plans, SparsePlan) and as_planned:
             attend_sparsely(params, plans)
         elif isinstance(plans, SparsePlan):
             attend(params, DensePlans(), self.repair)
@@ -170,13 +195,13 @@ class AttentionLayer:
             attend(params, plans, self.repair)
         else:
             attend(params, DensePlans(plans.decode), self.repair)
-        return result.copy_(out[..., : self.head_size]) if self.padding else result
 
     def append(self, key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
         """For an engine that writes its cache in a call of its own. A negative slot is skipped."""
         if self.padding:
             key, value = (torch.nn.functional.pad(rows, (0, self.padding)) for rows in (key, value))
-        append(key, value, cache, slots, self.gpu, self.kernels, quarantine=True)
+        call = partial(append, key, value, cache, slots, self.gpu, self.kernels, quarantine=True)
+        APPENDS.run(call, (cache.operands,), (key, value, slots))
 
     def workspace_bytes(self, max_tokens: int, max_len: int) -> int:
         """The most that a call allocates, in steps of `max_tokens` on requests of `max_len`."""

@@ -3,14 +3,17 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fp4_backend.cache.ops import plan_ring
 from fp4_backend.cache.tensors import RingIndex
-from fp4_backend.common.batch import PagedBatch, PlannedBatch
+from fp4_backend.common.batch import HostLengths, PagedBatch, PlannedBatch, Span
 from fp4_backend.common.device import is_capturing
 from fp4_backend.dense.decode.ops import plan_decode
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
+from fp4_backend.dense.mixed import MixedBuffers, fits_graph, whole_graph
 from fp4_backend.dense.prefill.ops import plan_prefill
-from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, prefill_settings
 from fp4_backend.layer import AttentionLayer, DensePlans
 from fp4_backend.mla.layer import LatentAttentionLayer
 from fp4_backend.mla.ops import plan_latent_decode
@@ -49,6 +52,10 @@ class StepPlanner:
         # Other prefills are only slower without them.
         self.needs_host_lengths = bool(self._sparse) or any(layer.kind.native for layer, _ in self._dense.values())
         self.can_replan = not (self._sparse or self._latent)
+        self.mixes_in_graphs = self.can_replan and not any(
+            layer.kind.native or layer.kernels.general == "reference" for layer, _ in self._dense.values()
+        )
+        self._mixed: dict[Hashable, MixedBuffers] = {}
 
     @property
     def ring(self) -> RingIndex:
@@ -79,8 +86,42 @@ class StepPlanner:
         }
         plans |= {kind: _plan_sparse(batch, *owners) for kind, owners in self._sparse.items()}
         plans |= {kind: _plan_latent(batch, *owners, self.ring) for kind, owners in self._latent.items()}
-        fields: dict[str, Any] = vars(batch) | {"plans": plans}
-        return PlannedBatch(**fields)
+        return _with_plans(batch, plans)
+
+    def fits_graph(self, query_lens: Sequence[int] | np.ndarray, kv_lens: Sequence[int] | np.ndarray) -> bool:
+        """Whether `plan_for_graph` takes a step of these lengths, which is so unless prompts have long prefixes."""
+        lengths = HostLengths(np.asarray(query_lens, np.int64), np.asarray(kv_lens, np.int64))
+        span = whole_graph(len(query_lens), int(lengths.query_lens.sum()))
+        return self.mixes_in_graphs and all(
+            fits_graph(_prefill_shape(layer, span), lengths) for layer, _ in self._dense.values()
+        )
+
+    def plan_for_graph(self, batch: PagedBatch, tokens: int) -> PlannedBatch:
+        """`plan`, such that one captured step serves every batch that is padded to as many requests and `tokens`."""
+        if not self.mixes_in_graphs:
+            raise ValueError("only the default and accurate presets' kernels can share a graph among mixed steps")
+        if batch.host_lengths is None:
+            raise ValueError("plan_for_graph needs the lengths on the host; pass host_kv_lens to from_offsets")
+        if not batch.num_requests or not batch.num_tokens <= tokens <= len(batch.slots):
+            raise ValueError(f"a graph of {tokens} tokens needs a request, no more queries, and as many slots")
+        self.plan_rings(batch)
+        plans: dict[Hashable, Any] = {}
+        for kind, (layer, tasks) in self._dense.items():
+            if (graph := (kind, batch.num_requests, tokens)) not in self._mixed:
+                shape = _prefill_shape(layer, whole_graph(batch.num_requests, tokens))
+                self._mixed[graph] = MixedBuffers(shape, layer.device)
+            plans[kind] = self._mixed[graph].plan(batch, tasks, layer.gpu, layer.kernels)
+        return _with_plans(batch, plans)
+
+
+def _with_plans(batch: PagedBatch, plans: dict[Hashable, Any]) -> PlannedBatch:
+    return PlannedBatch(**{name: getattr(batch, name) for name in PagedBatch.__dataclass_fields__}, plans=plans)
+
+
+def _prefill_shape(layer: AttentionLayer, span: Span) -> PrefillShape:
+    heads, kv_heads, head_size, _, exact_chunks, *_ = layer.kind
+    settings = prefill_settings(layer.gpu, head_size, layer.kernels.tuned_prefill)
+    return PrefillShape(span, kv_heads, heads // kv_heads, head_size, layer.scoring.window, exact_chunks, settings)
 
 
 def _plan_decode(batch: PagedBatch, layer: AttentionLayer, tasks: TaskList) -> DecodePlan | None:

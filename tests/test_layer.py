@@ -46,19 +46,23 @@ def by_operations(query, key, value, cache, batch, options, scoring):
 @pytest.mark.parametrize(("preset", "kernels"), [*((preset, "auto") for preset in PRESETS), ("default", "triton")])
 def test_a_layer_equals_the_separate_operations(preset, kernels):
     options = Options.parse(PRESETS[preset] | {"kernels": kernels})
-    scales = {name: torch.rand(2, 64, device=DEVICE) + 0.5 for name in ("smoothing", "value_smoothing")}
-    scoring = {"scale": 0.2, "soft_cap": 8.0, "sinks": torch.randn(4, device=DEVICE)}
-    layer = make_layer(options=options, **scales, **scoring)
-    planner = fp4.StepPlanner([layer])
-    cache = layer.allocate_cache(8, planner.ring)
-    pages = {"residual_planes": options.stored_planes, "summary_channels": fp4.slow_channels(64)}
-    pages = pages if preset == "sparse" else {"residual_planes": options.stored_planes}
-    other = fp4.PagedCache.allocate(8, 2, 64, fp4.RingIndex.allocate(2, device=DEVICE), **scales, **pages)
+    pages = {"residual_planes": options.stored_planes}
+    pages |= {"summary_channels": fp4.slow_channels(64)} if preset == "sparse" else {}
+    scales = [{name: torch.rand(2, 64, device=DEVICE) + 0.5 for name in ("smoothing", "value_smoothing")} for _ in "ab"]
+    scorings = [{"scale": 0.2, "soft_cap": 8.0, "sinks": torch.randn(4, device=DEVICE)} for _ in "ab"]
+    layers = [make_layer(options=options, **own, **scoring) for own, scoring in zip(scales, scorings, strict=True)]
+    planner = fp4.StepPlanner(layers)
+    caches = [layer.allocate_cache(8, planner.ring) for layer in layers]
+    others = [
+        fp4.PagedCache.allocate(8, 2, 64, fp4.RingIndex.allocate(2, device=DEVICE), **own, **pages) for own in scales
+    ]
     for batch in batches():
-        query, key, value = rows(batch, 4, 2, 2)
-        expected = by_operations(query, key, value, other, batch, options, scoring)
-        torch.testing.assert_close(layer(query, key, value, cache, planner.plan(batch)), expected, atol=0.01, rtol=0)
-    assert torch.equal(cache.pages, other.pages)
+        step = planner.plan(batch)
+        for layer, cache, other, scoring in zip(layers, caches, others, scorings, strict=True):  # the second replays
+            query, key, value = rows(batch, 4, 2, 2)
+            expected = by_operations(query, key, value, other, batch, options, scoring)
+            torch.testing.assert_close(layer(query, key, value, cache, step), expected, atol=0.01, rtol=0)
+            assert torch.equal(cache.pages, other.pages)
 
 
 def test_one_plan_serves_windows_and_a_layer_that_shares_a_cache():
@@ -79,18 +83,21 @@ def test_one_plan_serves_windows_and_a_layer_that_shares_a_cache():
 
 
 def test_a_latent_layer_equals_the_separate_operations():
-    layer = fp4.LatentAttentionLayer(4, scale=0.1, max_requests=2, device=DEVICE)
-    planner = fp4.StepPlanner([layer])
-    cache, other = layer.allocate_cache(8, planner.ring), fp4.LatentCache.allocate(8, planner.ring)
+    layers = [fp4.LatentAttentionLayer(4, scale=0.1, max_requests=2, device=DEVICE) for _ in "ab"]
+    planner = fp4.StepPlanner(layers)
+    caches = [(layer.allocate_cache(8, planner.ring), fp4.LatentCache.allocate(8, planner.ring)) for layer in layers]
     for batch in batches(STEPS[:2]):
-        step, (query, written) = planner.plan(batch), rows(batch, 4, 1, size=576)
-        query, written = query.tensor_split([512], 2), written[:, 0].tensor_split([512], 1)
-        fp4.latent_append(*written, other, batch)
-        if batch.prefills.max_query_len > 32:
-            layer.append(*written, cache, step.slots)
-        else:
-            assert torch.equal(layer(query, *written, cache, step), fp4.latent_decode(*query, other, batch, scale=0.1))
-    assert torch.equal(cache.pages, other.pages)
+        step = planner.plan(batch)
+        for layer, (cache, other) in zip(layers, caches, strict=True):
+            query, written = rows(batch, 4, 1, size=576)
+            query, written = query.tensor_split([512], 2), written[:, 0].tensor_split([512], 1)
+            fp4.latent_append(*written, other, batch)
+            if batch.prefills.max_query_len > 32:
+                layer.append(*written, cache, step.slots)
+            else:
+                expected = fp4.latent_decode(*query, other, batch, scale=0.1)
+                assert torch.equal(layer(query, *written, cache, step), expected)
+            assert torch.equal(cache.pages, other.pages)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The tensors of one layer's cache: FP4 pages, and the ring of recent residuals beside them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -9,6 +10,7 @@ from fp4_backend.cache import formats
 from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.checks import check_whole
+from fp4_backend.common.replay import Operands, fixed_operands
 from fp4_backend.options import RING_DEPTHS, ResidualPlanes, check_choice
 
 # Pages this far apart share a cell of RingIndex.page_rows, which can cost a miss and nothing worse.
@@ -145,6 +147,10 @@ class PagedCache:
     @property
     def kv_heads(self) -> int:
         return self.pages.shape[1]
+
+    @cached_property
+    def operands(self) -> Operands:
+        return fixed_operands(self)
 
     @property
     def device(self) -> torch.device:

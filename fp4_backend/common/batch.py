@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from fp4_backend.common.replay import Replays
 from fp4_backend.options import MAX_SHORT_QUERIES
 
 PAGE_TOKENS = 64
@@ -150,6 +151,7 @@ class PlannedBatch(PagedBatch):
     """A batch, and what a `StepPlanner` made of it for each kind of layer."""
 
     plans: Mapping[Hashable, Any] = field(default_factory=dict)
+    replays: Replays = field(default_factory=Replays, init=False, compare=False, repr=False)
 
     def plans_for(self, kind: Hashable) -> Any:
         if kind not in self.plans:

@@ -1,6 +1,7 @@
 """The tensors of one MLA layer's cache."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from fp4_backend.cache import formats
 from fp4_backend.cache.tensors import MAX_PAGES, RingIndex
 from fp4_backend.common.checks import check_whole
+from fp4_backend.common.replay import Operands, fixed_operands
 from fp4_backend.mla import formats as mla_formats
 
 
@@ -41,6 +43,10 @@ class LatentCache:
             formats.check_smoothing(smoothing)
         pages = torch.zeros(num_pages, mla_formats.PAGE_BYTES, dtype=torch.uint8, device=ring.page_rows.device)
         return cls(pages, pages.new_zeros(ring.rows, mla_formats.ring_bytes(ring.depth)), ring, smoothing)
+
+    @cached_property
+    def operands(self) -> Operands:
+        return fixed_operands(self)
 
     @property
     def device(self) -> torch.device:

@@ -1,6 +1,7 @@
 """One MLA layer. It knows no engine."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,6 +12,7 @@ from fp4_backend.cache.ops import plan_ring
 from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.batch import PagedBatch, PlannedBatch
 from fp4_backend.common.checks import check_positive
+from fp4_backend.common.replay import APPENDS
 from fp4_backend.mla.cache import LatentCache
 from fp4_backend.mla.formats import LATENT_SIZE, PAGE_BYTES, ROW_SIZE, ring_bytes
 from fp4_backend.mla.ops import append_latents_to_slots, gather_latents, latent_append, latent_decode
@@ -60,16 +62,25 @@ class LatentAttentionLayer:
         """Append this step's rows, if they are given, and decode. The query is `latent_decode`'s two parts."""
         if cache.residuals is not self.residuals:
             raise ValueError("this cache is another layer's; make one with this layer's allocate_cache or view_cache")
-        kernels, plan = self.options.kernels, step.plans_for(self.kind)
-        if latent is not None and rope_key is not None:
-            latent_append(latent, rope_key, cache, step, quarantine=True, kernels=kernels)
-        elif latent is not None or rope_key is not None:
+        if (latent is None) != (rope_key is None):
             raise ValueError("give both latent and rope_key, or neither")
-        return latent_decode(*query, cache, step, scale=self.scale, out=out, plan=plan, kernels=kernels)
+        out = torch.empty_like(query[0], memory_format=torch.contiguous_format) if out is None else out
+
+        def call() -> None:
+            kernels, plan = self.options.kernels, step.plans_for(self.kind)
+            if latent is not None and rope_key is not None:
+                latent_append(latent, rope_key, cache, step, quarantine=True, kernels=kernels)
+            latent_decode(*query, cache, step, scale=self.scale, out=out, plan=plan, kernels=kernels)
+
+        step.replays.run(call, (cache.operands,), (*query, latent, rope_key, out), self.kind, self.scale)
+        return out
 
     def append(self, latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor) -> None:
         """For a prefill, or an engine that writes its cache in a call of its own. A negative slot is skipped."""
-        append_latents_to_slots(latent, rope_key, cache, slots, quarantine=True, kernels=self.options.kernels)
+        call = partial(
+            append_latents_to_slots, latent, rope_key, cache, slots, quarantine=True, kernels=self.options.kernels
+        )
+        APPENDS.run(call, (cache.operands,), (latent, rope_key, slots))
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compile every kernel that the layer can launch, by tiny steps on a scratch cache."""

@@ -6,13 +6,16 @@ import triton.language as tl
 from fp4_backend.cache.kernels.layout import PAGE, ROW_CELLS
 from fp4_backend.cache.tensors import MAX_RING_ROWS, RingIndex
 from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.kernels.launch import Relauncher
 
 STAMPS_PER_STEP = tl.constexpr(MAX_RING_ROWS)
 
 
 def plan_ring(ring: RingIndex, batch: PagedBatch) -> None:
     rows = triton.next_power_of_2(ring.rows)
-    plan_ring_kernel[(1,)](
+    _launch(
+        (1,),
+        ring.page_rows.device,
         batch.query_offsets,
         batch.kv_lens,
         batch.page_table,
@@ -96,3 +99,6 @@ def plan_ring_kernel(
         slot = tl.where(age <= offset, last_slot - age, (page_before + 1) * PAGE + offset - age)
         entry = entry_slots + row * DEPTH + ((last_slot - age) & (DEPTH - 1))
         tl.store(entry, tl.where(age < tail, slot, -1), fresh | (writes & (age < tail)))
+
+
+_launch = Relauncher(plan_ring_kernel)

@@ -9,6 +9,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels import softmax
+from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_starts
 from fp4_backend.common.kernels.softmax import LOG2_E, MINUS_INFINITY, NO_SCORE_YET, SoftmaxState
 
@@ -44,7 +45,9 @@ def combine(
     """Of partials laid out as [token, head, split]."""
     tokens, heads, splits, head_size = partials.outputs.shape
     few = splits <= _FEW_SPLITS
-    combine_kernel[tokens, heads](
+    _launch(
+        (tokens, heads),
+        out.device,
         partials,
         splits,
         first_token,
@@ -140,3 +143,6 @@ def store_lse(
     """Base-2 log-sums go out as natural ones."""
     if lse is not None:
         tl.store(lse + token.to(tl.int64) * heads + head, logs / LOG2_E, real)
+
+
+_launch = Relauncher(combine_kernel)

@@ -10,11 +10,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import MockTensor
 
+from fp4_backend.common import replay
+
 
 class Relauncher:
     """Tells a kernel's variants apart by all that Triton could specialise it on, and more.
 
     It also applies `do_not_specialize` to the members of a flat named tuple, which Triton would specialise anyway.
+    Every kernel of a layer goes through one, or a replay would leave it out.
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -35,7 +38,10 @@ class Relauncher:
         kinds = _kinds([arguments[number] for number in self.unspecialised])
         variant = device, kinds, _traits([arguments[number] for number in self.specialised]), *settings.values()
         if compiled := self.compiled.get(variant) or self._compile(variant, grid, arguments, settings):
-            compiled[(*grid, 1, 1)[:3]](*arguments, *[settings[name] for name in self.constants])
+            run, arguments = compiled[(*grid, 1, 1)[:3]], (*arguments, *[settings[name] for name in self.constants])
+            run(*arguments)
+            if replay.active.recording is not None:
+                replay.active.recording.add(run, arguments)
 
     def _compile(self, variant: Hashable, grid: tuple[int, ...], arguments: Any, settings: dict[str, Any]) -> Any:
         """None where one of Triton's hooks skips the compilation."""

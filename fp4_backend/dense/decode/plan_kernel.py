@@ -12,6 +12,7 @@ import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE, TILE
 from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.mask import window_start
 from fp4_backend.dense.decode import plan as decode_plan
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
@@ -44,9 +45,12 @@ class Run(NamedTuple):
     tiles: tl.tensor
 
 
-def plan_decode(plan: DecodePlan, batch: PagedBatch, window: int) -> None:
+def plan_decode(plan: DecodePlan, batch: PagedBatch, window: int, requests: int | None = None) -> None:
+    """Only so many leading `requests` get tasks. Those after them must stay padding."""
     shape = plan.shape
-    plan_decode_kernel[(shape.requests,)](
+    _launch(
+        (requests or shape.requests,),
+        batch.kv_lens.device,
         plan.tasks,
         batch.query_offsets,
         batch.kv_lens,
@@ -218,3 +222,6 @@ def _tiles_before(split: tl.tensor, long: Run, short: Run) -> tl.tensor:
 def _even_start(split: tl.tensor, run: Run) -> tl.tensor:
     num_splits = tl.maximum(run.num_splits, 1)
     return run.tiles // num_splits * split + tl.minimum(split, run.tiles % num_splits)
+
+
+_launch = Relauncher(plan_decode_kernel)

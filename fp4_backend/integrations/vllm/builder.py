@@ -28,11 +28,21 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.planner = make_planner(layer_names, vllm_config)
         self.supports_draft_decode_metadata_update = self.planner.can_replan
+        self.has_mixed_graphs = self.in_mixed_graph = False  # graphs.py sets them, for the engine and for a step
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PlannedBatch:
-        return self.planner.plan(step_batch(common_attn_metadata, needs_host_lengths=self.planner.needs_host_lengths))
+        return self._plan(common_attn_metadata, self.in_mixed_graph)
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> PlannedBatch:
+        return self._plan(common_attn_metadata, self.has_mixed_graphs and common_attn_metadata.max_query_len > 1)
+
+    def _plan(self, step: CommonAttentionMetadata, for_mixed_graph: bool) -> PlannedBatch:
+        batch = step_batch(step, needs_host_lengths=self.planner.needs_host_lengths)
+        return (
+            self.planner.plan_for_graph(batch, step.num_actual_tokens) if for_mixed_graph else self.planner.plan(batch)
+        )
 
     def update_draft_decode_metadata(self, metadata: PlannedBatch) -> None:
         """Between a draft model's steps, which one CUDA graph then holds. The batch's tensors have changed in place."""

@@ -18,21 +18,21 @@ _weight_accesses = 0
 
 @cache
 def install() -> None:
-    _patch(names.EngineArgs, "create_engine_config", _create_engine_config)
-    _patch(names.EngineCoreClient, "make_client", _make_client, static=True)
-    _patch(names.BaseModelLoader, "load_model", _load_model)
-    _patch(names.BaseModelLoader, "create_model", _create_model)
-    _patch(names.KVConnectorFactory, "create_connector", _create_connector, static=True)
-    _patch(names.EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
+    patch(names.EngineArgs, "create_engine_config", _create_engine_config)
+    patch(names.EngineCoreClient, "make_client", _make_client, static=True)
+    patch(names.BaseModelLoader, "load_model", _load_model)
+    patch(names.BaseModelLoader, "create_model", _create_model)
+    patch(names.KVConnectorFactory, "create_connector", _create_connector, static=True)
+    patch(names.EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
     for method in "step", "step_with_batch_queue":
-        _patch(names.EngineCore, method, _step)
+        patch(names.EngineCore, method, _step)
     for method in "collective_rpc", "reset_prefix_cache", "wake_up":
         count_as_weight_access(names.EngineCore, method)
 
 
 @cache
 def count_as_weight_access(owner: type, method: str) -> None:
-    _patch(owner, method, _access_weights)
+    patch(owner, method, _access_weights)
 
 
 def weight_accesses() -> int:
@@ -40,7 +40,7 @@ def weight_accesses() -> int:
     return _weight_accesses
 
 
-def _patch(owner: type, method: str, around: Callable[..., Any], *, static: bool = False) -> None:
+def patch(owner: type, method: str, around: Callable[..., Any], *, static: bool = False) -> None:
     original = getattr(owner, method)
 
     @wraps(original)

@@ -6,6 +6,7 @@ from typing import Any
 from fp4_backend.integrations.vllm import announce, support
 from fp4_backend.integrations.vllm.built_model import check_model, is_served, keeps_keys
 from fp4_backend.integrations.vllm.capacity import gain_over_16_bits
+from fp4_backend.integrations.vllm.graphs import capture_mixed_steps
 from fp4_backend.integrations.vllm.scales.keeper import ScaleKeeper
 
 
@@ -15,6 +16,7 @@ def start_engine(config: Any, executor: Any, create_cache: Callable[[], Any]) ->
     workers = executor.collective_rpc(_survey)
     support.refuse([refusal for refusal, _ in workers if refusal])
     layers = {name: description for _, found in workers for name, description in found.items()}
+    executor.collective_rpc(capture_mixed_steps)
     cache = create_cache()
     ours = {name: description for name, description in layers.items() if description}
     options = support.engine_options(config)

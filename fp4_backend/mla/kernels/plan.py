@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.mla import plan as mla_plan
 from fp4_backend.mla.plan import LatentPlan, LatentShares
 
@@ -52,7 +53,9 @@ class Task(NamedTuple):
 
 def plan_decode(plan: LatentPlan, batch: PagedBatch) -> None:
     shape = plan.shape
-    latent_plan_kernel[(-(-shape.workers // _WORKERS.value),)](
+    _launch(
+        (-(-shape.workers // _WORKERS.value),),
+        batch.kv_lens.device,
         plan.shares,
         batch.query_offsets,
         batch.kv_lens,
@@ -157,3 +160,6 @@ def _assign_tokens(
         fields, targets = (number, begin // share, workers), shares.tokens + (block.first_token + query) * TOKEN_FIELDS
         for field in tl.static_range(TOKEN_FIELDS):
             tl.store(targets + field, fields[field].to(tl.int32), query < block.queries)
+
+
+_launch = Relauncher(latent_plan_kernel)

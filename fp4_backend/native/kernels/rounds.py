@@ -11,6 +11,7 @@ from fp4_backend.common.csr.kernels import block_csr
 from fp4_backend.common.csr.table import Selections
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels.combine import Results
+from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.prefill.results import merge_cut_tasks
@@ -32,6 +33,9 @@ from fp4_backend.native.plan import (
 )
 
 _PACKING = {"num_warps": 8, "enable_fp_fusion": False}
+_attend, _select_tiles = Relauncher(native_attention_kernel), Relauncher(select_tiles_kernel)
+_smooth, _pack_queries = Relauncher(packing.native_smoothing_kernel), Relauncher(packing.pack_queries_kernel)
+_pack_tiles = Relauncher(packing.pack_tiles_kernel)
 
 
 class Offsets(NamedTuple):
@@ -102,7 +106,9 @@ class _Round:
             for of_values in False, True:
                 if terms[of_values] > 2:
                     self._pack_tiles(smoothing, tiles, of_values, csr_offsets)
-        native_attention_kernel[(len(offsets) - 1,)](
+        _attend(
+            (len(offsets) - 1,),
+            self.query.device,
             self.step,
             queries,
             tiles,
@@ -134,21 +140,23 @@ class _Round:
 
     def _smooth(self) -> Smoothing:
         smoothing = Smoothing(*self._floats(len(Smoothing._fields), self.sizes.units, self.query.shape[2]))
-        launch = packing.native_smoothing_kernel[(self.sizes.units,)]
-        launch(self.step, self._query_rows, self.key, smoothing, **self._heads, **_PACKING)
+        arguments = self.step, self._query_rows, self.key, smoothing
+        _smooth((self.sizes.units,), self.query.device, *arguments, **self._heads, **_PACKING)
         return smoothing
 
     def _pack_queries(self, smoothing: Smoothing, with_residual: bool) -> PackedQueries:
         tasks, scale = self.sizes.tasks, self.scoring.args.scale
         packed = PackedQueries(allocate_planes(tasks, self.query, with_residual), *self._floats(3, tasks, TILE_ROWS))
-        launch = packing.pack_queries_kernel[(tasks * SLICES.value,)]
-        launch(self.step, self._query_rows, smoothing, packed, scale, **self._heads, RESIDUAL=with_residual, **_PACKING)
+        grid, arguments = (tasks * SLICES.value,), (self.step, self._query_rows, smoothing, packed, scale)
+        _pack_queries(grid, self.query.device, *arguments, **self._heads, RESIDUAL=with_residual, **_PACKING)
         return packed
 
     def _pack_tiles(
         self, smoothing: Smoothing, tiles: PackedTiles, of_values: bool, csr_offsets: torch.Tensor | None
     ) -> None:
-        packing.pack_tiles_kernel[(self.sizes.tiles * SLICES.value,)](
+        _pack_tiles(
+            (self.sizes.tiles * SLICES.value,),
+            self.query.device,
             self.step,
             self.value if of_values else self.key,
             smoothing,
@@ -167,7 +175,9 @@ class _Round:
             self.query.new_empty(tasks, 2, most_tiles, dtype=torch.uint8),
             self.query.new_empty(tasks, 2, self.sizes.slots, dtype=torch.int32),
         )
-        select_tiles_kernel[(programs,)](
+        _select_tiles(
+            (programs,),
+            self.query.device,
             self.step,
             self._query_rows,
             self.key,
