@@ -1,6 +1,7 @@
 """Compiling, ahead of time, every kernel that a layer can launch."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from fp4_backend.cache.ops import plan_ring
 from fp4_backend.cache.tensors import RingIndex
+from fp4_backend.common.background import compile_kernels_of
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch, Span
 from fp4_backend.dense.prefill.ops import forget_prefill_plans
 from fp4_backend.layer import AttentionLayer, append
@@ -26,7 +28,12 @@ _EVERY_PAGE = Sparsity(1, dense_below=_KV_BOUNDS[-1])
 
 
 def warm_up(layer: AttentionLayer, dtype: torch.dtype) -> None:
-    """Run tiny steps on a scratch cache. The separate operations can reach kernels that so small a plan would not."""
+    """Start compiling, in the background. `await_kernels` waits for the end."""
+    compile_kernels_of(partial(_run_tiny_steps, layer, dtype))
+
+
+def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
+    """On a scratch cache. The separate operations can reach kernels that so small a plan would not."""
     from fp4_backend.cache.kernels.append import MANY_VALUES
 
     heads, kv_heads, head_size, _, exact_chunks, layer_sparsity, native, kernels = layer.kind
@@ -72,6 +79,6 @@ def warm_up(layer: AttentionLayer, dtype: torch.dtype) -> None:
             batch = PagedBatch.from_lengths([1], [pages * PAGE_TOKENS], table)
             as_prefill = replace(batch, decodes=Span(range(0), range(0), 1), prefills=batch.decodes, drafts=None)
             attend(as_prefill, Sparsity(1, 0, way))
-    forget_prefill_plans()  # an engine may discard the memory that it loaded weights in
+    forget_prefill_plans()  # their kernel has not run
     many = key.new_zeros(-(-MANY_VALUES // (kv_heads * head_size)), kv_heads, head_size)
     append(many, many, cache, torch.full((len(many),), -1, device=device), layer.gpu, layer.kernels, quarantine=False)

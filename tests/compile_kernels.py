@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from fp4_backend import AttentionLayer, LatentAttentionLayer
+from fp4_backend.common.background import await_kernels
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.warm_up import warm_up
 
@@ -43,12 +44,11 @@ def compile_all(capability, size, plain, sparse=False, residual_planes=None, nat
     driver.get_current_device.return_value = 0
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
-    compiled, run = {}, JITFunction.run
+    compiled, run = [], JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
         if not only or self.__name__ in only:
-            kernel = run(self, *args, grid=grid, warmup=True, **options)
-            compiled[kernel.hash] = kernel
+            compiled.append(run(self, *args, grid=grid, warmup=warmup, **options))
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
     if not (plain or sparse or residual_planes or native):
@@ -65,7 +65,8 @@ def compile_all(capability, size, plain, sparse=False, residual_planes=None, nat
         else:
             layer = AttentionLayer(32, 8, size, max_requests=256, options=options, **scales, **features)
             warm_up(layer, torch.bfloat16)
-    return list(compiled.values())
+    await_kernels()
+    return list({kernel.hash: kernel for kernel in compiled}.values())
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 from fp4_backend.cache.formats import check_smoothing
 from fp4_backend.cache.ops import plan_ring
 from fp4_backend.cache.tensors import RingIndex
+from fp4_backend.common.background import compile_kernels_of
 from fp4_backend.common.batch import PagedBatch, PlannedBatch
 from fp4_backend.common.checks import check_positive
 from fp4_backend.common.replay import APPENDS
@@ -83,7 +84,10 @@ class LatentAttentionLayer:
         APPENDS.run(call, (cache.operands,), (latent, rope_key, slots))
 
     def warm_up(self, dtype: torch.dtype) -> None:
-        """Compile every kernel that the layer can launch, by tiny steps on a scratch cache."""
+        """Start compiling every kernel that the layer can launch. `await_kernels` waits for the end."""
+        compile_kernels_of(partial(self._run_tiny_steps, dtype))
+
+    def _run_tiny_steps(self, dtype: torch.dtype) -> None:
         ring = RingIndex.allocate(self.max_requests, ring_tokens=self.options.ring_tokens, device=self.device)
         cache, kernels = LatentCache.allocate(2, ring, smoothing=self.smoothing), self.options.kernels
         table = torch.arange(ring.rows, dtype=torch.int32, device=self.device)[:, None] % 2  # two requests have tokens

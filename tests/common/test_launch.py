@@ -4,6 +4,7 @@ import torch
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.compiler import BaseBackend
 
+from fp4_backend.common.background import await_kernels, compile_kernels_of
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import as_rows
 from fp4_backend.common.scoring import Scoring
@@ -41,6 +42,16 @@ def test_a_variant_is_relaunched_only_where_triton_would_choose_it():
     others += [{"cap": 3.0}, {"free": None}, {"size": 128}, {"warps": 8}, {"device": "cuda:1"}]
     for variant, other in enumerate(others, 1):
         assert kernel.run(**other)[0] == kernel.run(**other)[0] == variant
+
+
+def test_a_warm_up_only_compiles():
+    kernel = Recorder()
+    compile_kernels_of(
+        lambda: kernel.launch((7,), torch.device("cuda:0"), as_rows(torch.zeros(4, 2, 96)), 5, None, SIZE=64)
+    )
+    assert (len(kernel.compiled_for), kernel.launches) == (1, [])
+    assert kernel.run()[1] == (5, None, 64)
+    await_kernels()
 
 
 def test_one_variant_serves_every_window_and_alignment_in_a_tuple():

@@ -1,7 +1,5 @@
 """Sessions with `LLM(...)`, each run in its own process by test_engine.py, which checks what they report."""
 
-from functools import partial
-
 import torch
 from vllm import LLM, SamplingParams
 
@@ -74,7 +72,7 @@ class CacheProbe:
         from fp4_backend.native.kernels import rounds as native_rounds
 
         build, allocate, invert = Fp4StreamBuilder.build, native_rounds.allocate_planes, native_rounds.block_csr
-        kernel, latest, unwritten = native_rounds.native_attention_kernel, {}, 0x7F
+        kernel, latest, unwritten = native_rounds._attend, {}, 0x7F
         self.native_launches = launches = []
 
         def keep(name, call):
@@ -89,7 +87,7 @@ class CacheProbe:
             planes.residual.scales.fill_(unwritten)
             return planes
 
-        def launch(grid, step, queries, tiles, marks, splits, offsets, *rest, **constants):
+        def launch(grid, device, step, queries, tiles, marks, splits, offsets, *rest, **constants):
             batch = latest["batch"]
             ((_, plan),) = batch.plans.values()
             rows = latest["csr"].offsets.diff().view(-1, 2)
@@ -104,17 +102,29 @@ class CacheProbe:
                     "packed": [(side != unwritten).any(1).tolist() for side in scales],
                 }
             )
-            kernel[grid](step, queries, tiles, marks, splits, offsets, *rest, **constants)
-
-        class Watched:
-            def __getitem__(self, grid):
-                return partial(launch, grid)
+            kernel(grid, device, step, queries, tiles, marks, splits, offsets, *rest, **constants)
 
         Fp4StreamBuilder.build, native_rounds.block_csr = keep("batch", build), keep("csr", invert)
-        native_rounds.allocate_planes, native_rounds.native_attention_kernel = marked_planes, Watched()
+        native_rounds.allocate_planes, native_rounds._attend = marked_planes, launch
 
     def report_native_prefills(self):
         return self.native_launches
+
+    def watch_graphs(self):
+        """From now on: the tokens of each step, and of the graph of mixed steps that it ran in."""
+        graphs = self.model_runner.cudagraph_manager.fp4_graphs
+        choose, self.steps = graphs.choose, []
+
+        def choosing(runner, state):
+            choose(runner, state)
+            if state is not None and state.num_tokens > len(state.req_ids):
+                self.steps.append([state.num_tokens, graphs.chosen and graphs.chosen.num_tokens])
+
+        graphs.choose = choosing
+
+    def report_graphs(self):
+        smoothed = [smoothing.source for smoothing in self.model_runner.cudagraph_manager.fp4_graphs.smoothings]
+        return {"steps": self.steps, "smoothed": smoothed}
 
     def profile_attention(self):
         """What a layer allocates while vLLM profiles memory, and the most that its prefill can."""
@@ -160,6 +170,27 @@ def real_model():
         "sampled": [llm.generate("Once upon a", seeded)[0].outputs[0].text for _ in range(2)],
         **llm.collective_rpc("probe_cache")[0],
     }
+
+
+def staggered_requests(preset):
+    """A request arrives every other step, so that prompts run beside decodes. The later half hit the prefix cache."""
+    settings = {
+        "max_num_seqs": 64,
+        "max_num_batched_tokens": 2048,
+        "additional_config": {"fp4_backend": {"preset": preset}},
+    }
+    llm = LLM(MODEL, attention_backend="FP4_STREAM", **settings, **SHARE_THE_GPU, **PROBE)
+    llm.collective_rpc("watch_graphs")
+    codes = [10007 + 1831 * request for request in range(12)] * 2
+    waiting = [(request, buried_fact(code, 1 + request % 12 * 7)) for request, code in enumerate(codes)]
+    engine, answers, greedy = llm.llm_engine, {}, SamplingParams(temperature=0, max_tokens=6)
+    while waiting or engine.has_unfinished_requests():
+        if waiting:
+            request, prompt = waiting.pop(0)
+            engine.add_request(str(request), prompt, greedy)
+        answers |= {output.request_id: output.outputs[0].text for _ in range(2) for output in engine.step()}
+    found = [answers[str(request)] for request in range(len(codes))]
+    return {"answers": found, "expected": [f" {code}" for code in codes], **llm.collective_rpc("report_graphs")[0]}
 
 
 def sparse_model():

@@ -46,6 +46,18 @@ def test_seeded_sampling_repeats(real_model):
     assert first == second != ""
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", ["default", "accurate"])
+def test_short_prompts_run_in_graphs_beside_decodes(engines, preset):
+    report = engines.run(engine_runs.staggered_requests, preset=preset)
+    assert report["answers"] == report["expected"]
+    assert report["smoothed"] == ["weights"]
+    padding = [graph - tokens for tokens, graph in report["steps"] if tokens <= 512]
+    assert len(padding) > 12
+    assert 0 <= min(padding) <= max(padding) < 32
+    assert {graph for tokens, graph in report["steps"] if tokens > 512} == {None}
+
+
 def test_the_sparse_preset_finds_a_fact_in_an_old_page_also_after_a_prefix_hit(engines):
     report = engines.run(engine_runs.sparse_model)
     assert report["answers"] == [f" {CODES[0]}"] * 2

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton import FutureKernel
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import MockTensor
 
-from fp4_backend.common import replay
+from fp4_backend.common import background, replay
 
 
 class Relauncher:
@@ -35,22 +36,25 @@ class Relauncher:
         if self.interpreted:
             self.kernel[grid](*arguments, **settings)
             return
+        if background.is_compiling():
+            self._compile(grid, arguments, settings)
+            return
         kinds = _kinds([arguments[number] for number in self.unspecialised])
         variant = device, kinds, _traits([arguments[number] for number in self.specialised]), *settings.values()
-        if compiled := self.compiled.get(variant) or self._compile(variant, grid, arguments, settings):
-            run, arguments = compiled[(*grid, 1, 1)[:3]], (*arguments, *[settings[name] for name in self.constants])
-            run(*arguments)
-            if replay.active.recording is not None:
-                replay.active.recording.add(run, arguments)
+        if (compiled := self.compiled.get(variant)) is None:
+            compiled = self._compile(grid, arguments, settings)
+            compiled = self.compiled[variant] = compiled.result() if isinstance(compiled, FutureKernel) else compiled
+        run, arguments = compiled[(*grid, 1, 1)[:3]], (*arguments, *[settings[name] for name in self.constants])
+        run(*arguments)
+        if replay.active.recording is not None:
+            replay.active.recording.add(run, arguments)
 
-    def _compile(self, variant: Hashable, grid: tuple[int, ...], arguments: Any, settings: dict[str, Any]) -> Any:
-        """None where one of Triton's hooks skips the compilation."""
+    def _compile(self, grid: tuple[int, ...], arguments: Any, settings: dict[str, Any]) -> Any:
         stand_ins = list(arguments)
         for number in self.unspecialised:
             if isinstance(arguments[number], tuple):
                 stand_ins[number] = arguments[number]._make(map(_stand_in, arguments[number]))
-        self.compiled[variant] = self.kernel.warmup(*stand_ins, grid=grid, **settings)
-        return self.compiled[variant]
+        return self.kernel.warmup(*stand_ins, grid=grid, **settings)
 
 
 class _Unaligned(MockTensor):

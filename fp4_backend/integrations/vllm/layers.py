@@ -6,6 +6,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp4_backend.cache.tensors import RingIndex
+from fp4_backend.common.background import await_kernels
 from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.options import BACKEND_NAME
 from fp4_backend.planner import StepPlanner
@@ -41,6 +42,7 @@ def make_planner(layer_names: list[str], config: VllmConfig) -> StepPlanner:
     A draft model's layers have builders of their own, and are in the target's too, whose metadata EAGLE's first pass
     reuses. They keep an index apart, which all of those plan.
     """
+    await_kernels()  # they have been compiling beside vLLM's own compilation
     modules = config.compilation_config.static_forward_context
     # A layer that only reads another's cache uses that layer's ring.
     writers = [name for name in layer_names if not modules[name].kv_sharing_target_layer_name]
