@@ -29,6 +29,7 @@ class DecodeSettings:
     workers: int  # warps on the whole GPU, all resident at once
     short_tiles: int
     min_tiles: int
+    combine_tiles: int
 
 
 @cache

@@ -62,6 +62,7 @@ def plan_decode(plan: DecodePlan, batch: PagedBatch, window: int, requests: int 
         shape.settings.rows,
         shape.settings.min_tiles,
         shape.settings.short_tiles,
+        shape.settings.combine_tiles if shape.queries == 1 else 0,
         num_warps=4,
     )
 
@@ -76,6 +77,7 @@ def plan_decode(plan: DecodePlan, batch: PagedBatch, window: int, requests: int 
         "rows",
         "min_tiles",
         "short_tiles",
+        "combine_tiles",
     ],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens"],
 )
@@ -91,11 +93,12 @@ def plan_decode_kernel(
     rows: tl.tensor,
     min_tiles: tl.tensor,
     short_tiles: tl.tensor,
+    combine_tiles: tl.tensor,
 ) -> None:
     """A program a request. Each cuts every request, and so finds its own splits' indices with no sort."""
     request, requests = tl.program_id(0), tl.num_programs(0)
     lengths = Lengths(query_offsets, kv_lens, window)
-    sizes = _choose_sizes(lengths, splits_at_once, max_queries, group, rows, min_tiles, short_tiles)
+    sizes = _choose_sizes(lengths, splits_at_once, max_queries, group, rows, min_tiles, short_tiles, combine_tiles)
 
     # A thin last wave would leave most workers idle, so the last requests' short splits are cut finer.
     all_splits, shorts_left, shorts_from_here = 0, 0, 0
@@ -169,17 +172,21 @@ def _choose_sizes(
     rows: tl.tensor,
     min_tiles: tl.tensor,
     short_tiles: tl.tensor,
+    combine_tiles: tl.tensor,
 ) -> Sizes:
-    tiles, work = tl.zeros((_BLOCK,), tl.int64), tl.zeros((_BLOCK,), tl.int64)
+    zeros = tl.zeros((_BLOCK,), tl.int64)
+    tiles, work, longest = zeros, zeros, zeros
     for first in range(0, tl.num_programs(0), _BLOCK):
         request = first + tl.arange(0, _BLOCK)
         cost = _visible_tiles(lengths, request)[1].to(tl.int64)
-        tiles += cost
+        tiles, longest = tiles + cost, tl.maximum(longest, cost)
         work += cost * tl.cdiv(_query_count(lengths, request) * group, rows)  # sets past its queries cost nothing
     total, workers = tl.sum(work), splits_at_once * tl.cdiv(max_queries * group, rows)
     smallest = tl.maximum(tl.cdiv(tl.sum(tiles), splits_at_once * _SPLITS_PER_SHARE), 1)  # that the list has room for
     # Below min_tiles, a split is worth its overhead only while three workers in four are idle.
     share = tl.maximum(tl.cdiv(total, workers), tl.minimum(tl.cdiv(4 * total, workers), min_tiles))
+    # Whole requests leave nothing to combine, which is worth a few tiles.
+    share = tl.where(tl.max(longest) <= share + combine_tiles, tl.maximum(share, tl.max(longest)), share)
     share = tl.minimum(tl.maximum(share, smallest), NO_STOP).to(tl.int32)
     short = tl.minimum(tl.maximum(smallest, short_tiles), share).to(tl.int32)
     # Workers drift apart over a large share, so its last quarter goes to whoever is free.
