@@ -20,9 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from server import Server, ServerError, serving
-
 import fp4_backend
+from fp4_backend.bench.traffic.server import Server, ServerError, serving
 
 CLIENTS, WAVES = 64, 4
 KINDS = {"short": 0.45, "long": 0.25, "sampled": 0.15, "cancelled": 0.15}
@@ -131,7 +130,8 @@ def soak(server: Server, requests: int, most_sentences: int) -> dict[str, Any]:
 def late_compilations(log: str) -> dict[str, Any]:
     """vLLM compiles some of its own sampling kernels on first use, with any backend. Those are only listed."""
     late = set(re.findall(r"during inference: (\w+)", log))
-    source = "".join(file.read_text() for file in Path(fp4_backend.__file__).parent.glob("kernels/**/*.py"))
+    modules = [file.read_text() for file in Path(fp4_backend.__file__).parent.rglob("*.py")]
+    source = "".join(module for module in modules if ".jit" in module)
     ours = late & set(re.findall(r"(?:def|class) (\w+)", source))
     return {
         "compilations_watched": "JIT monitor activated" in log,

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from server import serving
+from fp4_backend.bench.traffic.server import serving
 
 BACKENDS = ("FP4_STREAM", "FLASH_ATTN")
 

@@ -140,6 +140,11 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
         (["bench", "serve", "--engine-args", '{"enable_prefix_caching": true}'], "leave it out of --engine-args"),
         (["bench", "serve", "--cache-memory", "1", "--engine-args", '{"kv_cache_memory_bytes": 1}'], "leave it out"),
         (["bench", "serve", "--engine-args", '{"additional_config": {"fp4_backend": {"a": 1}}}'], "valid options"),
+        (["bench", "traffic", "--workloads", "chats"], "name a .toml file, or one of chat, agents"),
+        (["bench", "traffic", "--workloads", "agents", "--rates", "3"], "--rates would go unused"),
+        (["bench", "traffic", "--json", "a.png", "--plot", "a.png"], "--plot would overwrite --json"),
+        (["bench", "traffic", "--engine-args", '{"kv_cache_dtype": "fp8"}'], "leave it out of --engine-args"),
+        pytest.param(["bench", "traffic"], "name a small MODEL", marks=WITHOUT_GPU),
         pytest.param(["bench", "serve"], "name a small MODEL", marks=WITHOUT_GPU),
         pytest.param(["bench", "serve", "any", "--backends", "flashinfer-fp8"], "needs a GPU", marks=WITHOUT_GPU),
         pytest.param(["bench", "decode"], "no GPU was found", marks=WITHOUT_GPU),
@@ -166,6 +171,8 @@ def test_impossible_requests_get_one_line(arguments, message, capsys):
         (["bench", "sparse", "--shares", "2"], "write it like 1/8"),
         (["bench", "serve", "--shapes", "4x1k-2k"], "write it like 32x8192"),
         (["bench", "serve", "--cache-memory", "0"], "give GiB"),
+        (["bench", "traffic", "--rates", "0"], "not a number above 0"),
+        (["bench", "traffic", "--logs", "no/such/folder"], "a folder that exists"),
         (["generate", "Hello", "--max-tokens", "-1"], "not a positive whole number"),
         (["eval", "any", "--min-top-token", "95"], "write a share like 2% or 0.02"),
         (["eval", "any", "--max-kl", "nan"], "not a number of at least 0"),
@@ -202,6 +209,7 @@ NO_INPUTS = {
         ("a.parquet", "eval any --text a.parquet"),
         ("a.jsonl", "eval any --gsm8k a.jsonl"),
         ("a.json", "bench sparse --plot a.png --accuracy a.json"),
+        ("a.toml", "bench traffic --workloads a.toml"),
     ],
 )
 def test_a_file_that_is_no_input_gets_one_line_with_a_remedy(tmp_path, monkeypatch, capsys, name, command, make):

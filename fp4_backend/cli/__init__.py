@@ -14,6 +14,7 @@ from fp4_backend.cli import (
     bench_prefill,
     bench_serve,
     bench_sparse,
+    bench_traffic,
     calibrate,
     evaluate,
 )
@@ -80,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     bench_native.add_command(benchmarks)
     bench_fused_a.add_command(benchmarks)
     bench_serve.add_command(benchmarks)
+    bench_traffic.add_command(benchmarks)
     return parser
 
 

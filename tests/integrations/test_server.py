@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.server import serving
+from fp4_backend.bench.traffic.server import serving
 from tests.models import HAS_GPU, MODEL, buried_fact, engine_environment
 
 pytestmark = pytest.mark.engine

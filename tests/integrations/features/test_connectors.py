@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from benchmarks.server import free_port
+from fp4_backend.bench.traffic.server import free_port
 from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import save_mla_model, save_model
 from tests.models import HAS_GPU

@@ -1,0 +1,1 @@
+"""`bench traffic`: real servers under vLLM's load generator."""
