@@ -76,7 +76,8 @@ def compiled():
 @pytest.mark.parametrize(("capability", "head_size"), TARGETS)
 def test_every_kernel_compiles_within_shared_memory(compiled, capability, head_size):
     expected = {"plan_ring", "append", "streaming", "combine", "plan_decode", "decode", "decode_combine"}
-    expected |= {"plan_prefill", "unpack", "prefill_combine", "prefill" if capability == 90 else "portable_prefill"}
+    expected |= {"queue_prefill", "assign_prefill", "unpack", "prefill_combine"}
+    expected.add("prefill" if capability == 90 else "portable_prefill")
     assert set(compiled(capability, head_size)) == ONLY.get((capability, head_size), expected)
 
 

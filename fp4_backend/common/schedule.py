@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 MAX_WORKERS = 1 << 20
-SWAP_DEPTH = 16  # swaps look at the end of each list, where the short tasks are
-SWAPS_PER_WORKER = 2
+_SWAP_DEPTH = 16  # swaps look at the end of each list, where the short tasks are
+_SWAPS_PER_WORKER = 2
 
 
 def lpt_schedule(
@@ -18,7 +18,7 @@ def lpt_schedule(
     """Balance tasks over workers: worker `w` runs `tasks[offsets[w]:offsets[w + 1]]`, both int32.
 
     With a whole number a task in `groups`, the lowest group is shared out first, and every worker
-    meets the groups in order. Costs on a GPU are read back; `plan_prefill` runs the same steps there.
+    meets the groups in order. Costs on a GPU are read back.
     """
     _check(costs, num_workers, groups)
     sizes = costs.detach().cpu().double().numpy()
@@ -26,7 +26,7 @@ def lpt_schedule(
         raise ValueError("costs must be finite and not negative")
     labels = np.zeros(len(sizes), np.int64) if groups is None else groups.cpu().numpy()
     lists, loads = _assign(sizes, np.lexsort((-sizes, labels)), num_workers)
-    for _ in range(SWAPS_PER_WORKER * num_workers):
+    for _ in range(_SWAPS_PER_WORKER * num_workers):
         if not _swap(lists, loads, sizes, labels):
             break
     tasks, offsets = list(itertools.chain.from_iterable(lists)), [0, *itertools.accumulate(map(len, lists))]
@@ -49,7 +49,7 @@ def _assign(costs: np.ndarray, order: np.ndarray, num_workers: int) -> tuple[lis
 def _swap(lists: list[list[int]], loads: np.ndarray, costs: np.ndarray, groups: np.ndarray) -> bool:
     """Exchange the two tasks of one group that bring the heaviest and lightest worker closest, if any do."""
     heavy, light = loads.argmax(), loads.argmin()
-    given, taken = lists[heavy][: -SWAP_DEPTH - 1 : -1], lists[light][: -SWAP_DEPTH - 1 : -1]
+    given, taken = lists[heavy][: -_SWAP_DEPTH - 1 : -1], lists[light][: -_SWAP_DEPTH - 1 : -1]
     gap, moved = loads[heavy] - loads[light], costs[given][:, None] - costs[taken]
     new_gaps = np.where(groups[given][:, None] == groups[taken], abs(gap - 2 * moved), gap)
     if new_gaps.min(initial=gap) >= gap:

@@ -1,6 +1,7 @@
 """The prefill plan, with the Hopper kernel's tiles, against plain Python."""
 
 import itertools
+import random
 from collections import defaultdict
 from dataclasses import replace
 
@@ -13,8 +14,10 @@ from fp4_backend import PagedBatch, lpt_schedule, plan_prefill
 from fp4_backend.bench.shapes import Shape
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.scoring import NO_WINDOW
+from fp4_backend.dense.prefill import plan_kernel
 from fp4_backend.dense.prefill.ops import forget_prefill_plans
 from fp4_backend.dense.prefill.plan import (
+    MIN_SPLIT_TILES,
     TASK_COST,
     TILE_COST,
     CutTask,
@@ -24,7 +27,6 @@ from fp4_backend.dense.prefill.plan import (
     prefill_settings,
     workspace_bound,
 )
-from fp4_backend.dense.prefill.plan_kernel import make_plan
 from tests.steps import DEVICE
 
 H200 = prefill_settings(DeviceInfo("NVIDIA H200", (9, 0), 132, 227 << 10), 128, tuned=True)
@@ -41,7 +43,7 @@ def plan_for(requests, kv_heads=8, group=4, window=NO_WINDOW, exact=True, balanc
     batch = batch_of(requests)
     span = replace(batch.prefills, requests=range(len(requests)))
     shape = PrefillShape(span, kv_heads, group, 128, window, exact, replace(H200, **settings))
-    return make_plan(shape, lay_out(shape, batch.host_lengths), torch.device(DEVICE), balance)
+    return plan_kernel.make_plan(shape, lay_out(shape, batch.host_lengths), torch.device(DEVICE), balance)
 
 
 def lists_of(plan):
@@ -70,13 +72,14 @@ def expected_tiles(requests, shape):
     window=st.sampled_from([NO_WINDOW, NO_WINDOW, 1, 100, 2000]),
     exact=st.booleans(),
     balance=st.sampled_from([True, True, False]),
-    workers=st.sampled_from([1, 3, 11, 40]),
+    workers=st.sampled_from([1, 3, 11, 32, 40, 132]),
     round_bytes=st.sampled_from([1 << 27, 1 << 22]),
 )
 @example([(9, 0)], 1, 1, NO_WINDOW, True, True, 132, 1 << 27)  # one task, and workers with none
 @example([(32, 0)] * 5, 3, 4, NO_WINDOW, True, True, 4, 1 << 27)  # equal tasks
 @example([(9, 0), (9, 1 << 20), (9, 0)], 1, 4, NO_WINDOW, True, True, 7, 1 << 27)  # one that dwarfs a round
 @example([(3000, 0), (2600, 64)], 7, 4, NO_WINDOW, True, True, 132, 1 << 27)  # more than are sorted at once
+@example([(64, 32768), (300, 0), (40, 9000)], 8, 4, NO_WINDOW, True, True, 264, 1 << 30)  # runs of cuts, far apart
 def test_every_tile_of_every_task_is_scheduled_once(
     requests, kv_heads, group, window, exact, balance, workers, round_bytes
 ):
@@ -107,17 +110,45 @@ def test_every_tile_of_every_task_is_scheduled_once(
     assert plan.layout.workspace_pages * 64 * 128 * 4 <= workspace_bound(plan.shape.settings, 128, longest)
 
 
-@given(lengths=st.lists(st.integers(9, 900), min_size=1, max_size=4), workers=st.sampled_from([2, 5, 33]))
-def test_the_device_assigns_and_swaps_as_lpt_schedule_does(lengths, workers):
-    requests = [(length, 0) for length in lengths]
-    plan = plan_for(requests, kv_heads=2, workers=workers, head_group_bytes=1 << 19)
-    tiles = expected_tiles(requests, plan.shape)
-    names = sorted(tiles, key=lambda name: (*name[:2], -name[2]))
-    keys_after = [2 * sum(lengths[request + 1 :]) + (1 - head) * lengths[request] for request, head, _ in names]
-    costs = torch.tensor([tiles[name] * TILE_COST + TASK_COST for name in names])
-    tasks, offsets = lpt_schedule(costs, workers, groups=-(torch.tensor(keys_after) // 1024))
-    assert plan.offsets.tolist() == [offsets.tolist()]
-    assert [tuple(row) for row in plan.splits[:, :3].tolist()] == [names[task] for task in tasks]
+def mixed_batch(seed):
+    """Short and long chunks. With an odd seed, some are behind a prefix."""
+    rng = random.Random(seed)
+    prefixes = [0, 0, 300, 5000, 30000] if seed % 2 else [0]
+    return [(round(2 ** rng.uniform(4, 11)), rng.choice(prefixes)) for _ in range(rng.randint(3, 12))]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_mixed_batch_keeps_its_head_groups_in_order_and_is_as_level_as_by_lpt_schedule(seed):
+    requests = mixed_batch(seed)
+    plan = plan_for(requests, round_bytes=1 << 40)
+    (lists,), tiles, lengths = lists_of(plan), expected_tiles(requests, plan.shape), list(map(sum, requests))
+
+    def head_group(request, head, *_):
+        keys_after = 8 * sum(lengths[request + 1 :]) + (7 - head) * lengths[request]
+        return -(keys_after * 128 * 4 // H200.head_group_bytes)
+
+    for splits in lists:
+        groups = [head_group(*split) for split in splits]
+        assert groups == sorted(groups)
+    costs = torch.tensor(list(tiles.values())) * TILE_COST + TASK_COST
+    tasks, offsets = lpt_schedule(costs, 132, groups=torch.tensor([head_group(*task) for task in tiles]))
+    uncut = max(costs[tasks[start:stop]].sum() for start, stop in itertools.pairwise(offsets))
+    heaviest = max(sum(split.cost for split in splits) for splits in lists)
+    assert heaviest <= 1.01 * uncut + TILE_COST
+    if plan.cut_tasks is not None:
+        assert heaviest <= 1.01 * costs.sum() / 132 + 2 * TASK_COST + MIN_SPLIT_TILES * TILE_COST
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_plan_is_the_same_however_many_programs_make_it(monkeypatch, seed):
+    plans = []
+    for programs in 1, 3:
+        for name, value in ("_TASKS_PER_WRITER", 1), ("_MAX_WRITERS", programs), ("_MAX_SORTERS", programs):
+            monkeypatch.setattr(plan_kernel, name, value)
+        plan = plan_for(mixed_batch(seed), kv_heads=2, workers=32, round_bytes=1 << 24)
+        cut_tasks = None if plan.cut_tasks is None else plan.cut_tasks[plan.cut_tasks[..., -1] > 0].tolist()
+        plans.append((lists_of(plan), cut_tasks))
+    assert plans[0] == plans[1]
 
 
 @pytest.mark.parametrize(
@@ -129,15 +160,21 @@ def test_the_device_assigns_and_swaps_as_lpt_schedule_does(lengths, workers):
         [(2048, 32768)],
         [(length, 0) for length in Shape.parse("16x64-8k").lengths()],
         [(4096, 0)] + [(32, 0)] * 120,
+        [(length, 0) for length in Shape.parse("256x16-256").lengths()],
     ],
-    ids=["2k", "8k", "32k", "2k behind 32k", "ragged", "short ones last"],
+    ids=["2k", "8k", "32k", "2k behind 32k", "ragged", "short ones last", "many short ones"],
 )
-def test_the_heaviest_worker_is_within_three_percent_of_the_bound(requests):
+def test_the_heaviest_worker_is_within_one_percent_of_the_bound(requests):
     plan = plan_for(requests)
     total = sum(tiles * TILE_COST + TASK_COST for tiles in expected_tiles(requests, plan.shape).values())
     heaviest = max(sum(split.cost for split in splits) for splits in lists_of(plan)[0])
     assert plan.imbalance() == pytest.approx(heaviest / (total / 132))
-    assert plan.imbalance() < 1.03
+    assert plan.imbalance() < 1.01
+
+
+def test_only_the_tasks_that_overrun_an_even_share_are_cut():
+    plan = plan_for([(2048, 32768)])
+    assert plan.cut_tasks[..., -1].count_nonzero() == 512 % 132
 
 
 def test_a_few_long_tasks_are_cut_to_fill_the_gpu():

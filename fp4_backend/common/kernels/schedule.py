@@ -1,133 +1,205 @@
-"""The steps of common/schedule.py for one program, with a worker in each element of a vector."""
+"""Sharing a queue of tasks among workers in one program, with a worker in each lane of a vector.
+
+The rule is that of common/schedule.py: each task to the least loaded worker, and then swaps. A step of a program takes
+microseconds however little it does, so each one deals many waves of tasks, or swaps in all pairs of workers.
+"""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fp4_backend.common import schedule
-
-BLOCK = tl.constexpr(1024)
-_KEYS_AT_ONCE = tl.constexpr(256 if triton.knobs.runtime.interpret else 8)  # the interpreter's time goes by steps
-NO_WORKER = tl.constexpr(1 << 30)  # the load of the elements past the last worker
-_SWAP_DEPTH = tl.constexpr(schedule.SWAP_DEPTH)
-_SWAPS_PER_WORKER = tl.constexpr(schedule.SWAPS_PER_WORKER)
-
-
-class Loads(NamedTuple):
-    above_lightest: tl.tensor  # differences stay within one task's cost, and so within 32 bits
-    lengths: tl.tensor  # of the lists
+NO_WORKER = tl.constexpr(1 << 30)  # the load of the lanes past the last worker
+NO_LIMIT = tl.constexpr(1 << 30)
+FAR = tl.constexpr((1 << 20) - 1)  # loads further above the lightest count as equal, so that a lane fits beside them
+SWAP_DEPTH = tl.constexpr(8)  # swaps look at the end of each list, where the short tasks are
+_FIXED = tl.constexpr(-1)  # in place of an entry that cannot be swapped
+_SWAP_PASSES = tl.constexpr(3)
+_WAVES = tl.constexpr(16)
+_STEP_COST = tl.constexpr(2048)  # dealt any further without a new ranking, workers drift into different groups
 
 
-class Assignments(NamedTuple):
-    """int32 arrays, in the order in which tasks were assigned."""
+class Queue(NamedTuple):
+    """int32 arrays, by group and then longest first. Nothing writes to them."""
 
     costs: tl.tensor
     groups: tl.tensor
-    workers: tl.tensor
-    ranks: tl.tensor  # in the worker's list
+    length: tl.tensor
+
+
+class Workers(NamedTuple):
+    loads: tl.tensor  # above the lightest, which keeps them within 32 bits
+    lengths: tl.tensor  # of their lists
+    to_share: tl.tensor  # how far the lightest is from an even share, in int64
+
+
+class Lists(NamedTuple):
+    """Where the entries of the workers' lists go. A task's entry has its number in the queue.
+
+    Several programs may make the same schedule, so as to write it out together. Each records only the entries that it
+    owns, and has its own `ends` and `by_rank`, so none reads what another writes.
+    """
+
+    places: tl.tensor  # [entry]: its position in a list times the lanes, plus the worker
+    first_owned: tl.tensor
+    stop_owned: tl.tensor
+    ends: tl.tensor  # [position % SWAP_DEPTH, lane]: the last entries of each list
+    by_rank: tl.tensor  # [lane]
 
 
 @triton.jit
-def idle_workers(num_workers: tl.tensor, LANES: tl.constexpr) -> Loads:
-    return Loads(tl.where(tl.arange(0, LANES) < num_workers, 0, NO_WORKER), tl.zeros((LANES,), tl.int32))
+def idle_workers(num_workers: tl.tensor, total_cost: tl.tensor, LANES: tl.constexpr) -> Workers:
+    loads = tl.where(tl.arange(0, LANES) < num_workers, 0, NO_WORKER)
+    return Workers(loads, tl.zeros((LANES,), tl.int32), (total_cost + num_workers - 1) // num_workers)
 
 
 @triton.jit
-def queue_up(loads: Loads, num_workers: tl.tensor, scratch: tl.tensor) -> tl.tensor:
-    """Each worker's index when sorted by load, lightest first."""
-    return ranks(loads.above_lightest, num_workers, scratch)
+def add_work(workers: Workers, costs: tl.tensor, entries: tl.tensor) -> Workers:
+    loads = workers.loads + costs
+    rise = tl.min(loads)
+    return Workers(
+        tl.where(loads == NO_WORKER, loads, loads - rise), workers.lengths + entries, workers.to_share - rise
+    )
 
 
 @triton.jit
-def ranks(keys: tl.tensor, count: tl.tensor, scratch: tl.tensor) -> tl.tensor:
-    """Where a stable sort would put each of the first `count` keys, which are at most NO_WORKER."""
-    index = tl.arange(0, keys.shape[0])
-    tl.debug_barrier()
-    tl.store(scratch + index, keys)
-    tl.debug_barrier()
-    ahead = tl.zeros((_KEYS_AT_ONCE, keys.shape[0]), tl.int32)
-    for first in range(0, count, _KEYS_AT_ONCE):
-        other = first + tl.arange(0, _KEYS_AT_ONCE)[:, None]
-        theirs = tl.load(scratch + other, other < count, NO_WORKER)
-        ahead += (theirs < keys[None, :] + (other < index[None, :])).to(tl.int32)
-    return tl.sum(ahead, 0)
+def count_below(values: tl.tensor, keys: tl.tensor, num_keys: tl.tensor, AT_ONCE: tl.constexpr = 32) -> tl.tensor:
+    """How many keys are less than each value. None past the first `num_keys` may be, and nothing may be negative."""
+    below = tl.zeros(values.shape, tl.int32)
+    for first in range(0, num_keys, AT_ONCE):
+        some = tl.gather(keys, first + tl.arange(0, AT_ONCE), 0)
+        signs = (some[:, None] - values[None, :]).to(tl.uint32) >> 31  # half the instructions of a comparison
+        below += tl.sum(signs, 0).to(tl.int32)
+    return below
 
 
 @triton.jit
-def next_assignable(loads: Loads, costs: tl.tensor, offered: tl.tensor) -> tl.tensor:
-    """Of sorted workers, each offered the next task: those that LPT serves before it serves any of them twice."""
-    order = tl.arange(0, loads.lengths.shape[0]).to(tl.int64) + (loads.above_lightest.to(tl.int64) << 16)
-    return offered & (order < tl.min(tl.where(offered, order + (costs.to(tl.int64) << 16), 1 << 62)))
+def owns(lists: Lists, entry: tl.tensor) -> tl.tensor:
+    return (entry >= lists.first_owned) & (entry < lists.stop_owned)
 
 
 @triton.jit
-def lightest(loads: Loads) -> tl.tensor:
-    lanes = tl.arange(0, loads.lengths.shape[0])
-    return lanes == tl.min(tl.where(loads.above_lightest == 0, lanes, NO_WORKER))
+def append_fixed(lists: Lists, entry: tl.tensor, position: tl.tensor, chosen: tl.tensor) -> None:
+    """Give each chosen worker an entry that no swap will move."""
+    LANES: tl.constexpr = entry.shape[0]
+    lane = tl.arange(0, LANES)
+    tl.store(lists.places + entry, position * LANES + lane, chosen & owns(lists, entry))
+    tl.store(lists.ends + position % SWAP_DEPTH * LANES + lane, _FIXED, chosen)
 
 
 @triton.jit
-def assign(
-    loads: Loads, assigned: Assignments, chosen: tl.tensor, entries: tl.tensor, costs: tl.tensor, groups: tl.tensor
-) -> tuple[Loads, tl.tensor]:
-    """Give each chosen worker a task. Also returns by how much the least load rose."""
-    tl.store(assigned.costs + entries, costs, chosen)
-    tl.store(assigned.groups + entries, groups, chosen)
-    tl.store(assigned.workers + entries, tl.arange(0, chosen.shape[0]), chosen)
-    tl.store(assigned.ranks + entries, loads.lengths, chosen)
-    above = loads.above_lightest + tl.where(chosen, costs, 0)
-    rise = tl.min(above)
-    return Loads(tl.where(above == NO_WORKER, above, above - rise), loads.lengths + chosen.to(tl.int32)), rise
-
-
-@triton.jit
-def list_by_worker(
-    loads: Loads,
-    assigned: Assignments,
+def deal(
+    queue: Queue,
     first: tl.tensor,
-    stop: tl.tensor,
-    entries: tl.tensor,
-    offsets: tl.tensor,
+    unassigned: tl.tensor,
+    workers: Workers,
     num_workers: tl.tensor,
-) -> None:
-    """Fill `entries[first:stop]` with those indices into `assigned`, by worker, and level the workers by swaps."""
-    lanes = tl.arange(0, loads.lengths.shape[0])
-    ends = first + tl.cumsum(loads.lengths, 0)
-    tl.store(offsets, first)
-    tl.store(offsets + 1 + lanes, ends, lanes < num_workers)
-    tl.debug_barrier()
-    for block in range(first, stop, BLOCK):
-        entry = block + tl.arange(0, BLOCK)
-        worker, rank = (
-            tl.load(assigned.workers + entry, entry < stop, 0),
-            tl.load(assigned.ranks + entry, entry < stop, 0),
-        )
-        tl.store(entries + tl.load(offsets + worker) + rank, entry, entry < stop)
-    tl.debug_barrier()
+    longest: tl.tensor,
+    lists: Lists,
+) -> tuple[Workers, tl.tensor, tl.tensor]:
+    """Assign tasks from `first` on, at least one. Also returns how many, and their cost.
 
-    above, swaps_left = loads.above_lightest, _SWAPS_PER_WORKER * num_workers
-    while swaps_left > 0:
-        most, least = tl.max(tl.where(lanes < num_workers, above, -NO_WORKER)), tl.min(above)
-        heavy = tl.min(tl.where(above == most, lanes, NO_WORKER))
-        light = tl.min(tl.where(above == least, lanes, NO_WORKER))
-        moved = _swap(assigned, entries, offsets + heavy, offsets + light, most - least)
-        above += tl.where(lanes == light, moved, 0) - tl.where(lanes == heavy, moved, 0)
-        swaps_left = tl.where(moved > 0, swaps_left - 1, 0)
+    Waves run from the lightest worker to the heaviest and back in turn, and a worker sits out as many as it is ahead.
+    Dealing stops at a task of the first wave that costs more than its worker's `longest`. Later waves only guess who is
+    lightest, so they stop short of an even share, which leaves tasks to make up for them.
+    """
+    LANES: tl.constexpr = workers.loads.shape[0]
+    lane, wave, left = tl.arange(0, LANES)[None, :], tl.arange(0, _WAVES)[:, None], queue.length - first
+    mean_cost = tl.maximum(unassigned // left, 1).to(tl.int32)
+    sits_out = tl.where(workers.loads == NO_WORKER, _WAVES, tl.minimum(workers.loads, FAR) // mean_cost)
+    first_wave, rank = sits_out[None, :], _rank(workers.loads, num_workers)[None, :]
+    turn = tl.sum(tl.maximum(wave + wave % 2 - first_wave, 0), 1)[:, None]  # an even wave's start, an odd one's stop
+    index = tl.where(wave >= first_wave, turn + tl.where(wave % 2 == 0, rank, -1 - rank), NO_LIMIT)
+    costs = tl.load(queue.costs + first + index, index < left, 0)
+
+    room = tl.minimum(workers.to_share * 3 // 4 - mean_cost, _STEP_COST).to(tl.int32) - workers.loads
+    refused = tl.cumsum(costs, 0) > tl.where(wave == 0, longest[None, :], room[None, :])
+    offered = tl.sum(tl.maximum(-sits_out + _WAVES, 0))
+    count = tl.min(tl.min(tl.where(refused, index, NO_LIMIT), 0))
+    count = tl.minimum(tl.maximum(count, 1), tl.minimum(offered, left))
+    taken, entry = index < count, first + index
+    added_costs, added = tl.sum(tl.where(taken, costs, 0), 0), tl.sum(taken.to(tl.int32), 0)
+
+    position = workers.lengths[None, :] + wave - first_wave
+    tl.store(lists.places + entry, position * LANES + lane, taken & owns(lists, entry))
+    at_end = taken & (wave >= first_wave + added[None, :] - SWAP_DEPTH)
+    tl.store(lists.ends + (position & (SWAP_DEPTH - 1)) * LANES + lane, entry, at_end)
+    return add_work(workers, added_costs, added), count, tl.sum(added_costs.to(tl.int64))
 
 
 @triton.jit
-def _swap(assigned: Assignments, entries: tl.tensor, heavy: tl.tensor, light: tl.tensor, gap: tl.tensor) -> tl.tensor:
-    """Of two workers, given by their offsets. Returns the cost that moved, which is 0 where no swap helps."""
-    pair = tl.arange(0, _SWAP_DEPTH * _SWAP_DEPTH)
-    given_at, taken_at = tl.load(heavy + 1) - 1 - pair // _SWAP_DEPTH, tl.load(light + 1) - 1 - pair % _SWAP_DEPTH
-    real = (given_at >= tl.load(heavy)) & (taken_at >= tl.load(light))
-    given, taken = tl.load(entries + given_at, real, 0), tl.load(entries + taken_at, real, 0)
-    moved = tl.load(assigned.costs + given, real, 0) - tl.load(assigned.costs + taken, real, 0)
-    same_group = tl.load(assigned.groups + given, real, 0) == tl.load(assigned.groups + taken, real, 0)
-    new_gaps = tl.where(same_group, tl.abs(gap - 2 * moved), gap)
-    best = pair == tl.min(tl.where((new_gaps == tl.min(new_gaps)) & (new_gaps < gap), pair, NO_WORKER))
-    tl.store(entries + given_at, taken, best)
-    tl.store(entries + taken_at, given, best)
+def level(queue: Queue, workers: Workers, num_workers: tl.tensor, tolerance: tl.tensor, lists: Lists) -> None:
+    """Swap tasks while some worker is more than `tolerance` above an even share. Needs a barrier before it."""
+    loads, enough, passes = workers.loads, workers.to_share + tolerance, num_workers * 0
+    while (passes < _SWAP_PASSES) & (tl.max(tl.where(loads == NO_WORKER, 0, loads)) > enough):
+        gained = _swap_in_pairs(queue, loads, workers.lengths, num_workers, lists)
+        loads += gained
+        passes = tl.where(tl.max(gained) > 0, passes + 1, _SWAP_PASSES)
+
+
+@triton.jit
+def _rank(loads: tl.tensor, num_workers: tl.tensor) -> tl.tensor:
+    """Each worker's index when sorted by load, lightest first."""
+    keys = tl.minimum(loads, FAR) * loads.shape[0] + tl.arange(0, loads.shape[0])
+    return count_below(keys, keys, num_workers)
+
+
+@triton.jit
+def _swap_in_pairs(
+    queue: Queue, loads: tl.tensor, lengths: tl.tensor, num_workers: tl.tensor, lists: Lists
+) -> tl.tensor:
+    """The nth heaviest and nth lightest exchange the two tasks of one group that bring them closest, if any do.
+
+    Returns the cost that each worker gained.
+    """
+    LANES: tl.constexpr = loads.shape[0]
+    PAIRS: tl.constexpr = SWAP_DEPTH * SWAP_DEPTH
+    lane, slot, rank = tl.arange(0, LANES), tl.arange(0, SWAP_DEPTH), _rank(loads, num_workers)
+    tl.store(lists.by_rank + rank, lane, lane < num_workers)
     tl.debug_barrier()
-    return tl.sum(tl.where(best, moved, 0))
+    partner = tl.load(lists.by_rank + num_workers - 1 - rank, lane < num_workers, 0)
+    gap = tl.where(lane < num_workers, tl.minimum(loads - tl.gather(loads, partner, 0), FAR), 0)
+    gives = (gap > 0) & (2 * rank >= num_workers)
+    their_lengths = tl.gather(lengths, partner, 0)
+
+    my_costs, my_groups, mine = _read_ends(queue, lists, lane, tl.where(gives, lengths, 0))
+    their_costs, their_groups, theirs = _read_ends(queue, lists, partner, tl.where(gives, their_lengths, 0))
+    allowed = (mine != _FIXED)[:, None, :] & (theirs != _FIXED)[None, :, :]
+    allowed &= my_groups[:, None, :] == their_groups[None, :, :]
+    new_gaps = tl.abs((gap[None, :] - 2 * my_costs)[:, None, :] + 2 * their_costs[None, :, :])
+    pair = slot[:, None, None] * SWAP_DEPTH + slot[None, :, None]
+    best = tl.min(tl.min(tl.where(allowed, new_gaps * PAIRS + pair, NO_LIMIT), 0), 0)
+    swaps, my_slot, their_slot = best // PAIRS < gap, best % PAIRS // SWAP_DEPTH, best % SWAP_DEPTH
+
+    given, taken = _pick(mine, my_slot), _pick(theirs, their_slot)
+    tl.debug_barrier()  # all have read what is now overwritten
+    _replace(lists, taken, lane, my_slot, lengths, swaps)
+    _replace(lists, given, partner, their_slot, their_lengths, swaps)
+    tl.debug_barrier()
+    moved = tl.where(swaps, _pick(my_costs, my_slot) - _pick(their_costs, their_slot), 0)
+    return tl.where(lane < num_workers, tl.gather(moved, partner, 0) - moved, 0)
+
+
+@triton.jit
+def _read_ends(
+    queue: Queue, lists: Lists, worker: tl.tensor, lengths: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Costs, groups and entries, as [slot, lane]."""
+    slot = tl.arange(0, SWAP_DEPTH)[:, None]
+    entry = tl.load(lists.ends + slot * worker.shape[0] + worker[None, :], slot < lengths[None, :], _FIXED)
+    return tl.load(queue.costs + entry, entry != _FIXED, 0), tl.load(queue.groups + entry, entry != _FIXED, 0), entry
+
+
+@triton.jit
+def _pick(by_slot: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, SWAP_DEPTH)[:, None] == slot[None, :], by_slot, 0), 0)
+
+
+@triton.jit
+def _replace(
+    lists: Lists, entry: tl.tensor, worker: tl.tensor, slot: tl.tensor, lengths: tl.tensor, chosen: tl.tensor
+) -> None:
+    LANES: tl.constexpr = worker.shape[0]
+    position = lengths - 1 - (lengths - 1 - slot) % SWAP_DEPTH
+    tl.store(lists.places + entry, position * LANES + worker, chosen & owns(lists, entry))
+    tl.store(lists.ends + slot * LANES + worker, entry, chosen)

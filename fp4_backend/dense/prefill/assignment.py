@@ -1,155 +1,109 @@
-"""Assigning a round's sorted tasks to the workers, many at a time, and cutting those that are too long.
+"""Assigning each round's queue of tasks to the workers, and writing out their lists.
 
-A task that would take the lightest worker past an even share is cut there, and its rest is assigned
-next. Each cut fills a worker, so there are at most as many cuts as workers.
+One program would take longer to write a long plan than to make it, and programs cannot wait for each other. So all of a
+round's programs make the same schedule, and each writes only the entries that it owns.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from fp4_backend.common.kernels import schedule
-from fp4_backend.common.kernels.schedule import NO_WORKER, Assignments, Loads
-from fp4_backend.dense.prefill import plan
-from fp4_backend.dense.prefill.tasks import CUT, CUT_FIELDS, SPLIT, SPLIT_FIELDS, TASK_COST, TILE_COST
+from fp4_backend.common.kernels.schedule import NO_LIMIT, SWAP_DEPTH, Lists, Queue
+from fp4_backend.dense.prefill.cuts import Cuts, cut_run, longest_whole
+from fp4_backend.dense.prefill.scratch import divide_scratch
+from fp4_backend.dense.prefill.tasks import CUT, CUT_FIELDS, SPLIT_FIELDS
 
-NO_STOP = tl.constexpr(1 << 30)
-_MIN_SPLIT_COST = tl.constexpr(plan.MIN_SPLIT_TILES * plan.TILE_COST + plan.TASK_COST)
-
-
-class Queue(NamedTuple):
-    """A round's tasks, in the order of assignment."""
-
-    tasks: tl.tensor  # [task, Split]
-    groups: tl.tensor
-    first: tl.tensor
-    stop: tl.tensor
-    total_cost: tl.tensor
+_SUMMED_AT_ONCE = tl.constexpr(4096)
+_COLUMNS = tl.constexpr(triton.next_power_of_2(SPLIT_FIELDS.value))
+_TOLERANCE = tl.constexpr(256)  # a worker within one part in this many of an even share needs no swap
 
 
-class SplitRanges(NamedTuple):
-    """int32 arrays beside `Assignments`: the task and tile range of each entry."""
-
-    tasks: tl.tensor
-    first_tiles: tl.tensor
-    stop_tiles: tl.tensor
-    partials: tl.tensor
-
-
-class Progress(NamedTuple):
-    loads: Loads
-    entry: tl.tensor
-    unassigned: tl.tensor  # the cost of the tasks that are left
-    to_share: tl.tensor  # how far the lightest worker is from an even share
-    partials: tl.tensor
-    cut_tasks: tl.tensor
-
-
-@triton.jit
-def assign_tasks(
-    queue: Queue,
-    assigned: Assignments,
-    ranges: SplitRanges,
-    first_entry: tl.tensor,
+@triton.jit(do_not_specialize=range(7))  # all of its arguments
+def assign_prefill_kernel(
+    splits: tl.tensor,
+    offsets: tl.tensor,
     cut_tasks: tl.tensor,
-    max_cuts: tl.tensor,
+    memory: tl.tensor,
     num_workers: tl.tensor,
-    scratch: tl.tensor,
-    LANES: tl.constexpr,
-) -> Progress:
-    lanes, task, none = tl.arange(0, LANES), queue.first, queue.first * 0
-    tl.store(cut_tasks + lanes * CUT_FIELDS + CUT.num_splits, 0, lanes < max_cuts)
-    idle = schedule.idle_workers(num_workers, LANES)
-    done = Progress(idle, first_entry, queue.total_cost, queue.total_cost // num_workers, none, none)
-    while task < queue.stop:
-        index = schedule.queue_up(done.loads, num_workers, scratch)
-        offered = (lanes < num_workers) & (task + index < queue.stop)
-        costs = tl.load(queue.tasks + (task + index) * SPLIT_FIELDS + SPLIT.cost, offered, 0)
-        groups = tl.load(queue.groups + task + index, offered, 0)
-        chosen = schedule.next_assignable(done.loads, costs, offered)
-        too_long = chosen & (done.partials - done.cut_tasks < max_cuts)
-        too_long &= _cut_off(costs, done.to_share - done.loads.above_lightest) < costs
-        chosen &= index < tl.min(tl.where(too_long, index, NO_WORKER))
-
-        count = tl.sum(chosen.to(tl.int32))
-        if count > 0:
-            _record_ranges(ranges, chosen, done.entry + index, task + index, 0, NO_STOP, -1)
-            loads, rise = schedule.assign(done.loads, assigned, chosen, done.entry + index, costs, groups)
-            unassigned = done.unassigned - tl.sum(tl.where(chosen, costs, 0))
-            done = Progress(loads, done.entry + count, unassigned, done.to_share - rise, done.partials, done.cut_tasks)
-        else:
-            done = _assign_in_splits(queue, task, done, assigned, ranges, cut_tasks, max_cuts)
-        task += tl.maximum(count, 1)
-    return done
-
-
-@triton.jit
-def _assign_in_splits(
-    queue: Queue,
-    task: tl.tensor,
-    done: Progress,
-    assigned: Assignments,
-    ranges: SplitRanges,
-    cut_tasks: tl.tensor,
     max_cuts: tl.tensor,
-) -> Progress:
-    whole, group = queue.tasks + task * SPLIT_FIELDS, tl.load(queue.groups + task)
-    loads, entry, unassigned, to_share, partial, num_cut = done
-    cost, first_tile = tl.load(whole + SPLIT.cost), task * 0
-    while cost > 0:
-        to_share = _even_share(loads, to_share, unassigned)
-        split_cost = tl.where(partial - num_cut < max_cuts, _cut_off(cost, to_share), cost)
-        is_last = split_cost == cost
-        is_whole, stop_tile = is_last & (first_tile == 0), first_tile + (split_cost - TASK_COST) // TILE_COST
-        chosen, this_entry = schedule.lightest(loads), entry + 0 * loads.lengths
-        stop = tl.where(is_last, NO_STOP, stop_tile)
-        _record_ranges(ranges, chosen, this_entry, task, first_tile, stop, tl.where(is_whole, -1, partial))
-        loads, rise = schedule.assign(loads, assigned, chosen, this_entry, split_cost, group)
-        taken = split_cost - tl.where(is_last, 0, TASK_COST)
-        cost, unassigned, to_share = cost - taken, unassigned - taken, to_share - rise
-        entry, first_tile, partial = entry + 1, stop_tile, partial + tl.where(is_whole, 0, 1)
-
-    if partial > done.partials:
-        cut_task = cut_tasks + num_cut * CUT_FIELDS
-        tl.store(cut_task + CUT.request, tl.load(whole + SPLIT.request))
-        tl.store(cut_task + CUT.kv_head, tl.load(whole + SPLIT.kv_head))
-        tl.store(cut_task + CUT.first_row, tl.load(whole + SPLIT.first_row))
-        tl.store(cut_task + CUT.first_partial, done.partials)
-        tl.store(cut_task + CUT.num_splits, partial - done.partials)
-        num_cut += 1
-    return Progress(loads, entry, unassigned, to_share, partial, num_cut)
-
-
-@triton.jit
-def _record_ranges(
-    ranges: SplitRanges,
-    chosen: tl.tensor,
-    entry: tl.tensor,
-    task: tl.tensor,
-    first_tile: tl.tensor,
-    stop_tile: tl.tensor,
-    partial: tl.tensor,
+    max_splits: tl.tensor,
+    LANES: tl.constexpr,
 ) -> None:
-    tl.store(ranges.tasks + entry, task, chosen)
-    tl.store(ranges.first_tiles + entry, first_tile, chosen)
-    tl.store(ranges.stop_tiles + entry, stop_tile, chosen)
-    tl.store(ranges.partials + entry, partial, chosen)
+    """The grid is (round, program)."""
+    this_round, program, programs = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    scratch, lane = divide_scratch(memory, max_splits), tl.arange(0, LANES)
+    first_task, stop_task = tl.load(scratch.task_range), tl.load(scratch.task_range + 1)
+    first_entry = first_task + this_round * max_cuts
+    queue = Queue(scratch.costs + first_entry, scratch.groups + first_entry, stop_task - first_task)
+    entries = scratch.entries + first_entry * SPLIT_FIELDS
+    offsets += this_round * (num_workers + 1)
+    cut_tasks += this_round * max_cuts * CUT_FIELDS
+    owned = tl.cdiv(queue.length + max_cuts, programs)
+    private = scratch.private + (this_round * programs + program) * (SWAP_DEPTH + 1) * LANES
+    lists = Lists(scratch.places + first_entry, program * owned, (program + 1) * owned, private + LANES, private)
+
+    lengths, cuts = _assign(queue, num_workers, max_cuts, lists, entries, cut_tasks, LANES)
+    starts = first_entry + tl.cumsum(lengths, 0) - lengths
+    if program == 0:
+        tl.store(offsets, first_entry)
+        tl.store(offsets + 1 + lane, starts + lengths, lane < num_workers)
+        tl.store(cut_tasks + lane * CUT_FIELDS + CUT.num_splits, 0, (lane >= cuts.tasks) & (lane < max_cuts))
+    _write_splits(splits, entries, queue.length + cuts.count, lists, starts)
 
 
 @triton.jit
-def _even_share(loads: Loads, last_estimate: tl.tensor, unassigned: tl.tensor) -> tl.tensor:
-    """Among the workers below their share. Otherwise what cuts and rounding add would pile up on the last."""
-    below_share = (loads.above_lightest < last_estimate) | (loads.above_lightest == 0)
-    below_share &= loads.above_lightest != NO_WORKER
-    count = tl.sum(below_share.to(tl.int32))
-    theirs = tl.sum(tl.where(below_share, loads.above_lightest, 0).to(tl.int64))
-    return (unassigned + theirs + (count - 1) * TASK_COST + count - 1) // count
+def _assign(
+    queue: Queue,
+    num_workers: tl.tensor,
+    max_cuts: tl.tensor,
+    lists: Lists,
+    entries: tl.tensor,
+    cut_tasks: tl.tensor,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, Cuts]:
+    """Returns the lengths of the lists, and the cuts. All that it stores is behind a barrier."""
+    task, unassigned = num_workers * 0, _total_cost(queue)
+    workers, cuts = (
+        schedule.idle_workers(num_workers, unassigned, LANES),
+        Cuts(tl.arange(0, LANES) < num_workers, task, task),
+    )
+    tolerance = workers.to_share // _TOLERANCE
+    while task < queue.length:
+        count, cost, next_cost = task * 0, unassigned * 0, tl.load(queue.costs + task, cuts.count < max_cuts, 0)
+        if next_cost > longest_whole(workers, 0):
+            workers, cuts, count, cost = cut_run(
+                queue, task, unassigned, workers, num_workers, cuts, lists, entries, cut_tasks
+            )
+        if count == 0:
+            # Stop before the next task to cut, unless this one has just shown that there is no room for its splits.
+            can_cut = (cuts.count < max_cuts) & (next_cost <= longest_whole(workers, 0))
+            longest = tl.where(can_cut, longest_whole(workers, workers.loads), NO_LIMIT)
+            workers, count, cost = schedule.deal(queue, task, unassigned, workers, num_workers, longest, lists)
+        task, unassigned = task + count, unassigned - cost
+        tl.debug_barrier()  # other threads overwrite or read what this step stored
+    schedule.level(queue, workers, num_workers, tolerance, lists)
+    return workers.lengths, cuts
 
 
 @triton.jit
-def _cut_off(cost: tl.tensor, share: tl.tensor) -> tl.tensor:
-    """The cost of a first split that makes up a share, or the whole cost where the rest would be too short."""
-    wanted = tl.maximum(tl.minimum(share, cost), _MIN_SPLIT_COST).to(tl.int32)
-    tiles_cost = (wanted - TASK_COST + TILE_COST // 2) // TILE_COST * TILE_COST
-    return tl.where(cost - tiles_cost >= _MIN_SPLIT_COST, tiles_cost + TASK_COST, cost)
+def _total_cost(queue: Queue) -> tl.tensor:
+    sums = tl.zeros((_SUMMED_AT_ONCE,), tl.int64)
+    for first in range(0, queue.length, _SUMMED_AT_ONCE):
+        task = first + tl.arange(0, _SUMMED_AT_ONCE)
+        sums += tl.load(queue.costs + task, task < queue.length, 0)
+    return tl.sum(sums)
+
+
+@triton.jit
+def _write_splits(
+    splits: tl.tensor, entries: tl.tensor, num_entries: tl.tensor, lists: Lists, starts: tl.tensor
+) -> None:
+    LANES: tl.constexpr = starts.shape[0]
+    stop, column = tl.minimum(lists.stop_owned, num_entries), tl.arange(0, _COLUMNS)[None, :]
+    for first in range(lists.first_owned, stop, LANES):
+        entry = first + tl.arange(0, LANES)
+        real = (entry < stop)[:, None] & (column < SPLIT_FIELDS)
+        rows = tl.load(entries + entry[:, None] * SPLIT_FIELDS + column, real)
+        place = tl.load(lists.places + entry, entry < stop, 0)
+        index = tl.gather(starts, place % LANES, 0) + place // LANES
+        tl.store(splits + index[:, None] * SPLIT_FIELDS + column, rows, real)

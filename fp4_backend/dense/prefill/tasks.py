@@ -26,6 +26,7 @@ TABLE, _ = number_columns(Table)
 SPLIT, SPLIT_FIELDS = number_columns(Split)
 CUT, CUT_FIELDS = number_columns(CutTask)
 TILE_COST, TASK_COST = tl.constexpr(plan.TILE_COST), tl.constexpr(plan.TASK_COST)
+NO_STOP = tl.constexpr(1 << 30)  # the stop tile of a task's last split
 
 
 class Work(NamedTuple):
