@@ -18,7 +18,8 @@ GROUP_SIZE = 16  # values that share one E4M3 scale
 # A row is divided by absmax / ROW_TARGET, which leaves its scales room for the search above them.
 ROW_TARGET = 768.0
 MIN_ROW_FACTOR = 2.0**-60
-# E4M3 bit patterns of 2^-6 and 240. Between them, a shift turns a scale into a finite FP16.
+# The range of scales, and its E4M3 bit patterns. Within it, a shift turns a scale into a finite FP16.
+MIN_SCALE, MAX_SCALE = 2.0**-6, 240.0
 MIN_SCALE_BITS, MAX_SCALE_BITS = 8, 119
 FIRST_SCALE_STEP, LAST_SCALE_STEP = -2, 6
 MAX_SMOOTHING = 256.0  # beyond this either way, small channels would sink below FP16's precision

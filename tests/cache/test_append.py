@@ -5,6 +5,12 @@ from fp4_backend import AttentionLayer, paged_append, paged_attention, plan_ring
 from tests.steps import DEVICE, Sequences, moved
 
 
+@pytest.fixture(params=["short step", "long step"])
+def both_tilings(request, monkeypatch):
+    if request.param == "long step":
+        monkeypatch.setattr("fp4_backend.cache.kernels.append.MANY_VALUES", 0)
+
+
 def assert_same_bytes(sequences, steps):
     cache = moved(sequences.cache, DEVICE)
     for query_lens in steps:
@@ -18,6 +24,7 @@ def assert_same_bytes(sequences, steps):
         assert torch.equal(value.cpu(), step.value)
 
 
+@pytest.mark.usefixtures("both_tilings")
 @pytest.mark.parametrize(
     ("head_size", "dtype", "ring_tokens"),
     [(64, torch.bfloat16, 32), (128, torch.bfloat16, 32), (128, torch.float16, 64), (256, torch.float16, 32)],
@@ -33,15 +40,22 @@ def test_a_long_chunk_writes_the_same_bytes(head_size):
     assert_same_bytes(Sequences([2200, 200], head_size=head_size), [[30, 1], [2100, 150]])
 
 
+@pytest.mark.usefixtures("both_tilings")
 @pytest.mark.parametrize(("planes", "head_size"), [("keys", 128), ("both", 64)])
 def test_writes_the_same_residual_planes(planes, head_size):
     assert_same_bytes(Sequences([140], head_size=head_size, residual_planes=planes), [[100], [1], [39]])
+
+
+@pytest.mark.usefixtures("both_tilings")
+def test_writes_the_same_bytes_for_many_short_requests():
+    assert_same_bytes(Sequences([70] * 12), [[1, 2, 3, 64, 63, 1, 1, 5, 62, 1, 64, 2], [1] * 12, [3] * 12])
 
 
 def test_writes_the_same_bytes_without_smoothing_or_a_refit():
     assert_same_bytes(Sequences([100], plain=True), [[70], [1]])
 
 
+@pytest.mark.usefixtures("both_tilings")
 def test_writes_the_same_bytes_for_zeros_ties_and_extreme_sizes():
     sequences = Sequences([192])
     for rows in sequences.keys, sequences.values:
@@ -51,6 +65,7 @@ def test_writes_the_same_bytes_for_zeros_ties_and_extreme_sizes():
     assert_same_bytes(sequences, [[66], [126]])
 
 
+@pytest.mark.usefixtures("both_tilings")
 def test_skips_padding_and_reads_sliced_rows():
     sequences = Sequences([40])
     cache = moved(sequences.cache, DEVICE)

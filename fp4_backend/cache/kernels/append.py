@@ -6,22 +6,23 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4_backend.cache.kernels import layout, quantize
-from fp4_backend.cache.kernels.layout import GROUP_SIZE, PAGE, CacheArgs, cache_args
+from fp4_backend.cache.kernels import lanes, layout, quantize
+from fp4_backend.cache.kernels.layout import PAGE, CacheArgs, cache_args
 from fp4_backend.cache.kernels.quantize import Plane
-from fp4_backend.cache.kernels.rotation import rotate_keys, smooth
+from fp4_backend.cache.kernels.rotation import rotate
 from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
-from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
+from fp4_backend.common.kernels.rows import Rows, as_rows, row_starts
 
 _WARPS = 4
 MANY_VALUES = 1 << 18  # from here on, fewer instructions count for more than a shorter chain of them
+_FEW_IN_LANE, _MANY_IN_LANE = 4, 16  # a lane with a whole group searches for its scale alone
 _INTERPRETED_TOKENS = 64  # the interpreter's time goes by programs, not by elements
 
 
 class Destination(NamedTuple):
-    """Where a run of one KV head's tokens goes."""
+    """Where a run of one KV head's tokens goes, as [token, lane]."""
 
     head: tl.tensor
     slot: tl.tensor
@@ -39,7 +40,7 @@ def append(
     quarantine: bool = False,
 ) -> None:
     num_tokens = slots.shape[0]
-    in_lane = 8 if num_tokens * cache.kv_heads * cache.head_size >= MANY_VALUES else 4
+    in_lane = _MANY_IN_LANE if num_tokens * cache.kv_heads * cache.head_size >= MANY_VALUES else _FEW_IN_LANE
     tokens = _WARPS * 32 * in_lane // cache.head_size if gpu.is_gpu else _INTERPRETED_TOKENS
     _launch(
         (-(-num_tokens // tokens), cache.kv_heads, 2),
@@ -53,6 +54,7 @@ def append(
         HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
+        IN_LANE=in_lane,
         REFIT_KEYS=cache.refit_keys,
         DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=_WARPS,
@@ -72,34 +74,36 @@ def append_kernel(
     HEAD_SIZE: tl.constexpr,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
+    IN_LANE: tl.constexpr,
     REFIT_KEYS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """The grid is (run of tokens, KV head, keys or values)."""
+    """The grid is (run of tokens, KV head, keys or values). Each lane has IN_LANE dims of one token."""
     follow_previous_kernel(DEPENDENT_LAUNCH)  # the decode kernel looks up its tasks and pages meanwhile
-    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    token = lanes.count_from(tl.program_id(0) * TOKENS, tl.arange(0, TOKENS))
+    token = tl.broadcast_to(token[:, None], TOKENS, HEAD_SIZE // IN_LANE)
     head = tl.program_id(1)
-    dim = tl.arange(0, HEAD_SIZE)[None, :]
-    dims = tl.broadcast_to(dim, TOKENS, HEAD_SIZE)
     in_batch = token < num_tokens
     slot = tl.load(slots + token, in_batch, -1).to(tl.int32)
-    written = slot >= 0
-    slot = tl.maximum(slot, 0)
-    ring_row = layout.ring_row_of(cache, slot // PAGE)
-    target = Destination(head, slot, written, ring_row, written & layout.ring_holds(cache, ring_row, slot, RING_DEPTH))
 
     if tl.program_id(2) == 0:
-        keys = tl.load(row_pointers(key, token, head, HEAD_SIZE), in_batch, 0.0)
-        keys = rotate_keys(keys, dims, cache.smoothing, head)
+        keys = lanes.load(row_starts(key, token, head), in_batch, IN_LANE)
+        inverses = _inverse_smoothing(cache.smoothing, head, token, IN_LANE)
+        target = _destination(cache, head, slot, RING_DEPTH)
 
         # Another program may be writing the page's anchor, so take it from the batch if it is there.
-        offset = slot % PAGE
-        opens_here = tl.load(slots + token - offset, written & (token >= offset), -1) == slot - offset
-        first_keys = tl.load(row_pointers(key, token - offset, head, HEAD_SIZE), opens_here, 0.0)
-        stored = layout.anchor_of(layout.page_block(cache, slot // PAGE, head), HEAD_SIZE) + dim
-        anchors = quantize.make_anchor(rotate_keys(first_keys, dims, cache.smoothing, head))
-        anchors = tl.where(opens_here, anchors, tl.load(stored, written & ~opens_here, 0.0))
-        tl.store(stored, anchors, written & (offset == 0))
+        # Both are loaded, so that neither waits for the answer.
+        offset = target.slot % PAGE
+        in_reach = target.written & (token >= offset)
+        opens_here = tl.load(slots + (token - offset), in_reach, -1) == target.slot - offset
+        first_keys = lanes.load(row_starts(key, token - offset, head), in_reach, IN_LANE)
+        places = layout.anchor_of(layout.page_block(cache, target.slot // PAGE, head), HEAD_SIZE)
+        stored = lanes.load(places, offset > 0, IN_LANE)
+        dims = tl.broadcast_to(tl.arange(0, HEAD_SIZE)[None, :], TOKENS, HEAD_SIZE)
+        keys = rotate(keys.to(tl.float32) * inverses, dims)
+        anchors = quantize.make_anchor(rotate(first_keys.to(tl.float32) * inverses, dims))
+        lanes.store(places, anchors, target.written & (offset == 0))
+        anchors = tl.where(lanes.repeat(opens_here, IN_LANE), anchors, stored)
 
         weights, rest = quantize.split_off_anchor(keys, anchors)
         factors, base = quantize.quantize_rows(rest)
@@ -109,11 +113,37 @@ def append_kernel(
             rest = keys - weights * anchors.to(tl.float32)
         _append_rows(cache, target, rest, base, factors, weights, RING_DEPTH)
     else:
-        given = row_pointers(value, token, head, HEAD_SIZE)
-        values = smooth(tl.load(given, in_batch, 0.0), dims, cache.value_smoothing, head)
+        given = row_starts(value, token, head)
+        values = lanes.load(given, in_batch, IN_LANE).to(tl.float32)
+        values *= _inverse_smoothing(cache.value_smoothing, head, token, IN_LANE)
+        target = _destination(cache, head, slot, RING_DEPTH)
         factors, base = quantize.quantize_rows(values)
         _append_rows(cache, target, values, base, factors, None, RING_DEPTH)
-        quantize.quarantine_rows(row_pointers(key, token, head, HEAD_SIZE), given, factors, quarantine != 0)
+        quantize.quarantine_rows(
+            lanes.pointers(row_starts(key, token, head), IN_LANE),
+            lanes.pointers(given, IN_LANE),
+            factors[None, :, :, None],
+            quarantine != 0,
+        )
+
+
+@triton.jit
+def _destination(cache: CacheArgs, head: tl.tensor, slot: tl.tensor, RING_DEPTH: tl.constexpr) -> Destination:
+    """Its loads wait for each other, so they come after those of the rows."""
+    written = slot >= 0
+    slot = tl.maximum(slot, 0)
+    ring_row = layout.ring_row_of(cache, slot // PAGE)
+    return Destination(head, slot, written, ring_row, written & layout.ring_holds(cache, ring_row, slot, RING_DEPTH))
+
+
+@triton.jit
+def _inverse_smoothing(scales: tl.tensor | None, head: tl.tensor, token: tl.tensor, IN_LANE: tl.constexpr) -> tl.tensor:
+    """Each lane inverts its own scales, since sharing them would take a barrier."""
+    inverses = 1.0
+    if scales is not None:
+        starts = tl.broadcast_to(scales + head * (token.shape[1] * IN_LANE), token.shape)
+        inverses = quantize.scale_inverse(lanes.load(starts, None, IN_LANE))
+    return inverses
 
 
 @triton.jit
@@ -149,34 +179,44 @@ def _store_rows(
     weights: tl.tensor | None,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    HEAD_SIZE: tl.constexpr = plane.codes.shape[1]
+    HEAD_SIZE: tl.constexpr = plane.rounded.shape[1]
     _store_plane(block, token, mask, plane, weights is None, SIDES=2)
     factor_bits = factors.to(tl.int32, bitcast=True)
     if weights is None:
-        tl.store(layout.value_factors(block, token, HEAD_SIZE, BLOCK_TOKENS), (factor_bits >> 16).to(tl.int16), mask)
+        places, terms = layout.value_factors(block, token, HEAD_SIZE, BLOCK_TOKENS), (factor_bits >> 16).to(tl.int16)
     else:
+        places = layout.key_terms(block, token, HEAD_SIZE, BLOCK_TOKENS)
         terms = factor_bits | weights.to(tl.int32, bitcast=True) >> 16 & 0xFFFF
-        tl.store(layout.key_terms(block, token, HEAD_SIZE, BLOCK_TOKENS), terms, mask)
+    tl.store(places, terms, mask & (tl.arange(0, token.shape[1]) == 0))
 
 
 @triton.jit
 def _store_plane(
-    block: tl.tensor, token: tl.tensor, mask: tl.tensor, plane: Plane, VALUES: tl.constexpr, SIDES: tl.constexpr
+    block: tl.tensor,
+    token: tl.tensor,
+    mask: tl.tensor,
+    plane: Plane,
+    VALUES: tl.constexpr,
+    SIDES: tl.constexpr,
 ) -> None:
     """Codes go out four to a half word, so that no store touches a neighbouring token's bytes."""
-    codes, scales = plane.codes, plane.scales
-    HEAD_SIZE: tl.constexpr = codes.shape[1]
-    quads = quantize.pack_quads(codes)
-    quad = tl.arange(0, HEAD_SIZE // 4)[None, :]
-    group = tl.arange(0, HEAD_SIZE // GROUP_SIZE)[None, :]
+    HEAD_SIZE: tl.constexpr = plane.rounded.shape[1]
+    TOKENS: tl.constexpr = token.shape[0]
+    LANES: tl.constexpr = token.shape[1]
+    QUADS: tl.constexpr = HEAD_SIZE // LANES // 4
+    SHARING: tl.constexpr = LANES // plane.scales.shape[1]  # the lanes of one group
+    quads = quantize.pack_quads(plane.rounded)
+    lane = tl.arange(0, LANES)[None, :]
     if VALUES:
+        quad = lanes.count_from(lane * QUADS, tl.arange(0, QUADS)[:, None, None])
         words = layout.value_words(block, token, quad, HEAD_SIZE)
+        quads = quads.reshape(TOKENS, LANES, QUADS).permute(2, 0, 1)
         tl.store(words.to(tl.pointer_type(tl.int16)) + token % 2, quads, mask)
-        tl.store(layout.value_scales(block, token, group, HEAD_SIZE), scales.to(tl.uint8), mask)
+        places = layout.value_scales(block, token, lane // SHARING, HEAD_SIZE)
     else:
-        words = layout.key_words(block, token, 0, HEAD_SIZE, SIDES)
-        tl.store(words.to(tl.pointer_type(tl.int16)) + quad, quads, mask)
-        tl.store(layout.key_scales(block, token, group, HEAD_SIZE, SIDES), scales.to(tl.uint8), mask)
+        lanes.store(layout.key_words(block, token, 0, HEAD_SIZE, SIDES).to(tl.pointer_type(tl.int16)), quads, mask)
+        places = layout.key_scales(block, token, lane // SHARING, HEAD_SIZE, SIDES)
+    tl.store(places, lanes.repeat(plane.scales, SHARING).to(tl.uint8), mask & (lane % SHARING == 0))
 
 
 _launch = Relauncher(append_kernel)

@@ -27,7 +27,6 @@ PLANE_SIZE = tl.constexpr(formats.PLANE_SIZE)
 KEY_TERMS = tl.constexpr(formats.KEY_TERMS)
 VALUE_FACTORS = tl.constexpr(formats.VALUE_FACTORS)
 TERMS_BYTES = tl.constexpr(formats.TERMS_BYTES)
-MIN_SCALE_BITS = tl.constexpr(formats.MIN_SCALE_BITS)
 MAX_SCALE_BITS = tl.constexpr(formats.MAX_SCALE_BITS)
 ROW_CELLS = tl.constexpr(PAGE_ROW_CELLS)
 _SIDES = {

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache import formats
-from fp4_backend.cache.kernels.layout import GROUP_SIZE, MAX_SCALE_BITS, MIN_SCALE_BITS
+from fp4_backend.cache.kernels.layout import GROUP_SIZE
 from fp4_backend.cache.kernels.rotation import log2
+from fp4_backend.cache.kernels.scale_search import MAX_SCALE, MIN_SCALE, best_scales, rough_inverse
 from fp4_backend.common.kernels.softmax import INTERPRETED
 
 ROW_TARGET = tl.constexpr(formats.ROW_TARGET)
@@ -24,7 +25,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 
 class Plane(NamedTuple):
-    codes: tl.tensor  # E2M1 [row, dim]
+    rounded: tl.tensor  # E2M1 numbers [row, dim], as FP32
     scales: tl.tensor  # E4M3 bits [row, group]
     kept: tl.tensor  # what they stand for, before the row factors
 
@@ -32,9 +33,11 @@ class Plane(NamedTuple):
 @triton.jit
 def pairwise_sum(values: tl.tensor) -> tl.tensor:
     """[row, column] to [row, 1], neighbours first."""
-    for _ in tl.static_range(log2(values.shape[1])):
-        values = tl.sum(values.reshape(values.shape[0], values.shape[1] // 2, 2), 2)
-    return values
+    LEVELS: tl.constexpr = log2(values.shape[1])
+    values = values.reshape([values.shape[0]] + [2] * LEVELS)
+    for level in tl.static_range(LEVELS):
+        values = tl.sum(values, LEVELS - level)
+    return values[:, None]
 
 
 @triton.jit
@@ -69,8 +72,9 @@ def split_off_anchor(rotated_keys: tl.tensor, anchors: tl.tensor) -> tuple[tl.te
 
 @triton.jit
 def largest_size(rows: tl.tensor) -> tl.tensor:
-    """Each row's largest size; infinite beside a NaN."""
-    return tl.max(tl.where(rows == rows, tl.abs(rows), INFINITY), 1, keep_dims=True)
+    """Each row's largest size; infinite beside a NaN, whose bits are the larger integer."""
+    bits = tl.max(rows.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
+    return tl.minimum(bits, EXPONENT_MASK).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -104,51 +108,41 @@ def quantize_rows(rows: tl.tensor) -> tuple[tl.tensor, Plane]:
 @triton.jit
 def quantize_plane(rows: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.constexpr) -> Plane:
     groups = rows.reshape(rows.numel // GROUP_SIZE, GROUP_SIZE)
-    sizes = tl.abs(groups)
-    nearest = nearest_scale(tl.max(sizes, 1, keep_dims=True))
-
-    best = _clamp_scale(nearest + FIRST_STEP)
+    scales = scale_value(nearest_scale(tl.max(tl.abs(groups), 1, keep_dims=True)))
     if FIRST_STEP < LAST_STEP:
-        least = _squared_error(sizes, best, FIRST_STEP)
-        for step in tl.static_range(FIRST_STEP + 1, LAST_STEP + 1):
-            candidate = _clamp_scale(nearest + step)
-            error = _squared_error(sizes, candidate, step)
-            best = tl.where(error < least, candidate, best)
-            least = tl.minimum(error, least)
-
-    scales = scale_value(best)
-    rounded = round_to_e2m1(tl.minimum(sizes * scale_inverse(scales), 6.0))
-    magnitudes = e2m1_magnitudes(rounded)
-    codes = (magnitudes & 7) + tl.where((groups < 0) & (magnitudes > 0), 8, 0)
-    values = tl.where(groups < 0, -rounded, rounded) * scales
-    scale_bits = best.reshape(rows.shape[0], rows.shape[1] // GROUP_SIZE)
-    return Plane(codes.reshape(rows.shape), scale_bits, values.reshape(rows.shape))
+        scales = best_scales(groups, scales, FIRST_STEP, LAST_STEP)
+    rounded = round_to_e2m1(tl.clamp(groups * scale_inverse(scales), -6.0, 6.0))
+    scale_bits = (scales.to(tl.int32, bitcast=True) >> 20) - E4M3_REBIAS
+    scale_bits = scale_bits.reshape(rows.shape[0], rows.shape[1] // GROUP_SIZE)
+    return Plane(rounded.reshape(rows.shape), scale_bits, (rounded * scales).reshape(rows.shape))
 
 
 @triton.jit
-def pack_quads(codes: tl.tensor) -> tl.tensor:
-    """[row, dim] codes, four to a half word."""
-    dim = tl.arange(0, codes.shape[1])[None, :]
-    in_byte = tl.where(dim % 2 == 0, (codes & 8) << 4 | (codes & 7) << 1, (codes & 7) << 4 | codes >> 3)
-    return tl.sum((in_byte << (dim // 2 % 2 * 8)).reshape(codes.shape[0], codes.shape[1] // 4, 4), 2).to(tl.int16)
+def pack_quads(rounded: tl.tensor) -> tl.tensor:
+    """The codes of [row, dim] E2M1 numbers, four to a half word, as in formats.py's `pack_codes`."""
+    dim = tl.arange(0, rounded.shape[1])[None, :]
+    byte, first = dim // 2 % 2 * 8, dim % 2 == 0
+    magnitudes = _magnitude_bits(rounded) >> (22 - byte - tl.where(first, 1, 4))
+    signs = (rounded.to(tl.uint32, bitcast=True) >> 31).to(tl.int32) << (byte + tl.where(first, 7, 0))
+    return tl.sum((magnitudes + signs).reshape(rounded.shape[0], rounded.shape[1] // 4, 4), 2).to(tl.int16)
 
 
 @triton.jit
 def nearest_scale(largest: tl.tensor) -> tl.tensor:
     """The E4M3 bits that bring a group's largest size nearest to 6."""
-    bits = tl.minimum(tl.maximum(largest * (1 / 6), 2.0**-6), 240.0).to(tl.int32, bitcast=True)
+    bits = tl.minimum(tl.maximum(largest * (1 / 6), MIN_SCALE), MAX_SCALE).to(tl.int32, bitcast=True)
     return ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - E4M3_REBIAS
 
 
 @triton.jit
 def e2m1_magnitudes(rounded: tl.tensor) -> tl.tensor:
-    """From 1 up, a code is the float's exponent and first mantissa bit."""
-    return tl.where(rounded < 1, (rounded * 2).to(tl.int32), (rounded.to(tl.int32, bitcast=True) >> 22) - 252)
+    return _magnitude_bits(rounded) >> 22
 
 
 @triton.jit
-def _clamp_scale(bits: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(bits, MIN_SCALE_BITS), MAX_SCALE_BITS)
+def _magnitude_bits(rounded: tl.tensor) -> tl.tensor:
+    """Scaled so that 0.5 is subnormal, as in E2M1, a size has its code at bits 24 to 22 and no other bit."""
+    return (tl.abs(rounded) * 2.0**-126).to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -158,25 +152,15 @@ def scale_value(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_inverse(scales: tl.tensor) -> tl.tensor:
-    """Correctly rounded, by one Newton step. A division would branch, and keep candidates from overlapping."""
+    """Correctly rounded by one Newton step, far from FP32's limits. A division would branch to deal with those."""
     if INTERPRETED:
         return reciprocal(scales)
-    rough = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [scales], tl.float32, True, 1)
-    return tl.fma(rough, tl.fma(-scales, rough, 1.0), rough)
+    rough = rough_inverse(scales)
+    return tl.fma(rough, -tl.fma(scales, rough, -1.0), rough)
 
 
 @triton.jit
-def _squared_error(sizes: tl.tensor, scale_bits: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    scales = scale_value(scale_bits)
-    scaled = sizes * scale_inverse(scales)
-    if STEP < 0:  # from the nearest scale up, nothing reaches 7, which would round to 8
-        scaled = tl.minimum(scaled, 6.0)
-    misses = tl.fma(round_to_e2m1(scaled), scales, -sizes)  # the product is exact, so fusing changes nothing
-    return pairwise_sum(misses * misses)
-
-
-@triton.jit
-def round_to_e2m1(sizes: tl.tensor) -> tl.tensor:
-    """Adding a number whose last bit is worth the spacing of E2M1 rounds to it, ties to even."""
-    power = (tl.maximum(sizes, 1.0).to(tl.int32, bitcast=True) & EXPONENT_MASK).to(tl.float32, bitcast=True)
-    return tl.fma(power, -(2.0**22), tl.fma(power, 2.0**22, sizes))
+def round_to_e2m1(values: tl.tensor) -> tl.tensor:
+    """Adding a number whose last bit is worth the spacing of E2M1 rounds to it, ties to even. No zero is negative."""
+    power = (tl.maximum(tl.abs(values), 1.0).to(tl.int32, bitcast=True) & EXPONENT_MASK).to(tl.float32, bitcast=True)
+    return tl.fma(power, -1.5 * 2**22, tl.fma(power, 1.5 * 2**22, values))

@@ -1,7 +1,9 @@
-"""The smoothing of keys, queries and values, and the Hadamard rotation of keys and queries."""
+"""The Hadamard rotation of keys and queries, and the smoothing that readers undo."""
 
 import triton
 import triton.language as tl
+
+from fp4_backend.common.kernels.softmax import INTERPRETED
 
 
 @triton.constexpr_function
@@ -11,29 +13,23 @@ def log2(size: int) -> int:
 
 @triton.jit
 def rotate(rows: tl.tensor, dims: tl.tensor) -> tl.tensor:
-    """Rotate FP32 [row, dim], bit for bit as the reference does. `dims` is each element's column.
-
-    Butterflies are written as sums of two, which keeps them in registers and warp shuffles.
-    """
+    """Rotate FP32 [row, dim], bit for bit as the reference does. `dims` is each element's column."""
     ROWS: tl.constexpr = rows.shape[0]
     SIZE: tl.constexpr = rows.shape[1]
     for level in tl.static_range(log2(SIZE)):
         rows = rows.reshape(ROWS * SIZE >> (level + 1), 2, 1 << level)
-        dims = dims.reshape(ROWS * SIZE >> (level + 1), 2, 1 << level)
-        upper = (dims & (1 << level)) != 0
-        sums = tl.sum(rows, 1)[:, None, :]
-        differences = tl.sum(tl.where(upper, -rows, rows), 1)[:, None, :]
-        rows = tl.where(upper, differences, sums)
+        signs = tl.where((dims & (1 << level)) != 0, -1.0, 1.0).reshape(rows.shape)
+        rows = tl.fma(rows, signs, _partners(rows))
     return rows.reshape(ROWS, SIZE) * SIZE**-0.5
 
 
 @triton.jit
-def smooth(rows: tl.tensor, dims: tl.tensor, scales: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
-    """[row, dim] divided by a KV head's scales, in FP32."""
-    rows = rows.to(tl.float32)
-    if scales is not None:
-        rows *= tl.div_rn(tl.full(rows.shape, 1.0, tl.float32), tl.load(scales + kv_head * rows.shape[1] + dims))
-    return rows
+def _partners(pairs: tl.tensor) -> tl.tensor:
+    """Swaps along axis 1, which costs nothing within a lane and one shuffle between lanes."""
+    if INTERPRETED:  # where tl.flip goes element by element
+        bits = pairs.to(tl.int32, bitcast=True)
+        return (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+    return tl.flip(pairs, 1)
 
 
 @triton.jit
@@ -42,11 +38,6 @@ def unsmooth(rows: tl.tensor, scales: tl.tensor | None, kv_head: tl.tensor) -> t
     if scales is not None:
         rows *= tl.load(scales + kv_head * rows.shape[1] + tl.arange(0, rows.shape[1]))[None, :]
     return rows
-
-
-@triton.jit
-def rotate_keys(keys: tl.tensor, dims: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
-    return rotate(smooth(keys, dims, smoothing, kv_head), dims)
 
 
 @triton.jit

@@ -138,7 +138,7 @@ def _store_plane(
 ) -> None:
     quad, group = tl.arange(0, LATENT_SIZE // 4)[None, :], tl.arange(0, LATENT_SIZE // GROUP_SIZE)[None, :]
     lines = layout.code_lines(block, token, quad // 32 * 4 + quad % 4)
-    tl.store(lines.to(tl.pointer_type(tl.int16)) + quad // 4 % 8, quantize.pack_quads(plane.codes), mask)
+    tl.store(lines.to(tl.pointer_type(tl.int16)) + quad // 4 % 8, quantize.pack_quads(plane.rounded), mask)
     tl.store(layout.scales(block, token, group, RING_DEPTH), plane.scales.to(tl.uint8), mask)
     tl.store(layout.terms(block, token, RING_DEPTH), terms, mask)
 

@@ -44,8 +44,8 @@ def load(plane: Packed, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.conste
 
 @triton.jit
 def store(plane: Packed, first: tl.tensor, block: quantize.Plane, WIDTH: tl.constexpr) -> None:
-    codes, scales = _pointers(plane, first, block.codes.shape[0], block.codes.shape[1], WIDTH)
-    tl.store(codes, _pair_up(block.codes))
+    codes, scales = _pointers(plane, first, block.rounded.shape[0], block.rounded.shape[1], WIDTH)
+    tl.store(codes, _pair_up(quantize.e2m1_magnitudes(block.rounded) + tl.where(block.rounded < 0, 8, 0)))
     tl.store(scales, block.scales.to(tl.uint8))
 
 
@@ -85,7 +85,7 @@ def pack_on_chip(
         even, odd = tl.split(scaled.reshape(ROWS, COLUMNS // 2, 2))
         codes = tl.inline_asm_elementwise(_CONVERT_PAIR, "=r,f,f", [even, odd], tl.int32, True, 1).to(tl.uint8)
     else:
-        codes = quantize.e2m1_magnitudes(sizes) & 7
+        codes = quantize.e2m1_magnitudes(sizes)
         codes = _pair_up((tl.where(scaled < 0, codes + 8, codes) if SIGNED else codes).reshape(ROWS, COLUMNS))
     kept = (tl.where(scaled < 0, -sizes, sizes) if SIGNED else sizes) * scales
     return Packed(codes, scale_bits.to(tl.uint8)), (groups * UNIT - kept).reshape(ROWS, COLUMNS)
