@@ -80,6 +80,14 @@ def test_every_kernel_compiles_within_shared_memory(compiled, capability, head_s
     assert set(compiled(capability, head_size)) == ONLY.get((capability, head_size), expected)
 
 
+@pytest.mark.parametrize(("capability", "head_size"), [target for target in TARGETS if target[1] <= 128])
+def test_the_append_keeps_its_rows_in_registers(compiled, capability, head_size):
+    """A word for each warp says whether it has a token for the ring. More would be a change of layout."""
+    for kernel in compiled(capability, head_size)["append"]:
+        assert kernel["shared"] <= 16
+        assert kernel["stack"] == 0
+
+
 @pytest.mark.parametrize(("capability", "head_size"), SPARSE_TARGETS)
 def test_the_sparse_kernels_compile_within_shared_memory(compiled, capability, head_size):
     target = capability, head_size, "sparse"

@@ -15,10 +15,18 @@ from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_starts
 
-_WARPS = 4
 MANY_VALUES = 1 << 18  # from here on, fewer instructions count for more than a shorter chain of them
-_FEW_IN_LANE, _MANY_IN_LANE = 4, 16  # a lane with a whole group searches for its scale alone
 _INTERPRETED_TOKENS = 64  # the interpreter's time goes by programs, not by elements
+
+
+class Tiling(NamedTuple):
+    in_lane: int  # the dims of one token that a lane has
+    warps: int
+    registers: int
+
+
+_FEW = Tiling(in_lane=4, warps=4, registers=64)
+_MANY = Tiling(in_lane=16, warps=4, registers=128)  # a lane has a whole group, and searches with no shuffles
 
 
 class Destination(NamedTuple):
@@ -40,8 +48,8 @@ def append(
     quarantine: bool = False,
 ) -> None:
     num_tokens = slots.shape[0]
-    in_lane = _MANY_IN_LANE if num_tokens * cache.kv_heads * cache.head_size >= MANY_VALUES else _FEW_IN_LANE
-    tokens = _WARPS * 32 * in_lane // cache.head_size if gpu.is_gpu else _INTERPRETED_TOKENS
+    tiling = _MANY if num_tokens * cache.kv_heads * cache.head_size >= MANY_VALUES else _FEW
+    tokens = tiling.warps * 32 * tiling.in_lane // cache.head_size if gpu.is_gpu else _INTERPRETED_TOKENS
     _launch(
         (-(-num_tokens // tokens), cache.kv_heads, 2),
         slots.device,
@@ -54,10 +62,11 @@ def append(
         HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
-        IN_LANE=in_lane,
+        IN_LANE=tiling.in_lane,
         REFIT_KEYS=cache.refit_keys,
         DEPENDENT_LAUNCH=gpu.has_dependent_launch,
-        num_warps=_WARPS,
+        num_warps=tiling.warps,
+        maxnreg=tiling.registers,
         launch_pdl=gpu.has_dependent_launch,
         enable_fp_fusion=False,
     )
@@ -78,7 +87,7 @@ def append_kernel(
     REFIT_KEYS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """The grid is (run of tokens, KV head, keys or values). Each lane has IN_LANE dims of one token."""
+    """The grid is (run of tokens, KV head, keys or values)."""
     follow_previous_kernel(DEPENDENT_LAUNCH)  # the decode kernel looks up its tasks and pages meanwhile
     token = lanes.count_from(tl.program_id(0) * TOKENS, tl.arange(0, TOKENS))
     token = tl.broadcast_to(token[:, None], TOKENS, HEAD_SIZE // IN_LANE)
@@ -86,42 +95,38 @@ def append_kernel(
     in_batch = token < num_tokens
     slot = tl.load(slots + token, in_batch, -1).to(tl.int32)
 
-    if tl.program_id(2) == 0:
-        keys = lanes.load(row_starts(key, token, head), in_batch, IN_LANE)
+    of_keys = tl.program_id(2) == 0
+
+    if of_keys:
+        given = lanes.load(row_starts(key, token, head), in_batch, IN_LANE)
         inverses = _inverse_smoothing(cache.smoothing, head, token, IN_LANE)
         target = _destination(cache, head, slot, RING_DEPTH)
-
-        # Another program may be writing the page's anchor, so take it from the batch if it is there.
-        # Both are loaded, so that neither waits for the answer.
-        offset = target.slot % PAGE
-        in_reach = target.written & (token >= offset)
-        opens_here = tl.load(slots + (token - offset), in_reach, -1) == target.slot - offset
-        first_keys = lanes.load(row_starts(key, token - offset, head), in_reach, IN_LANE)
-        places = layout.anchor_of(layout.page_block(cache, target.slot // PAGE, head), HEAD_SIZE)
-        stored = lanes.load(places, offset > 0, IN_LANE)
-        dims = tl.broadcast_to(tl.arange(0, HEAD_SIZE)[None, :], TOKENS, HEAD_SIZE)
-        keys = rotate(keys.to(tl.float32) * inverses, dims)
-        anchors = quantize.make_anchor(rotate(first_keys.to(tl.float32) * inverses, dims))
-        lanes.store(places, anchors, target.written & (offset == 0))
-        anchors = tl.where(lanes.repeat(opens_here, IN_LANE), anchors, stored)
-
-        weights, rest = quantize.split_off_anchor(keys, anchors)
-        factors, base = quantize.quantize_rows(rest)
-        if REFIT_KEYS:
-            factors = quantize.refit_factors(factors, rest * quantize.reciprocal(factors), base.kept)
-            weights, _ = quantize.split_off_anchor(keys - base.kept * factors, anchors)
-            rest = keys - weights * anchors.to(tl.float32)
-        _append_rows(cache, target, rest, base, factors, weights, RING_DEPTH)
+        anchors = _settle_anchors(key, cache, slots, token, target, inverses, IN_LANE)
+        keys = _rotate_keys(given, inverses)
+        weights, rows = quantize.split_off_anchor(keys, anchors)
     else:
-        given = row_starts(value, token, head)
-        values = lanes.load(given, in_batch, IN_LANE).to(tl.float32)
-        values *= _inverse_smoothing(cache.value_smoothing, head, token, IN_LANE)
+        rows = lanes.load(row_starts(value, token, head), in_batch, IN_LANE).to(tl.float32)
+        rows *= _inverse_smoothing(cache.value_smoothing, head, token, IN_LANE)
         target = _destination(cache, head, slot, RING_DEPTH)
-        factors, base = quantize.quantize_rows(values)
-        _append_rows(cache, target, values, base, factors, None, RING_DEPTH)
+        keys, anchors, weights = (
+            rows,
+            rows,
+            tl.zeros((TOKENS, 1), tl.float32),
+        )  # unused, but both branches must set them
+
+    factors, base = quantize.quantize_rows(rows)  # a copy in each branch would take far longer to compile
+
+    if of_keys:
+        if REFIT_KEYS:
+            factors = quantize.refit_factors(factors, rows * quantize.reciprocal(factors), base.kept)
+            weights, _ = quantize.split_off_anchor(keys - base.kept * factors, anchors)
+            rows = keys - weights * anchors
+        _append_rows(cache, target, rows, base, factors, weights, RING_DEPTH)
+    else:
+        _append_rows(cache, target, rows, base, factors, None, RING_DEPTH)
         quantize.quarantine_rows(
             lanes.pointers(row_starts(key, token, head), IN_LANE),
-            lanes.pointers(given, IN_LANE),
+            lanes.pointers(row_starts(value, token, head), IN_LANE),
             factors[None, :, :, None],
             quarantine != 0,
         )
@@ -144,6 +149,37 @@ def _inverse_smoothing(scales: tl.tensor | None, head: tl.tensor, token: tl.tens
         starts = tl.broadcast_to(scales + head * (token.shape[1] * IN_LANE), token.shape)
         inverses = quantize.scale_inverse(lanes.load(starts, None, IN_LANE))
     return inverses
+
+
+@triton.jit
+def _rotate_keys(keys: tl.tensor, inverses: tl.tensor) -> tl.tensor:
+    return rotate(keys.to(tl.float32) * inverses, tl.broadcast_to(tl.arange(0, keys.shape[1])[None, :], keys.shape))
+
+
+@triton.jit
+def _settle_anchors(
+    key: Rows,
+    cache: CacheArgs,
+    slots: tl.tensor,
+    token: tl.tensor,
+    target: Destination,
+    inverses: tl.tensor,
+    IN_LANE: tl.constexpr,
+) -> tl.tensor:
+    """Each token's anchor, in FP32. A page's first token stores it.
+
+    Another program may be doing so now, so an anchor comes from the batch if the page opens there. Both
+    sources are loaded, so that neither waits for the answer.
+    """
+    offset = target.slot % PAGE
+    in_reach = target.written & (token >= offset)
+    opens_here = tl.load(slots + (token - offset), in_reach, -1) == target.slot - offset
+    first_keys = lanes.load(row_starts(key, token - offset, target.head), in_reach, IN_LANE)
+    places = layout.anchor_of(layout.page_block(cache, target.slot // PAGE, target.head), first_keys.shape[1])
+    stored = lanes.load(places, offset > 0, IN_LANE)
+    anchors = quantize.make_anchor(_rotate_keys(first_keys, inverses))
+    lanes.store(places, anchors, target.written & (offset == 0))
+    return tl.where(lanes.repeat(opens_here, IN_LANE), anchors, stored).to(tl.float32)
 
 
 @triton.jit
@@ -192,12 +228,7 @@ def _store_rows(
 
 @triton.jit
 def _store_plane(
-    block: tl.tensor,
-    token: tl.tensor,
-    mask: tl.tensor,
-    plane: Plane,
-    VALUES: tl.constexpr,
-    SIDES: tl.constexpr,
+    block: tl.tensor, token: tl.tensor, mask: tl.tensor, plane: Plane, VALUES: tl.constexpr, SIDES: tl.constexpr
 ) -> None:
     """Codes go out four to a half word, so that no store touches a neighbouring token's bytes."""
     HEAD_SIZE: tl.constexpr = plane.rounded.shape[1]
