@@ -36,8 +36,14 @@ def pairwise_sum(values: tl.tensor) -> tl.tensor:
     LEVELS: tl.constexpr = log2(values.shape[1])
     values = values.reshape([values.shape[0]] + [2] * LEVELS)
     for level in tl.static_range(LEVELS):
-        values = tl.sum(values, LEVELS - level)
+        values = tl.sum(values, LEVELS - level) if INTERPRETED else tl.reduce(values, LEVELS - level, _add_in_order)
     return values[:, None]
+
+
+@triton.jit
+def _add_in_order(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """LLVM's vectoriser can reorder the sums that it sees, even without fast math."""
+    return tl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=f,f,f", [left, right], tl.float32, True, 1)
 
 
 @triton.jit
