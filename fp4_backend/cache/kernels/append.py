@@ -94,7 +94,6 @@ def append_kernel(
     head = tl.program_id(1)
     in_batch = token < num_tokens
     slot = tl.load(slots + token, in_batch, -1).to(tl.int32)
-
     of_keys = tl.program_id(2) == 0
 
     if of_keys:
@@ -108,11 +107,8 @@ def append_kernel(
         rows = lanes.load(row_starts(value, token, head), in_batch, IN_LANE).to(tl.float32)
         rows *= _inverse_smoothing(cache.value_smoothing, head, token, IN_LANE)
         target = _destination(cache, head, slot, RING_DEPTH)
-        keys, anchors, weights = (
-            rows,
-            rows,
-            tl.zeros((TOKENS, 1), tl.float32),
-        )  # unused, but both branches must set them
+        # Both branches must set these. New tensors for the first two would bring a layout of their own.
+        keys, anchors, weights = rows, rows, tl.zeros((TOKENS, 1), tl.float32)
 
     factors, base = quantize.quantize_rows(rows)  # a copy in each branch would take far longer to compile
 
