@@ -132,7 +132,7 @@ def test_prefills_behind_cached_prefixes_beside_a_decode(scoring):
     (out, lse), (plain, plain_lse) = attend("triton", DEVICE), step.attend(exact=exact, **scoring)
     # The unpacked prefix is rounded otherwise than the reference's, so some of its codes differ.
     assert_rows_close(out, attend("auto", "cpu")[0], 4e-2)
-    assert_rows_close(out, plain, 5e-2)
+    assert_rows_close(out, plain, 4e-2)
     assert_rows_close(out[:1], plain[:1], 1e-2)
     assert (out[1:] - plain[1:]).norm() > 8e-3 * plain[1:].norm()
     torch.testing.assert_close(lse, plain_lse, atol=3e-2, rtol=0)

@@ -12,11 +12,11 @@ import triton.language as tl
 from fp4_backend.cache import formats
 from fp4_backend.cache.kernels.layout import GROUP_SIZE
 from fp4_backend.cache.kernels.rotation import log2
-from fp4_backend.cache.kernels.scale_search import MAX_SCALE, MIN_SCALE, best_scales, rough_inverse
 from fp4_backend.common.kernels.softmax import INTERPRETED
 
 ROW_TARGET = tl.constexpr(formats.ROW_TARGET)
 MIN_ROW_FACTOR = tl.constexpr(formats.MIN_ROW_FACTOR)
+MIN_SCALE, MAX_SCALE = tl.constexpr(formats.MIN_SCALE), tl.constexpr(formats.MAX_SCALE)
 FIRST_SCALE_STEP = tl.constexpr(formats.FIRST_SCALE_STEP)
 LAST_SCALE_STEP = tl.constexpr(formats.LAST_SCALE_STEP)
 EXPONENT_MASK = tl.constexpr(0x7F800000)
@@ -116,11 +116,40 @@ def quantize_plane(rows: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.cons
     groups = rows.reshape(rows.numel // GROUP_SIZE, GROUP_SIZE)
     scales = scale_value(nearest_scale(tl.max(tl.abs(groups), 1, keep_dims=True)))
     if FIRST_STEP < LAST_STEP:
-        scales = best_scales(groups, scales, FIRST_STEP, LAST_STEP)
+        scales = _best_scales(tl.abs(groups), scales, FIRST_STEP, LAST_STEP)
     rounded = round_to_e2m1(tl.clamp(groups * scale_inverse(scales), -6.0, 6.0))
     scale_bits = (scales.to(tl.int32, bitcast=True) >> 20) - E4M3_REBIAS
     scale_bits = scale_bits.reshape(rows.shape[0], rows.shape[1] // GROUP_SIZE)
     return Plane(rounded.reshape(rows.shape), scale_bits, (rounded * scales).reshape(rows.shape))
+
+
+@triton.jit
+def _best_scales(sizes: tl.tensor, nearest: tl.tensor, FIRST_STEP: tl.constexpr, LAST_STEP: tl.constexpr) -> tl.tensor:
+    """Of the scales that lie so many E4M3 steps from the [group, 1] `nearest`.
+
+    Three neighbours share the numbers that round to E2M1: near where its spacing doubles, both spacings round alike.
+    """
+    tl.static_assert((LAST_STEP - FIRST_STEP + 1) % 3 == 0, "candidates come in threes")
+    best, least = nearest, INFINITY
+    for middle in tl.static_range(FIRST_STEP + 1, LAST_STEP, 3):
+        rounders = tl.maximum(sizes * (_rough_inverse(_stepped(nearest, middle)) * 2.0**22), 2.0**22)
+        rounders = (rounders.to(tl.int32, bitcast=True) & EXPONENT_MASK).to(tl.float32, bitcast=True)
+        for step in tl.static_range(middle - 1, middle + 2):
+            scales = _stepped(nearest, step)
+            # Only a tie can round otherwise than in the reference, and it misses by as much either way.
+            rounded = tl.fma(sizes, _rough_inverse(scales), rounders) - rounders
+            if step < 0:  # from the nearest scale up, nothing reaches 7, which would round to 8
+                rounded = tl.minimum(rounded, 6.0)
+            misses = tl.fma(rounded, scales, -sizes)  # the product is exact, so fusing changes nothing
+            error = pairwise_sum(misses * misses)
+            best, least = tl.where(error < least, scales, best), tl.minimum(error, least)
+    return best
+
+
+@triton.jit
+def _stepped(scales: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
+    scales = (scales.to(tl.int32, bitcast=True) + (STEPS << 20)).to(tl.float32, bitcast=True)
+    return tl.maximum(scales, MIN_SCALE) if STEPS < 0 else tl.minimum(scales, MAX_SCALE)
 
 
 @triton.jit
@@ -161,8 +190,16 @@ def scale_inverse(scales: tl.tensor) -> tl.tensor:
     """Correctly rounded by one Newton step, far from FP32's limits. A division would branch to deal with those."""
     if INTERPRETED:
         return reciprocal(scales)
-    rough = rough_inverse(scales)
+    rough = _rough_inverse(scales)
     return tl.fma(rough, -tl.fma(scales, rough, -1.0), rough)
+
+
+@triton.jit
+def _rough_inverse(scales: tl.tensor) -> tl.tensor:
+    """Within the last bit."""
+    if INTERPRETED:
+        return reciprocal(scales)
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [scales], tl.float32, True, 1)
 
 
 @triton.jit

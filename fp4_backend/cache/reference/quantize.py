@@ -1,7 +1,7 @@
 """The arithmetic of the cache format: smooth, rotate, anchor, quantise, refit.
 
-Every step is one correctly rounded operation, in FP32 but for the scale search, and every sum has a
-fixed order, so the append kernel can produce the same bits.
+Every step is one correctly rounded FP32 operation and every sum has a fixed order, so the append
+kernel can produce the same bits.
 
 The anchor removes what neighbouring keys share, such as a bias. Rounding weighted by Q is not
 used: it takes four dependent passes, in a kernel that every step waits for.
@@ -77,32 +77,17 @@ def quantize_plane(rows: torch.Tensor, steps: range) -> Plane:
     """Each group takes the scale with the least squared error among those `steps` from absmax / 6."""
     groups = rows.unflatten(-1, (-1, formats.GROUP_SIZE))
     sizes = groups.abs()
-    nearest = (
-        (sizes.amax(-1, keepdim=True) * (1 / 6)).clamp(formats.MIN_SCALE, formats.MAX_SCALE).to(torch.float8_e4m3fn)
-    )
+    nearest = (sizes.amax(-1, keepdim=True) * (1 / 6)).clamp(2.0**-6, 240).to(torch.float8_e4m3fn)
     offsets = torch.tensor(steps, device=rows.device)
     bits = (nearest.view(torch.uint8) + offsets).clamp(formats.MIN_SCALE_BITS, formats.MAX_SCALE_BITS).byte()
-    if len(steps) > 1:
-        candidates = bits.view(torch.float8_e4m3fn).float()[..., None]  # [..., group, candidate, 1]
-        bits = bits.take_along_dim(squared_errors(sizes[..., None, :], candidates).argmin(-2), -1)
-    rounded = round_to_e2m1(sizes * bits.view(torch.float8_e4m3fn).float().reciprocal())
-    magnitudes = torch.bucketize(rounded, _E2M1.to(rows.device))
+    scales = bits.view(torch.float8_e4m3fn).float()[..., None]  # [..., group, candidate, 1]
+    sizes = sizes[..., None, :]
+    rounded = _round_to_e2m1(sizes * scales.reciprocal())
+    misses = rounded * scales - sizes
+    best = pairwise_sum(misses * misses).argmin(-2, keepdim=True)
+    magnitudes = torch.bucketize(rounded.take_along_dim(best, -2).squeeze(-2), _E2M1.to(rows.device))
     codes = magnitudes.clamp_max(7) + 8 * ((groups < 0) & (magnitudes > 0))
-    return Plane(codes.byte().flatten(-2), bits.squeeze(-1))
-
-
-def squared_errors(sizes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """What each group loses under a scale, estimated in FP16. The even and the odd dims are summed apart."""
-    scaled = sizes.half().float() * scales.reciprocal().half().float()  # exact, as within an FMA
-    misses = (scaled - round_to_e2m1(scaled)).half()
-    squares = misses * misses
-    return (pairwise_sum(squares[..., 0::2]) + pairwise_sum(squares[..., 1::2])).float() * (scales * scales)
-
-
-def round_to_e2m1(sizes: torch.Tensor) -> torch.Tensor:
-    sizes = sizes.clamp_max(6)
-    spacing = (sizes * 0.5).floor().clamp(0.5, 2)
-    return (sizes / spacing).round() * spacing
+    return Plane(codes.byte().flatten(-2), bits.take_along_dim(best.squeeze(-1), -1).squeeze(-1))
 
 
 def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, Plane, Plane]:
@@ -152,3 +137,9 @@ def _quantize_base(rows: torch.Tensor) -> tuple[torch.Tensor, Plane]:
 
 def _quantize_residual(rows: torch.Tensor, factors: torch.Tensor, base: Plane) -> Plane:
     return quantize_plane(rows * factors.float().reciprocal() - base.values(), range(1))
+
+
+def _round_to_e2m1(sizes: torch.Tensor) -> torch.Tensor:
+    sizes = sizes.clamp_max(6)
+    spacing = (sizes * 0.5).floor().clamp(0.5, 2)
+    return (sizes / spacing).round() * spacing
