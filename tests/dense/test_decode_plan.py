@@ -105,3 +105,4 @@ def test_one_wide_request_does_not_coarsen_the_others():
 def test_requests_of_a_few_tiles_stay_whole_unless_drafts_need_the_combine():
     assert len(splits_of(planned([1] * 20, [9000 + 7 * request for request in range(20)], window=100)[0])) == 20
     assert len(splits_of(planned([2] * 20, [9000] * 20, window=100)[0])) > 20
+    assert len(splits_of(planned([1], [9000], window=100)[0])) > 1

@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.cache.kernels.operands import dim_at
 from fp4_backend.cache.kernels.tiles import along
@@ -127,8 +127,6 @@ def decode_combine_kernel(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """Deep programs share out the requests with many splits, a few dims each. A wide one takes a head a warp."""
-    if DEPENDENT_LAUNCH:
-        gdc_launch_dependents()  # the next kernel sets itself up meanwhile, and waits before it reads the output
     step = Step(partials, max_splits, tasks.first_partials, query_offsets, query, key, value, scoring, out, lse)
     if gl.program_id(0) < deep_programs:
         SLICES: gl.constexpr = HEAD_SIZE // _DEEP_DIMS

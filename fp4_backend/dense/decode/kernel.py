@@ -3,6 +3,7 @@
 A worker is one warp. It takes the task of its own number, then draws the longest that is left.
 
 No page is read before the append ends, since another request may write this prefix in the same step.
+Prefetching them to L2 meanwhile gains nothing, and nor does a combine that lets the next kernel start early.
 """
 
 import torch
@@ -29,7 +30,7 @@ from fp4_backend.dense.decode.repair.selection import TileWeights, first_tile_of
 from fp4_backend.dense.decode.stream import TileWeightRows
 from fp4_backend.dense.decode.tasks import clip_to_visible, draw, has_work, is_whole_result, read_split, worker_settings
 
-_SHORT_TASK_TILES = gl.constexpr(8)  # ahead of a longer task, prefetched bytes would leave L2 before they are read
+_RING_PREFETCH_TILES = gl.constexpr(8)  # ahead of a longer task, the row would leave L2 before it is read
 
 
 def decode_attention(
@@ -137,12 +138,6 @@ def decode_kernel(
             if first_page != split.first_page:
                 page_in_lane = stream.look_up_pages(pages, first_page, table_width - 1)
             ring_row = layout.ring_row_of(cache, stream.page_of(page_in_lane, (stop - 1) // PAGE_TILES - first_page))
-            is_short = stop - start <= _SHORT_TASK_TILES
-            has_recent = stop * TILE > task.kv_len - RING_DEPTH
-            if DEPENDENT_LAUNCH and is_short & (number < gl.num_programs(0)):  # L2 sees what the append still writes
-                stream.prefetch_pages(cache, task, page_in_lane, first_page, HEAD_SIZE)
-                if has_recent:
-                    stream.prefetch_ring(cache, task, ring_row, HEAD_SIZE, RING_DEPTH, "L2")
             follow_previous_kernel(DEPENDENT_LAUNCH)  # the combine reads queries before it waits
             # Every load starts before the first is used, so that the task waits for memory once.
             rows = load_queries(query, first_token, task, GROUP, HEAD_SIZE, ROWS)
@@ -154,8 +149,8 @@ def decode_kernel(
             buffers = tiles.allocate_buffers(HEAD_SIZE, STAGES)
             for stage in gl.static_range(STAGES):
                 stream.start_tile(buffers, stage, cache, task, start + stage, page_in_lane, first_page)
-            if is_short & has_recent:
-                stream.prefetch_ring(cache, task, ring_row, HEAD_SIZE, RING_DEPTH, "L1")
+            if (stop * TILE > task.kv_len - RING_DEPTH) & (stop - start <= _RING_PREFETCH_TILES):
+                stream.prefetch_ring(cache, task, ring_row, HEAD_SIZE, RING_DEPTH)
             prepared = prepare_queries(rows, smoothing, scoring.scale)
             weight_rows = None
             if tile_weights is not None:

@@ -185,8 +185,9 @@ def _choose_sizes(
     smallest = tl.maximum(tl.cdiv(tl.sum(tiles), splits_at_once * _SPLITS_PER_SHARE), 1)  # that the list has room for
     # Below min_tiles, a split is worth its overhead only while three workers in four are idle.
     share = tl.maximum(tl.cdiv(total, workers), tl.minimum(tl.cdiv(4 * total, workers), min_tiles))
-    # Whole requests leave nothing to combine, which is worth a few tiles.
-    share = tl.where(tl.max(longest) <= share + combine_tiles, tl.maximum(share, tl.max(longest)), share)
+    # Whole requests leave nothing to combine, which is worth a few tiles unless most workers would be idle.
+    whole = (share >= min_tiles) & (tl.max(longest) <= share + combine_tiles)
+    share = tl.where(whole, tl.maximum(share, tl.max(longest)), share)
     share = tl.minimum(tl.maximum(share, smallest), NO_STOP).to(tl.int32)
     short = tl.minimum(tl.maximum(smallest, short_tiles), share).to(tl.int32)
     # Workers drift apart over a large share, so its last quarter goes to whoever is free.

@@ -70,28 +70,13 @@ def start_tile(
 
 
 @gluon.jit
-def prefetch_pages(
-    cache: CacheArgs, task: Task, page_in_lane: gl.tensor, first_page: gl.tensor, HEAD_SIZE: gl.constexpr
-) -> None:
-    """Their tiles and anchors, into L2."""
-    PAGE_BYTES: gl.constexpr = PAGE_TILES * (layout.PLANE_SIZE * HEAD_SIZE + layout.TERMS_BYTES) + 2 * HEAD_SIZE
-    for lane in range(gl.cdiv(task.stop, PAGE_TILES) - first_page):
-        tiles.prefetch(layout.page_block(cache, page_of(page_in_lane, lane), task.kv_head), PAGE_BYTES)
-
-
-@gluon.jit
 def prefetch_ring(
-    cache: CacheArgs,
-    task: Task,
-    ring_row: gl.tensor,
-    HEAD_SIZE: gl.constexpr,
-    RING_DEPTH: gl.constexpr,
-    LEVEL: gl.constexpr,
+    cache: CacheArgs, task: Task, ring_row: gl.tensor, HEAD_SIZE: gl.constexpr, RING_DEPTH: gl.constexpr
 ) -> None:
     """No copy fetches the ring's row ahead."""
     ROW_BYTES: gl.constexpr = RING_DEPTH // TILE * (layout.PLANE_SIZE * HEAD_SIZE + layout.TERMS_BYTES)
-    tiles.prefetch(layout.ring_block(cache, ring_row, task.kv_head), ROW_BYTES, LEVEL)
-    tiles.prefetch(cache.entry_slots + ring_row * RING_DEPTH, 4 * RING_DEPTH, LEVEL)
+    tiles.prefetch(layout.ring_block(cache, ring_row, task.kv_head), ROW_BYTES)
+    tiles.prefetch(cache.entry_slots + ring_row * RING_DEPTH, 4 * RING_DEPTH)
 
 
 @gluon.jit
