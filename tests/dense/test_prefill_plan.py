@@ -99,7 +99,7 @@ def test_every_tile_of_every_task_is_scheduled_once(
             edges = [0, *itertools.accumulate((split.cost - TASK_COST) // TILE_COST for split in splits)]
             assert [split.first_tile for split in splits] == edges[:-1]
             assert [split.stop_tile for split in splits] == [*edges[1:-1], 1 << 30]
-            assert [split.partial for split in splits] == list(cut.get(task, [-1]))
+            assert sorted(split.partial for split in splits) == list(cut.get(task, [-1]))
             found[task] = edges[-1]
         for ranges, size in (cut.values(), 2 * workers), (segments.values(), plan.layout.workspace_pages):
             taken = list(itertools.chain(*ranges))
@@ -202,3 +202,16 @@ def test_only_long_chunks_with_known_lengths_are_planned():
         plan_prefill(replace(batch_of([(40, 0)], DEVICE), host_lengths=None), 4, 2, 64, kernels="triton")
     with pytest.raises(ValueError, match="multiple of kv_heads"):
         plan_prefill(batch_of([(40, 0)]), 3, 2, 64)
+
+
+def test_tasks_that_read_the_same_keys_are_cut_at_about_the_same_tiles():
+    """Out of step by eight tiles, they miss L2, and 64 tokens behind 32k take a sixth longer."""
+    (lists,) = lists_of(plan_for([(64, 32768)]))
+    starts = defaultdict(list)
+    for (split,) in (splits for splits in lists if len(splits) == 1):
+        starts[split.kv_head, split.first_row].append(split.first_tile)
+    for head in range(8):
+        assert (
+            max(abs(one - two) for one, two in zip(*(sorted(starts[head, row])[:7] for row in (0, 128)), strict=True))
+            <= 2
+        )

@@ -1,6 +1,6 @@
 """Launching kernels cheaply: again without Triton's look-up, and while the kernel before still runs."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -44,10 +44,10 @@ class Relauncher:
         if (compiled := self.compiled.get(variant)) is None:
             compiled = self._compile(grid, arguments, settings)
             compiled = self.compiled[variant] = compiled.result() if isinstance(compiled, FutureKernel) else compiled
-        run, arguments = compiled[(*grid, 1, 1)[:3]], (*arguments, *[settings[name] for name in self.constants])
-        run(*arguments)
+        grid, arguments = (*grid, 1, 1)[:3], (*arguments, *[settings[name] for name in self.constants])
+        compiled[grid](*arguments)
         if replay.active.recording is not None:
-            replay.active.recording.add(run, arguments)
+            replay.active.recording.add(_without_hooks(compiled, grid), arguments)
 
     def _compile(self, grid: tuple[int, ...], arguments: Any, settings: dict[str, Any]) -> Any:
         stand_ins = list(arguments)
@@ -55,6 +55,14 @@ class Relauncher:
             if isinstance(arguments[number], tuple):
                 stand_ins[number] = arguments[number]._make(map(_stand_in, arguments[number]))
         return self.kernel.warmup(*stand_ins, grid=grid, **settings)
+
+
+def _without_hooks(compiled: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+    """`compiled[grid]`, less what it does for Triton's own profiler, which takes as long as the rest."""
+    driver, run = triton.runtime.driver.active, compiled.run
+    stream_of, device = driver.get_current_stream, driver.get_current_device()
+    kernel = compiled.function, compiled.packed_metadata, None, None, None
+    return lambda *arguments: run(*grid, stream_of(device), *kernel, *arguments)
 
 
 class _Unaligned(MockTensor):

@@ -81,8 +81,9 @@ def cut_run(
     split_cost = (stop_tile - first_tile) * TILE_COST + TASK_COST
     split, stored = entries + (queue.length + cut) * SPLIT_FIELDS, has_cut & schedule.owns(lists, queue.length + cut)
     _copy_columns(split, entries + (first + stop_task) * SPLIT_FIELDS, stored, _TASK_FIELDS)
-    tl.store(split + SPLIT.first_tile, first_tile, stored)
-    tl.store(split + SPLIT.stop_tile, stop_tile, stored)
+    shift = _alignment(stop_task, first_tile, stop_tile, num_workers)
+    tl.store(split + SPLIT.first_tile, first_tile + shift, stored)
+    tl.store(split + SPLIT.stop_tile, stop_tile + shift, stored)
     tl.store(split + SPLIT.partial, cuts.tasks + stop_task + cut, stored)
     tl.store(split + SPLIT.cost, split_cost, stored)
     schedule.append_fixed(lists, queue.length + cut, workers.lengths + has_rest.to(tl.int32), has_cut)
@@ -99,6 +100,18 @@ def cut_run(
     workers = schedule.add_work(workers, added_costs, has_rest.to(tl.int32) + has_cut.to(tl.int32))
     cuts = Cuts(cuts.open_workers & ~has_cut, cuts.count + tl.sum(has_cut.to(tl.int32)), cuts.tasks + count)
     return workers, cuts, count, run_cost.to(tl.int64)
+
+
+@triton.jit
+def _alignment(task: tl.tensor, first_tile: tl.tensor, stop_tile: tl.tensor, num_workers: tl.tensor) -> tl.tensor:
+    """How far each split moves when a task's first, which may be short, goes just before its last.
+
+    The whole spans of a KV head's tasks then read the same keys at the same time, and so share them in L2.
+    """
+    order, last_lane = 2 * task + (stop_tile > 0).to(tl.int32), task.shape[0] - 1
+    first_cut = tl.gather(stop_tile, tl.minimum(count_below(2 * task + 1, order, num_workers), last_lane), 0)
+    last_cut = _before(stop_tile, count_below(2 * task + 2, order, num_workers))
+    return tl.where(first_tile == 0, last_cut, 0) - first_cut
 
 
 @triton.jit
