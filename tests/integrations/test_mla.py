@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from fp4_backend.integrations.vllm import names, plugin, support
+from fp4_backend.integrations.vllm import latent_support, names, plugin
 from tests.integrations import mla_runs, tiny_mla
 from tests.integrations.mla_runs import PROMPTS
 from tests.models import HAS_GPU
@@ -158,7 +158,7 @@ def test_unsupported_layers_are_refused():
     own = type("OwnAttention", (names.AttentionLayerBase,), {})
     own.__abstractmethods__ = frozenset()
     layer = {"kv_lora_rank": 448, "qk_rope_head_dim": 128, "kv_sharing_target_layer_name": "first"}
-    reasons = support.latent_layer_refusals(layer, own())
+    reasons = latent_support.latent_layer_refusals(layer, own())
     for reason, message in zip(reasons, ("OwnAttention, whose own", "448 + 128 dims", "share a cache"), strict=True):
         assert message in reason
 

@@ -13,6 +13,7 @@ from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionSpec, KVCacheLayout, KVQuantMode
+from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.options import BACKEND_NAME
 
 
@@ -67,7 +68,7 @@ class Fp4StreamBackend(AttentionBackend):
     def validate_configuration(cls, **layer: Any) -> list[str]:
         reasons = support.layer_refusals(layer)
         return reasons or [
-            support.refusal(f"this configuration ({reason})") for reason in super().validate_configuration(**layer)
+            refusal(f"this configuration ({reason})") for reason in super().validate_configuration(**layer)
         ]
 
     @classmethod

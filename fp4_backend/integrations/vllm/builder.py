@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from fp4_backend.common.batch import PagedBatch, PlannedBatch
-from fp4_backend.integrations.vllm import names, support
+from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.layers import make_planner
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
@@ -16,6 +16,7 @@ from fp4_backend.integrations.vllm.names import (
     CommonAttentionMetadata,
     VllmConfig,
 )
+from fp4_backend.integrations.vllm.refusals import refusal
 
 
 class Fp4StreamBuilder(AttentionMetadataBuilder):
@@ -61,7 +62,7 @@ def step_batch(
     """Of all requests, or of so many leading ones."""
     for name, unset in _fields_that_must_be_unset(step.__class__).items():
         if (value := getattr(step, name)) is not unset and not (isinstance(value, Sized) and len(value) == 0):
-            raise ValueError(support.refusal(f"attention with {name} set in vLLM's metadata"))
+            raise ValueError(refusal(f"attention with {name} set in vLLM's metadata"))
     bounds = step.seq_lens_cpu_upper_bound
     if bounds is None and needs_host_lengths:
         bounds = torch.full((step.num_reqs,), step.max_seq_len, device="cpu")

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from fp4_backend.integrations.vllm import names, support
+from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.refusals import refusal, refuse
 from fp4_backend.integrations.vllm.selection import is_ours, named_backends
-from fp4_backend.integrations.vllm.support import refusal
 from fp4_backend.options import BACKEND_NAME
 
 
@@ -23,7 +23,7 @@ def check_model(config: Any, model: nn.Module) -> None:
     if any(map(is_served, layers)):
         writers = [module for module in modules if any(getattr(module, on, 0) is True for on in names.OWN_CACHE_WRITES)]
         reasons += [refusal(f"{type(module).__name__}, whose own code writes the cache") for module in writers]
-    support.refuse(reasons)
+    refuse(reasons)
 
 
 def keeps_keys(layer: Any) -> bool:

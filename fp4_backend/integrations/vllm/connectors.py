@@ -13,6 +13,7 @@ from typing import Any
 
 from fp4_backend.cache import formats
 from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.integrations.vllm.scales import probe
 from fp4_backend.integrations.vllm.scales.checkpoint import weights_digest
 from fp4_backend.mla import formats as mla_formats
@@ -33,18 +34,18 @@ def connector_refusals(config: Any, options: Options) -> list[str]:
     for name, settings in _connectors(config):
         if name not in (_OFFLOADING, _SIMPLE_OFFLOADING, *_NIXL):
             remedy = f"use {_OFFLOADING}, {_SIMPLE_OFFLOADING} or {_NIXL[0]}"
-            reasons.append(support.refusal(f"the KV connector {name}", remedy))
+            reasons.append(refusal(f"the KV connector {name}", remedy))
         if (spec := settings.get("spec_name", _IN_MEMORY)) not in _SPECS:
-            reasons.append(support.refusal(f"the offloading spec {spec}", f"use one of {', '.join(_SPECS)}"))
+            reasons.append(refusal(f"the offloading spec {spec}", f"use one of {', '.join(_SPECS)}"))
         for tier in settings.get("secondary_tiers", ()):
             if (kind := tier.get("type")) not in _TIERS:
-                reasons.append(support.refusal(f"the offloading tier {kind}", f"use one of {', '.join(_TIERS)}"))
+                reasons.append(refusal(f"the offloading tier {kind}", f"use one of {', '.join(_TIERS)}"))
         for setting, needed in ("canonical_layout", False), ("enforce_handshake_compat", True):
             if bool(settings.get(setting, needed)) != needed:
-                reasons.append(support.refusal(f"this value of the connector setting {setting}", "leave it out"))
+                reasons.append(refusal(f"this value of the connector setting {setting}", "leave it out"))
     if pages_leave_the_engine(config) and options.smoothing == "weights" and config.load_config.load_format == "dummy":
         what = "sharing pages through a connector when the weights that smooth them are dummies"
-        reasons.append(support.refusal(what, 'set the option "smoothing" to "off" or to a calibration file'))
+        reasons.append(refusal(what, 'set the option "smoothing" to "off" or to a calibration file'))
     return reasons
 
 

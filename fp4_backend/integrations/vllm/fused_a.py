@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp4_backend.integrations.vllm import names, support
+from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.announce import logger
 from fp4_backend.integrations.vllm.names import DequantLinearMethod, UnquantizedLinearMethod
+from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.mla.fused_a.ops import fused_a_gemm, warm_up_fused_a, why_matmul
 from fp4_backend.options import BACKEND_NAME, MAX_FUSED_A_TOKENS, OPTIONS_KEY, Options
 
@@ -40,7 +41,7 @@ def take_over_down_projection(block: nn.Module | None, options: Options) -> None
     elif options.dequantize_fused_a:
         if not DequantLinearMethod.wrap(projection):
             what = "dequantize_fused_a for weights that the checkpoint does not hold in FP8"
-            raise ValueError(support.refusal(what, "leave the option out"))
+            raise ValueError(refusal(what, "leave the option out"))
         projection.quant_method.bf16_method = FusedAMethod()
         logger.info_once("%s dequantises the fused Q/KV down-projection as it loads.", BACKEND_NAME)
     else:

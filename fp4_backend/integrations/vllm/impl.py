@@ -12,6 +12,7 @@ from fp4_backend.integrations.vllm.announce import announce_replaced_cache, desc
 from fp4_backend.integrations.vllm.layers import LayerHolder
 from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config
 from fp4_backend.integrations.vllm.per_engine import is_first
+from fp4_backend.integrations.vllm.refusals import refusal, refuse
 from fp4_backend.integrations.vllm.scales.layer import LayerSmoothing
 from fp4_backend.integrations.vllm.scales.rope import find_rope
 from fp4_backend.layer import AttentionLayer
@@ -37,16 +38,16 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         **other_features: Any,
     ) -> None:
         if attn_type != "decoder":
-            raise ValueError(support.refusal(f"{attn_type} attention"))
+            raise ValueError(refusal(f"{attn_type} attention"))
         if requested := [name for name, setting in other_features.items() if setting is not None]:
-            raise ValueError(support.refusal(f"the attention feature {requested[0]}"))
+            raise ValueError(refusal(f"the attention feature {requested[0]}"))
         config = self.config = get_current_vllm_config()
 
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.sinks, self.kv_cache_dtype = float(scale), sinks, kv_cache_dtype
         self.window, self.soft_cap, self.slopes = sliding_window, logits_soft_cap or None, alibi_slopes
         self.options, self.device = support.engine_options(config), torch.device(config.device_config.device)
-        support.refuse(support.head_refusals(self.options, num_heads // self.num_kv_heads, alibi_slopes is not None))
+        refuse(support.head_refusals(self.options, num_heads // self.num_kv_heads, alibi_slopes is not None))
         stored_size, gpu = formats.stored_head_size(head_size), describe(self.device)
         if self.options.native_prefill:
             check_support(stored_size, gpu, "use the default preset, or set native_prefill to false")
@@ -137,7 +138,7 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
-            raise ValueError(support.refusal("fused output quantisation", "turn off the fuse_attn_quant pass"))
+            raise ValueError(refusal("fused output quantisation", "turn off the fuse_attn_quant pass"))
         if self.shares_with:  # its own keys are not the ones in the cache
             key = value = None
         if self.smoothing.sequence_tokens:

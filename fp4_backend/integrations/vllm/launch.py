@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.integrations.vllm.refusals import refuse
 from fp4_backend.integrations.vllm.selection import is_ours, selects_backend
 
 
@@ -18,7 +19,7 @@ def create_config(arguments: Any, create: Callable[[], Any]) -> Any:
     if selects_backend(config):
         from fp4_backend.integrations.vllm import announce, support
 
-        support.refuse(support.engine_refusals(config))
+        refuse(support.engine_refusals(config))
         announce.announce_changes(changes)
     return config
 

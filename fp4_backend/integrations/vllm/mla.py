@@ -12,6 +12,7 @@ from fp4_backend.integrations.vllm.announce import announce_replaced_cache, desc
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.builder import step_batch
 from fp4_backend.integrations.vllm.fused_a import take_over_down_projection
+from fp4_backend.integrations.vllm.latent_support import latent_layer_refusals
 from fp4_backend.integrations.vllm.layers import LayerHolder, make_planner
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
@@ -26,6 +27,7 @@ from fp4_backend.integrations.vllm.names import (
 )
 from fp4_backend.integrations.vllm.parents import parent_of
 from fp4_backend.integrations.vllm.per_engine import is_first
+from fp4_backend.integrations.vllm.refusals import refusal, refuse
 from fp4_backend.integrations.vllm.scales.layer import LayerSmoothing
 from fp4_backend.mla import formats
 from fp4_backend.mla.formats import LATENT_SIZE, ROW_SIZE
@@ -72,7 +74,7 @@ class Fp4LatentBuilder(MLACommonMetadataBuilder):
         self.reorder_batch_threshold = self.options.ring_tokens
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         if self.reorder_batch_threshold > self.options.ring_tokens:
-            raise ValueError(support.refusal(f"{self.reorder_batch_threshold} queries a decode", "use fewer drafts"))
+            raise ValueError(refusal(f"{self.reorder_batch_threshold} queries a decode", "use fewer drafts"))
         self.planner = make_planner(layer_names, vllm_config)
 
     @staticmethod
@@ -96,7 +98,7 @@ class Fp4LatentImpl(LayerHolder, MLACommonImpl):
     def __init__(self, **layer: Any) -> None:
         config = self.config = names.get_current_vllm_config()
         self.block = parent_of(layer["kv_b_proj"])  # it holds the layer's projections
-        support.refuse(support.latent_layer_refusals(layer, self.block))
+        refuse(latent_layer_refusals(layer, self.block))
         super().__init__(**layer)
         self.kv_sharing_target_layer_name = None
         self.supports_quant_query_input = False

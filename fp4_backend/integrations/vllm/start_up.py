@@ -7,14 +7,15 @@ from fp4_backend.integrations.vllm import announce, support
 from fp4_backend.integrations.vllm.built_model import check_model, is_served, keeps_keys
 from fp4_backend.integrations.vllm.capacity import gain_over_16_bits
 from fp4_backend.integrations.vllm.graphs import capture_mixed_steps
+from fp4_backend.integrations.vllm.refusals import refuse
 from fp4_backend.integrations.vllm.scales.keeper import ScaleKeeper
 
 
 def start_engine(config: Any, executor: Any, create_cache: Callable[[], Any]) -> tuple[Any, ScaleKeeper | None]:
     """Returns vLLM's description of the cache, and the keeper of the scales if there are any."""
-    support.refuse(support.engine_refusals(config))  # a caller may have made the configuration without `EngineArgs`
+    refuse(support.engine_refusals(config))  # a caller may have made the configuration without `EngineArgs`
     workers = executor.collective_rpc(_survey)
-    support.refuse([refusal for refusal, _ in workers if refusal])
+    refuse([refusal for refusal, _ in workers if refusal])
     layers = {name: description for _, found in workers for name, description in found.items()}
     executor.collective_rpc(capture_mixed_steps)
     cache = create_cache()

@@ -1,25 +1,23 @@
 """What the backend refuses, each with its cause and remedy. vLLM does not check most of it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from typing import Any
 
-from packaging.version import Version
-
 from fp4_backend.cache.formats import HEAD_SIZES
 from fp4_backend.cache.tensors import MAX_RING_ROWS
 from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.latent_support import latent_kind_refusals, latent_model_refusals
 from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
+from fp4_backend.integrations.vllm.refusals import USE_ANOTHER_BACKEND, refusal
 from fp4_backend.integrations.vllm.selection import is_ours
-from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
 from fp4_backend.options import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
 from fp4_backend.smoothing.calibration import Calibration
 from fp4_backend.sparse.sparsity import SCORING_ROWS
 
-USE_ANOTHER_BACKEND = "serve this model with another --attention-backend"
 # By vLLM's name for each: what it is, and the remedy.
 _UNSUPPORTED_FEATURES = {
     "use_batch_invariant": ("batch-invariant mode", "unset VLLM_BATCH_INVARIANT"),
@@ -40,18 +38,8 @@ _RECENT_TOKENS = 16  # the ring keeps at least these, however many drafts are re
 _MAX_DRAFT_TOKENS = RING_DEPTHS[-1] - _RECENT_TOKENS
 
 
-def refusal(what: str, remedy: str = USE_ANOTHER_BACKEND) -> str:
-    return f"{BACKEND_NAME} does not support {what}; {remedy}"
-
-
 def sparse_refusal(what: str) -> str:
     return refusal(f"sparse attention for {what}", 'use the default preset, or set sparse_share to "off"')
-
-
-def refuse(reasons: Iterable[str]) -> None:
-    """All together, a line each."""
-    if distinct := dict.fromkeys(reasons):
-        raise ValueError("\n".join(distinct))
 
 
 def head_refusals(options: Options, group: int, has_alibi: bool) -> list[str]:
@@ -68,7 +56,7 @@ def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
     """Fuller reasons than vLLM's, for the arguments of `validate_configuration` that users meet most."""
     reasons = []
     if layer["use_mla"]:
-        reasons += _latent_refusals(layer)
+        reasons += latent_kind_refusals(layer)
     elif layer["head_size"] > HEAD_SIZES[-1]:
         reasons.append(refusal(f"head size {layer['head_size']}, only up to {HEAD_SIZES[-1]}"))
     if layer["attn_type"] == "encoder_decoder":
@@ -76,28 +64,6 @@ def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
     if layer["dtype"].itemsize != 2:
         reasons.append(refusal(f"models in {layer['dtype']}", "pass --dtype bfloat16 or --dtype float16"))
     return reasons + [refusal(*words) for feature, words in _UNSUPPORTED_FEATURES.items() if layer.get(feature)]
-
-
-def _latent_refusals(layer: Mapping[str, Any]) -> list[str]:
-    unsupported = {
-        "sparse MLA, as in DeepSeek-V3.2": layer["use_sparse"],
-        "MLA with sliding windows or sinks": layer["has_sliding_window"] or layer["has_sink"],
-        f"MLA with {layer['head_size']} dims a token, only {LATENT_SIZE} + {ROPE_SIZE}": layer["head_size"] != ROW_SIZE,
-    }
-    return [refusal(what) for what, applies in unsupported.items() if applies]
-
-
-def latent_layer_refusals(layer: Mapping[str, Any], block: object) -> list[str]:
-    """For the arguments of an MLA layer's implementation, and the module that holds its projections."""
-    sizes = layer["kv_lora_rank"], layer["qk_rope_head_dim"]
-    unsupported = {
-        f"{type(block).__name__}, whose own code writes the MLA cache": isinstance(block, names.AttentionLayerBase),
-        "MLA with {} + {} dims a token, only {} + {}".format(*sizes, LATENT_SIZE, ROPE_SIZE): (
-            sizes != (LATENT_SIZE, ROPE_SIZE)
-        ),
-        "MLA layers that share a cache": layer["kv_sharing_target_layer_name"] is not None,
-    }
-    return [refusal(what) for what, applies in unsupported.items() if applies]
 
 
 def engine_refusals(config: VllmConfig) -> list[str]:
@@ -164,13 +130,7 @@ def _model_refusals(config: VllmConfig, model: Any, options: Options) -> list[st
     if not model.use_mla:
         group = model.get_num_attention_heads(parallel) // model.get_num_kv_heads(parallel)
         return reasons + head_refusals(options, group, model.uses_alibi)
-    if options.goes_beyond_dense:
-        reasons.append(refusal("sparse attention, repair or all-FP4 prefill for MLA", "use the default preset"))
-    if options.calibration_file:
-        reasons.append(refusal("calibration files for MLA", 'set smoothing to "weights"'))
-    if model.is_hybrid and Version(names.installed_version("vllm") or "0").release < (0, 36):
-        reasons.append(refusal("MLA hybrids on vLLM 0.35, which sizes their blocks for 16 bits", "upgrade vLLM"))
-    return reasons
+    return reasons + latent_model_refusals(model, options)
 
 
 def _setting_refusals(config: VllmConfig, options: Options) -> list[str]:
