@@ -1,21 +1,32 @@
 """The start-up line, and the notes that follow it."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fp4_backend.cache import formats
 from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.device import DeviceInfo, choose_kernels, choose_latent_decode
 from fp4_backend.integrations.vllm.names import init_logger
+from fp4_backend.integrations.vllm.placement import Obstacle
 from fp4_backend.mla import formats as mla_formats
 from fp4_backend.options import BACKEND_NAME, Options
 
 logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
 
+_LEAST_USE = 0.6  # of the cache's memory
+
 
 class LayerDescription(NamedTuple):
     pages: str
     kernels: str
+
+
+class StockLayer(NamedTuple):
+    backend: str
+    cache_type: str
+    obstacle: Obstacle | None  # None where the command named the backend
 
 
 def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> LayerDescription:
@@ -36,16 +47,18 @@ def describe_latent(options: Options, device: DeviceInfo) -> LayerDescription:
     )
 
 
-def announce_engine(options: Options, ours: Sequence[LayerDescription], layers: int, gain: float, length: int) -> None:
+def announce_engine(
+    options: Options, ours: Sequence[LayerDescription], stock: Mapping[str, StockLayer], gain: float, length: int
+) -> None:
     """`gain` is the whole model's, for requests of `length` tokens."""
-    share = f": preset {options.preset}, {len(ours)} of {layers} attention layers"
+    share = f": preset {options.preset}, {len(ours)} of {len(ours) + len(stock)} attention layers"
     if not ours:
         logger.warning("%s%s: no layer of this model keeps keys in a cache of ours.", BACKEND_NAME, share)
         return
     pages, kernels = (" and ".join(dict.fromkeys(parts)) for parts in zip(*ours, strict=True))
     _say(
         f"{share}; {pages} ({gain:.2f}x BF16's tokens) for the whole model at {length:,} tokens a request; "
-        f"a ring of {options.ring_tokens} tokens; {kernels}."
+        f"a ring of {options.ring_tokens} tokens; {kernels}.{_describe_stock(stock)}"
     )
     if options.sparse_share != "off":
         _say(
@@ -58,9 +71,46 @@ def announce_engine(options: Options, ours: Sequence[LayerDescription], layers: 
         _say(f" smooths keys with {options.smoothing}.")
 
 
-def announce_changes(changes: Sequence[str]) -> None:
+def _describe_stock(stock: Mapping[str, StockLayer]) -> str:
+    alike = defaultdict(list)
+    for name, layer in stock.items():
+        alike[layer].append(name)
+    return "".join(
+        f" {backend} keeps {_abridged(layers)} in {'16 bits' if cache_type == 'auto' else cache_type}: "
+        f"{obstacle.cause if obstacle else 'the command names that backend'}."
+        for (backend, cache_type, obstacle), layers in alike.items()
+    )
+
+
+def _abridged(layers: Iterable[str]) -> str:
+    """As in model.layers.{5,11}.attn."""
+    numbers = defaultdict(list)
+    for name in layers:
+        before, *rest = re.split(r"(?<=\.)(\d+)(?=\.)", name, maxsplit=1)
+        numbers[before, *rest[1:]] += rest[:1]
+    return ", ".join(f"{{{','.join(found)}}}".join(parts) for parts, found in numbers.items())
+
+
+def warn_of_padding(used_share: float) -> None:
+    if used_share < _LEAST_USE:
+        logger.warning(
+            "%s loses capacity beside stock layers: keys and values fill %.0f%% of vLLM's blocks, and the rest is "
+            "padding. Pages pack best with --block-size 64 and no VLLM_KV_CACHE_LAYOUT, and never in a hybrid.",
+            BACKEND_NAME,
+            100 * used_share,
+        )
+
+
+def announce_changes(cache_type: str, given_block: int | None, block: int) -> None:
+    changes = [f"replaces --kv-cache-dtype {cache_type} with FP4"] if cache_type != "auto" else []
+    if given_block and given_block != block:
+        changes.append(f"{'raises' if block > given_block else 'lowers'} --block-size from {given_block} to {block}")
     if changes:
         _say(f" {', and '.join(changes)}.")
+
+
+def announce_match_unit(tokens: int) -> None:
+    _say(f" sets --prefix-match-unit {tokens}, since its small pages make a hybrid's blocks long.")
 
 
 def announce_stock_layers(backend: str) -> None:

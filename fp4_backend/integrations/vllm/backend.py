@@ -9,8 +9,8 @@ import torch
 from fp4_backend.cache import formats
 from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.batch import PAGE_TOKENS
-from fp4_backend.integrations.vllm import support
-from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
+from fp4_backend.integrations.vllm import placement, support
+from fp4_backend.integrations.vllm.builder import Fp4ChunkedBuilder, Fp4StreamBuilder
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionSpec, KVCacheLayout, KVQuantMode
 from fp4_backend.integrations.vllm.refusals import refusal
@@ -49,8 +49,12 @@ class Fp4StreamBackend(AttentionBackend):
         return list(range(1, formats.HEAD_SIZES[-1] + 1))
 
     @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return placement.obstacle_in(placement.Traits(head_size, head_size_v)) is None
+
+    @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LBHNC,)
+        return KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
@@ -86,6 +90,14 @@ class Fp4StreamBackend(AttentionBackend):
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
         return False  # decodes are told from prefills by the host's query lengths
+
+
+@cache
+def chunked_backend(chunk_size: int) -> type[Fp4StreamBackend]:
+    """In place of vLLM's wrapper, which waits for the GPU in every step and hides the requests from the ring."""
+    builder = type(Fp4ChunkedBuilder.__name__, (Fp4ChunkedBuilder,), {"chunk_size": chunk_size, "__module__": __name__})
+    members = {"get_builder_cls": staticmethod(lambda: builder)}
+    return type(f"Fp4ChunkedBackend_{chunk_size}", (Fp4StreamBackend,), members)
 
 
 @cache

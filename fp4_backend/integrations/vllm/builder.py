@@ -8,6 +8,7 @@ import torch
 
 from fp4_backend.common.batch import PagedBatch, PlannedBatch
 from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.chunks import LocalChunks
 from fp4_backend.integrations.vllm.layers import make_planner
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
@@ -29,6 +30,8 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.planner = make_planner(layer_names, vllm_config)
         self.supports_draft_decode_metadata_update = self.planner.can_replan
+        self.mixes_in_graphs = self.planner.mixes_in_graphs
+        self.has_images = vllm_config.model_config.is_mm_prefix_lm
         self.has_mixed_graphs = self.in_mixed_graph = False  # graphs.py sets them, for the engine and for a step
 
     def build(
@@ -40,6 +43,8 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         return self._plan(common_attn_metadata, self.has_mixed_graphs and common_attn_metadata.max_query_len > 1)
 
     def _plan(self, step: CommonAttentionMetadata, for_mixed_graph: bool) -> PlannedBatch:
+        if self.has_images:  # the layers in which they attend both ways are not ours
+            step = step.replace(mm_req_doc_ranges=None)
         batch = step_batch(step, needs_host_lengths=self.planner.needs_host_lengths)
         return (
             self.planner.plan_for_graph(batch, step.num_actual_tokens) if for_mixed_graph else self.planner.plan(batch)
@@ -48,6 +53,27 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
     def update_draft_decode_metadata(self, metadata: PlannedBatch) -> None:
         """Between a draft model's steps, which one CUDA graph then holds. The batch's tensors have changed in place."""
         self.planner.replan(metadata)
+
+
+class Fp4ChunkedBuilder(Fp4StreamBuilder):
+    """For chunked local attention. The ring follows the requests, and attention their chunks."""
+
+    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE  # drafts may cross a chunk's edge
+    chunk_size: int
+
+    def __init__(
+        self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self.supports_draft_decode_metadata_update = self.mixes_in_graphs = False
+        self.chunks = LocalChunks(self.chunk_size, vllm_config.scheduler_config.max_num_seqs, device)
+        self.has_drafts = vllm_config.speculative_config is not None  # the host does not see which were rejected
+
+    def _plan(self, step: CommonAttentionMetadata, for_mixed_graph: bool) -> PlannedBatch:
+        batch = step_batch(step, needs_host_lengths=True)
+        self.planner.plan_rings(batch)
+        is_exact = not self.has_drafts and step.seq_lens_cpu_upper_bound is not None
+        return self.planner.plan_attention(self.chunks.cut(batch, host_knows_lengths=is_exact))
 
 
 @cache

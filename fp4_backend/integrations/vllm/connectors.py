@@ -13,11 +13,14 @@ from typing import Any
 
 from fp4_backend.cache import formats
 from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.packing import PACKED
+from fp4_backend.integrations.vllm.placement import model_obstacle
 from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.integrations.vllm.scales import probe
 from fp4_backend.integrations.vllm.scales.checkpoint import weights_digest
+from fp4_backend.integrations.vllm.selection import named_backends
 from fp4_backend.mla import formats as mla_formats
-from fp4_backend.options import Options
+from fp4_backend.options import BACKEND_NAME, Options
 from fp4_backend.smoothing.calibration import Calibration
 from fp4_backend.smoothing.scales import SCALES_VERSION
 
@@ -61,6 +64,7 @@ def page_identity(config: Any) -> str:
     factors = {name: value for name, value in asdict(options).items() if value != defaults[name]}
     factors = {name: value for name, value in factors.items() if name not in _NOT_IN_PAGES}
     factors["format"] = (mla_formats if model.use_mla else formats).FORMAT_VERSION
+    factors |= _stock_layers(config)
     if options.smoothing != "off":
         factors["smoothing"] = _origin_of_scales(config)
     if options.calibration_file:
@@ -74,6 +78,22 @@ def as_connectors_see(config: Any) -> Any:
     shown.model_config = copy.copy(config.model_config)
     shown.model_config.model = f"{config.model_config.model}@fp4-{page_identity(config)}"
     return shown
+
+
+def _stock_layers(config: Any) -> dict[str, Any]:
+    """What decides which layers are not ours, and their bytes. It is empty where all are ours."""
+    cache, drafting = config.cache_config, config.speculative_config
+    models = [model for model in (config.model_config, drafting and drafting.draft_model_config) if model]
+    backends = named_backends(config)
+    factors = {
+        "obstacles": [obstacle.cause for obstacle in map(model_obstacle, models) if obstacle],
+        "skipped": sorted(set(cache.kv_cache_dtype_skip_layers)),
+        "windows": getattr(cache, "sliding_window_cache_dtype", None),
+        "backends": backends if set(backends.values()) - {BACKEND_NAME} else None,
+        "packed": cache.kv_cache_layout == PACKED,
+    }
+    factors = {name: value for name, value in factors.items() if value}
+    return factors and factors | {"cache type": cache.cache_dtype}
 
 
 def _origin_of_scales(config: Any) -> list[Any]:

@@ -89,8 +89,8 @@ def _has_plain_steps(runner: Any) -> bool:
 def _initialize_kv_cache(initialize: Any, runner: Any, *arguments: Any, **keywords: Any) -> Any:
     result = initialize(runner, *arguments, **keywords)
     builders = [builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders]
-    ours = [each for each in builders if isinstance(each, Fp4StreamBuilder) and each.planner.mixes_in_graphs]
-    if ours and len(ours) == len(builders) and _has_plain_steps(runner):
+    ours = [each for each in builders if isinstance(each, Fp4StreamBuilder) and each.mixes_in_graphs]
+    if ours and len(ours) == len(builders) and _has_plain_steps(runner):  # a stock layer may not replay such a step
         runner.cudagraph_manager.fp4_graphs = MixedGraphs(runner, ours)
     return result
 

@@ -6,6 +6,7 @@ every patch.
 
 from collections.abc import Callable
 from functools import cache, wraps
+from importlib import import_module
 from typing import Any
 
 from fp4_backend.integrations.vllm import names
@@ -22,6 +23,11 @@ def install() -> None:
     patch(names.EngineCoreClient, "make_client", _make_client, static=True)
     patch(names.BaseModelLoader, "load_model", _load_model)
     patch(names.BaseModelLoader, "create_model", _create_model)
+    for layer in names.Attention, names.ChunkedLocalAttention:
+        patch(layer, "__init__", _build_layer)
+    patch(names.Platform, "_align_heterogeneous_kv_block_size", _align_blocks, static=True)
+    patch(import_module(names.EngineCore.__module__), "resolve_kv_cache_layout", _resolve_layout)
+    patch(import_module(names.PLANNING_MODULE), "_get_packed_kv_cache_groups", _pack_groups)
     patch(names.KVConnectorFactory, "create_connector", _create_connector, static=True)
     patch(names.EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
     for method in "step", "step_with_batch_queue":
@@ -40,7 +46,7 @@ def weight_accesses() -> int:
     return _weight_accesses
 
 
-def patch(owner: type, method: str, around: Callable[..., Any], *, static: bool = False) -> None:
+def patch(owner: object, method: str, around: Callable[..., Any], *, static: bool = False) -> None:
     original = getattr(owner, method)
 
     @wraps(original)
@@ -76,6 +82,36 @@ def _create_model(create: Any, loader: Any, vllm_config: Any, *arguments: Any, *
 
         check_model(vllm_config, model)
     return model
+
+
+def _build_layer(build: Any, *arguments: Any, **keywords: Any) -> None:
+    if not selects_backend(names.get_current_vllm_config()):
+        return build(*arguments, **keywords)
+    from fp4_backend.integrations.vllm.placement import build_layer
+
+    return build_layer(build, *arguments, **keywords)
+
+
+def _align_blocks(align: Any, config: Any, *arguments: Any) -> None:
+    """It would size all pages by the first layer's backend."""
+    if not selects_backend(config):
+        align(config, *arguments)
+
+
+def _resolve_layout(resolve: Any, config: Any, supported: Any, layers: Any) -> Any:
+    if selects_backend(config):
+        from fp4_backend.integrations.vllm.packing import choose_layout
+
+        choose_layout(config, supported, layers)
+    return resolve(config, supported, layers)
+
+
+def _pack_groups(pack: Any, config: Any, layers: Any) -> Any:
+    if not selects_backend(config):
+        return pack(config, layers)
+    from fp4_backend.integrations.vllm.packing import packed_groups
+
+    return packed_groups(config, layers) or pack(config, layers)
 
 
 def _create_connector(create: Any, config: Any, *arguments: Any, **keywords: Any) -> Any:

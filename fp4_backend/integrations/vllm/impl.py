@@ -12,6 +12,7 @@ from fp4_backend.integrations.vllm.announce import announce_replaced_cache, desc
 from fp4_backend.integrations.vllm.layers import LayerHolder
 from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config
 from fp4_backend.integrations.vllm.per_engine import is_first
+from fp4_backend.integrations.vllm.placement import model_obstacle
 from fp4_backend.integrations.vllm.refusals import refusal, refuse
 from fp4_backend.integrations.vllm.scales.layer import LayerSmoothing
 from fp4_backend.integrations.vllm.scales.rope import find_rope
@@ -56,6 +57,7 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
                     "%s emulates all-FP4 prefill on this GPU, which is slow; it needs Blackwell.", BACKEND_NAME
                 )
 
+        self.value_padding = 0  # V heads that are smaller than K's are stored at K's size
         self.modules = config.compilation_config.static_forward_context
         target = self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.shares_with: Fp4StreamImpl | None = None if target is None else self.modules[target].impl
@@ -65,7 +67,8 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
             else LayerSmoothing(self.options, self.num_kv_heads, head_size, stored_size, self.device)
         )
         self.description = describe_dense(head_size, self.options, gpu)
-        announce_replaced_cache(kv_cache_dtype)
+        if not model_obstacle(config.model_config):  # or the type may be the command's, kept for the stock layers
+            announce_replaced_cache(kv_cache_dtype)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Runs before vLLM profiles memory, so the ring is counted. It runs again when weights are reloaded."""
@@ -74,6 +77,9 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         if self.layer is not None:
             return
         name, module = next(entry for entry in self.modules.items() if getattr(entry[1], "impl", None) is self)
+        self.value_padding = self.head_size - module.head_size_v
+        # A chunk is a request to the kernels, which as a window stays dense and bounds the workspace.
+        self.window = getattr(module, "attention_chunk_size", self.window)
         # A window's pages have space for summaries too, so that all are one size.
         pages = formats.PageFormat.for_heads(formats.HEAD_SIZES[0], self.options)
         module.attn_backend = with_pages(module.attn_backend, pages, _unit_head_size(self.config))
@@ -122,7 +128,7 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         slot_mapping: torch.Tensor,
     ) -> None:
         # The cache is empty while vLLM profiles. Padded heads are appended in `forward`, which pads them once.
-        if kv_cache.numel() and not self.layer.padding:
+        if kv_cache.numel() and not (self.layer.padding or self.value_padding):
             self.layer.append(key, value, self.cache_in(kv_cache), slot_mapping[: key.shape[0]])
 
     def forward(
@@ -148,6 +154,9 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
                 query.new_empty(self.workspace_bytes(), dtype=torch.uint8)
             return output.zero_()
         cache = self.cache_in(kv_cache)
+        if self.value_padding:
+            value = None if value is None else torch.nn.functional.pad(value, (0, self.value_padding))
+            return output.copy_(self.layer(query, key, value, cache, attn_metadata)[..., : -self.value_padding])
         return self.layer(query, key, value, cache, attn_metadata, out=output, appended=not self.layer.padding)
 
     def workspace_bytes(self) -> int:

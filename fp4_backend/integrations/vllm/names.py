@@ -13,6 +13,8 @@ from packaging.version import Version
 SUPPORTED_RELEASES = ("0.35", "0.36")
 
 _MLA = "vllm.model_executor.layers.attention.mla_attention"
+_MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
+PLANNING_MODULE = "vllm.v1.core.kv_cache_planning"
 _TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_sampler"
 MODULES = {
     "AttentionBackend": "vllm.v1.attention.backend",
@@ -36,6 +38,16 @@ MODULES = {
     "DefaultModelState": "vllm.v1.worker.gpu.model_states.default",
     "CUDAGraphMode": "vllm.config",
     "Attention": "vllm.model_executor.layers.attention.attention",
+    "ChunkedLocalAttention": "vllm.model_executor.layers.attention.chunked_local_attention",
+    "extract_layer_index": "vllm.model_executor.models.utils",
+    "is_conv_state_dim_first": "vllm.model_executor.layers.mamba.mamba_utils",
+    "MultipleOf": "vllm.v1.attention.backend",
+    "Platform": "vllm.platforms.interface",
+    "KVCacheGroup": "vllm.v1.kv_cache_interface",
+    "FullAttentionManager": _MANAGERS,
+    "MambaManager": _MANAGERS,
+    "_bucket_layers": PLANNING_MODULE,
+    "can_share_block_table": PLANNING_MODULE,
     "MLAAttention": _MLA,
     "AttentionSpec": "vllm.v1.kv_cache_interface",
     "MLAAttentionSpec": "vllm.v1.kv_cache_interface",
@@ -104,6 +116,9 @@ LLM_MODULE = "vllm.entrypoints.llm"
 # What the CPU mode replaces with PyTorch.
 CPU_BACKEND = "CPU_ATTN"
 CPU_LINEAR = "vllm.model_executor.layers.utils.cpu_unquantized_gemm"
+_DELTA_NET = "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention"
+CPU_DELTA_NET = f"{_DELTA_NET}._cpu_gdn_attention_nonspec", f"{_DELTA_NET}._cpu_gdn_attention_spec_aware"
+CPU_CONVOLUTION_PACKING = "vllm._cpu_ops.causal_conv1d_weight_pack"
 GUMBEL_SAMPLE = "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"
 TOKEN_LOGPROBS = "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs"
 TOKEN_RANKS = "vllm.v1.worker.gpu.sample.logprob._ranks_kernel"
@@ -112,13 +127,13 @@ CPU_TOP_K_TOP_P = f"{_TOP_K_TOP_P}.apply_top_k_top_p_cpu"
 # What vLLM hands us, or we replace, without importing it. tools/changes.py watches these too.
 REACHED_INDIRECTLY = (
     *(f"vllm.config.{part}Config" for part in ("Attention", "Cache", "Load", "Model", "Parallel", "Speculative")),
-    *(CPU_LINEAR, CPU_TOP_K_TOP_P, GUMBEL_SAMPLE, TOKEN_LOGPROBS, TOKEN_RANKS),
+    *(*CPU_DELTA_NET, CPU_LINEAR, CPU_TOP_K_TOP_P, GUMBEL_SAMPLE, TOKEN_LOGPROBS, TOKEN_RANKS),
     f"{REGISTRY_MODULE}.AttentionBackendEnum",
     "vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata.compute_nixl_compatibility_hash",
     "vllm.distributed.kv_transfer.kv_connector.v1.offloading.config.build_offloading_config",
-    "vllm.platforms.interface.Platform",
+    "vllm.v1.attention.backends.utils.resolve_kv_cache_layout",
+    f"{PLANNING_MODULE}._get_packed_kv_cache_groups",
     "vllm.v1.core.sched.scheduler.Scheduler",
-    "vllm.v1.kv_cache_interface.KVCacheGroup",
     "vllm.v1.worker.gpu.kv_connector.ActiveKVConnector",
     "vllm.v1.worker.gpu.spec_decode.speculator_config.SpeculatorConfig",
     "vllm.v1.worker.gpu_worker.Worker",
@@ -130,6 +145,11 @@ def installed_version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def cache_recipe(cache_type: str) -> tuple[str, str] | None:
+    """The types that it gives to full and to windowed layers. vLLM 0.35 has no recipes."""
+    return getattr(import_module(MODULES["CacheDType"]), "KV_CACHE_DTYPE_RECIPES", {}).get(cache_type)
 
 
 def version_problem() -> str | None:

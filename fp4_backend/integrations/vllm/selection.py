@@ -11,11 +11,12 @@ def is_ours(backend: Any) -> bool:
     return cpu_mode_requested() if name in ("NONE", "AUTO") else name == BACKEND_NAME
 
 
-def named_backends(config: Any) -> set[str]:
+def named_backends(config: Any) -> dict[str, str]:
+    """By what each is named for: the engine, its draft model, or a kind of layer."""
     attention, drafting = config.attention_config, config.speculative_config
-    named = [attention.backend, *(attention.backend_per_kind or {}).values(), drafting and drafting.attention_backend]
-    return {backend.name for backend in named if backend is not None}
+    named = {"main": attention.backend, "draft": drafting and drafting.attention_backend, **attention.backend_per_kind}
+    return {role: backend.name for role, backend in named.items() if backend is not None}
 
 
 def selects_backend(config: Any) -> bool:
-    return is_ours(config.attention_config.backend) or BACKEND_NAME in named_backends(config)
+    return is_ours(config.attention_config.backend) or BACKEND_NAME in named_backends(config).values()

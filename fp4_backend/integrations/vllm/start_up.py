@@ -3,8 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from fp4_backend.integrations.vllm import announce, support
-from fp4_backend.integrations.vllm.built_model import check_model, is_served, keeps_keys
+from fp4_backend.integrations.vllm import announce, hybrids, packing, support
+from fp4_backend.integrations.vllm.announce import LayerDescription, StockLayer
+from fp4_backend.integrations.vllm.built_model import (
+    check_model,
+    is_served,
+    keeps_keys,
+    refusals_without_layers,
+    why_stock,
+)
 from fp4_backend.integrations.vllm.capacity import gain_over_16_bits
 from fp4_backend.integrations.vllm.graphs import capture_mixed_steps
 from fp4_backend.integrations.vllm.refusals import refuse
@@ -17,26 +24,36 @@ def start_engine(config: Any, executor: Any, create_cache: Callable[[], Any]) ->
     workers = executor.collective_rpc(_survey)
     refuse([refusal for refusal, _ in workers if refusal])
     layers = {name: description for _, found in workers for name, description in found.items()}
+    ours = {name: layer for name, layer in layers.items() if isinstance(layer, LayerDescription)}
+    stock = {name: layer for name, layer in layers.items() if isinstance(layer, StockLayer)}
+    if not ours:
+        refuse(refusals_without_layers(layer.obstacle for layer in stock.values()))
+    hybrids.refine_prefix_hits(config, executor)
     executor.collective_rpc(capture_mixed_steps)
     cache = create_cache()
-    ours = {name: description for name, description in layers.items() if description}
     options = support.engine_options(config)
     gain = gain_over_16_bits(config, cache.kv_cache_groups, ours.keys()) if ours else 1
-    announce.announce_engine(options, list(ours.values()), len(layers), gain, config.model_config.max_model_len)
+    announce.announce_engine(options, list(ours.values()), stock, gain, config.model_config.max_model_len)
+    if ours and stock:
+        announce.warn_of_padding(packing.used_share(config, cache.kv_cache_groups))
     return cache, ScaleKeeper(config, executor) if ours and options.smoothing != "off" else None
 
 
-def _survey(worker: Any) -> tuple[str, dict[str, announce.LayerDescription | None]]:
+def _survey(worker: Any) -> tuple[str, dict[str, LayerDescription | StockLayer]]:
     """Checks again, as some loaders build a model in their own way, and a draft's layers change as they load."""
+    config = worker.vllm_config
     try:
         for model in worker.get_model(), worker.get_draft_model():
             if model is not None:
-                check_model(worker.vllm_config, model)
+                check_model(config, model)
     except ValueError as refusal:
         return str(refusal), {}
-    layers = worker.vllm_config.compilation_config.static_forward_context
-    return "", {
-        name: layer.impl.description if is_served(layer) else None
-        for name, layer in layers.items()
-        if keeps_keys(layer)
-    }
+    layers = config.compilation_config.static_forward_context
+    return "", {name: _describe(config, layer) for name, layer in layers.items() if keeps_keys(layer)}
+
+
+def _describe(config: Any, layer: Any) -> LayerDescription | StockLayer:
+    if is_served(layer):
+        return layer.impl.description
+    cache_type = getattr(layer, "kv_cache_dtype", "auto")
+    return StockLayer(layer.get_attn_backend().get_name(), cache_type, why_stock(config, layer))

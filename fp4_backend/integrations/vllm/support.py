@@ -6,12 +6,12 @@ from dataclasses import fields, replace
 from difflib import get_close_matches
 from typing import Any
 
-from fp4_backend.cache.formats import HEAD_SIZES
 from fp4_backend.cache.tensors import MAX_RING_ROWS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.latent_support import latent_kind_refusals, latent_model_refusals
 from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
+from fp4_backend.integrations.vllm.placement import WINDOWS, Traits, obstacle_in
 from fp4_backend.integrations.vllm.refusals import USE_ANOTHER_BACKEND, refusal
 from fp4_backend.integrations.vllm.selection import is_ours
 from fp4_backend.options import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
@@ -21,10 +21,6 @@ from fp4_backend.sparse.sparsity import SCORING_ROWS
 # By vLLM's name for each: what it is, and the remedy.
 _UNSUPPORTED_FEATURES = {
     "use_batch_invariant": ("batch-invariant mode", "unset VLLM_BATCH_INVARIANT"),
-    "use_mm_prefix": (
-        "multimodal tokens that attend both ways",
-        f"pass --language-model-only for text alone, or {USE_ANOTHER_BACKEND}",
-    ),
     "use_dcp": ("decode context parallelism (DCP)", "leave out --decode-context-parallel-size"),
     "use_pcp": ("prefill context parallelism (PCP)", "leave out --prefill-context-parallel-size"),
     "use_non_causal": (
@@ -54,11 +50,10 @@ def head_refusals(options: Options, group: int, has_alibi: bool) -> list[str]:
 
 def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
     """Fuller reasons than vLLM's, for the arguments of `validate_configuration` that users meet most."""
-    reasons = []
-    if layer["use_mla"]:
-        reasons += latent_kind_refusals(layer)
-    elif layer["head_size"] > HEAD_SIZES[-1]:
-        reasons.append(refusal(f"head size {layer['head_size']}, only up to {HEAD_SIZES[-1]}"))
+    reasons = latent_kind_refusals(layer) if layer["use_mla"] else []
+    traits = Traits(0 if layer["use_mla"] else layer["head_size"], attends_both_ways=layer["use_mm_prefix"])
+    if obstacle := obstacle_in(traits):
+        reasons.append(refusal(*obstacle))
     if layer["attn_type"] == "encoder_decoder":
         reasons.append(refusal("the cross attention of encoder-decoder models"))
     if layer["dtype"].itemsize != 2:
@@ -111,12 +106,12 @@ def _model_refusals(config: VllmConfig, model: Any, options: Options) -> list[st
     parallel, drafting = config.parallel_config, config.speculative_config
     projects_context = drafting is not None and drafting.speculator_config.projects_context_kv
     layer = {
-        "head_size": model.get_head_size(),
+        "head_size": model.get_head_size() if model.use_mla else _smallest_head_size(config),
         "dtype": model.dtype,
         "attn_type": model.attn_type,
         "use_mla": model.use_mla,
         "use_sparse": getattr(model.hf_text_config, "index_topk", None),
-        "use_mm_prefix": model.is_mm_prefix_lm,
+        "use_mm_prefix": model.is_mm_prefix_lm and model.use_mla,  # a dense model's code says in which layers
         "use_rswa": model.rswa_window,
         "use_non_causal": config.attention_config.use_non_causal or model.is_diffusion or projects_context,
         "use_batch_invariant": names.envs.VLLM_BATCH_INVARIANT,
@@ -125,12 +120,16 @@ def _model_refusals(config: VllmConfig, model: Any, options: Options) -> list[st
         "use_adaptive_verification": drafting is not None and drafting.enable_adaptive_verification,
     }
     reasons = layer_refusals(layer | {"has_sliding_window": False, "has_sink": False})
-    if model.attention_chunk_size:
-        reasons.append(refusal("chunked local attention"))
     if not model.use_mla:
         group = model.get_num_attention_heads(parallel) // model.get_num_kv_heads(parallel)
         return reasons + head_refusals(options, group, model.uses_alibi)
     return reasons + latent_model_refusals(model, options)
+
+
+def _smallest_head_size(config: VllmConfig) -> int:
+    """Layers with heads that are too large stay with a stock backend, so one that fits is enough."""
+    shapes = [model.model_arch_config for model in _served_models(config)]
+    return min(shape[layer].head_size for shape in shapes for layer in range(max(shape.total_num_hidden_layers, 1)))
 
 
 def _setting_refusals(config: VllmConfig, options: Options) -> list[str]:
@@ -141,13 +140,13 @@ def _setting_refusals(config: VllmConfig, options: Options) -> list[str]:
     )
     # Beside the drafts, a step has the last token; a draft model's first has a correction too.
     most_sparse_drafts = MAX_SHORT_QUERIES - 1 - getattr(config.speculative_config, "max_num_new_slots_for_drafting", 0)
+    skipped = cache.kv_cache_dtype_skip_layers
+    unknown = [entry for entry in skipped if not re.fullmatch(f"0|[1-9][0-9]*|{WINDOWS}", entry)]
     unsupported = {
-        refusal("--kv-cache-dtype-skip-layers", "leave it out, as every layer's cache is FP4"): (
-            cache.kv_cache_dtype_skip_layers
-        ),
-        refusal("a --kv-cache-dtype recipe for some layers", "name one type, or make this the main backend"): (
-            getattr(cache, "sliding_window_cache_dtype", None)
-        ),
+        refusal(
+            f"{unknown} in --kv-cache-dtype-skip-layers", f"give layer numbers or {WINDOWS}, with spaces between"
+        ): (unknown),
+        refusal("--kv-cache-dtype-skip-layers for MLA", "leave it out"): skipped and config.model_config.use_mla,
         refusal("--kv-sharing-fast-prefill", "leave it out"): cache.kv_sharing_fast_prefill,
         refusal(
             "--monokernel, whose kernels read the cache themselves", "leave it out"

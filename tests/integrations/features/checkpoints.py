@@ -22,8 +22,12 @@ _GEMMA = {**_MIXED, "query_pre_attn_scalar": 64, "tie_word_embeddings": True}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 32, "mamba_chunk_size": 64}
 _DELTA_NET = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 2}
 _DELTA_NET |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+_HALF_ROPE = {"rope_theta": 1e6, "partial_rotary_factor": 0.5}
 _VISION = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 _VISION |= {"image_size": 32, "patch_size": 16}
+# Heads of 512 beside 256, with one cache of each size shared.
+GEMMA_4 = {"head_dim": 256, "global_head_dim": 512, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_4 |= {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *_MIXED["layer_types"] * 2]}
 SETTINGS = {
     "llama": _GROUPED,
     "mistral": {**_GROUPED, "sliding_window": 40},
@@ -48,8 +52,17 @@ SETTINGS = {
     "qwen3_next": {**_GROUPED, **_DELTA_NET, "layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"head_dim": 64, "intermediate_size": 256, "H_cycles": 1, "L_cycles": 1},
     "mimo_v2_flash": _MIXED
-    | {"v_head_dim": 32, "mlp_layer_types": ["dense"] * 2, "hybrid_layer_pattern": [0, 0], "moe_layer_freq": [0, 0]}
-    | {"layernorm_epsilon": 1e-5},
+    | {"head_dim": 96, "v_head_dim": 64, "mlp_layer_types": ["dense"] * 2, "num_key_value_heads": 1}
+    | {"rope_parameters": {kind: {"rope_type": "default", **_HALF_ROPE} for kind in _MIXED["layer_types"]}}
+    # The same again, as published checkpoints say it and vLLM reads it.
+    | {"hybrid_layer_pattern": [1, 0], "moe_layer_freq": [0, 0], "layernorm_epsilon": 1e-5, "sliding_window_size": 40}
+    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 96, "swa_v_head_dim": 64}
+    | {"add_swa_attention_sink_bias": True, **_HALF_ROPE},
+    "qwen3_5_text": {**_GROUPED, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "llama4_text": _GROUPED
+    | {"attention_chunk_size": 64, "no_rope_layers": [1, 0], "moe_layers": [], "interleave_moe_layer_step": 0}
+    | {"intermediate_size_mlp": 256, "attn_temperature_tuning": False},
     "bailing_hybrid": {"architectures": ["BailingMoeV2_5ForCausalLM"], "layer_group_size": 2, "head_dim": 64}
     | {"num_attention_heads": 16, "num_key_value_heads": 16, "intermediate_size": 256, "max_position_embeddings": 512}
     | {"num_nextn_predict_layers": 0, "use_bias": False, "use_qkv_bias": False},
@@ -71,8 +84,8 @@ def _randomized(model):
             weight.normal_(std=0.5)
         elif weight.dim() > 1:
             weight.normal_(std=HIDDEN**-0.5 * (0.3 if "mlp" in name else 1))
-        elif name.endswith("q_norm.weight") and model.config.model_type == "gemma4_text":
-            weight.fill_(0.125)  # its scores have no other scale
+        elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+            weight.fill_(len(weight) ** -0.5)  # its scores have no other scale
     return model.bfloat16()
 
 
@@ -105,8 +118,8 @@ def save_encoder(folder):
     return save_model(folder, "bert")
 
 
-def _tokenizer():
-    special = {"boi_token": "w1", "eoi_token": "w2", "image_token": f"w{IMAGE_TOKEN}"}
+def _tokenizer(**special):
+    special |= {"boi_token": "w1", "eoi_token": "w2", "image_token": f"w{IMAGE_TOKEN}"}
     names = [*(f"w{token}" for token in range(VOCABULARY - 4)), *("\n" * count for count in range(1, 5))]
     words = Tokenizer(models.WordLevel({name: token for token, name in enumerate(names)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -139,6 +152,71 @@ def save_with_eagle_head(folder):
     (folder / "eagle/config.json").write_text((folder / "config.json").read_text())
     _rewrite(folder / "eagle", head | {"fc.weight": _EMBEDDING_ALONE})
     return _rewrite(folder, tensors)
+
+
+def save_with_eagle3_head(folder):
+    """Likewise. The model's later layers add nothing, and are there since EAGLE-3 reads three."""
+    tensors = _with_normal_embeddings(save_model(folder, num_hidden_layers=3))
+    for name in [
+        f"model.layers.{layer}.{part}_proj.weight" for layer in (1, 2) for part in ("self_attn.o", "mlp.down")
+    ]:
+        tensors[name].zero_()
+    # Its residual stream starts from the last token's state, not this one's embedding, so attention must outweigh both.
+    tensors["model.layers.0.self_attn.o_proj.weight"] *= 100
+    head = {name.replace("model.layers.0", "midlayer"): rows for name, rows in tensors.items() if ".layers.0." in name}
+    for side in "qkv":
+        head[f"midlayer.self_attn.{side}_proj.weight"] = (
+            head[f"midlayer.self_attn.{side}_proj.weight"] @ _EMBEDDING_ALONE
+        )
+    head |= {name: torch.ones(HIDDEN).bfloat16() for name in ("midlayer.hidden_norm.weight", "norm.weight")}
+    head |= {"fc.weight": torch.zeros(HIDDEN, 3 * HIDDEN).bfloat16(), "lm_head.weight": tensors["lm_head.weight"]}
+    layers = {
+        "num_hidden_layers": 1,
+        "norm_output": True,
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+    }
+    _rewrite(save_config(folder / "eagle", **layers), head)
+    return _rewrite(folder, tensors)
+
+
+def save_with_qwen_mtp_layer(folder):
+    """Its MTP layer repeats the attention layer. The DeltaNet layer adds little, so most drafts are accepted."""
+    tensors = _with_normal_embeddings(save_model(folder, "qwen3_5_text", mtp_num_hidden_layers=1))
+    tensors["model.layers.0.linear_attn.out_proj.weight"] *= 0.1
+    tensors["model.layers.1.self_attn.o_proj.weight"] *= 10  # or the larger embeddings would decide alone
+    layer = {name.replace("model.layers.1", "mtp.layers.0"): rows for name, rows in tensors.items() if ".1." in name}
+    layer |= {
+        f"mtp.{norm}.weight": tensors["model.norm.weight"]
+        for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    return _rewrite(
+        folder, tensors | {name: rows.clone() for name, rows in layer.items()} | {"mtp.fc.weight": _EMBEDDING_ALONE}
+    )
+
+
+def save_with_gemma4_assistant(folder):
+    """Its MTP drafter, in `folder / "assistant"`, has no cache of its own."""
+    text = GEMMA_4 | {"num_hidden_layers": 2, "layer_types": _MIXED["layer_types"], "vocab_size_per_layer_input": 0}
+    config = transformers.Gemma4AssistantConfig(text_config=_config("gemma4_text", **text), backbone_hidden_size=HIDDEN)
+    _randomized(transformers.Gemma4AssistantForCausalLM(config)).save_pretrained(folder / "assistant")
+    return save_model(folder, "gemma4_text", **GEMMA_4)
+
+
+def save_gemma4_vision_model(folder):
+    """An image's tokens attend both ways in its windows. Its full layers have heads that we serve."""
+    images = {"max_soft_tokens": 70, "pooling_kernel_size": 1, "patch_size": 16}
+    tokenizer = _tokenizer(audio_token="w0", boa_token="w0", eoa_token="w0")
+    tokenizer.pad_token = "w0"
+    parts = transformers.Gemma4ImageProcessor(**images), tokenizer, transformers.Gemma4VideoProcessor(**images)
+    transformers.Gemma4Processor(transformers.Gemma4AudioFeatureExtractor(), *parts).save_pretrained(folder)
+    tower = _VISION | {"num_key_value_heads": 2, "position_embedding_size": 128, "pooling_kernel_size": 1}
+    config = transformers.Gemma4Config(
+        text_config=_config("gemma4_text", use_bidirectional_attention="vision"),
+        vision_config=transformers.Gemma4VisionConfig(**tower, default_output_length=70),
+        **{"image_token_id": IMAGE_TOKEN, "boi_token_id": 1, "eoi_token_id": 2, "video_token_id": BROKEN_TOKEN},
+    )
+    _randomized(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    return folder
 
 
 def save_mla_model(folder, **settings):

@@ -42,6 +42,18 @@ def report_steps(worker):
     }
 
 
+def watch_drafts(worker):
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    worker.drafted = []
+    next(layer for layer in layers if layer.is_draft_layer).register_forward_hook(
+        lambda layer, inputs, output: worker.drafted.append(output.clone())
+    )
+
+
+def report_drafts(worker):
+    return worker.drafted[0].tolist()
+
+
 def wipe_cache(worker):
     for layer in worker.vllm_config.compilation_config.static_forward_context.values():
         layer.kv_cache[:32].view(torch.uint8).fill_(0xFF)  # more pages than a test writes

@@ -25,6 +25,12 @@ from tests.models import HAS_GPU
 
 STOCK = "FLASH_ATTN" if HAS_GPU else "CPU_ATTN"
 NEW_TOKENS = 10
+CACHE_BYTES = 1 << 26
+DRAFTERS = {
+    "Gemma4ForCausalLM": ["Gemma4MTPModel"],
+    "LlamaForCausalLM": ["Eagle3LlamaForCausalLM"],
+    "Qwen3_5ForCausalLM": ["Qwen3_5MTP"],
+}
 
 
 def _random_tokens(count, seed):
@@ -50,7 +56,7 @@ class SeededLoader(DummyModelLoader):
 def _register(model):
     """Given the class itself, vLLM does not start a process to inspect it."""
     (architecture,) = json.loads(Path(model, "config.json").read_text())["architectures"]
-    for name in {architecture, "TransformersForCausalLM"} & set(ModelRegistry.models):
+    for name in {architecture, "TransformersForCausalLM", *DRAFTERS.get(architecture, ())} & set(ModelRegistry.models):
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
@@ -59,7 +65,7 @@ def running(model, **settings):
     _register(model)
     defaults = {"attention_backend": "FP4_STREAM", "skip_tokenizer_init": True, "disable_log_stats": False}
     defaults |= {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 100, "max_logprobs": VOCABULARY}
-    defaults |= {"kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.02}
+    defaults |= {"kv_cache_memory_bytes": CACHE_BYTES, "gpu_memory_utilization": 0.02}
     if HAS_GPU:
         defaults["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
     llm = LLM(model, **defaults | settings)
@@ -95,16 +101,38 @@ def describe(llm, outputs, prompts=PROMPTS):
 
 def answer(model, engine, request):
     with running(model, **engine) as llm:
-        llm.collective_rpc(probes.watch_steps)
-        report = describe(llm, generate(llm, PROMPTS, **request))
-        asynchronous = llm.llm_engine.vllm_config.scheduler_config.async_scheduling
-        return report | {"workers": llm.collective_rpc(probes.report_steps), "asynchronous": asynchronous}
+        return _answer(llm, **request)
+
+
+def _answer(llm, **request):
+    llm.collective_rpc(probes.watch_steps)
+    report, config = describe(llm, generate(llm, PROMPTS, **request)), llm.llm_engine.vllm_config
+    report |= {"asynchronous": config.scheduler_config.async_scheduling, "blocks": config.cache_config.num_gpu_blocks}
+    return report | {"workers": llm.collective_rpc(probes.report_steps)}
+
+
+def answer_again(model, engine, request):
+    with running(model, **engine) as llm:
+        generate(llm, PROMPTS, max_tokens=1)
+        return _answer(llm)
+
+
+def answer_watching_drafts(model, engine):
+    """`drafted` is what the draft model's first attention layer makes of the first step's prompt."""
+    with running(model, **engine) as llm:
+        llm.collective_rpc(probes.watch_drafts)
+        return _answer(llm) | {"drafted": llm.collective_rpc(probes.report_drafts)[0]}
+
+
+def texts_to_score(answers):
+    """Each prompt with its answer; and those answers behind other prompts."""
+    texts = [answer["prompt"] + answer["tokens"] for answer in answers]
+    return texts, [_random_tokens(len(text) - NEW_TOKENS - 1, seed=9) + text[-NEW_TOKENS - 1 :] for text in texts]
 
 
 def score(model, engine, request, answers):
     """A stock backend's log-probabilities along `answers`; and again behind other prompts."""
-    texts = [answer["prompt"] + answer["tokens"] for answer in answers]
-    changed = [_random_tokens(len(text) - NEW_TOKENS - 1, seed=9) + text[-NEW_TOKENS - 1 :] for text in texts]
+    texts, changed = texts_to_score(answers)
     settings = {"attention_backend": STOCK, "enforce_eager": True, "max_num_batched_tokens": 2048}
     with running(model, **settings | engine) as llm:
         outputs = generate(llm, texts + changed, **request, max_tokens=1, prompt_logprobs=VOCABULARY)

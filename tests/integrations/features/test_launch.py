@@ -26,6 +26,10 @@ ADAPTED = {
     "fp8": ({"kv_cache_dtype": "fp8", "block_size": 16}, 64),
     "bfloat16": ({"kv_cache_dtype": "bfloat16", "block_size": 128}, 128),
     "turboquant": ({"kv_cache_dtype": "turboquant_4bit_nc", "block_size": 96}, 128),
+    "a wide draft": (
+        {"speculative_config": {"method": "draft_model", "model": "wide", "num_speculative_tokens": 2}},
+        64,
+    ),
 }
 REFUSED = {
     "several": (
@@ -33,11 +37,11 @@ REFUSED = {
             "max_num_seqs": 20000,
             "max_num_batched_tokens": 20000,
             "dtype": "float32",
-            "kv_cache_dtype_skip_layers": ["0"],
+            "kv_cache_dtype_skip_layers": ["0,1"],
         }
         | options(ring_tokens=7)
         | connector("ExampleConnector"),
-        ["ring_tokens=7", "--dtype bfloat16", "--kv-cache-dtype-skip-layers", "at most 16384", "ExampleConnector"],
+        ["ring_tokens=7", "--dtype bfloat16", "with spaces between", "at most 16384", "ExampleConnector"],
     ),
     "drafts": (drafts(49), ["at most 48"]),
     "sparse drafts": (
@@ -52,10 +56,7 @@ REFUSED = {
     "no file": (options(smoothing="none.safetensors"), ["cannot use the calibration file"]),
     "dummies": (in_files("pages") | {"load_format": "dummy"}, ['set the option "smoothing" to "off"']),
     "wide heads": ({"model": "wide"}, ["head size 512"]),
-    "a wide draft": (
-        {"speculative_config": {"method": "draft_model", "model": "wide", "num_speculative_tokens": 2}},
-        ["head size 512"],
-    ),
+    "skipped MLA": ({"model": "mla", "kv_cache_dtype_skip_layers": ["0"]}, ["skip-layers for MLA"]),
     "DFlash": (
         {"speculative_config": {"method": "dflash", "model": "dflash", "num_speculative_tokens": 2}},
         ["non-causal attention"],

@@ -1,5 +1,6 @@
 """CPU_ATTN in PyTorch, with a 16-bit or FP8 cache: what the CPU mode compares FP4_STREAM with."""
 
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,6 @@ from fp4_backend.integrations.vllm.builder import step_batch
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 
 _FP8 = torch.float8_e4m3fn
-_BLOCK_TOKENS = 16  # as on a GPU
 
 
 class PlainBackend(AttentionBackend):
@@ -32,20 +32,27 @@ class PlainBackend(AttentionBackend):
         return PlainBuilder
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [_BLOCK_TOKENS]
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [names.MultipleOf(16)]  # as on a GPU
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        return (names.KVCacheLayout.LBHNC,)
+        return names.KVCacheLayout.LBHNC, names.KVCacheLayout.BLHNC
+
+
+@dataclass
+class PlainStep:
+    batch: PagedBatch
+    images: dict[int, list[tuple[int, int]]]  # by request: the first and last positions of those that attend both ways
 
 
 class PlainBuilder(AttentionMetadataBuilder):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> PagedBatch:
-        return step_batch(common_attn_metadata.replace(causal=True))  # the layer knows whether it is
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> PlainStep:
+        batch = step_batch(common_attn_metadata.replace(causal=True, mm_req_doc_ranges=None))  # the layer applies them
+        return PlainStep(batch, common_attn_metadata.mm_req_doc_ranges or {})
 
 
 class PlainImpl(AttentionImpl):
@@ -82,7 +89,8 @@ class PlainImpl(AttentionImpl):
         rows, slots = torch.cat([key, value], -1)[written], slot_mapping[written]
         if kv_cache.itemsize == 1:
             rows = rows.clamp(-448, 448).to(_FP8).view(kv_cache.dtype)
-        kv_cache[slots // _BLOCK_TOKENS, :, slots % _BLOCK_TOKENS] = rows.to(kv_cache.dtype)
+        block_tokens = kv_cache.shape[2]
+        kv_cache[slots // block_tokens, :, slots % block_tokens] = rows.to(kv_cache.dtype)
 
     def forward(
         self,
@@ -91,21 +99,35 @@ class PlainImpl(AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: PagedBatch | None,
+        attn_metadata: PlainStep | None,
         output: torch.Tensor,
         **fused_quantization: None,
     ) -> torch.Tensor:
         if attn_metadata is None:
             return output.zero_()
-        offsets = attn_metadata.query_offsets.tolist()
-        for request, kv_len in enumerate(attn_metadata.kv_lens[: attn_metadata.num_requests].tolist()):
+        batch, offsets = attn_metadata.batch, attn_metadata.batch.query_offsets.tolist()
+        for request, kv_len in enumerate(batch.kv_lens[: batch.num_requests].tolist()):
             tokens = slice(*offsets[request : request + 2])
+            queries, out, page_row = query[tokens].float(), output[tokens], batch.page_table[request]
             if self.is_encoder:
-                queries, keys, values = (part[tokens].float() for part in (query, key, value))
-                output[tokens], _ = attend(queries, keys, values, self.scoring, causal=False)
+                out[:], _ = attend(queries, key[tokens].float(), value[tokens].float(), self.scoring, causal=False)
                 continue
-            position = torch.arange(max(0, kv_len - len(query[tokens]) - self.scoring.window + 1), kv_len)
-            rows = kv_cache[attn_metadata.page_table[request, position // _BLOCK_TOKENS], :, position % _BLOCK_TOKENS]
-            keys, values = (rows.view(_FP8) if rows.itemsize == 1 else rows).float().chunk(2, -1)
-            attend_in_blocks(query[tokens].float(), keys, values, self.scoring, output[tokens])
+            first_query, window = kv_len - len(queries), self.scoring.window
+            attend_in_blocks(
+                queries, *self._read(kv_cache, page_row, first_query - window + 1, kv_len), self.scoring, out
+            )
+            for first, last in attn_metadata.images.get(request, ()) if layer.use_mm_prefix else ():
+                for position in range(max(first, first_query), stop := min(last + 1, kv_len)):
+                    start = position - window + 1
+                    start = start if layer.mm_prefix_clamp_sliding_window else min(start, first)
+                    seen, row = self._read(kv_cache, page_row, start, stop), position - first_query
+                    out[row] = attend(queries[row, None], *seen, replace(self.scoring, window=NO_WINDOW))[0]
         return output
+
+    def _read(
+        self, kv_cache: torch.Tensor, page_row: torch.Tensor, start: int, stop: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        position, block_tokens = torch.arange(max(start, 0), stop), kv_cache.shape[2]
+        rows = kv_cache[page_row[position // block_tokens], :, position % block_tokens]
+        rows = (rows.view(_FP8) if rows.itemsize == 1 else rows).float()
+        return rows[..., : self.head_size], rows[..., self.head_size :]

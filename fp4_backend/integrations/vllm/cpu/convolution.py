@@ -23,7 +23,7 @@ def _convolve_one_token(
 ) -> torch.Tensor:
     """`rows` is [request, channel], and `states` holds each request's earlier tokens as [row, channel, token]."""
     if activation or state_rows is None or query_offsets is not None:
-        raise ValueError("FP4_BACKEND_CPU=1 does not run state-space layers; use a GPU")
+        raise ValueError("FP4_BACKEND_CPU=1 does not run Mamba layers; use a GPU")
     state_rows = state_rows.flatten()
     window = torch.cat([states[state_rows], rows[..., None].to(states.dtype)], -1)
     states[state_rows] = window[..., 1:]

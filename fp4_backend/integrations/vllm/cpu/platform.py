@@ -10,7 +10,7 @@ import torch
 
 from fp4_backend.cache import formats
 from fp4_backend.integrations.vllm import names, plugin
-from fp4_backend.integrations.vllm.cpu import convolution, experts, linear, sampling
+from fp4_backend.integrations.vllm.cpu import convolution, delta_net, experts, linear, sampling
 from fp4_backend.integrations.vllm.names import CPU_BACKEND, CpuPlatform
 from fp4_backend.mla import formats as latent_formats
 
@@ -82,6 +82,10 @@ class Fp4CpuPlatform(CpuPlatform):
             setattr(*setting, value)
 
     @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        names.Platform.update_block_size_for_backend(vllm_config)  # as on a GPU
+
+    @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """vLLM's kernels over the vocabulary crash the interpreter, or crawl in it.
 
@@ -89,6 +93,9 @@ class Fp4CpuPlatform(CpuPlatform):
         """
         _replace(names.TOP_K_TOP_P_SWITCH, False)
         _replace(names.CPU_TOP_K_TOP_P, names.apply_top_k_top_p_pytorch)  # vLLM's needs its build for CPUs
+        for step in names.CPU_DELTA_NET:
+            _replace(step, delta_net.run_layer)
+        _replace(names.CPU_CONVOLUTION_PACKING, torch.clone)
         if linear.is_needed():
             _replace(names.CPU_LINEAR, linear.linear)
         names.register_kernels(
@@ -117,10 +124,10 @@ def _longest_request_bytes(vllm_config: Any) -> int:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     rows = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.max_model_len
     plain, head_size = _is_plain(vllm_config.attention_config.backend), model.get_head_size()
-    if plain:
-        return int(1.1 * rows * 4 * head_size)
-    from fp4_backend.integrations.vllm import support  # it needs vLLM's config, which imports this platform
+    from fp4_backend.integrations.vllm import placement, support  # they need vLLM's config, which imports this platform
 
+    if plain or placement.model_obstacle(model) or vllm_config.cache_config.kv_cache_dtype_skip_layers:
+        return int(1.1 * rows * 4 * head_size)
     head_size = min(head_size, formats.HEAD_SIZES[-1])
     pages = formats.PageFormat(formats.stored_head_size(head_size))
     with suppress(ValueError):  # bad options are refused later, with all else

@@ -70,8 +70,10 @@ class LayerSmoothing:
         self.reset()
 
     def _write(self, target: torch.Tensor | None, scales: torch.Tensor | None) -> None:
-        if target is not None:
-            target[:, : self.head_size] = 1 if scales is None else scales.to(target.device)
+        if target is not None and scales is None:
+            target.fill_(1)
+        elif target is not None and scales is not None:
+            target[:, : scales.shape[1]] = scales.to(target.device)
 
 
 @once_per_engine
