@@ -95,7 +95,8 @@ def several(*connector_names):
 @pytest.mark.parametrize(
     ("connector", "message"),
     [
-        (("LMCacheConnectorV1",), "the KV connector LMCacheConnectorV1; use OffloadingConnector"),
+        (("LMCacheConnectorV1",), "LMCacheConnectorV1, which moves single tokens and so would tear a page; use Offl"),
+        (("LMCacheMPConnector",), "LMCacheMPConnector, which has never carried our pages"),
         (several("NixlConnector", "ExampleConnector"), "the KV connector ExampleConnector"),
         (
             ("MultiConnector", {"connectors": [{"kv_connector": "NixlConnector", "kv_connector_module_path": "own"}]}),

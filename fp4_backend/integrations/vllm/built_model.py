@@ -1,5 +1,6 @@
 """Checking the model that vLLM has built. Its code may choose another backend, or wrap ours."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,36 +17,34 @@ def check_model(config: Any, model: nn.Module) -> None:
     modules: list[Any] = list(model.modules())
     layers = [module for module in modules if keeps_keys(module)]
     reasons = [reason for layer in layers if is_served(layer) for reason in _layer_refusals(layer)]
+    if is_ours(config.attention_config.backend):  # a model with a backend of its own tends to write all caches itself
+        others = [layer for layer in layers if not is_served(layer) and not obstacle_of(layer)]
+        chosen = Counter(layer.get_attn_backend().get_name() for layer in others)
+        for name in sorted(chosen.keys() - named_backends(config).values()):
+            what = f"{type(model).__name__}, whose own code gives {chosen[name]} layers to the backend {name}"
+            reasons.append(refusal(what))
     if any(map(is_served, layers)):
         writers = [module for module in modules if any(getattr(module, on, 0) is True for on in names.OWN_CACHE_WRITES)]
         reasons += [refusal(f"{type(module).__name__}, whose own code writes the cache") for module in writers]
-    # A draft model is built after its target. A pipeline's stages are checked together, once all have loaded.
-    by_name = config.compilation_config.static_forward_context
-    built = [layer for layer in by_name.values() if keeps_keys(layer)]
-    read = [by_name.get(layer.kv_sharing_target_layer_name) for layer in layers if not is_served(layer)]
-    if any(map(is_served, filter(None, read))):
-        reasons.append(refusal("stock layers that read an FP4 cache", "give both layers the same backend"))
-    if config.parallel_config.pipeline_parallel_size == 1 and not any(map(is_served, built)):
-        reasons += refusals_without_layers(why_stock(config, layer) for layer in built)
-    elif config.model_config.is_hybrid:
-        what = "stock layers in a hybrid, since vLLM would pad every page to their size: {}"
-        reasons += [refusal(what.format(each.cause), each.remedy) for each in filter(None, map(obstacle_of, built))]
-    refuse(reasons)
+    refuse(reasons + _stock_layer_refusals(config))
 
 
-def refusals_without_layers(obstacles: Iterable[Obstacle | None]) -> list[str]:
-    """For an engine in which no layer is ours. `obstacles` are those of its layers."""
-    return [refusal(f"{each.cause}, and no other layer is left for it", each.remedy) for each in obstacles if each]
+def _stock_layer_refusals(config: Any) -> list[str]:
+    """Over all layers so far, since a draft model is built after its target."""
+    layers = {name: it for name, it in config.compilation_config.static_forward_context.items() if keeps_keys(it)}
+    ours = {name for name, layer in layers.items() if is_served(layer)}
+    obstacles = [obstacle for obstacle in map(obstacle_of, layers.values()) if obstacle]
+    if not ours and config.parallel_config.pipeline_parallel_size == 1:  # stages are checked together later
+        return refusals_without_layers(obstacles)
+    if any(layers[name].kv_sharing_target_layer_name in ours for name in layers.keys() - ours):
+        return [refusal("stock layers that read an FP4 cache", "give both layers the same backend")]
+    what = "stock layers in a hybrid, since vLLM would pad every page to their size"
+    return [refusal(f"{what}: {cause}", remedy) for cause, remedy in obstacles if config.model_config.is_hybrid]
 
 
-def why_stock(config: Any, layer: Any) -> Obstacle | None:
-    """None where the command itself gave the layer to its backend."""
-    backend = layer.get_attn_backend().get_name()
-    if obstacle := obstacle_of(layer):
-        return obstacle
-    if is_ours(config.attention_config.backend) and backend not in named_backends(config).values():
-        return Obstacle(f"layers that the model's own code gives to {backend}")
-    return None
+def refusals_without_layers(obstacles: Iterable[Obstacle]) -> list[str]:
+    """For an engine in which no layer is ours."""
+    return [refusal(f"{cause}, and no other layer is left for it", remedy) for cause, remedy in obstacles]
 
 
 def keeps_keys(layer: Any) -> bool:

@@ -28,6 +28,10 @@ _OFFLOADING, _SIMPLE_OFFLOADING = "OffloadingConnector", "SimpleCPUOffloadConnec
 _NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 _IN_MEMORY = "CPUOffloadingSpec"
 _SPECS, _TIERS = (_IN_MEMORY, "TieringOffloadingSpec", "FSOffloadingSpec"), ("fs", "obj", "p2p")
+_WHY_NOT = {
+    "LMCacheConnectorV1": ", which moves single tokens and so would tear a page",
+    "LMCacheMPConnector": ", which has never carried our pages, as LMCache 0.5.7 does not load it in this vLLM",
+}
 _NOT_IN_PAGES = ("preset", "kernels", "ring_tokens", "smoothing")  # the last has its own entry
 
 
@@ -37,7 +41,7 @@ def connector_refusals(config: Any, options: Options) -> list[str]:
     for name, settings in _connectors(config):
         if name not in (_OFFLOADING, _SIMPLE_OFFLOADING, *_NIXL):
             remedy = f"use {_OFFLOADING}, {_SIMPLE_OFFLOADING} or {_NIXL[0]}"
-            reasons.append(refusal(f"the KV connector {name}", remedy))
+            reasons.append(refusal(f"the KV connector {name}{_WHY_NOT.get(name, '')}", remedy))
         if (spec := settings.get("spec_name", _IN_MEMORY)) not in _SPECS:
             reasons.append(refusal(f"the offloading spec {spec}", f"use one of {', '.join(_SPECS)}"))
         for tier in settings.get("secondary_tiers", ()):

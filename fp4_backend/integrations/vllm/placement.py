@@ -83,7 +83,7 @@ def build_layer(build: Callable[..., None], layer: Any, *arguments: Any, **keywo
 
 
 def _is_meant_for_us(config: Any, layer: Any, given: Mapping[str, Any]) -> bool:
-    """A model's own backend is left alone. So is its wrapper around ours, which is refused later."""
+    """A model's own backend, or its wrapper around ours, is left alone here and refused later."""
     if given.get("attn_type", "decoder") != "decoder":
         return False
     if passed := given.get("attn_backend"):

@@ -5,15 +5,10 @@ from typing import Any
 
 from fp4_backend.integrations.vllm import announce, hybrids, packing, support
 from fp4_backend.integrations.vllm.announce import LayerDescription, StockLayer
-from fp4_backend.integrations.vllm.built_model import (
-    check_model,
-    is_served,
-    keeps_keys,
-    refusals_without_layers,
-    why_stock,
-)
+from fp4_backend.integrations.vllm.built_model import check_model, is_served, keeps_keys, refusals_without_layers
 from fp4_backend.integrations.vllm.capacity import gain_over_16_bits
 from fp4_backend.integrations.vllm.graphs import capture_mixed_steps
+from fp4_backend.integrations.vllm.placement import obstacle_of
 from fp4_backend.integrations.vllm.refusals import refuse
 from fp4_backend.integrations.vllm.scales.keeper import ScaleKeeper
 
@@ -27,7 +22,7 @@ def start_engine(config: Any, executor: Any, create_cache: Callable[[], Any]) ->
     ours = {name: layer for name, layer in layers.items() if isinstance(layer, LayerDescription)}
     stock = {name: layer for name, layer in layers.items() if isinstance(layer, StockLayer)}
     if not ours:
-        refuse(refusals_without_layers(layer.obstacle for layer in stock.values()))
+        refuse(refusals_without_layers(layer.obstacle for layer in stock.values() if layer.obstacle))
     hybrids.refine_prefix_hits(config, executor)
     executor.collective_rpc(capture_mixed_steps)
     cache = create_cache()
@@ -49,11 +44,11 @@ def _survey(worker: Any) -> tuple[str, dict[str, LayerDescription | StockLayer]]
     except ValueError as refusal:
         return str(refusal), {}
     layers = config.compilation_config.static_forward_context
-    return "", {name: _describe(config, layer) for name, layer in layers.items() if keeps_keys(layer)}
+    return "", {name: _describe(layer) for name, layer in layers.items() if keeps_keys(layer)}
 
 
-def _describe(config: Any, layer: Any) -> LayerDescription | StockLayer:
+def _describe(layer: Any) -> LayerDescription | StockLayer:
     if is_served(layer):
         return layer.impl.description
     cache_type = getattr(layer, "kv_cache_dtype", "auto")
-    return StockLayer(layer.get_attn_backend().get_name(), cache_type, why_stock(config, layer))
+    return StockLayer(layer.get_attn_backend().get_name(), cache_type, obstacle_of(layer))

@@ -43,6 +43,9 @@ def in_files(folder):
         pytest.param("llama", {"kv_offloading_size": 0.1}, id="kv-offloading-size"),
         pytest.param("llama", {"kv_offloading_size": 0.1, "block_size": 128}, id="large blocks"),
         pytest.param("gemma3_text", {"kv_offloading_size": 0.1}, id="mixed windows"),
+        pytest.param(
+            "gemma3_text", {"kv_offloading_size": 0.1, "kv_cache_dtype_skip_layers": ["0"]}, id="stock layers"
+        ),
         pytest.param("llama", connector("SimpleCPUOffloadConnector", **IN_MEMORY), id="simple"),
         pytest.param(
             "llama",

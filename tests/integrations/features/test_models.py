@@ -106,11 +106,21 @@ def announced_gain(report):
     return float(re.search(r"FP4_STREAM: preset default, .*\(([\d.]+)x BF16's tokens", report["log"])[1])
 
 
-def test_a_model_that_wraps_the_backend_is_refused_before_its_weights_load(engines, tmp_path):
-    engine = {"additional_config": {"fp4_backend": {"preset": "accurate"}}}
-    own_core = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    report = engines.run(scenarios.start, own_core, model=save_config(tmp_path, "hrm_text"), engine=engine)
-    assert "PrefillPrefixLMAttention layers, which have a mask or a cache of their own" in report["refusal"]
+@pytest.mark.parametrize(
+    ("kind", "preset", "message"),
+    [
+        ("hrm_text", "accurate", "PrefillPrefixLMAttention layers, which have a mask or a cache of their own"),
+        ("mimo_v2_flash", "default", "whose own code gives 2 layers to the backend"),
+    ],
+)
+def test_a_model_that_wraps_or_replaces_the_backend_is_refused_before_its_weights_load(
+    engines, tmp_path, kind, preset, message
+):
+    engine = {"additional_config": {"fp4_backend": {"preset": preset}}}
+    own_core = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} if kind == "hrm_text" else {}
+    wide_values = {"v_head_dim": 128, "swa_v_head_dim": 128} if kind == "mimo_v2_flash" else {}
+    model = save_config(tmp_path, kind, **wide_values)
+    assert message in engines.run(scenarios.start, own_core, model=model, engine=engine)["refusal"]
 
 
 @pytest.mark.gpu
