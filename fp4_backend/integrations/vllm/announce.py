@@ -84,7 +84,7 @@ def _describe_stock(stock: Mapping[str, StockLayer]) -> str:
 
 def _abridged(layers: Iterable[str]) -> str:
     """As in model.layers.{5,11}.attn."""
-    numbers = defaultdict(list)
+    numbers: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for name in layers:
         before, *rest = re.split(r"(?<=\.)(\d+)(?=\.)", name, maxsplit=1)
         numbers[before, *rest[1:]] += rest[:1]

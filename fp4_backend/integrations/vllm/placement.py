@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from fp4_backend.cache.formats import HEAD_SIZES
-from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.refusals import USE_ANOTHER_BACKEND, refusal
 from fp4_backend.integrations.vllm.selection import is_ours
@@ -21,7 +20,6 @@ class Traits(NamedTuple):
 
     head_size: int
     value_size: int | None = None  # of a V head; None where it is K's
-    chunk_size: int | None = None  # of chunked local attention
     attends_both_ways: bool = False  # among the tokens of an image
 
 
@@ -34,13 +32,10 @@ class Obstacle(NamedTuple):
 
 def obstacle_in(layer: Traits) -> Obstacle | None:
     """The one place that knows our kernels' limits. A layer becomes ours when its line here stops applying."""
-    head_size, value_size, chunk_size, both_ways = layer
+    head_size, value_size, both_ways = layer
     obstacles = {
         Obstacle(f"head size {head_size}, only up to {HEAD_SIZES[-1]}"): head_size > HEAD_SIZES[-1],
         Obstacle(f"V heads of {value_size} beside K heads of {head_size}"): (value_size or 0) > head_size,
-        Obstacle(f"local attention in chunks of {chunk_size}, only multiples of {PAGE_TOKENS}"): (
-            (chunk_size or 0) % PAGE_TOKENS
-        ),
         Obstacle(
             "multimodal tokens that attend both ways",
             f"pass --language-model-only for text alone, or {USE_ANOTHER_BACKEND}",
@@ -51,7 +46,7 @@ def obstacle_in(layer: Traits) -> Obstacle | None:
 
 def model_obstacle(model: Any) -> Obstacle | None:
     """What keeps some of a model's layers from us, as far as its configuration shows."""
-    return None if model.use_mla else obstacle_in(Traits(model.get_head_size(), None, None, model.is_mm_prefix_lm))
+    return None if model.use_mla else obstacle_in(Traits(model.get_head_size(), None, model.is_mm_prefix_lm))
 
 
 def obstacle_of(layer: Any) -> Obstacle | None:
@@ -69,8 +64,7 @@ def build_layer(build: Callable[..., None], layer: Any, *arguments: Any, **keywo
         return build(layer, *arguments, **keywords)
     from fp4_backend.integrations.vllm.backend import Fp4StreamBackend, chunked_backend
 
-    traits = _traits(config, layer, given)
-    if obstacle := _obstacle(config, traits, given):
+    if obstacle := _obstacle(config, given):
         if given.get("attn_backend"):  # its code has a stock backend in mind, which we cannot know
             raise ValueError(refusal(f"{obstacle.cause} in a model that passes its own backend", obstacle.remedy))
         with _without_us(config.attention_config):
@@ -78,7 +72,8 @@ def build_layer(build: Callable[..., None], layer: Any, *arguments: Any, **keywo
         layer.fp4_obstacle = obstacle
         return None
     if given.get("attn_backend"):
-        given["attn_backend"] = chunked_backend(traits.chunk_size) if traits.chunk_size else Fp4StreamBackend
+        chunk_size = getattr(layer, "attention_chunk_size", None)
+        given["attn_backend"] = chunked_backend(chunk_size) if chunk_size else Fp4StreamBackend
     return build(*call.args, **call.kwargs)
 
 
@@ -93,19 +88,18 @@ def _is_meant_for_us(config: Any, layer: Any, given: Mapping[str, Any]) -> bool:
     return is_ours(attention.backend_per_kind.get(kind, attention.backend))
 
 
-def _traits(config: Any, layer: Any, given: Mapping[str, Any]) -> Traits:
+def _traits(config: Any, given: Mapping[str, Any]) -> Traits:
     has_images = config.model_config is not None and config.model_config.is_mm_prefix_lm
-    chunk_size = given.get("attention_chunk_size") or getattr(layer, "attention_chunk_size", None)
     both_ways = has_images and given.get("use_mm_prefix", True)
-    return Traits(given["head_size"], given.get("head_size_v"), chunk_size, both_ways)
+    return Traits(given["head_size"], given.get("head_size_v"), both_ways)
 
 
-def _obstacle(config: Any, traits: Traits, given: Mapping[str, Any]) -> Obstacle | None:
+def _obstacle(config: Any, given: Mapping[str, Any]) -> Obstacle | None:
     """A layer that reads another's cache goes where that one went."""
     if target := config.compilation_config.static_forward_context.get(given["kv_sharing_target_layer_name"]):
         is_stock = target.get_attn_backend().get_name() != BACKEND_NAME
         return obstacle_of(target) or (Obstacle("layers that read a stock layer's cache") if is_stock else None)
-    return obstacle_in(traits) or _named_by_flags(config.cache_config, given)
+    return obstacle_in(_traits(config, given)) or _named_by_flags(config.cache_config, given)
 
 
 def _named_by_flags(cache: Any, given: Mapping[str, Any]) -> Obstacle | None:

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from fp4_backend.cache.tensors import MAX_RING_ROWS
+from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.latent_support import latent_kind_refusals, latent_model_refusals
 from fp4_backend.integrations.vllm.names import VllmConfig
@@ -120,6 +121,8 @@ def _model_refusals(config: VllmConfig, model: Any, options: Options) -> list[st
         "use_adaptive_verification": drafting is not None and drafting.enable_adaptive_verification,
     }
     reasons = layer_refusals(layer | {"has_sliding_window": False, "has_sink": False})
+    if (chunk := model.attention_chunk_size or 0) % PAGE_TOKENS:  # a stock layer would have our blocks, and fail too
+        reasons.append(refusal(f"local attention in chunks of {chunk}, only multiples of {PAGE_TOKENS}"))
     if not model.use_mla:
         group = model.get_num_attention_heads(parallel) // model.get_num_kv_heads(parallel)
         return reasons + head_refusals(options, group, model.uses_alibi)

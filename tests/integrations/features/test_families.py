@@ -6,6 +6,7 @@ from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import save_model, save_with_eagle3_head, save_with_qwen_mtp_layer
 from tests.integrations.features.checks import acceptance, assert_fast_path
 from tests.integrations.features.test_launch import options
+from tests.integrations.features.test_serving import COMPILED
 from tests.models import HAS_GPU
 
 pytestmark = pytest.mark.engine
@@ -19,9 +20,14 @@ DELTA_NET = {"gdn_prefill_backend": "triton"} if HAS_GPU else {}
 )
 def test_chunked_local_attention(beside_transformers, tmp_path, preset):
     """Chunks of 64 tokens, whose edges both prompts and answers cross."""
-    report = beside_transformers(save_model(tmp_path, "llama4_text"), options(preset=preset, dense_below=0))
+    report = beside_transformers(save_model(tmp_path, "llama4_text"), options(preset=preset, dense_below=0) | COMPILED)
     assert "2 of 2 attention layers" in report["log"]
     assert_fast_path(report)
+
+
+def test_a_skipped_layer_keeps_its_chunks(beside_transformers, tmp_path):
+    model = save_model(tmp_path, "llama4_text", no_rope_layers=[1, 1])
+    assert "1 of 2 attention layers" in beside_transformers(model, {"kv_cache_dtype_skip_layers": ["0"]})["log"]
 
 
 def test_drafts_across_the_edge_of_a_chunk(beside_transformers, tmp_path):

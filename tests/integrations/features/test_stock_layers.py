@@ -13,6 +13,7 @@ from tests.integrations.features.checkpoints import (
     save_with_gemma4_assistant,
 )
 from tests.integrations.features.checks import assert_fast_path
+from tests.integrations.features.test_serving import COMPILED
 from tests.models import HAS_GPU
 
 pytestmark = pytest.mark.engine
@@ -50,7 +51,7 @@ def test_gemma_4s_drafter_reads_both_caches(engines, agrees_with_transformers, t
 
 def test_skipped_layers_take_only_their_own_memory(beside_transformers, tmp_path):
     """One window and one full layer, so that each kind has pages of two sizes."""
-    engine = {"kv_cache_dtype_skip_layers": ["0", "3"], "block_size": 128}
+    engine = {"kv_cache_dtype_skip_layers": ["0", "3"], "block_size": 128, **COMPILED}
     report = beside_transformers(save_model(tmp_path, "gemma3_text", **WINDOWS), engine, scenarios.answer_again)
     assert "layers.{0,3}.self_attn.attn in 16 bits: layers that --kv-cache-dtype-skip-layers" in start_up_line(report)
     assert "lowers --block-size from 128 to 64" in report["log"]
@@ -58,6 +59,13 @@ def test_skipped_layers_take_only_their_own_memory(beside_transformers, tmp_path
     assert report["cached"] == [128, 0, 64]
     assert len(report["workers"][0]["ring_hits"]) == 4
     assert_fast_path(report)
+
+
+def test_padding_that_cannot_be_avoided_is_announced(engines, tmp_path):
+    engine = {"kv_cache_dtype_skip_layers": ["sliding_window"], "max_model_len": 512}
+    model = save_model(tmp_path, "gemma3_text")
+    report = engines.run(scenarios.start, {"VLLM_KV_CACHE_LAYOUT": "LBHNC"}, model=model, engine=engine)
+    assert "loses capacity beside stock layers" in report["log"]
 
 
 @needs_0_36
