@@ -13,7 +13,9 @@ def gain_over_16_bits(config: Any, groups: Sequence[Any], ours: Container[str]) 
     """For requests of the longest length, as vLLM counts its cache's tokens. `ours` names the layers in FP4."""
     specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
     token_bytes = {
-        name: _stock_token_bytes(spec) if name in ours else spec.unpadded_page_size_bytes / spec.block_size
+        name: _stock_token_bytes(spec)
+        if name in ours or type(spec) is names.AttentionSpec  # a stock layer may be in FP8
+        else spec.unpadded_page_size_bytes / spec.block_size
         for name, spec in specs.items()
         if isinstance(spec, names.AttentionSpec)
     }
@@ -33,10 +35,13 @@ def gain_over_16_bits(config: Any, groups: Sequence[Any], ours: Container[str]) 
             continue
         block = state_block or _STOCK_BLOCK_TOKENS
         tokens = replace(group, block_size=block).max_allocated_blocks_per_request(config) * block
-        stock += tokens * most_layers * sum(token_bytes[name] for name in layers) / len(layers)
+        # Packed groups hold unlike numbers of layers by design. Others are padded to the largest, in 16 bits too.
+        padding = (
+            1 if config.cache_config.get_resolved_kv_cache_layout().is_block_outermost else most_layers / len(layers)
+        )
+        stock += tokens * padding * sum(token_bytes[name] for name in layers)
     return stock / used
 
 
 def _stock_token_bytes(spec: Any) -> int:
-    rows = 1 if isinstance(spec, names.MLAAttentionSpec) else 2
-    return 2 * rows * spec.num_kv_heads * spec.head_size
+    return 2 * spec.num_kv_heads * (spec.head_size + spec.head_size_v)

@@ -13,11 +13,14 @@ from typing import Any
 
 from fp4_backend.cache import formats
 from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.packing import PACKED
+from fp4_backend.integrations.vllm.placement import model_obstacle
 from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.integrations.vllm.scales import probe
 from fp4_backend.integrations.vllm.scales.checkpoint import weights_digest
+from fp4_backend.integrations.vllm.selection import named_backends
 from fp4_backend.mla import formats as mla_formats
-from fp4_backend.options import Options
+from fp4_backend.options import BACKEND_NAME, Options
 from fp4_backend.smoothing.calibration import Calibration
 from fp4_backend.smoothing.scales import SCALES_VERSION
 
@@ -25,6 +28,10 @@ _OFFLOADING, _SIMPLE_OFFLOADING = "OffloadingConnector", "SimpleCPUOffloadConnec
 _NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 _IN_MEMORY = "CPUOffloadingSpec"
 _SPECS, _TIERS = (_IN_MEMORY, "TieringOffloadingSpec", "FSOffloadingSpec"), ("fs", "obj", "p2p")
+_WHY_NOT = {
+    "LMCacheConnectorV1": ", which moves single tokens and so would tear a page",
+    "LMCacheMPConnector": ", which has never carried our pages, as LMCache 0.5.7 does not load it in this vLLM",
+}
 _NOT_IN_PAGES = ("preset", "kernels", "ring_tokens", "smoothing")  # the last has its own entry
 
 
@@ -34,7 +41,7 @@ def connector_refusals(config: Any, options: Options) -> list[str]:
     for name, settings in _connectors(config):
         if name not in (_OFFLOADING, _SIMPLE_OFFLOADING, *_NIXL):
             remedy = f"use {_OFFLOADING}, {_SIMPLE_OFFLOADING} or {_NIXL[0]}"
-            reasons.append(refusal(f"the KV connector {name}", remedy))
+            reasons.append(refusal(f"the KV connector {name}{_WHY_NOT.get(name, '')}", remedy))
         if (spec := settings.get("spec_name", _IN_MEMORY)) not in _SPECS:
             reasons.append(refusal(f"the offloading spec {spec}", f"use one of {', '.join(_SPECS)}"))
         for tier in settings.get("secondary_tiers", ()):
@@ -61,6 +68,7 @@ def page_identity(config: Any) -> str:
     factors = {name: value for name, value in asdict(options).items() if value != defaults[name]}
     factors = {name: value for name, value in factors.items() if name not in _NOT_IN_PAGES}
     factors["format"] = (mla_formats if model.use_mla else formats).FORMAT_VERSION
+    factors |= _stock_layers(config)
     if options.smoothing != "off":
         factors["smoothing"] = _origin_of_scales(config)
     if options.calibration_file:
@@ -74,6 +82,22 @@ def as_connectors_see(config: Any) -> Any:
     shown.model_config = copy.copy(config.model_config)
     shown.model_config.model = f"{config.model_config.model}@fp4-{page_identity(config)}"
     return shown
+
+
+def _stock_layers(config: Any) -> dict[str, Any]:
+    """What decides which layers are not ours, and their bytes. It is empty where all are ours."""
+    cache, drafting = config.cache_config, config.speculative_config
+    models = [model for model in (config.model_config, drafting and drafting.draft_model_config) if model]
+    backends = named_backends(config)
+    factors = {
+        "obstacles": [obstacle.cause for obstacle in map(model_obstacle, models) if obstacle],
+        "skipped": sorted(set(cache.kv_cache_dtype_skip_layers)),
+        "windows": getattr(cache, "sliding_window_cache_dtype", None),
+        "backends": backends if set(backends.values()) - {BACKEND_NAME} else None,
+        "packed": cache.kv_cache_layout == PACKED,
+    }
+    factors = {name: value for name, value in factors.items() if value}
+    return factors and factors | {"cache type": cache.cache_dtype}
 
 
 def _origin_of_scales(config: Any) -> list[Any]:
