@@ -101,6 +101,7 @@ def test_doctor_says_what_to_fix(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["plan"], "give a model id or a folder"),
         (["generate", " "], "the prompt is empty"),
         (["generate", "Hello", "--model", "./no/such/model"], "does not exist; give --model a folder"),
         (["eval", "./no/such/model", "--tasks", "lookup"], "does not exist; give MODEL a folder"),

@@ -17,6 +17,7 @@ from fp4_backend.cli import (
     bench_traffic,
     calibrate,
     evaluate,
+    plan,
 )
 from fp4_backend.cli.arguments import add_report_flag, positive, write_report
 from fp4_backend.cli.endings import run_to_an_end
@@ -28,7 +29,13 @@ EXTRAS = {"vllm": ("vllm",), "tools": ("matplotlib", "pyarrow", "scipy", "tabula
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_to_an_end(partial(_run, _parser().parse_args(argv)))
+    parser = _parser()
+    arguments, others = parser.parse_known_args(argv)
+    if "serve_arguments" in arguments:
+        arguments.serve_arguments = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    return run_to_an_end(partial(_run, arguments))
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -67,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--max-tokens", type=positive, default=64, help="default: %(default)s")
     generate.set_defaults(run=_generate)
 
+    plan.add_command(commands)
     evaluate.add_command(commands)
     calibrate.add_command(commands)
 

@@ -11,6 +11,8 @@ from fp4_backend.options import BACKEND_NAME, cpu_mode_requested
 BACKEND_CLASS = f"{__package__}.selector.Fp4StreamSelector"
 CPU_PLATFORM_CLASS = f"{__package__}.cpu.platform.Fp4CpuPlatform"
 
+requested_platform: str | None = None  # `plan` names its own, before vLLM is imported
+
 
 def register_backend() -> None:
     """Add FP4_STREAM to vLLM's backends. Another vLLM version keeps working without it."""
@@ -41,7 +43,7 @@ def backend_member() -> Any:
 def select_platform() -> str | None:
     """Take over the platform only on request, or a user's GPU would go unused."""
     if not cpu_mode_requested():
-        return None
+        return requested_platform
     prepare_cpu_mode()
     return CPU_PLATFORM_CLASS
 
