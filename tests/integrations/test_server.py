@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from fp4_backend.bench.traffic.server import serving
 from tests.models import HAS_GPU, MODEL, buried_fact, engine_environment
@@ -24,6 +25,14 @@ def chat(server, text):
 def complete(server, prompt, max_tokens=6):
     answer = server.post("v1/completions", prompt=prompt, temperature=0, max_tokens=max_tokens)
     return answer["choices"][0]["text"], answer["usage"]
+
+
+def metrics(server):
+    with server.open("metrics") as response:
+        samples = [
+            sample for family in text_string_to_metric_families(response.read().decode()) for sample in family.samples
+        ]
+    return {sample.name.removeprefix("vllm:fp4_"): sample for sample in samples if sample.name.startswith("vllm:fp4_")}
 
 
 def start(log, flags):
@@ -57,6 +66,30 @@ def test_the_flag_alone_serves_a_chat_request(servers):
     server = servers("plain")
     assert chat(server, "What is the capital of France?") == "The capital of France is Paris."
     assert f"{'gluon' if HAS_GPU else 'reference'} decode" in server.log.read_text()
+
+
+def test_metrics_name_the_cache(servers):
+    server = servers("plain")
+    assert metrics(server)["info"].labels == {"model_name": MODEL, "engine": "0", "preset": "default", "format": "1"}
+    complete(server, "One, two,", max_tokens=2)
+    found = {name: sample.value for name, sample in metrics(server).items()}
+    assert found["bytes_per_token"] == 30 * 3 * 80
+    assert found["non_finite_rows_total"] == found["pages_read_total"] == found["tiles_repaired_total"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("variant", "share", "bounds"),
+    [("sparse", "pages_read", (0.7, 0.99)), ("accurate", "tiles_repaired", (0.06, 0.25))],
+)
+def test_metrics_count_the_steps_of_cuda_graphs(servers, variant, share, bounds):
+    server, before = servers(variant), metrics(servers(variant))[f"{share}_total"].value
+    for _ in range(2):
+        complete(server, buried_fact(48213, sentences=380), max_tokens=20)
+    found = {name: sample.value for name, sample in metrics(server).items()}
+    assert found[f"{share}_total"] > before
+    assert bounds[0] <= found[f"{share}_share"] <= bounds[1]
+    assert found["non_finite_rows_total"] == 0
 
 
 @pytest.mark.gpu

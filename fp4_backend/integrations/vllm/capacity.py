@@ -1,4 +1,4 @@
-"""How many more tokens an engine holds than it would with a 16-bit cache, over all of its layers."""
+"""What a token takes in an engine's cache, and how many more fit than in a 16-bit one, over all of its layers."""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -7,6 +7,14 @@ from typing import Any
 from fp4_backend.integrations.vllm import names
 
 _STOCK_BLOCK_TOKENS = 16
+
+
+def bytes_a_token(groups: Sequence[Any]) -> float:
+    """In every layer that keeps keys, on one tensor-parallel rank."""
+    specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
+    return sum(
+        spec.unpadded_page_size_bytes / spec.block_size for spec in specs if isinstance(spec, names.AttentionSpec)
+    )
 
 
 def gain_over_16_bits(config: Any, groups: Sequence[Any], ours: Container[str]) -> float:

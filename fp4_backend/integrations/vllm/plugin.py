@@ -16,13 +16,14 @@ requested_platform: str | None = None  # `plan` names its own, before vLLM is im
 
 def register_backend() -> None:
     """Add FP4_STREAM to vLLM's backends. Another vLLM version keeps working without it."""
-    from fp4_backend.integrations.vllm import hooks, parents
+    from fp4_backend.integrations.vllm import hooks, metrics, parents
 
     problem = names.version_problem()
     if problem:
         logging.getLogger(__name__).warning(problem)
     else:
         hooks.install()
+        metrics.install()
     parents.watch_modules()
     try:
         backend_member()
