@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from fp4_backend.integrations.vllm.refusals import USE_ANOTHER_BACKEND
 from fp4_backend.integrations.vllm.tools.planning import gpus, stand_ins
 from fp4_backend.integrations.vllm.tools.planning.report import Plan
 from fp4_backend.options import BACKEND_NAME
@@ -15,6 +16,7 @@ from fp4_backend.options import BACKEND_NAME
 MODELS = Path(__file__).with_suffix(".toml")
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 GPU, MAX_MODEL_LEN = gpus.GPUS["H200"], 32_768
+GOES_WITHOUT_SAYING = re.compile(f"^{BACKEND_NAME} does not support |(;|, or) {USE_ANOTHER_BACKEND}$")
 HEADINGS = ["Model", "Flags", "Layers in FP4", "Tokens", "x BF16", "x FP8", "Notes"]
 
 
@@ -30,9 +32,7 @@ def plan_model(config: dict[str, Any], flags: str) -> Plan:
 def row(name: str, flags: str, plan: Plan) -> list[str]:
     opening = [name, f"`{flags}`" if flags else ""]
     if not plan.supported:
-        causes = (
-            problem.partition(";")[0].removeprefix(f"{BACKEND_NAME} does not support ") for problem in plan.problems
-        )
+        causes = (GOES_WITHOUT_SAYING.sub("", problem) for problem in plan.problems)
         return [*opening, "**Refused**", "", "", "", "; ".join(causes)]
     tokens, layers = plan.tokens["fp4"] or 0, {backend: len(names) for backend, names in plan.layers.items()}
     share = f"{layers.get(BACKEND_NAME, 0)} of {sum(layers.values())}"

@@ -30,7 +30,7 @@ COMMANDS = {kind: [kind, *SIZED] for kind in KINDS} | {
     "accurate": ["dense", *SIZED, "--additional-config.fp4_backend.preset", "accurate"],
     "AWQ": ["awq", *SIZED],
     "FP8 as it loads": ["dense", *SIZED, "--quantization", "fp8"],
-    "recipe": ["--config", "recipe.yaml", *SIZED],
+    "recipe": ["--config", "recipe.yaml", *SIZED, "--reasoning-parser", "qwen3", "--enable-sleep-mode"],
     "texts": ["dense", *SIZED, "--attention_backend=FLASH_ATTN", "--api-key=opensesame", "--served-model-name", *TEXTS],
     "refused": [
         "own mask",

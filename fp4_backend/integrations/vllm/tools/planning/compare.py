@@ -5,9 +5,8 @@ import re
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
-from logging.handlers import BufferingHandler
 from typing import Any
 from unittest.mock import patch
 
@@ -158,12 +157,10 @@ def _listing_faults(faults: list[str], if_unexpected: str = "") -> Iterator[None
             faults.append(f"{if_unexpected}{cause}; check config.json and the flags, or try vllm serve itself")
 
 
-@contextmanager
-def _listing_log(lines: list[str]) -> Iterator[None]:
-    logger, kept = announce.logger, BufferingHandler(capacity=1 << 20)
-    logger.setLevel(logging.INFO)
-    with patch.multiple(logger, handlers=[kept], propagate=False):
-        try:
-            yield
-        finally:
-            lines += [record.getMessage() for record in kept.buffer]
+def _listing_log(lines: list[str]) -> AbstractContextManager[object]:
+    """Not by a handler, which vLLM removes as it configures its logging."""
+    return patch.multiple(
+        announce.logger,
+        isEnabledFor=lambda level: level >= logging.INFO,
+        handle=lambda record: lines.append(record.getMessage()),
+    )

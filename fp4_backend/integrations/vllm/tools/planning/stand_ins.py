@@ -50,6 +50,7 @@ def _replace_cuda() -> None:
         import_module(module)
     torch.ops._C = _AnyOperation()  # type: ignore[attr-defined]
     sys.modules[names.GroupCoordinator.__module__].in_the_same_node_as = _share_a_node  # type: ignore[attr-defined]
+    names.ReasoningConfig.initialize_token_ids = lambda config, model: None  # it needs the tokenizer
     # vLLM would start a process to look at a model's class, and store what that says for real engines.
     names._LazyRegisteredModel.inspect_model_cls = lambda model: names._ModelInfo.from_model_cls(model.load_model_cls())
 
