@@ -23,6 +23,7 @@ from fp4_backend.common.replay import APPENDS, fixed_operands
 from fp4_backend.common.scoring import make_scoring
 from fp4_backend.dense import reference
 from fp4_backend.dense.decode.plan import DecodePlan
+from fp4_backend.dense.decode.repair.counters import RepairCounters
 from fp4_backend.dense.decode.repair.plan import repair_workspace_bytes
 from fp4_backend.dense.mixed import MixedPlans
 from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
@@ -92,7 +93,8 @@ class AttentionLayer:
         self.scoring = make_scoring(heads, head_size, self.device, scale, window, soft_cap, sinks, alibi_slopes)
         self.repair = REPAIR_SHARE if options.repair_share == "off" else options.repair_share
         self.padding = stored_size - head_size
-        self.counters: PageCounters | None = None  # an evaluation may set them
+        self.counters: PageCounters | None = None  # an evaluation or an engine's metrics may set these
+        self.repair_counters: RepairCounters | None = None
 
         # A window reads few pages as it is.
         sparsity, native = Sparsity.from_options(options) if window is None else None, Recipe.from_options(options)
@@ -237,6 +239,7 @@ def append(
     if kernels.general == "reference":
         reference_pages.append(key, value, cache, slots)
         if quarantine:
+            reference_pages.count_broken(value, cache.ring, slots)
             reference_pages.quarantine(key, value)
         if cache.summaries is not None:
             sparse_reference.summarize(cache, slots)

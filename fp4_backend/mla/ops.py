@@ -63,6 +63,7 @@ def append_latents_to_slots(
     if choose_general(gpu, kernels) == "reference":
         reference.append(latent, rope_key, cache, slots)
         if quarantine:
+            reference_pages.count_broken(latent, cache.ring, slots)
             reference_pages.quarantine(rope_key, latent)
     elif len(slots):
         from fp4_backend.mla.kernels.append import append

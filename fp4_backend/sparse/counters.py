@@ -1,8 +1,6 @@
-"""Counting the pages that sparse attention reads, so that an evaluation can show that it skipped any."""
+"""Counting the pages that sparse attention reads, for an evaluation or an engine's metrics."""
 
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.sparse.sparsity import Sparsity
@@ -18,9 +16,11 @@ class PageCounters:
     read: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PHASES, 0))
 
     def add(self, batch: PagedBatch, sparsity: Sparsity) -> None:
-        """Waits for the GPU."""
-        queries = np.diff(batch.query_offsets[: batch.num_requests + 1].cpu().numpy()).astype(np.int64)
-        before = np.maximum(batch.kv_lens[: batch.num_requests].cpu().numpy() - queries, 0)
+        """By the host's lengths, so it never waits for the GPU. A batch without them is left out."""
+        if batch.host_lengths is None:
+            return
+        queries, kv_lens = batch.host_lengths
+        before = kv_lens - queries
         full, (old, num_selected) = before // PAGE_TOKENS, sparsity.budget(before)
         for phase, span in zip(PHASES, (batch.long, batch.short), strict=True):
             self.cached[phase] += int((queries * full)[span.requests].sum())

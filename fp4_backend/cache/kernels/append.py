@@ -126,6 +126,7 @@ def append_kernel(
             factors[None, :, :, None],
             quarantine != 0,
         )
+        quantize.count_broken(cache.page_rows, factors, target.written & (quarantine != 0))
 
 
 @triton.jit

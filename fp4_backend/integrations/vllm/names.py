@@ -82,9 +82,28 @@ MODULES = {
     "register_kernels": "vllm.triton_utils.dispatcher",
     "nvfp4_kv_cache_full_dim": "vllm.utils.torch_utils",
     "nvfp4_split_data_scale": "vllm.utils.torch_utils",
+    # For `plan`.
+    "AsyncEngineArgs": "vllm.engine.arg_utils",
+    "FlexibleArgumentParser": "vllm.utils.argparse_utils",
+    "make_arg_parser": "vllm.entrypoints.common.cli_args",
+    "validate_parsed_serve_args": "vllm.entrypoints.common.cli_args",
+    "ReasoningConfig": "vllm.config",
+    "UsageContext": "vllm.usage.usage_lib",
+    "DeviceCapability": "vllm.platforms.interface",
+    "GroupCoordinator": "vllm.distributed.parallel_state",
+    "_LazyRegisteredModel": "vllm.model_executor.models.registry",
+    "_ModelInfo": "vllm.model_executor.models.registry",
+    "set_default_torch_dtype": "vllm.utils.torch_utils",
+    "init_workspace_manager": "vllm.v1.worker.workspace",
+    "init_speculator": "vllm.v1.worker.gpu.spec_decode",
+    "Executor": "vllm.v1.executor.abstract",
+    "WorkerBase": "vllm.v1.worker.worker_base",
+    # For the metrics.
+    "StatLoggerManager": "vllm.v1.metrics.loggers",
 }
 # Importing these loads the CUDA driver.
 GPU_MODULES = {
+    "CudaPlatformBase": "vllm.platforms.cuda",
     "flash_attn_varlen_func": "vllm.vllm_flash_attn",
     "get_scheduler_metadata": "vllm.vllm_flash_attn",
     "reshape_and_cache_flash": "vllm._custom_ops",
@@ -167,4 +186,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if problem := version_problem():
         raise RuntimeError(problem)
-    return getattr(import_module(module), name)
+    return globals().setdefault(name, getattr(import_module(module), name))  # the version takes a millisecond to read

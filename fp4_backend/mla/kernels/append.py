@@ -102,6 +102,7 @@ def latent_append_kernel(
         _store_plane(ring, slot % RING_DEPTH, held, residual, terms, RING_DEPTH)
     given_latent = latent + token * latent_stride + tl.arange(0, LATENT_SIZE)[None, :]
     quantize.quarantine_rows(given_rope, given_latent, factors, quarantine != 0)
+    quantize.count_broken(cache.page_rows, factors, written & (quarantine != 0))
 
 
 @triton.jit
