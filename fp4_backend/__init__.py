@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fp4_backend.native.sequences import fp4_attention
     from fp4_backend.paged import paged_append, paged_attention
     from fp4_backend.planner import StepPlanner
-    from fp4_backend.sparse.ops import plan_sparse, slow_channels, sparse_attention
+    from fp4_backend.sparse.ops import plan_sparse, sparse_attention
     from fp4_backend.sparse.plan import SparseBuffers, SparsePlan
     from fp4_backend.sparse.sparsity import Sparsity
 
@@ -58,7 +58,6 @@ __all__ = [
     "plan_prefill",
     "plan_ring",
     "plan_sparse",
-    "slow_channels",
     "sparse_attention",
 ]
 
@@ -93,7 +92,6 @@ _MODULES = {
     "plan_prefill": "dense.prefill.ops",
     "plan_ring": "cache.ops",
     "plan_sparse": "sparse.ops",
-    "slow_channels": "sparse.ops",
     "sparse_attention": "sparse.ops",
 }
 

@@ -31,7 +31,6 @@ from fp4_backend.dense.prefill.plan import PrefillPlan, prefill_settings, worksp
 from fp4_backend.native.ops import attend_natively, check_support, native_workspace_bytes
 from fp4_backend.native.plan import NativePlan, Recipe
 from fp4_backend.options import REPAIR_SHARE, Kernels, Options
-from fp4_backend.smoothing.scales import Rope
 from fp4_backend.sparse import reference as sparse_reference
 from fp4_backend.sparse.counters import PageCounters
 from fp4_backend.sparse.ops import attend_sparsely, sparse_workspace_bytes
@@ -80,7 +79,6 @@ class AttentionLayer:
         alibi_slopes: torch.Tensor | None = None,
         smoothing: torch.Tensor | None = None,
         value_smoothing: torch.Tensor | None = None,
-        summary_channels: torch.Tensor | None = None,
         shares_with: "AttentionLayer | None" = None,
     ) -> None:
         self.options = options = options if isinstance(options, Options) else Options.parse(options or {})
@@ -106,18 +104,13 @@ class AttentionLayer:
 
         self._operands = fixed_operands(self.kind, self.scoring, self.repair)
         self.owner: AttentionLayer = shares_with or self  # of the cache
-        self.smoothing, self.value_smoothing, self.summary_channels = smoothing, value_smoothing, None
+        self.smoothing, self.value_smoothing = smoothing, value_smoothing
         if shares_with is None:
             if options.calibration_file and smoothing is None:
                 raise ValueError("a layer does not know which of a file's scales are its own; pass them as smoothing")
             for scales in smoothing, value_smoothing:
                 if scales is not None:
                     formats.check_smoothing(scales)
-            if sparsity is not None:
-                if summary_channels is None:
-                    summary_channels = Rope.describe(head_size, head_size).slow_channels(self.padding)
-                formats.check_summary_channels(summary_channels, stored_size)
-                self.summary_channels = summary_channels.to(self.device)
             self.residuals = allocate_residuals(max_requests, options.ring_tokens, kv_heads, self.format, self.device)
 
     def allocate_cache(self, num_pages: int, ring: RingIndex) -> PagedCache:
@@ -128,9 +121,9 @@ class AttentionLayer:
     def view_cache(self, memory: torch.Tensor, ring: RingIndex) -> PagedCache:
         """An engine's uint8 [page, KV head, bytes] as the layer's cache. It may have bytes to spare."""
         owner, head_size, planes = self.owner, self.kind.head_size, self.options.stored_planes
-        size, channels = self.format.page_bytes, owner.summary_channels
-        summaries = None if channels is None else memory[..., size : size + self.format.summary_bytes]
-        recipe = owner.smoothing, self.options.refit_keys, summaries, channels, planes, owner.value_smoothing
+        size = self.format.page_bytes
+        summaries = memory[..., size : size + self.format.summary_bytes] if owner.kind.sparsity else None
+        recipe = owner.smoothing, self.options.refit_keys, summaries, planes, owner.value_smoothing
         return PagedCache(memory[..., :size], owner.residuals, ring, head_size, *recipe)
 
     def __call__(

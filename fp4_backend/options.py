@@ -32,8 +32,6 @@ _MAX_QUOTED_CHARACTERS = 200
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 Kernels = Literal["auto", "triton"]
-SparsePass = Literal["auto", "queries", "keys"]
-SPARSE_PASSES: tuple[SparsePass, ...] = ("queries", "keys")  # what "auto" chooses between
 ResidualPlanes = Literal["keys", "both"]
 RING_DEPTHS: tuple[Literal[32, 64], ...] = (32, 64)
 DENSE_BELOW = 4096
@@ -75,9 +73,6 @@ class Options:
     """The share of a request's cached pages that a query reads, selected by summaries that the pages then carry"""
     dense_below: Annotated[int, Field(title=f"a whole number from 0 to {1 << 30}", ge=0, le=1 << 30)] = DENSE_BELOW
     """With `sparse_share`: a request that has fewer cached tokens than this reads them all"""
-    sparse_pass: SparsePass = "auto"
-    """With `sparse_share`: whether a prefill is parallel over its queries or over its keys.
-    `auto` goes by the step's shape"""
     repair_share: Literal["off"] | _Share = "off"
     """The share of a request's tiles that a decode repairs, from residuals that the pages then carry"""
     residual_planes: ResidualPlanes = "keys"
@@ -228,6 +223,7 @@ def _read_preset(preset: Any) -> dict[str, Any]:
     path = PRESETS_FOLDER / f"{preset}.toml" if built_in else user_path(preset)
     try:
         values, faults = _respelled(_read_toml(path))
+        values.pop("sparse_pass", None)  # stored files may choose between passes that gave the same result
         file = _PresetFile._build(values, faults)
         if file.preset not in valid_values("preset"):
             raise ValueError(f"a file can start from a built-in preset only, not from {_quoted(file.preset)}")

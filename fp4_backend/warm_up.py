@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch, Span
 from fp4_backend.dense.prefill.ops import forget_prefill_plans
 from fp4_backend.layer import AttentionLayer, append
 from fp4_backend.native.ops import plan_native
-from fp4_backend.options import MAX_SHORT_QUERIES, SPARSE_PASSES
+from fp4_backend.options import MAX_SHORT_QUERIES
 from fp4_backend.paged import paged_append, paged_attention
 from fp4_backend.sparse.ops import plan_sparse, sparse_attention
 from fp4_backend.sparse.sparsity import Sparsity
@@ -75,10 +74,10 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
         for query_lens in [1] * ring.rows, [2] * ring.rows:
             attend(PagedBatch.from_lengths(query_lens, query_lens, table[:, :1].expand(ring.rows, 1)))
     if layer_sparsity is not None:
-        for way, pages in product(SPARSE_PASSES, _PAGES_TO_SPLIT):
+        for pages in _PAGES_TO_SPLIT:
             batch = PagedBatch.from_lengths([1], [pages * PAGE_TOKENS], table)
             as_prefill = replace(batch, decodes=Span(range(0), range(0), 1), prefills=batch.decodes, drafts=None)
-            attend(as_prefill, Sparsity(1, 0, way))
+            attend(as_prefill, Sparsity(1, 0, min_chunk=1))
     forget_prefill_plans()  # their kernel has not run
     many = key.new_zeros(-(-MANY_VALUES // (kv_heads * head_size)), kv_heads, head_size)
     append(many, many, cache, torch.full((len(many),), -1, device=device), layer.gpu, layer.kernels, quarantine=False)

@@ -14,7 +14,6 @@ from fp4_backend import (
     paged_attention,
     plan_prefill,
     plan_ring,
-    slow_channels,
 )
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -92,7 +91,7 @@ class Sequences:
         recipe = {"refit_keys": False} if plain else {"smoothing": 2 ** (torch.rand(kv_heads, head_size) - 0.5)}
         if not plain:
             recipe["value_smoothing"] = recipe["smoothing"].flip(0, 1) ** 2
-        recipe["summary_channels"] = slow_channels(head_size) if sparse else None
+        recipe["summaries"] = sparse
         recipe["residual_planes"] = residual_planes
         self.cache = PagedCache.allocate(self.table.numel(), kv_heads, head_size, ring, **recipe)
         self.cache.pages.fill_(0xFF)

@@ -28,7 +28,14 @@ if CORES < 4:
     # What these add to the others: a kernel of their own, or a tighter fit.
     ONLY = {
         (90, 256): {"decode", "prefill"},
-        (89, 128, "sparse"): {"decode", "portable_prefill", "page_scores", "unpack_selected", "key_pass", "query_pass"},
+        (89, 128, "sparse"): {
+            "decode",
+            "portable_prefill",
+            "tuned_sign_scores",
+            "unpack_selected",
+            "key_scores",
+            "query_pass",
+        },
         (100, 128, "native", "plain"): {"native_attention"},
         (89, 20, "latent"): {"portable_latent", "latent_gather"},
     }
@@ -92,8 +99,8 @@ def test_the_append_keeps_its_rows_in_registers(compiled, capability, head_size)
 @pytest.mark.parametrize(("capability", "head_size"), SPARSE_TARGETS)
 def test_the_sparse_kernels_compile_within_shared_memory(compiled, capability, head_size):
     target = capability, head_size, "sparse"
-    expected = {"summarize", "shorten", "page_scores", "top_pages", "decode", "block_csr_locate", "block_csr_sort"}
-    expected |= {"decode_scores", "unpack_selected", "key_pass", "combine"}
+    expected = {"summarize", "shorten", "top_pages", "decode", "block_csr_locate", "block_csr_sort"}
+    expected |= {"tuned_sign_scores", "unpack_selected", "key_scores", "combine"}
     expected |= {"selected_pages" if capability == 90 and head_size <= 128 else "query_pass"}
     assert set(compiled(*target)) >= ONLY.get(target, expected)
 

@@ -58,7 +58,7 @@ class DenseLayer:
         paged_append(key, value, self.cache, batch, quarantine=True, kernels=self.kernels)
         given = {"key": key, "value": value}
         if self.kind == "sparse":
-            plan = plan_sparse(batch, 4, 2, 64, Sparsity(0.5, 0), kernels=self.kernels)
+            plan = plan_sparse(batch, 4, 2, 64, Sparsity(0.5, 0, min_chunk=1), kernels=self.kernels)
             return sparse_attention(query, self.cache, plan, **given)
         if self.kind == "native":
             recipe = Recipe.from_options(Options.parse({"preset": "native"}))

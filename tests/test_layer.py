@@ -47,7 +47,7 @@ def by_operations(query, key, value, cache, batch, options, scoring):
 def test_a_layer_equals_the_separate_operations(preset, kernels):
     options = Options.parse(PRESETS[preset] | {"kernels": kernels})
     pages = {"residual_planes": options.stored_planes}
-    pages |= {"summary_channels": fp4.slow_channels(64)} if preset == "sparse" else {}
+    pages |= {"summaries": True} if preset == "sparse" else {}
     scales = [{name: torch.rand(2, 64, device=DEVICE) + 0.5 for name in ("smoothing", "value_smoothing")} for _ in "ab"]
     scorings = [{"scale": 0.2, "soft_cap": 8.0, "sinks": torch.randn(4, device=DEVICE)} for _ in "ab"]
     layers = [make_layer(options=options, **own, **scoring) for own, scoring in zip(scales, scorings, strict=True)]

@@ -24,7 +24,6 @@ from fp4_backend import (
     plan_prefill,
     plan_ring,
     plan_sparse,
-    slow_channels,
     sparse_attention,
 )
 from fp4_backend.bench.harness.race import Entry, relative_error
@@ -34,6 +33,7 @@ from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.mla.formats import TOKEN_BYTES as LATENT_TOKEN_BYTES
 from fp4_backend.options import Options
+from fp4_backend.sparse.sparsity import Budget
 
 
 class Copy(NamedTuple):
@@ -107,7 +107,7 @@ def streamed(work: Workload, prefill: Step) -> Step:
 def sparse_steps(work: Workload, sparsities: Sequence[Sparsity]) -> list[Step]:
     """They share a cache with summaries, in copies that overflow L2 at the lowest share."""
     heads, sizes = work.heads, [_sparse_bytes_read(work, sparsity) for sparsity in sparsities]
-    rows, cache = work.rows_at(work.batch.slots), _filled_cache(work, summary_channels=slow_channels(heads.size))
+    rows, cache = work.rows_at(work.batch.slots), _filled_cache(work, summaries=True)
     copies = [Copy(_copy_of(cache), rows) for _ in range(copies_to_overflow_l2(min(sizes)))]
 
     def run(plan: SparsePlan, copy: Copy) -> torch.Tensor:
@@ -122,12 +122,12 @@ def sparse_steps(work: Workload, sparsities: Sequence[Sparsity]) -> list[Step]:
 
 def sparse_tokens_read(work: Workload, sparsity: Sparsity) -> int:
     """By one tile of each request."""
-    old, selected = sparsity.budget(np.subtract(work.lengths, work.query_lens))
+    old, selected = _budget(work, sparsity)
     return sum(work.lengths) - int((old - selected).sum()) * PAGE_TOKENS
 
 
 def full_share_error(work: Workload, sparse: Step) -> float:
-    """How far this pass is from dense attention on the same cache, once it skips nothing."""
+    """How far this step is from dense attention on the same cache, once it skips nothing."""
     heads, copy = work.heads, sparse.copies[-1]
     dense = _attend_densely(work, work.batch, copy).clone()
     work.out.fill_(torch.nan)
@@ -177,9 +177,14 @@ def _copy_of(cache: PagedCache | LatentCache) -> PagedCache | LatentCache:
     return replace(cache, pages=pages, residuals=cache.residuals.clone(), summaries=summaries)
 
 
+def _budget(work: Workload, sparsity: Sparsity) -> Budget:
+    chunks = np.array(work.query_lens) if work.batch.long.tokens else None
+    return sparsity.budget(np.subtract(work.lengths, work.query_lens), chunks)
+
+
 def _sparse_bytes_read(work: Workload, sparsity: Sparsity) -> int:
-    """At least. A request that skips pages reads all its summaries."""
-    old, selected = sparsity.budget(np.subtract(work.lengths, work.query_lens))
+    """At least. A request that skips pages reads all its summaries, or in a prefill more."""
+    old, selected = _budget(work, sparsity)
     summaries = int(old[selected < old].sum()) * PageFormat(work.heads.size, summaries=True).summary_bytes
     return (sparse_tokens_read(work, sparsity) * PageFormat(work.heads.size).token_bytes + summaries) * work.heads.kv
 

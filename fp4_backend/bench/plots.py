@@ -65,7 +65,7 @@ def _draw_bars(axes: Axes, results: Sequence[Record], label: str, height: Callab
 
 def _draw_speeds(axes: Axes, results: Sequence[Record], baseline: str, field: str) -> None:
     for result in results:
-        points = {row["share"]: row[field] for row in result["sparse"] if row["prefill_pass"] in (None, "auto")}
+        points = {row["share"]: row[field] for row in result["sparse"]}
         axes.plot(list(points), list(points.values()), marker="o", markersize=4, label=result["shape"])
     axes.axhline(1, color="black", linewidth=0.6)
     axes.set(title=results[0]["phase"].capitalize(), ylabel=f"Speed-up over {baseline}")

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from fp4_backend import SparsePlan, Sparsity, slow_channels
+from fp4_backend import Sparsity
 from fp4_backend.bench import ours
 from fp4_backend.bench.attention import AttentionBenchmark, add_bf16_with_write, start_race
 from fp4_backend.bench.decode import bf16_cache_bytes
@@ -20,8 +20,7 @@ from fp4_backend.bench.peers import flash_attention
 from fp4_backend.bench.prefill import Prefill, expected_microseconds, time_fresh_plan
 from fp4_backend.bench.shapes import PrefillShape, Shape, write_share
 from fp4_backend.bench.workload import Workload
-from fp4_backend.options import SPARSE_PASSES, Options
-from fp4_backend.sparse.kernels.prefill import choose_pass
+from fp4_backend.options import Options
 from fp4_backend.sparse.sparsity import SCORING_ROWS
 
 _MAX_WORKSPACE_MIB = 512
@@ -32,27 +31,26 @@ _CHECKED = (
     "Which pages a lower share picks is not checked here."
 )
 _BF16_CACHES = 3  # the BF16 cache, the copy that fills ours, and ours with and without summaries
-_QUERY_GAIN = 6
+_QUERY_GAIN = 3
 _PLANS = "plans"
 
 
 @dataclass(frozen=True)
 class Sparse(AttentionBenchmark[Shape | PrefillShape]):
-    """A `Shape` is decoded. A prefill also has each pass forced, at the share nearest to the preset's."""
+    """A `Shape` is decoded."""
 
     shares: Sequence[float]
     preset: Options
 
     kind, headings, all_peers = "bench sparse", HEADINGS, (BF16,)
     legend = (
-        "Microseconds, and speed-ups. A shape with a pass is a prefill. "
+        "Microseconds, and speed-ups. A shape with an @ is a prefill. "
         "read: the share of the tokens that a query reads.\n"
         "+append: with the cache write. The plan is made once a step, for all layers. MiB: a layer's peak workspace."
     )
     columns = (
         Column("shape", "shape", width=12),
         Column("contender", "name", width=12),
-        Column("pass", "pass", width=14),
         Column("read", "read", "{:.1%}", 6),
         Column("us", "microseconds", "{:.1f}", 9),
         Column("vs dense", "over_dense", "{:.2f}x"),
@@ -90,40 +88,37 @@ class Sparse(AttentionBenchmark[Shape | PrefillShape]):
         costs = {name: _costs(name, found) for name in (OURS, *sparse, BF16) if name in found}
         for name, step in ({OURS: dense} | sparse).items():
             costs[name] |= {"plan_gpu_us": race.times[name, _PLANS]} if decodes else _prefill_costs(step)
-        by_pass = {step.plan.sparsity.prefill_pass: step for step in sparse.values()}
-        checked = {DECODE: next(iter(sparse.values()))} if decodes else {way: by_pass[way] for way in SPARSE_PASSES}
-        errors = {way: ours.full_share_error(work, step) for way, step in checked.items()}
+        phase, error = DECODE if decodes else PREFILL, ours.full_share_error(work, next(iter(sparse.values())))
         result = {
-            "phase": DECODE if decodes else PREFILL,
+            "phase": phase,
             "shape": str(shape),
             "dense": costs[OURS],  # on a cache without summaries
             "flash_bf16": costs.get(BF16),
-            "sparse": [_row(work, step.plan, decodes, name, costs) for name, step in sparse.items()],
+            "sparse": [_row(work, step.plan.sparsity, name, costs) for name, step in sparse.items()],
             "dense_error": found[OURS]["relative_error"],
-            "full_share_errors": {way: error if math.isfinite(error) else None for way, error in errors.items()},
+            "full_share_errors": {phase: error if math.isfinite(error) else None},
             "skipped": race.skipped(),
         }
         return result | {"failures": _failures(result)}
 
     def render(self, result: Record) -> str:
         dense, flash = result["dense"], result["flash_bf16"]
-        rows = [(HEADINGS[BF16], "-", 1, flash)] if flash else []
-        rows += [("dense", "-", 1, dense)]
-        rows += [(_name(row), _describe_pass(row), row["share_read"], row["costs"]) for row in result["sparse"]]
+        rows = [(HEADINGS[BF16], 1, flash)] if flash else []
+        rows += [("dense", 1, dense)]
+        rows += [(_name(row), row["share_read"], row["costs"]) for row in result["sparse"]]
         text = ""
-        for name, way, read, costs in rows:
-            cells = {"shape": result["shape"], "name": name, "pass": way, "read": read}
+        for name, read, costs in rows:
+            cells = {"shape": result["shape"], "name": name, "read": read}
             cells |= {"over_dense": _speed_up(costs, dense), "over_flash": _speed_up(costs, flash)}
             text += f"{line(self.columns, costs | cells)}\n"
         return text
 
     def summarize(self, results: Sequence[Record]) -> list[str]:
-        ways = dict.fromkeys(way for result in results for way in result["full_share_errors"])
         columns = [Column("shape", "shape"), Column("dense from FA BF16", "dense_error", "{:.4f}")]
-        columns += [Column(f"{way} from dense", way, "{:.4f}") for way in ways]
+        columns += [Column("a share of 1 from dense", _full_share_error, "{:.4f}")]
         return [
             textwrap.fill(f"{_CHECKED} Relative errors:", len(header(self.columns))),
-            table(columns, [ways | result["full_share_errors"] | result for result in results]),
+            table(columns, results),
             *(f"FAILED at {result['shape']}: {failure}." for result in results for failure in result["failures"]),
         ]
 
@@ -138,9 +133,7 @@ class Sparse(AttentionBenchmark[Shape | PrefillShape]):
             race = start_race(work, Method.for_calls_of(expected_microseconds(work), captured=False))
             dense = ours.prefill_step(work)
             enter = partial(flash_attention.enter_prefill, work, torch.bfloat16, flash_attention.PREFILL_SETTINGS)
-            nearest = min(sparsities, key=lambda sparsity: abs(sparsity.share - float(self.preset.sparse_share)))
-            sparsities += [replace(nearest, prefill_pass=way) for way in SPARSE_PASSES]
-        names = [f"sparse {sparsity.share} ({sparsity.prefill_pass})" for sparsity in sparsities]
+        names = [f"sparse {share}" for share in self.shares]
         sparse = dict(zip(names, ours.sparse_steps(work, sparsities), strict=True))
         for steps in {OURS: dense}, sparse:
             for name, step in steps.items():
@@ -156,9 +149,7 @@ class Sparse(AttentionBenchmark[Shape | PrefillShape]):
 
 def with_decisive_queries(work: Workload) -> Workload:
     """Gaussian queries score pages almost evenly. Ties go to recent pages, which all tiles would then share in L2."""
-    query = work.query.clone()
-    query[..., slow_channels(work.heads.size).to(query.device)] *= _QUERY_GAIN
-    return replace(work, query=query)
+    return replace(work, query=work.query * _QUERY_GAIN)
 
 
 def _appending(name: str) -> str:
@@ -177,13 +168,10 @@ def _prefill_costs(step: ours.Step) -> Record:
     return {"plan_gpu_us": gpu, "plan_host_us": host, "workspace_bytes": workspace}
 
 
-def _row(work: Workload, plan: SparsePlan, decodes: bool, name: str, costs: Mapping[str, Record]) -> Record:
-    sparsity, slices = plan.sparsity, plan.prefills.slices if plan.prefills else []
+def _row(work: Workload, sparsity: Sparsity, name: str, costs: Mapping[str, Record]) -> Record:
     return {
         "share": sparsity.share,
         "share_read": ours.sparse_tokens_read(work, sparsity) / sum(work.lengths),  # short contexts are read whole
-        "prefill_pass": None if decodes else sparsity.prefill_pass,  # the one asked for
-        "passes_taken": sorted({choose_pass(each, sparsity.prefill_pass) for each in slices}),
         "costs": costs[name],
         "speed_up_over_dense": _speed_up(costs[name], costs[OURS]),
         "speed_up_over_flash": _speed_up(costs[name], costs.get(BF16)),
@@ -198,20 +186,18 @@ def _name(row: Record) -> str:
     return f"sparse {write_share(row['share'])}"
 
 
-def _describe_pass(row: Record) -> str:
-    if row["prefill_pass"] is None:
-        return "-"
-    taken = "both" if len(row["passes_taken"]) > 1 else "".join(row["passes_taken"]) or "none"
-    return f"{'auto' if row['prefill_pass'] == 'auto' else 'forced'} {taken}"
+def _full_share_error(result: Record) -> float | None:
+    return result["full_share_errors"][result["phase"]]
 
 
 def _failures(result: Record) -> list[str]:
-    return [
-        f"with a share of 1, the output ({way}) is {'not finite' if error is None else f'{error:.3f} from dense'}"
-        for way, error in result["full_share_errors"].items()
-        if error is None or error > _MAX_FULL_SHARE_ERROR
-    ] + [
-        f"{_name(row)} ({_describe_pass(row)}) takes {mib:.0f} MiB, and must stay under {_MAX_WORKSPACE_MIB}"
+    error = _full_share_error(result)
+    distance = "not finite" if error is None else f"{error:.3f} from dense"
+    failures = (
+        [f"with a share of 1, the output is {distance}"] if error is None or error > _MAX_FULL_SHARE_ERROR else []
+    )
+    return failures + [
+        f"{_name(row)} takes {mib:.0f} MiB, and must stay under {_MAX_WORKSPACE_MIB}"
         for row in result["sparse"]
         if (mib := (row["costs"]["workspace_bytes"] or 0) / 2**20) >= _MAX_WORKSPACE_MIB
     ]

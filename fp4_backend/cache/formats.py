@@ -10,6 +10,7 @@ from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.options import Options, ResidualPlanes, check_choice
 
 FORMAT_VERSION = 1
+SUMMARY_VERSION = 2
 
 HEAD_SIZES = (64, 128, 256)
 TILE_TOKENS = 32
@@ -29,9 +30,7 @@ KEY_CODES, VALUE_CODES, KEY_SCALES, VALUE_SCALES, PLANE_SIZE = 0, 16, 32, 34, 36
 # A tile's row terms: where each section starts, and its size, in bytes.
 KEY_TERMS, VALUE_FACTORS, TERMS_BYTES = 0, 128, 192
 
-# A page's summary holds one channel in SUMMARY_RATIO of each key, on a grid of SUMMARY_STEPS steps.
-SUMMARY_RATIO, SUMMARY_STEPS = 4, 15
-MAX_SUMMARY_VALUE = 2.0**13  # differences of such values, and of the grid's span, then fit FP16
+MAX_SUMMARY_VALUE = 2.0**13  # differences of such values then fit FP16
 
 
 def check_head_size(head_size: int) -> None:
@@ -49,11 +48,6 @@ def stored_head_size(head_size: int) -> int:
 def check_smoothing(scales: torch.Tensor) -> None:
     if not ((scales >= 1 / MAX_SMOOTHING) & (scales <= MAX_SMOOTHING)).all():
         raise ValueError(f"smoothing scales must lie between 1/{MAX_SMOOTHING:.0f} and {MAX_SMOOTHING:.0f}")
-
-
-def check_summary_channels(channels: torch.Tensor, head_size: int) -> None:
-    if not ((channels >= 0) & (channels < head_size)).all() or len(channels.unique()) != channels.numel():
-        raise ValueError(f"summary_channels must be distinct, and lie between 0 and {head_size - 1}")
 
 
 def pack_codes(codes: torch.Tensor) -> torch.Tensor:
@@ -120,8 +114,8 @@ class PageFormat:
 
     @property
     def summary_bytes(self) -> int:
-        """4-bit codes, then each channel's FP16 lowest value, then its FP16 step."""
-        return self.summaries * (self.head_size // SUMMARY_RATIO) * (PAGE_TOKENS // 2 + 4)
+        """The keys' signs around their mean, then that mean in FP16, then each key's FP16 size."""
+        return self.summaries * (PAGE_TOKENS * self.head_size // 8 + 2 * self.head_size + 2 * PAGE_TOKENS)
 
     @property
     def token_bytes(self) -> int:

@@ -78,9 +78,8 @@ class PagedCache:
     # FP32 [KV heads, head size]: keys are divided by it, and queries multiplied. Fixed while pages hold tokens.
     smoothing: torch.Tensor | None = None
     refit_keys: bool = True  # more accurate keys in the same format; readers need not know
-    # Both or neither. Sparse attention selects pages by them, and the append keeps them up to date.
+    # Sparse attention selects pages by them, and the append keeps them up to date.
     summaries: torch.Tensor | None = None  # [pages, KV heads, summary bytes] uint8; the first two strides are free
-    summary_channels: torch.Tensor | None = None  # int32 [head size / 4]. Fixed while pages hold tokens.
     residual_planes: ResidualPlanes | None = None  # what the pages keep for repair; it makes them larger
     value_smoothing: torch.Tensor | None = None  # like `smoothing`: values are divided by it, and outputs multiplied
 
@@ -98,19 +97,15 @@ class PagedCache:
         for name, scales in ("smoothing", self.smoothing), ("value_smoothing", self.value_smoothing):
             if scales is not None:
                 check_whole(name, scales, torch.float32, (self.kv_heads, self.head_size), self.device)
-        if self.summaries is not None or self.summary_channels is not None:
-            self._check_summaries()
+        if self.summaries is not None:
+            self._check_summaries(self.summaries)
 
-    def _check_summaries(self) -> None:
-        summaries, channels, count = self.summaries, self.summary_channels, self.head_size // formats.SUMMARY_RATIO
-        if summaries is None or channels is None:
-            raise ValueError("give both summaries and summary_channels, or neither")
+    def _check_summaries(self, summaries: torch.Tensor) -> None:
         if self.residual_planes is not None:
-            raise ValueError("sparse attention does not repair; give summary_channels or residual_planes, not both")
+            raise ValueError("sparse attention does not repair; give summaries or residual_planes, not both")
         _check_blocks("summaries", summaries, self.format.summary_bytes)
         if summaries.shape[:2] != self.pages.shape[:2] or summaries.device != self.device:
             raise ValueError(f"there must be a summary for each page and KV head, on {self.device}")
-        check_whole("summary_channels", channels, torch.int32, (count,), self.device)
 
     @classmethod
     def allocate(
@@ -123,27 +118,23 @@ class PagedCache:
         smoothing: torch.Tensor | None = None,
         value_smoothing: torch.Tensor | None = None,
         refit_keys: bool = True,
-        summary_channels: torch.Tensor | None = None,
+        summaries: bool = False,
         residual_planes: ResidualPlanes | None = None,
     ) -> Self:
         """An empty cache on the device of `ring`.
 
-        With `summary_channels`, it serves sparse attention too. With `residual_planes`, attention repairs it.
+        With `summaries`, it serves sparse attention too. With `residual_planes`, attention repairs it.
         """
-        page_format = PageFormat(head_size, residual_planes, summary_channels is not None)
+        page_format = PageFormat(head_size, residual_planes, summaries)
         for scales in smoothing, value_smoothing:
             if scales is not None:
                 formats.check_smoothing(scales)
         device = ring.page_rows.device
         pages = torch.zeros(num_pages, kv_heads, page_format.page_bytes, dtype=torch.uint8, device=device)
         residuals = allocate_residuals(ring.rows, ring.depth, kv_heads, page_format, device)
-        summaries = None
-        if summary_channels is not None:
-            formats.check_summary_channels(summary_channels, head_size)
-            summaries = pages.new_zeros(num_pages, kv_heads, page_format.summary_bytes)
-            summary_channels = summary_channels.to(device)
-        sections = summaries, summary_channels, residual_planes
-        return cls(pages, residuals, ring, head_size, smoothing, refit_keys, *sections, value_smoothing)
+        summarized = pages.new_zeros(num_pages, kv_heads, page_format.summary_bytes) if summaries else None
+        recipe = smoothing, refit_keys, summarized, residual_planes, value_smoothing
+        return cls(pages, residuals, ring, head_size, *recipe)
 
     @property
     def format(self) -> PageFormat:

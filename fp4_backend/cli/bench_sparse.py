@@ -10,7 +10,7 @@ from fp4_backend.cli import arguments as kinds
 from fp4_backend.cli import bench_layer
 from fp4_backend.options import Options, user_path
 
-_DEFAULT_SHAPES = "8x128k 1x128k 64x16k 1x2k@126k 1x256@128k 1x64@128k 1x32@128k"
+_DEFAULT_SHAPES = "8x128k 8x60k 1x128k 64x16k 1x2k@126k 1x2k@60k 1x256@128k"
 _SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2
 
 

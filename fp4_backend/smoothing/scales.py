@@ -5,8 +5,6 @@ from typing import Self
 
 import torch
 
-from fp4_backend.cache.formats import SUMMARY_RATIO
-
 SCALES_VERSION = 2  # stored pages depend on the scales that a model's weights give
 _MAX_SCALE = 64.0  # a dead channel would otherwise take an infinite one
 _KEPT_VALUE_SIZE = 2**0.5
@@ -26,11 +24,6 @@ class Rope:
         partners[:rotary_size] = channel ^ 1 if interleaved else (channel + half) % (2 * half)
         speeds[:rotary_size] = base ** -((channel // 2 if interleaved else channel % half).double() / half)
         return cls(partners, speeds)
-
-    def slow_channels(self, padding: int = 0) -> torch.Tensor:
-        """Those that a page's summary keeps. A query finds a distant key by the channels that turn least."""
-        speeds = torch.nn.functional.pad(self.speeds, (0, padding), value=torch.inf)
-        return speeds.argsort(stable=True)[: len(speeds) // SUMMARY_RATIO].sort().values.int()
 
     def pool(self, power: torch.Tensor) -> torch.Tensor:
         return (power + power[..., self.partners]) / 2

@@ -21,8 +21,9 @@ class PageCounters:
             return
         queries, kv_lens = batch.host_lengths
         before = kv_lens - queries
-        full, (old, num_selected) = before // PAGE_TOKENS, sparsity.budget(before)
-        for phase, span in zip(PHASES, (batch.long, batch.short), strict=True):
+        full = before // PAGE_TOKENS
+        for phase, span, chunks in zip(PHASES, (batch.long, batch.short), (queries, None), strict=True):
+            old, num_selected = sparsity.budget(before, chunks)
             self.cached[phase] += int((queries * full)[span.requests].sum())
             self.read[phase] += int((queries * (full - old + num_selected))[span.requests].sum())
 

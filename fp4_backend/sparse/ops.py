@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fp4_backend.cache import formats
 from fp4_backend.cache.checks import check_heads, checked_params
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.tensors import PagedCache
@@ -16,7 +15,6 @@ from fp4_backend.dense.decode.ops import plan_decode
 from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
 from fp4_backend.dense.prefill.ops import plan_prefill
 from fp4_backend.options import Kernels
-from fp4_backend.smoothing.scales import Rope
 from fp4_backend.sparse import reference
 from fp4_backend.sparse.plan import (
     Layer,
@@ -30,18 +28,6 @@ from fp4_backend.sparse.plan import (
     sparse_settings,
 )
 from fp4_backend.sparse.sparsity import KEPT_PAGES, SCORING_ROWS, Sparsity
-
-
-def slow_channels(head_size: int, rotary_size: int | None = None, *, interleaved: bool = False) -> torch.Tensor:
-    """A cache's `summary_channels`, where RoPE turns the first `rotary_size` channels (by default all).
-
-    RoPE pairs a channel with the one half of that size away, or with its neighbour if `interleaved`.
-    """
-    formats.check_head_size(head_size)
-    rotary_size = head_size if rotary_size is None else rotary_size
-    if rotary_size not in range(2, head_size + 1, 2):
-        raise ValueError(f"rotary_size must be even, from 2 to {head_size}, not {rotary_size}")
-    return Rope.describe(head_size, rotary_size, interleaved=interleaved).slow_channels()
 
 
 def plan_sparse(
@@ -90,7 +76,7 @@ def sparse_attention(
 ) -> torch.Tensor:
     """`paged_attention` on the plan's batch, over the pages that each tile of queries and KV head selects."""
     if cache.summaries is None:
-        raise ValueError("this cache has no page summaries; allocate it with summary_channels=slow_channels(...)")
+        raise ValueError("this cache has no page summaries; allocate it with summaries=True")
     params = checked_params(
         query,
         key,

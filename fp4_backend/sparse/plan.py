@@ -28,15 +28,15 @@ class SparseSettings:
     partial_bytes: int
     selection_bytes: int
     round_bytes: int
-    key_pass_tiles: int
+    scored_pages: dict[str, int]
 
 
 @cache
 def sparse_settings() -> SparseSettings:
     table = dict(tuning_table()["sparse"])
-    key_pass_tiles = table.pop("key_pass_tiles")
+    scored_pages = table.pop("scored_pages")
     sizes = {name.replace("_mib", "_bytes"): mib << 20 for name, mib in table.items()}
-    return SparseSettings(**sizes, key_pass_tiles=key_pass_tiles)
+    return SparseSettings(**sizes, scored_pages=scored_pages)
 
 
 class Layer(NamedTuple):
@@ -98,7 +98,7 @@ class Slice:
     tiles: torch.Tensor  # int32 [tile, Tile]
     cu_seqlens: torch.Tensor  # int32 [piece + 1]
     kv_lens: torch.Tensor  # int32 [piece]
-    first_blocks: torch.Tensor  # int32 [piece + 1]
+    first_tiles: torch.Tensor  # int32 [piece + 1]
     block_pages: torch.Tensor  # int32 [block]: where in the cache each lies
 
     @property
@@ -136,7 +136,8 @@ def cut_into_slices(
     """The span's requests that may skip a page. A piece starts on a tile of its request."""
     query_lens, kv_lens = (lens[span.requests.start : span.requests.stop] for lens in lengths)
     cached, starts = kv_lens - query_lens, span.tokens.start + query_lens.cumsum() - query_lens
-    chosen = np.flatnonzero((query_lens > 0) & (cached >= sparsity.dense_below) & (sparsity.budget(cached).old > 0))
+    selects = (query_lens >= sparsity.min_chunk) & (cached >= sparsity.dense_below)
+    chosen = np.flatnonzero(selects & (sparsity.budget(cached).old > 0))
     if not len(chosen):
         return
     # In bytes: a tile's selection and its CSR indices; a block's offsets, and its page with what looks that up.
@@ -167,13 +168,14 @@ def make_slice(pieces: list[Piece], layer: Layer, sparsity: Sparsity, page_table
     kv_lens = cached + stops - starts
     blocks, tile_counts = -(-kv_lens // PAGE_TOKENS), -(-(stops - starts) // tile_tokens)
     first_blocks, piece = _running_sum(blocks), np.repeat(np.arange(len(pieces)), tile_counts)
-    first_tokens = starts[piece] + (np.arange(len(piece)) - _running_sum(tile_counts)[piece]) * tile_tokens
+    first_tiles = _running_sum(tile_counts)
+    first_tokens = starts[piece] + (np.arange(len(piece)) - first_tiles[piece]) * tile_tokens
     tokens = np.minimum(stops[piece] - first_tokens, tile_tokens)
     tiles = np.stack([requests[piece], first_tokens, tokens, first_blocks[piece]], 1)
     block_pieces = np.repeat(np.arange(len(pieces)), blocks)
     # A bound on a length may pass the table's end. No query selects such a block.
     columns = np.minimum(np.arange(first_blocks[-1]) - first_blocks[block_pieces], page_table.shape[1] - 1)
-    arrays = [tiles, _running_sum(stops - starts), kv_lens, first_blocks, requests[block_pieces], columns]
+    arrays = [tiles, _running_sum(stops - starts), kv_lens, first_tiles, requests[block_pieces], columns]
     table, offsets, lens, firsts, rows, table_columns = _upload_together(arrays, device)
     covered, most_cached = range(pieces[0].tokens.start, pieces[-1].tokens.stop), int(cached.max())
     return Slice(

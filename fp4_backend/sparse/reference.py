@@ -7,21 +7,20 @@ import math
 
 import torch
 
-from fp4_backend.cache.formats import MAX_SUMMARY_VALUE, SUMMARY_STEPS
+from fp4_backend.cache.formats import MAX_SUMMARY_VALUE
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.reference import pages
-from fp4_backend.cache.reference.quantize import rotate, rotate_queries
+from fp4_backend.cache.reference.quantize import rotate_queries
 from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.scoring import Scoring
 from fp4_backend.common.selection import rank_of
 from fp4_backend.dense.reference import attend, attend_in_blocks, read_request
-from fp4_backend.options import MAX_SHORT_QUERIES
 from fp4_backend.sparse.plan import SparsePlan
-from fp4_backend.sparse.sparsity import KEPT_PAGES, MAX_SCORE, RECENT_PAGES, scoring_stride
+from fp4_backend.sparse.sparsity import KEPT_PAGES, MAX_SCORE, RECENT_PAGES, scoring_rows
 
-# A 16-bit word holds one channel of four tokens, a quarter of a page apart, so that a product needs no reordering.
-_SHIFTS = torch.tensor([0, 4, 8, 12], dtype=torch.int16)[:, None]
+# A 16-bit word holds four dims of four tokens, a quarter of a page apart, so that a product needs no reordering.
+_BIT_NUMBERS = torch.arange(16, dtype=torch.int16).view(4, 4).T[:, None, None]  # [quarter, 1, 1, dim of the word]
 _PAGES_AT_ONCE = 16
 
 
@@ -35,20 +34,23 @@ def sparse_attention(params: AttentionParams, plan: SparsePlan) -> None:
         if start == stop:
             continue
         keys, values = read_request(chunk, cache, batch.page_table[request], slice(start, stop), kv_len)
-        old, num_selected = map(int, plan.sparsity.budget(kv_len - (stop - start)))
+        decodes, count = request in batch.short.requests, stop - start
+        old, num_selected = map(int, plan.sparsity.budget(kv_len - count, None if decodes else count))
         rotated = rotate_queries(query[start:stop], cache.smoothing)
         if num_selected == old:
             attend_in_blocks(rotated, keys, values, scoring, out[start:stop], None if lse is None else lse[start:stop])
             continue
-        summarized = read(cache.summaries[batch.page_table[request, : old + KEPT_PAGES]])
-        tile_tokens = MAX_SHORT_QUERIES if request in batch.short.requests else layer.tile_tokens
+        tile_tokens = count if decodes else layer.tile_tokens
         for first in range(start, stop, tile_tokens):
             tile = slice(first, min(first + tile_tokens, stop))
-            scoring_queries = query[tile][..., cache.summary_channels].unflatten(1, (layer.kv_heads, -1))
-            selected = select_pages(page_ranks(scoring_queries, summarized, scoring.scale), num_selected)
-            visible = kv_len - (stop - tile.stop)
-            queries = rotated[first - start : tile.stop - start]
-            out[tile], log_sums = attend_to_selected(queries, keys[:visible], values[:visible], selected, old, scoring)
+            queries, visible = rotated[first - start : tile.stop - start], kv_len - (stop - tile.stop)
+            seen = queries, keys[:visible], values[:visible]
+            if decodes:
+                summaries = cache.summaries[batch.page_table[request, : old + KEPT_PAGES]]
+                ranks = rank_by_summaries(queries, summaries, scoring.scale)
+            else:
+                ranks = rank_by_keys(*seen, old, scoring)
+            out[tile], log_sums = attend_to_selected(*seen, select_pages(ranks, num_selected), old, scoring)
             if lse is not None:
                 lse[tile] = log_sums
 
@@ -66,20 +68,47 @@ def attend_to_selected(
     return attend(queries, keys[kept], values[kept], scoring)
 
 
-def page_ranks(queries: torch.Tensor, summarized: torch.Tensor, scale: float) -> torch.Tensor:
-    """[KV head, page], from a tile's [token, KV head, member, channel] and [page, KV head, token, channel].
+def rank_by_summaries(queries: torch.Tensor, summaries: torch.Tensor, scale: float) -> torch.Tensor:
+    """[KV head, old page], for a decode's rotated [token, head, dim] and the summaries of all its full pages."""
+    return _rank(_best_scores(queries, read(summaries), scale))[:, 1:-RECENT_PAGES]
 
-    A page scores as its best key. Pages rank by their mean softmax weight over the scoring rows, so
-    a head that looks at one distant page outweighs those that look everywhere, or at the first page.
-    """
-    scoring_queries = queries.flip(0)[:: scoring_stride(len(queries), queries.shape[2])].float()
-    scores = torch.einsum("qhgc,phkc->hqgpk", scoring_queries * scale, summarized).amax(-1).flatten(1, 2)
-    return rank_of(scores.nan_to_num(-math.inf).clamp(-MAX_SCORE, MAX_SCORE).softmax(-1).mean(1))
+
+def rank_by_keys(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, old: int, scoring: Scoring
+) -> torch.Tensor:
+    """[KV head, old page], for a prefill's tile. The keys that it reads anyway compete as one more page."""
+    kv_heads = keys.shape[1]
+    old_keys = keys[PAGE_TOKENS : (old + 1) * PAGE_TOKENS].unflatten(0, (old, -1)).transpose(1, 2)
+    scores = _best_scores(queries, old_keys, scoring.scale)
+    if scoring.soft_cap:
+        scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
+    _, kept = attend_to_selected(queries, keys, values, keys.new_empty(kv_heads, 0, dtype=torch.long), old, scoring)
+    return _rank(torch.nn.functional.pad(scores - _scoring_rows(kept[..., None], kv_heads), (1, 0)))[:, 1:]
 
 
 def select_pages(ranks: torch.Tensor, num_selected: int) -> torch.Tensor:
-    """[KV head, slot], in order. Of equal ranks, the later page wins."""
-    return ranks[:, 1:-RECENT_PAGES].argsort(stable=True)[:, -num_selected:].sort().values + 1
+    """[KV head, slot], numbered within the request and in order. Of equal ranks, the later page wins."""
+    return ranks.argsort(stable=True)[:, -num_selected:].sort().values + 1
+
+
+def _best_scores(queries: torch.Tensor, keys: torch.Tensor, scale: float) -> torch.Tensor:
+    """[KV head, scoring row, page], from [page, KV head, token, dim] keys. A page scores as its best key."""
+    return torch.einsum("hrd,phkd->hrpk", _scoring_rows(queries, keys.shape[1]) * scale, keys).amax(-1)
+
+
+def _scoring_rows(rows: torch.Tensor, kv_heads: int) -> torch.Tensor:
+    """From a tile's [token, head, ...] to [KV head, scoring row, ...]."""
+    rows = rows.unflatten(1, (kv_heads, -1))
+    token, head = scoring_rows(len(rows), rows.shape[2])
+    return rows.transpose(0, 1)[:, token, head]
+
+
+def _rank(scores: torch.Tensor) -> torch.Tensor:
+    """By the mean softmax weight over the rows.
+
+    So a head that looks at one distant page outweighs those that look everywhere, or at the first page.
+    """
+    return rank_of(scores.nan_to_num(-math.inf).clamp(-MAX_SCORE, MAX_SCORE).softmax(-1).mean(1))
 
 
 def summarize(cache: PagedCache, slots: torch.Tensor) -> None:
@@ -88,25 +117,25 @@ def summarize(cache: PagedCache, slots: torch.Tensor) -> None:
     filled = slots[(slots >= 0) & (slots % PAGE_TOKENS == PAGE_TOKENS - 1)] // PAGE_TOKENS
     for some in filled.split(_PAGES_AT_ONCE) if len(filled) else ():
         every_slot = (some[:, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS, device=cache.device)).flatten()
-        keys = rotate(pages.read(cache, every_slot, recent=every_slot < 0)[0])
-        keys = keys if cache.smoothing is None else keys * cache.smoothing
-        keys = keys[..., cache.summary_channels].unflatten(0, (-1, PAGE_TOKENS)).transpose(1, 2)
+        keys = pages.read(cache, every_slot, recent=every_slot < 0)[0].unflatten(0, (-1, PAGE_TOKENS)).transpose(1, 2)
         keys = keys.nan_to_num(-MAX_SUMMARY_VALUE).clamp(-MAX_SUMMARY_VALUE, MAX_SUMMARY_VALUE)
         cache.summaries[some] = _encode(keys)
 
 
 def read(summaries: torch.Tensor) -> torch.Tensor:
-    """[..., summary bytes] to FP32 [..., token, channel]."""
-    channels = summaries.shape[-1] // (PAGE_TOKENS // 2 + 4)
-    words, lows, steps = summaries.split([channels * PAGE_TOKENS // 2, 2 * channels, 2 * channels], -1)
-    codes = words.view(torch.int16)[..., None, :] >> _SHIFTS.to(words.device) & 15
-    lows, steps = (terms.view(torch.float16).float()[..., None, :] for terms in (lows, steps))
-    return codes.flatten(-2).unflatten(-1, (PAGE_TOKENS, channels)) * steps + lows
+    """[..., summary bytes] to rotated FP32 keys as [..., token, dim]."""
+    head_size = (summaries.shape[-1] - 2 * PAGE_TOKENS) // (PAGE_TOKENS // 8 + 2)
+    words, mean, sizes = summaries.view(torch.float16).split(
+        [PAGE_TOKENS * head_size // 16, head_size, PAGE_TOKENS], -1
+    )
+    bits = words.view(torch.int16).unflatten(-1, (1, -1, head_size // 4, 1)) >> _BIT_NUMBERS.to(words.device) & 1
+    return (2 * bits - 1).flatten(-2).flatten(-3, -2) * sizes.float()[..., None] + mean.float()[..., None, :]
 
 
 def _encode(keys: torch.Tensor) -> torch.Tensor:
-    lows = keys.amin(-2, keepdim=True).half()
-    steps = ((keys.amax(-2, keepdim=True) - lows) / SUMMARY_STEPS).clamp_min(torch.finfo(torch.float16).tiny).half()
-    codes = ((keys - lows) / steps + 0.5).clamp(0, SUMMARY_STEPS).short().flatten(-2).unflatten(-1, (len(_SHIFTS), -1))
-    words = (codes << _SHIFTS.to(keys.device)).sum(-2, dtype=torch.int16)
-    return torch.cat([section.flatten(2).contiguous().view(torch.uint8) for section in (words, lows, steps)], -1)
+    mean = keys.mean(-2, keepdim=True).half()
+    rest = keys - mean
+    bits = (rest > 0).short().unflatten(-2, (4, -1)).unflatten(-1, (-1, 4))
+    words = (bits << _BIT_NUMBERS.to(keys.device)).sum((-4, -1), dtype=torch.int16)
+    sections = words, mean, rest.abs().mean(-1).half()
+    return torch.cat([section.flatten(2).contiguous().view(torch.uint8) for section in sections], -1)

@@ -4,16 +4,17 @@ Of the pages that were full before a step, a request always reads the first and 
 and so all that follows them. The old pages lie in between, and it selects among those.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.selection import SHARE_UNIT, fixed_share
-from fp4_backend.options import DENSE_BELOW, Options, SparsePass, check_choice
+from fp4_backend.options import DENSE_BELOW, Options, check_choice
 
 RECENT_PAGES = 2  # they cover the ring, so an old page never has residuals
+MIN_CHUNK = 256
 KEPT_PAGES = 1 + RECENT_PAGES
 SCORING_ROWS = 64  # at most, of a tile's queries times the heads of their group
 MAX_SCORE = 2.0**15  # page scores are kept in FP16
@@ -28,34 +29,40 @@ class Budget(NamedTuple):
 
 @dataclass(frozen=True)
 class Sparsity:
-    """The options `sparse_share`, `dense_below` and `sparse_pass`."""
+    """The options `sparse_share` and `dense_below`. A prefill of fewer than `min_chunk` tokens reads every page.
+
+    Scoring would cost so short a chunk about what it saves, and it is often the question about the prefix.
+    """
 
     share: float
     dense_below: int = DENSE_BELOW
-    prefill_pass: SparsePass = "auto"
+    _: KW_ONLY
+    min_chunk: int = MIN_CHUNK
 
     def __post_init__(self) -> None:
         check_choice("sparse_share", self.share)
         if isinstance(self.share, str):
             raise ValueError("share must be a number; for dense attention, call paged_attention")
         check_choice("dense_below", self.dense_below)
-        check_choice("sparse_pass", self.prefill_pass)
+        if type(self.min_chunk) is not int or self.min_chunk < 1:
+            raise ValueError(f"min_chunk must be a whole number of at least 1, not {self.min_chunk!r}")
 
     @classmethod
     def from_options(cls, options: Options) -> Self | None:
         share = options.sparse_share
-        return None if share == "off" else cls(share, options.dense_below, options.sparse_pass)
+        return None if share == "off" else cls(share, options.dense_below)
 
     @property
     def fixed_share(self) -> int:
         return fixed_share(self.share)
 
-    def budget(self, cached_tokens: np.ndarray | int) -> Budget:
-        """For requests that had this many tokens before the step."""
+    def budget(self, cached_tokens: np.ndarray | int, chunk_tokens: np.ndarray | int | None = None) -> Budget:
+        """For requests that had this many tokens before the step. Without `chunk_tokens`, they are decodes."""
         full = np.asarray(cached_tokens, np.int64) // PAGE_TOKENS
         old = np.maximum(full - KEPT_PAGES, 0)
         num_selected = np.minimum(np.maximum(-(-full * self.fixed_share // SHARE_UNIT) - KEPT_PAGES, 1), old)
-        return Budget(old, np.where(cached_tokens < self.dense_below, old, num_selected))
+        is_short = False if chunk_tokens is None else chunk_tokens < self.min_chunk
+        return Budget(old, np.where((cached_tokens < self.dense_below) | is_short, old, num_selected))
 
     def max_selected(self, most_cached: int) -> int:
         """Of any request with up to this many. One just short of `dense_below` may select more than a longer one."""
@@ -67,6 +74,13 @@ def tile_rows(head_size: int) -> int:
     return 128 if head_size <= 128 else 64
 
 
-def scoring_stride(tokens: int, group: int) -> int:
-    """The distance between the queries that score pages, counted back from a tile's last."""
-    return -(-tokens // (SCORING_ROWS // group))
+def scoring_rows(tokens: int, group: int) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens of a tile, and the heads within their group, that score pages.
+
+    Where not all fit, the last token scores with every head, and the others take turns with theirs. Heads of a group
+    often seek the same page, so that misses far fewer pages than leaving out whole tokens.
+    """
+    turn, head = np.divmod(np.arange(SCORING_ROWS), group)
+    stride = -(-tokens // (SCORING_ROWS // group))
+    token = tokens - 1 - np.maximum(turn * stride - head % stride, 0)
+    return token[token >= 0], head[token >= 0]

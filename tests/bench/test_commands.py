@@ -16,7 +16,7 @@ PREFILL = """shape requests new_tokens cached_tokens flops calls_per_graph round
 SPARSE = "phase shape dense flash_bf16 sparse dense_error full_share_errors skipped failures"
 SPARSE_FIELDS = f"{DENSE} shares preset_share dense_below checked max_workspace_mib"
 SPARSE_COLUMNS = "shape contender pass read us vs dense vs FA +append plan, GPU plan, host MiB"
-SPARSE_ROW = "share share_read prefill_pass passes_taken costs speed_up_over_dense speed_up_over_flash"
+SPARSE_ROW = "share share_read costs speed_up_over_dense speed_up_over_flash"
 BY_BYTES = "microseconds terabytes_per_second relative_error setting"
 BY_FLOPS = "microseconds teraflops relative_error setting settings_us"
 

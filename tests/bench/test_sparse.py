@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fp4_backend import Sparsity, plan_sparse, slow_channels
+from fp4_backend import Sparsity, plan_sparse
 from fp4_backend.bench import ours, sparse
 from fp4_backend.bench.accuracy import read_accuracy
 from fp4_backend.bench.shapes import PrefillShape, Shape, parse_share, write_share
@@ -21,8 +21,7 @@ from fp4_backend.evals.figures import TaskResult
 from fp4_backend.evals.report import as_data
 from fp4_backend.evals.stats import Estimate
 from fp4_backend.options import Options
-from fp4_backend.sparse import reference
-from fp4_backend.sparse.reference import page_ranks, select_pages
+from fp4_backend.sparse.reference import rank_by_summaries, select_pages
 
 PRESET = Options.parse({"preset": "sparse"})
 HEADS = Heads(4, 1, 64)
@@ -48,7 +47,7 @@ def on_the_cpu(monkeypatch, clock):
     clock.time_of = time_of
     monkeypatch.setattr(sparse, "time_fresh_plan", time_plan)
     monkeypatch.setattr(sparse, "peak_bytes", lambda call: 3 << 20)
-    monkeypatch.setattr(sparse, "Sparsity", lambda share, dense_below: Sparsity(share, 256))
+    monkeypatch.setattr(sparse, "Sparsity", lambda share, dense_below: Sparsity(share, 256, min_chunk=1))
 
 
 @pytest.fixture
@@ -71,18 +70,16 @@ def test_the_command_reports_and_draws(tmp_path, capsys, eval_report):
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines[1:])) <= 120
     assert {
-        "1x1026 FA BF16 - 100.0% 300.0 0.33x 1.00x 305.0 - - -",
-        "1x1026 dense - 100.0% 100.0 1.00x 3.00x 110.0 7.0 - -",
-        "1x1026 sparse 1/4 - 25.1% 50.0 2.00x 6.00x 70.0 7.0 - -",
-        "1x20@640 sparse 1/2 auto none 51.5% 100.0 1.00x 3.00x 120.0 9.0 30.0 3",
+        "1x1026 FA BF16 100.0% 300.0 0.33x 1.00x 305.0 - - -",
+        "1x1026 dense 100.0% 100.0 1.00x 3.00x 110.0 7.0 - -",
+        "1x1026 sparse 1/4 25.1% 50.0 2.00x 6.00x 70.0 7.0 - -",
+        "1x20@640 sparse 1/2 51.5% 100.0 1.00x 3.00x 120.0 9.0 30.0 3",
     } <= {" ".join(line.split()) for line in lines}
     report = json.loads((tmp_path / "a.json").read_text())
     assert (report["report"], report["version"]) == ("bench sparse", 1)
     assert report["shares"] == sorted({1 / 16, 1 / 8, PRESET.sparse_share, 1 / 4, 1 / 2})
     decode, prefill = report["results"]
-    assert (decode["full_share_errors"], prefill["full_share_errors"]) == ({"decode": 0}, {"queries": 0, "keys": 0})
-    forced = [(row["share"], row["prefill_pass"]) for row in prefill["sparse"][-2:]]
-    assert forced == [(PRESET.sparse_share, "queries"), (PRESET.sparse_share, "keys")]
+    assert (decode["full_share_errors"], prefill["full_share_errors"]) == ({"decode": 0}, {"prefill": 0})
     assert 0 < decode["dense_error"] < 0.4
     picture = (tmp_path / "a.svg").read_text()
     texts = "Speed-up over dense FP4", "Speed-up over FA BF16", "1x20@640", "my $model_$", r"fp4 $a^$\n", "BF16"
@@ -92,12 +89,10 @@ def test_the_command_reports_and_draws(tmp_path, capsys, eval_report):
 @pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-def test_the_kernels_run_with_each_pass(monkeypatch):
+def test_the_kernels_run(monkeypatch):
     monkeypatch.setattr(ours, "plan_sparse", partial(plan_sparse, kernels="triton"))
     monkeypatch.setattr(ours.Step, "append_and_attend", lambda *_: None)  # halves the time
     decode, prefill = measure(Shape.parse("1x321"), 0.5), measure(PrefillShape.parse("1x9@320"), 0.5)
-    passes = [(row["prefill_pass"], *row["passes_taken"]) for row in prefill["sparse"]]
-    assert passes == [("auto", "keys"), ("queries", "queries"), ("keys", "keys")]
     assert not decode["failures"] + prefill["failures"]
     assert all(error > 0 for result in (decode, prefill) for error in result["full_share_errors"].values())
 
@@ -110,10 +105,10 @@ def test_a_wrong_output_and_a_large_workspace_fail_the_run_and_keep_its_figures(
     files = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.svg")]
     assert main([*COMMAND, "--shapes", "1x9@320", "--shares", "50%", *files]) == 1
     out, err = capsys.readouterr()
-    assert "FAILED at 1x9@320: with a share of 1, the output (keys) is not finite." in out
+    assert "FAILED at 1x9@320: with a share of 1, the output is not finite." in out
     assert "takes 512 MiB, and must stay under 512." in out
     assert err == "FA BF16: division by zero\n"
-    assert len(json.loads((tmp_path / "a.json").read_text())["results"][0]["failures"]) == 5
+    assert len(json.loads((tmp_path / "a.json").read_text())["results"][0]["failures"]) == 2
     assert "Speed-up over dense FP4" in (tmp_path / "a.svg").read_text()
 
 
@@ -125,11 +120,11 @@ def test_every_copy_has_its_own_summaries_and_tiles_select_all_over_the_context(
     work = sparse.with_decisive_queries(plain)
     first, *_, last = (copy.cache for copy in ours.sparse_steps(work, [Sparsity(0.5), Sparsity(0.125)])[0].copies)
     assert first.summaries.data_ptr() != last.summaries.data_ptr()
-    summarized = reference.read(last.summaries[work.batch.page_table[0, :pages]])
+    summarized = last.summaries[work.batch.page_table[0, :pages]]
 
     def selected_by(query):
-        tiles = query[:, None, :, slow_channels(128)].split(tile)
-        return torch.cat([select_pages(page_ranks(queries, summarized, 128**-0.5), count) for queries in tiles])
+        tiles = query.float().split(tile)
+        return torch.cat([select_pages(rank_by_summaries(queries, summarized, 128**-0.5), count) for queries in tiles])
 
     assert selected_by(plain.query).float().mean() > 0.6 * pages
     assert selected_by(work.query).float().mean() == pytest.approx(pages / 2, rel=0.1)

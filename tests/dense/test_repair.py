@@ -166,5 +166,5 @@ def test_a_cache_that_cannot_repair_is_refused():
         replace(step.cache, residual_planes="keys")
     with pytest.raises(ValueError, match="valid values: 'keys', 'both'"):
         PagedCache.allocate(1, 1, 64, RingIndex.allocate(1), residual_planes="values")
-    with pytest.raises(ValueError, match="summary_channels or residual_planes, not both"):
+    with pytest.raises(ValueError, match="summaries or residual_planes, not both"):
         Sequences([1], sparse=True, residual_planes="keys")

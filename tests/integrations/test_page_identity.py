@@ -28,6 +28,8 @@ def test_every_way_of_writing_pages_has_its_own_name(monkeypatch):
     configs = [engine(preset=preset) for preset in ("default", "accurate", "sparse", "native")]
     configs += [engine(preset="accurate", residual_planes="both"), engine(refit_keys=False)]
     identities = [connectors.page_identity(config) for config in configs]
+    monkeypatch.setattr(formats, "SUMMARY_VERSION", 1)
+    identities.append(connectors.page_identity(engine(preset="sparse")))
     monkeypatch.setattr(formats, "FORMAT_VERSION", 2)
     identities.append(connectors.page_identity(engine()))
     assert len(set(identities)) == len(identities)

@@ -44,7 +44,7 @@ def test_harmless_arguments_stay():
         "hf_token": True,
         "hf_overrides": {"num_key_value_heads": 2, "eos_token_id": [1], "pad_token": "<p>", "num_experts_per_token": 2},
         "compilation_config": {"pass_config": {"sp_min_token_num": 8}, "custom_ops": ["none", "+rms_norm"]},
-        "additional_config": {"fp4_backend": {"ring_tokens": 64, "refit_keys": "off", "sparse_pass": "keys"}},
+        "additional_config": {"fp4_backend": {"ring_tokens": 64, "refit_keys": "off", "residual_planes": "both"}},
     }
     assert Redactor(arguments).arguments == arguments
 

@@ -48,7 +48,7 @@ def servers(tmp_path_factory):
         variants["chunked"] = [*OURS, "--max-num-batched-tokens", "200"]
         variants["speculative"] = [*OURS, "--speculative-config", json.dumps(drafts)]
         sparse = ["--additional-config", json.dumps({"fp4_backend": {"sparse_share": 0.75, "dense_below": 512}})]
-        variants["sparse"] = [*variants["chunked"], *sparse]
+        variants["sparse"] = [*OURS, "--max-num-batched-tokens", "400", *sparse]  # shorter chunks stay dense
         variants["sparse speculative"] = [*variants["speculative"], *sparse]
         accurate, native = (
             ["--additional-config", json.dumps({"fp4_backend": {"preset": name}})] for name in ("accurate", "native")

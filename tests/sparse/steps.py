@@ -7,7 +7,6 @@ import torch
 from fp4_backend import plan_sparse, sparse_attention
 from fp4_backend.sparse import reference
 from fp4_backend.sparse.kernels import prefill, selection
-from fp4_backend.sparse.sparsity import RECENT_PAGES
 from tests.steps import DEVICE, assert_rows_close, moved
 
 
@@ -34,8 +33,7 @@ def check_sparse(step, sparsity, kernels, **options):
         selected = selections.pop(0)
         assert selected.shape[1] == count
         assert (selected.diff() > 0).all()
-        old = ranks[:, 1:-RECENT_PAGES]
-        assert (old.gather(1, selected - 1).amin(1) + 1 >= old.scatter(1, selected - 1, -1).amax(1)).all()
+        assert (ranks.gather(1, selected - 1).amin(1) + 1 >= ranks.scatter(1, selected - 1, -1).amax(1)).all()
         return selected
 
     with mock.patch.object(reference, "select_pages", judged):

@@ -1,6 +1,7 @@
-"""The summaries, the selection and both sparse prefill passes, against the reference."""
+"""The summaries, the selection and the sparse prefill, against the reference."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,14 +13,14 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.device import CPU, choose_kernels, describe
 from fp4_backend.common.scoring import make_scoring
 from fp4_backend.sparse import ops, reference
-from fp4_backend.sparse.kernels import prefill, query_pass, selection
+from fp4_backend.sparse.kernels import key_scores, prefill, query_pass, selection
 from fp4_backend.sparse.plan import sparse_settings
 from tests.poison import poisoned_partials, poisoned_workspace
 from tests.sparse.steps import attend_sparsely, check_sparse
 from tests.steps import DEVICE, KERNELS, Sequences, assert_rows_close, moved, step_after_prefix
 
 pytestmark = [pytest.mark.parametrize("kernels", KERNELS), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-both_passes = pytest.mark.parametrize("way", ["queries", "keys"])
+for_any_chunk = partial(Sparsity, min_chunk=1)
 ONE_HEAD = {"heads": 4, "kv_heads": 1, "sparse": True}
 
 
@@ -32,7 +33,7 @@ def poisoned_workspaces():
 
 
 def limit_memory(monkeypatch, **sizes):
-    for module in ops, prefill, selection, query_pass:
+    for module in ops, prefill, selection, query_pass, key_scores:
         monkeypatch.setattr(module, "sparse_settings", lambda: replace(sparse_settings(), **sizes))
 
 
@@ -52,9 +53,8 @@ def test_the_append_summarizes_the_pages_that_it_fills(kernels, head_size, plain
     written = (cache.summaries != 0xFF).any(-1).all(-1).nonzero().flatten().tolist()
     assert written == sorted([*sequences.table[0, :3].tolist(), int(sequences.table[1, 0])])
     ours, expected = (reference.read(each.summaries[written].cpu()) for each in (cache, step.cache))
-    grid_step = (expected.amax(-2, keepdim=True) - expected.amin(-2, keepdim=True)) / 15
-    assert ((ours - expected).abs() < 1.1 * grid_step).all()
-    assert ((ours - expected).abs() > 0.1 * grid_step).float().mean() < 0.01
+    # Rounding may flip the sign of a value that lies at its page's mean.
+    assert ((ours - expected).abs() > 0.1 * expected.std(-2, keepdim=True)).float().mean() < 0.005
 
 
 @pytest.mark.parametrize(("head_size", "heads"), [(64, 6), (128, 8), (256, 2)])
@@ -70,47 +70,50 @@ def test_drafts_select_together_and_may_cross_a_page(kernels, heads, drafts, exa
     assert check_sparse(step, Sparsity(0.5, 0), kernels, exact=exact) == 3
 
 
-@both_passes
 @pytest.mark.parametrize(
     ("head_size", "dtype", "heads"), [(64, torch.bfloat16, 6), (128, torch.float16, 8), (256, torch.bfloat16, 4)]
 )
-def test_prefills_beside_a_decode_and_a_fresh_prompt(kernels, way, head_size, dtype, heads):
+def test_prefills_beside_a_decode_and_a_fresh_prompt(kernels, head_size, dtype, heads):
     shape = {"head_size": head_size, "dtype": dtype, "heads": heads, "sparse": True}
     step = step_after_prefix([1, 50, 20, 9], [600, 790, 20, 585], **shape)
     options = {"sinks": torch.linspace(-2, 5, heads), "soft_cap": 4.0, "scale": 0.2} if head_size == 128 else {}
-    assert check_sparse(step, Sparsity(0.5, 512, way), kernels, **options) == 4
+    assert check_sparse(step, for_any_chunk(0.5, 512), kernels, **options) == 4
 
 
-@both_passes
 @pytest.mark.parametrize("exact", [True, False])
-def test_selecting_every_page_equals_dense_attention(kernels, way, exact):
+def test_selecting_every_page_equals_dense_attention(kernels, exact):
     step = step_after_prefix([1, 4, 40], [500, 390, 560], **ONE_HEAD)
-    out, lse = attend_sparsely(step, Sparsity(1, 0, way), kernels, DEVICE, exact)
+    out, lse = attend_sparsely(step, for_any_chunk(1, 0), kernels, DEVICE, exact)
     expected, expected_lse = step.attend(exact=exact)
     assert_rows_close(out, expected, 2e-2)
     torch.testing.assert_close(lse, expected_lse, atol=1e-2, rtol=1e-3)
 
 
-@both_passes
-def test_several_slices_rounds_and_splits(kernels, way, monkeypatch):
+def test_several_slices_rounds_and_splits(kernels, monkeypatch):
     step = step_after_prefix([70, 10, 12], [1400, 10, 1300], **ONE_HEAD)
     limit_memory(monkeypatch, partial_bytes=64 * 4 * 4 * 65, round_bytes=16 * 64 * 256, score_bytes=1)
     if DEVICE == "cpu":
         monkeypatch.setattr("fp4_backend.common.device.describe", lambda _: replace(CPU, multiprocessors=4))
     splits, allocate = [], prefill.allocate_partials
     monkeypatch.setattr(prefill, "allocate_partials", lambda *given: splits.append(given[0][2]) or allocate(*given))
-    assert check_sparse(step, Sparsity(0.6, 0, way), kernels) == 4
+    assert check_sparse(step, for_any_chunk(0.6, 0), kernels) == 4
     assert splits == [1, 2]
 
 
-@both_passes
-def test_bounds_on_the_lengths_change_nothing(kernels, way):
+def test_a_short_chunk_between_long_ones_reads_every_page(kernels):
+    step = step_after_prefix([33, 32, 40], [700, 700, 700], **ONE_HEAD)
+    sparsity = Sparsity(0.5, 0, min_chunk=33)
+    assert check_sparse(step, sparsity, kernels) == 4
+    assert_rows_close(attend_sparsely(step, sparsity, kernels, DEVICE)[0][33:65], step.attend()[0][33:65], 2e-2)
+
+
+def test_bounds_on_the_lengths_change_nothing(kernels):
     """The second request is below `dense_below`, though its bound is not."""
     step = step_after_prefix([20, 20, 20], [700, 400, 100], **ONE_HEAD)
     batch, bounds = step.batch, torch.tensor([900, 700, 700])
     tensors = batch.query_offsets, batch.kv_lens, batch.page_table, batch.slots
     step.batch = PagedBatch.from_offsets(batch.query_offsets, *tensors, 900, host_kv_lens=bounds)
-    assert check_sparse(step, Sparsity(0.5, 512, way), kernels) == 1
+    assert check_sparse(step, for_any_chunk(0.5, 512), kernels) == 1
 
 
 def test_equal_ranks_go_to_the_latest_pages_of_a_long_request(kernels):
@@ -132,18 +135,17 @@ def test_equal_ranks_go_to_the_latest_pages_of_a_long_request(kernels):
     assert tables[0, 0, : len(kept)].tolist() == table[0, kept].tolist()
 
 
-@both_passes
-def test_a_nan_stays_in_its_request(kernels, way):
+def test_a_nan_stays_in_its_request(kernels):
     sequences = Sequences([600] * 4, **ONE_HEAD)
     sequences.keys[0::2, 100::64] = torch.nan
     sequences.step([580] * 4)
     step = sequences.step([1, 1, 12, 12])
-    out, _ = attend_sparsely(step, Sparsity(0.5, 0, way), kernels, DEVICE)
+    out, _ = attend_sparsely(step, for_any_chunk(0.5, 0), kernels, DEVICE)
     assert out.isfinite().flatten(1).all(1).tolist() == [False, True] + [False] * 12 + [True] * 12
 
 
 def test_the_output_may_overwrite_the_query(kernels):
-    step, sparsity = step_after_prefix([2, 20], [500, 520], **ONE_HEAD), Sparsity(0.5, 0)
+    step, sparsity = step_after_prefix([2, 20], [500, 520], **ONE_HEAD), for_any_chunk(0.5, 0)
     query, key, value, cache, batch = (moved(x, DEVICE) for x in vars(step).values())
     plan = plan_sparse(batch, 4, 1, 64, sparsity, kernels=kernels)
     expected = sparse_attention(query, cache, plan, key=key, value=value)
@@ -158,10 +160,7 @@ def test_the_output_may_overwrite_the_query(kernels):
         max_size=3,
     ).filter(lambda requests: any(queries for queries, _ in requests)),
     sparsity=st.builds(
-        Sparsity,
-        st.sampled_from([0.01, 0.5, 1]),
-        st.sampled_from([0, 512]),
-        st.sampled_from(["auto", "queries", "keys"]),
+        Sparsity, st.sampled_from([0.01, 0.5, 1]), st.sampled_from([0, 512]), min_chunk=st.sampled_from([1, 32])
     ),
     exact=st.booleans(),
 )
@@ -200,13 +199,12 @@ def test_a_captured_decode_follows_new_lengths_across_the_threshold(kernels):
 
 
 @pytest.mark.gpu
-@both_passes
-def test_planning_and_attending_never_wait_for_the_gpu(kernels, way):
+def test_planning_and_attending_never_wait_for_the_gpu(kernels):
     step = step_after_prefix([1, 100], [900, 1000], sparse=True)
     query, key, value, cache, batch = (moved(x, DEVICE) for x in vars(step).values())
 
     def attend():
-        plan = plan_sparse(batch, 4, 2, 64, Sparsity(0.5, 0, way), kernels=kernels)
+        plan = plan_sparse(batch, 4, 2, 64, for_any_chunk(0.5, 0), kernels=kernels)
         return sparse_attention(query, cache, plan, key=key, value=value)
 
     expected = attend()

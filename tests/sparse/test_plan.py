@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from fp4_backend import PagedBatch, Sparsity
 from fp4_backend.common.batch import HostLengths, Span
 from fp4_backend.sparse.counters import PageCounters
-from fp4_backend.sparse.kernels.prefill import choose_pass
-from fp4_backend.sparse.plan import Layer, Piece, cut_into_slices, make_slice, sparse_settings
+from fp4_backend.sparse.plan import Layer, cut_into_slices, make_slice, sparse_settings
+from fp4_backend.sparse.sparsity import scoring_rows
 
 sparsities = st.builds(Sparsity, st.sampled_from([2**-10, 0.125, 0.1875, 1]), st.sampled_from([0, 4096, 100_000]))
 
@@ -26,7 +26,7 @@ def test_a_request_keeps_its_share_and_fits_any_longer_ones_buffers(sparsity, ca
 
 @settings(max_examples=100)
 @given(
-    requests=st.lists(st.tuples(st.sampled_from([0, 9, 33, 2048, 20_000]), st.integers(0, 1 << 20)), min_size=1),
+    requests=st.lists(st.tuples(st.sampled_from([0, 9, 255, 256, 2048, 20_000]), st.integers(0, 1 << 20)), min_size=1),
     layer=st.sampled_from([Layer(32, 8, 128), Layer(128, 8, 128), Layer(9, 3, 64), Layer(32, 32, 256)]),
     sparsity=sparsities,
 )
@@ -37,6 +37,7 @@ def test_slices_hold_each_sparse_query_once_and_fit_the_memory(requests, layer, 
     covered = np.zeros(starts[-1], int)
     for pieces in cut_into_slices(span, HostLengths(queries, queries + cached), layer, sparsity, sizes):
         query_slice = make_slice(pieces, layer, sparsity, torch.zeros(len(requests), 1, dtype=torch.int32))
+        assert query_slice.tiles[query_slice.first_tiles[:-1], 1].tolist() == [each.tokens.start for each in pieces]
         for request, first, tokens, _ in query_slice.tiles.tolist():
             assert (first - starts[request]) % layer.tile_tokens == 0
             assert tokens == min(layer.tile_tokens, starts[request + 1] - first)
@@ -44,19 +45,26 @@ def test_slices_hold_each_sparse_query_once_and_fit_the_memory(requests, layer, 
         assert len(query_slice.tokens) * layer.partial_bytes <= sizes.partial_bytes
         numbers = 2 * len(query_slice.tiles) * query_slice.max_selected + len(query_slice.block_pages)
         assert 4 * numbers * layer.kv_heads <= sizes.selection_bytes
-    assert np.array_equal(covered, np.repeat(cached >= max(sparsity.dense_below, 256), queries))
+    assert np.array_equal(covered, np.repeat((cached >= max(sparsity.dense_below, 256)) & (queries >= 256), queries))
 
 
-def test_a_lone_tile_takes_the_pass_over_keys_unless_one_is_forced():
-    layer, table = Layer(32, 8, 128), torch.zeros(1, 200, dtype=torch.int32)
-    short, long = (make_slice([Piece(0, range(n), 8192)], layer, Sparsity(0.25), table) for n in (32, 2048))
-    assert [choose_pass(query_slice, "auto") for query_slice in (short, long)] == ["keys", "queries"]
-    assert [choose_pass(short, "queries"), choose_pass(long, "keys")] == ["queries", "keys"]
+@given(group=st.integers(1, 64), tokens=st.integers(1, 128))
+def test_a_tiles_last_token_scores_with_every_head_and_no_row_twice(group, tokens):
+    rows = list(zip(*scoring_rows(tokens, group), strict=True))
+    assert rows[:group] == [(tokens - 1, head) for head in range(group)]
+    assert len(set(rows)) == len(rows) <= 64
+    assert len(rows) == tokens * group or tokens * group > 64
+
+
+def test_the_tokens_of_a_full_tile_take_turns_with_their_heads():
+    token, head = scoring_rows(32, 4)
+    assert np.bincount(token).tolist() == [0, *[2] * 30, 4]
+    assert (head[token == 30].tolist(), head[token == 29].tolist()) == ([1, 3], [0, 2])
 
 
 def test_the_counters_weigh_pages_by_their_queries():
-    batch = PagedBatch.from_lengths([1, 30, 10], [6401, 670, 6410], torch.zeros(3, 101, dtype=torch.int32))
+    batch = PagedBatch.from_lengths([1, 300, 256, 10], [6401, 940, 6656, 6410], torch.zeros(4, 104, dtype=torch.int32))
     counters = PageCounters()
     assert counters.shares() == {}
     counters.add(batch, Sparsity(0.25))
-    assert counters.shares() == {"decode": 0.25, "prefill": (30 * 10 + 10 * 25) / (30 * 10 + 10 * 100)}
+    assert counters.shares() == {"decode": 0.25, "prefill": (3000 + 256 * 25 + 1000) / (3000 + 256 * 100 + 1000)}

@@ -69,6 +69,8 @@ def page_identity(config: Any) -> str:
     factors = {name: value for name, value in factors.items() if name not in _NOT_IN_PAGES}
     factors["format"] = (mla_formats if model.use_mla else formats).FORMAT_VERSION
     factors |= _stock_layers(config)
+    if options.sparse_share != "off":
+        factors["summaries"] = formats.SUMMARY_VERSION
     if options.smoothing != "off":
         factors["smoothing"] = _origin_of_scales(config)
     if options.calibration_file:

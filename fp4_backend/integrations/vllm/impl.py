@@ -90,8 +90,6 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         else:
             self.shares_with.process_weights_after_loading(act_dtype)
         layer = self.layer = self._make_layer()
-        if layer.kind.sparsity is not None and not self.smoothing.rope.speeds.any():
-            raise ValueError(support.sparse_refusal("models without rotary position embeddings"))
         # Layers that agree on what their kernels are compiled for warm up once.
         sinks = None if self.sinks is None else self.sinks.dtype
         traits = layer.kind._replace(window=None), act_dtype, self.soft_cap, sinks, self.slopes is None
@@ -99,7 +97,6 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
             warm_up(layer, act_dtype)
 
     def _make_layer(self) -> AttentionLayer:
-        smoothing, padding = self.smoothing, formats.stored_head_size(self.head_size) - self.head_size
         slopes = None if self.slopes is None else torch.tensor(self.slopes, dtype=torch.float32, device=self.device)
         return AttentionLayer(
             self.num_heads,
@@ -113,9 +110,8 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
             soft_cap=self.soft_cap,
             sinks=self.sinks,
             alibi_slopes=slopes,
-            smoothing=smoothing.key_scales,
-            value_smoothing=smoothing.value_scales,
-            summary_channels=smoothing.rope.slow_channels(padding),
+            smoothing=self.smoothing.key_scales,
+            value_smoothing=self.smoothing.value_scales,
             shares_with=self.shares_with.layer if self.shares_with else None,
         )
 

@@ -35,17 +35,14 @@ _RECENT_TOKENS = 16  # the ring keeps at least these, however many drafts are re
 _MAX_DRAFT_TOKENS = RING_DEPTHS[-1] - _RECENT_TOKENS
 
 
-def sparse_refusal(what: str) -> str:
-    return refusal(f"sparse attention for {what}", 'use the default preset, or set sparse_share to "off"')
-
-
 def head_refusals(options: Options, group: int, has_alibi: bool) -> list[str]:
     """`group` is the number of query heads on one KV head."""
     reasons = []
     if has_alibi and options.goes_beyond_dense:
         reasons.append(refusal("sparse attention, repair or all-FP4 prefill with ALiBi", "use the default preset"))
     if options.sparse_share != "off" and group > SCORING_ROWS:
-        reasons.append(sparse_refusal(f"more than {SCORING_ROWS} query heads on one KV head"))
+        what = f"sparse attention for more than {SCORING_ROWS} query heads on one KV head"
+        reasons.append(refusal(what, 'use the default preset, or set sparse_share to "off"'))
     return reasons
 
 

@@ -9,11 +9,13 @@ import triton.language as tl
 from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.common.batch import PagedBatch
 from fp4_backend.common.kernels.launch import Relauncher
+from fp4_backend.common.kernels.rows import Rows, row_starts
 from fp4_backend.common.selection import SHARE_UNIT
 from fp4_backend.sparse import plan, sparsity
 from fp4_backend.sparse.sparsity import Sparsity
 
 KEPT_PAGES = tl.constexpr(sparsity.KEPT_PAGES)
+MAX_SCORE = tl.constexpr(sparsity.MAX_SCORE)
 _SHARE_UNIT = tl.constexpr(SHARE_UNIT)
 _SCORING_ROWS = tl.constexpr(sparsity.SCORING_ROWS)
 _TILE_COLUMNS = tl.constexpr(len(plan.Tile._fields))
@@ -100,8 +102,18 @@ def read_chooser(tiles: tl.tensor | None, number: tl.tensor, requests: Requests)
 @triton.jit
 def scoring_rows(chooser: Chooser, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each row's token, from the last one back, and whether there is one. Rows run over the group first."""
-    behind = row // GROUP * tl.cdiv(chooser.tokens, _SCORING_ROWS // GROUP)
+    stride = tl.cdiv(chooser.tokens, _SCORING_ROWS // GROUP)
+    behind = tl.maximum(row // GROUP * stride - row % GROUP % stride, 0)
     return chooser.first_token + chooser.tokens - 1 - behind, behind < chooser.tokens
+
+
+@triton.jit
+def load_scoring_queries(
+    query: Rows, chooser: Chooser, kv_head: tl.tensor, row: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    """For [row, 1] and [1, dim]."""
+    token, active = scoring_rows(chooser, row, GROUP)
+    return tl.load(row_starts(query, token, kv_head * GROUP + row % GROUP) + dim, active, 0.0)
 
 
 @triton.jit

@@ -9,8 +9,6 @@ from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.csr.kernels import block_csr
 from fp4_backend.common.csr.table import Selections
 from fp4_backend.common.kernels.combine import allocate_partials, combine
-from fp4_backend.options import SparsePass
-from fp4_backend.sparse.kernels.key_pass import key_pass
 from fp4_backend.sparse.kernels.query_pass import query_pass
 from fp4_backend.sparse.kernels.selection import select_for_slice
 from fp4_backend.sparse.plan import Slice, SparsePlan, sparse_settings
@@ -18,13 +16,6 @@ from fp4_backend.sparse.plan import Slice, SparsePlan, sparse_settings
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _MIN_SPLIT_PAGES = 4
 _MAX_SPLITS = 64
-
-
-def choose_pass(query_slice: Slice, wanted: SparsePass) -> SparsePass:
-    """Unpacking into a workspace pays once several tiles read a page."""
-    if wanted != "auto":
-        return wanted
-    return "keys" if query_slice.tiles.shape[0] <= sparse_settings().key_pass_tiles * query_slice.pieces else "queries"
 
 
 def add_selected_pages(params: AttentionParams, plan: SparsePlan, query_slice: Slice) -> None:
@@ -37,10 +28,8 @@ def add_selected_pages(params: AttentionParams, plan: SparsePlan, query_slice: S
             selected[None], None, query_slice.max_selected, *lengths, PAGE_TOKENS, plan.layer.tile_tokens, blocks
         )
     )
-    by_keys = choose_pass(query_slice, plan.sparsity.prefill_pass) == "keys"
-    programs = (query_slice.pieces if by_keys else selected.shape[0]) * cache.kv_heads
     splits = min(
-        gpu.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // programs,
+        gpu.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (selected.shape[0] * cache.kv_heads),
         query_slice.max_selected // _MIN_SPLIT_PAGES,
         sparse_settings().partial_bytes // (len(query_slice.tokens) * plan.layer.partial_bytes),
         _MAX_SPLITS,
@@ -52,8 +41,5 @@ def add_selected_pages(params: AttentionParams, plan: SparsePlan, query_slice: S
     partials.outputs[:, :, 0] = out[tokens]
     torch.mul(lse[tokens], math.log2(math.e), out=partials.log_sums[:, :, 0])
     partials.log_sums[:, :, 1:] = -math.inf
-    if by_keys:
-        key_pass(query, cache, query_slice, csr, scoring, partials, gpu)
-    else:
-        query_pass(query, cache, query_slice, selected, csr, scoring, partials, gpu, kernels.tuned_prefill)
+    query_pass(query, cache, query_slice, selected, csr, scoring, partials, gpu, kernels.tuned_prefill)
     combine(partials, tokens.start, None, out, lse, gpu)

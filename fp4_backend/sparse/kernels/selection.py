@@ -1,5 +1,8 @@
 """Selecting pages for each tile of queries and KV head: one launch scores them, and one takes the best."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -10,11 +13,10 @@ from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.kernels import ranking
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.ranking import FEW_AT_ONCE, MANY_AT_ONCE
-from fp4_backend.common.kernels.rows import as_rows
 from fp4_backend.sparse import sparsity
 from fp4_backend.sparse.kernels.budget import KEPT_PAGES, Chooser, Requests, read_chooser, scoring_rows
-from fp4_backend.sparse.kernels.page_scores import PageScoring, score_pages
-from fp4_backend.sparse.kernels.summaries import summary_args
+from fp4_backend.sparse.kernels.key_scores import score_by_keys
+from fp4_backend.sparse.kernels.sign_scores import score_by_signs
 from fp4_backend.sparse.plan import Slice, SparseDecodes, SparsePlan, sparse_settings
 from fp4_backend.sparse.sparsity import SCORING_ROWS
 
@@ -30,7 +32,10 @@ def select_for_decodes(params: AttentionParams, plan: SparsePlan, decodes: Spars
     tables = query.new_empty(len(short.requests), cache.kv_heads, decodes.most_pages, dtype=torch.int32)
     widths = triton.next_power_of_2(group), _DRAFT_ROWS
     rows = next((width for width in widths if width >= short.max_query_len * group), SCORING_ROWS)
-    _select(tables, None, rows, decodes.most_cached, params, plan)
+    score = score_by_signs
+    if params.kernels.decode == "gluon":
+        from fp4_backend.sparse.kernels.tuned_sign_scores import score_by_signs as score
+    _select(tables, None, score, rows, decodes.most_cached, params, plan)
     return tables
 
 
@@ -38,19 +43,22 @@ def select_for_slice(params: AttentionParams, plan: SparsePlan, query_slice: Sli
     """The old pages of each tile and KV head, numbered within the request, in order and padded with -1."""
     query, cache = params.query, params.cache
     selected = query.new_empty(query_slice.tiles.shape[0], cache.kv_heads, query_slice.max_selected, dtype=torch.int32)
-    _select(selected, query_slice.tiles, SCORING_ROWS, query_slice.most_cached, params, plan)
+    score = partial(score_by_keys, query_slice)
+    _select(selected, query_slice.tiles, score, SCORING_ROWS, query_slice.most_cached, params, plan)
     return selected
 
 
 def _select(
     selected: torch.Tensor,
     tiles: torch.Tensor | None,
+    score: Callable[[torch.Tensor, int, Requests, AttentionParams], None],
     rows: int,
     most_cached: int,
     params: AttentionParams,
     plan: SparsePlan,
 ) -> None:
-    query, _, cache, _, scoring, _, _, gpu, kernels = params
+    """`score` fills FP16 [tile from the given one, KV head, page, row], in base 2."""
+    query, gpu = params.query, params.gpu
     (num_tiles, kv_heads, slots), pages = selected.shape, max(most_cached // PAGE_TOKENS, 1)
     batch, rule, group = plan.batch, plan.sparsity, plan.layer.group
     together = min(max(sparse_settings().score_bytes // (kv_heads * pages * (2 * rows + 1)), 1), num_tiles)
@@ -58,15 +66,9 @@ def _select(
     ranks = query.new_empty(together, kv_heads, pages, dtype=torch.uint8)
     table = batch.page_table, batch.page_table.stride(0)
     requests = Requests(batch.query_offsets, batch.kv_lens, *table, pages, rule.fixed_share, rule.dense_below)
-    page_scoring = PageScoring(as_rows(query), summary_args(cache), scoring.args.scale)
     for first in range(0, num_tiles, together):
         some = scores[: num_tiles - first]
-        if kernels.decode == "gluon" and tiles is None and rows <= _DRAFT_ROWS:
-            from fp4_backend.sparse.kernels.decode_scores import score_decodes
-
-            score_decodes(some, first, requests, page_scoring, group, gpu)
-        else:
-            score_pages(some, tiles, first, requests, page_scoring, group, gpu)
+        score(some, first, requests, params)
         _launch(
             some.shape[:2],
             query.device,
@@ -152,7 +154,8 @@ def _take_best(
     chooses, cutoff = chooser.num_selected < chooser.old, ranking.every_rank()
     if chooses:
         active = scoring_rows(chooser, tl.arange(0, ROWS), GROUP)[1]
-        ranking.rank_by_scores(ranks, scores, chooser.old + KEPT_PAGES, active, ROWS, PAGES)
+        scored = chooser.old + (1 if pages is None else KEPT_PAGES)  # a prefill's first score stands for all kept keys
+        ranking.rank_by_scores(ranks, scores, scored, active, ROWS, PAGES)
         tl.debug_barrier()
         cutoff = ranking.find_cutoff(ranks, 1, chooser.old + 1, chooser.num_selected, PAGES)
 

@@ -38,6 +38,7 @@ SETTINGS = {
     | {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "tie_word_embeddings": True},
     "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
     "bloom": {"tie_word_embeddings": True},
+    "gpt2": {"n_inner": 256, "max_position_embeddings": 512, "tie_word_embeddings": True},
     "qwen3": _GROUPED,
     "lfm2": {
         **_GROUPED,

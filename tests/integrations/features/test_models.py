@@ -50,7 +50,7 @@ def test_layers(beside_stock, tmp_path, kind):
     ("head_size", "preset", "gain"),
     [
         (80, "default", "2.08x"),
-        (96, "sparse", "2.23x"),
+        (96, "sparse", "2.18x"),
         pytest.param(96, "default", "2.49x", marks=pytest.mark.gpu),
         pytest.param(256, "default", "3.39x", marks=pytest.mark.gpu),
     ],
@@ -60,6 +60,11 @@ def test_head_sizes(beside_stock, tmp_path, head_size, preset, gain):
     report = beside_stock(save_model(tmp_path, head_dim=head_size), options)
     assert f"({gain} BF16's tokens)" in report["log"]
     assert_fast_path(report)
+
+
+def test_sparse_attention_serves_a_model_without_rope(beside_stock, tmp_path):
+    options = {"additional_config": {"fp4_backend": {"preset": "sparse", "dense_below": 0}}}
+    assert_fast_path(beside_stock(save_model(tmp_path, "gpt2"), options))
 
 
 def test_large_value_channels(beside_stock, tmp_path):
