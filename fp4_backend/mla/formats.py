@@ -11,7 +11,8 @@ from fp4_backend.common.batch import PAGE_TOKENS
 
 FORMAT_VERSION = 1
 
-LATENT_SIZE, ROPE_SIZE = 512, 64
+LATENT_SIZES, ROPE_SIZE = (256, 512), 64
+LATENT_SIZE = 512  # DeepSeek's, and the default
 ROW_SIZE = LATENT_SIZE + ROPE_SIZE
 ROTATED_BLOCK = 64  # dims that one Hadamard matrix mixes
 STRIP_TOKENS = 16  # the tokens whose bytes are interleaved: one side of a tensor-core operand
@@ -22,6 +23,7 @@ ANCHOR_SIZE = 0.25  # an anchor's largest value lies between this and twice this
 # The most that a latent and a RoPE key may be, in units of the factor: the scales and FP16 end soon after.
 LATENT_REACH, ROPE_REACH = 11.0, 2.0**14
 ROPE_STEPS, ROPE_ZERO = 127, 128
+_TERM_BYTES = 4
 
 
 class Sections(NamedTuple):
@@ -30,16 +32,6 @@ class Sections(NamedTuple):
     scales: int
     terms: int
     end: int
-
-
-IN_PAGE, IN_RING = Sections(scales=320, terms=368, end=372), Sections(scales=256, terms=288, end=292)
-ROPE, ANCHOR = 256, 352  # sections of pages alone
-TOKEN_BYTES = IN_PAGE.end
-PAGE_BYTES = PAGE_TOKENS * TOKEN_BYTES
-
-
-def ring_bytes(depth: int) -> int:
-    return depth * IN_RING.end
 
 
 @dataclass(frozen=True)
@@ -52,10 +44,64 @@ class LatentOffsets:
     rope: torch.Tensor  # of pages alone
 
 
+@dataclass(frozen=True)
+class LatentFormat:
+    """For latents of `size` dims. Starts count bytes for each token, as those of `Sections` do."""
+
+    size: int = LATENT_SIZE
+
+    def __post_init__(self) -> None:
+        if self.size not in LATENT_SIZES:
+            raise ValueError(f"a latent must have {' or '.join(map(str, LATENT_SIZES))} dims, not {self.size}")
+
+    @property
+    def rope_start(self) -> int:
+        return self.size // 2
+
+    @property
+    def anchor_start(self) -> int:
+        return self.rope_start + ROPE_SIZE + self.size // GROUP_SIZE
+
+    @property
+    def in_page(self) -> Sections:
+        terms = self.anchor_start + 2 * self.size // PAGE_TOKENS
+        return Sections(self.rope_start + ROPE_SIZE, terms, terms + _TERM_BYTES)
+
+    @property
+    def in_ring(self) -> Sections:
+        terms = self.size // 2 + self.size // GROUP_SIZE
+        return Sections(self.size // 2, terms, terms + _TERM_BYTES)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.in_page.end
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_TOKENS * self.token_bytes
+
+    def ring_bytes(self, depth: int) -> int:
+        return depth * self.in_ring.end
+
+    def page_offsets(self, device: torch.device) -> LatentOffsets:
+        return _row_offsets(self, self.in_page, PAGE_TOKENS, device)
+
+    def ring_offsets(self, depth: int, device: torch.device) -> LatentOffsets:
+        return _row_offsets(self, self.in_ring, depth, device)
+
+    def anchor_places(self, device: torch.device) -> torch.Tensor:
+        """Each dim's place among the anchor's FP16 numbers."""
+        # [group / 8][4 dims of the group][group / 2 % 4][dim % 4][group % 2]
+        return torch.arange(self.size, device=device).view(-1, 4, 4, 4, 2).permute(0, 2, 4, 1, 3).flatten()
+
+
+BY_PAGE_BYTES = {each.page_bytes: each for each in map(LatentFormat, LATENT_SIZES)}
+
+
 @cache
-def row_offsets(sections: Sections, tokens: int, device: torch.device) -> LatentOffsets:
+def _row_offsets(latents: LatentFormat, sections: Sections, tokens: int, device: torch.device) -> LatentOffsets:
     """Sections are cut into the 8 x 8 matrices of half words that `ldmatrix` reads, either way round."""
-    strips, eights = tokens // STRIP_TOKENS, LATENT_SIZE // GROUP_SIZE // 8
+    strips, eights = tokens // STRIP_TOKENS, latents.size // GROUP_SIZE // 8
 
     def section(start: int, stored: tuple[int, ...], token_major: tuple[int, ...]) -> torch.Tensor:
         within = torch.arange(torch.Size(stored).numel(), device=device).view(stored)
@@ -66,14 +112,7 @@ def row_offsets(sections: Sections, tokens: int, device: torch.device) -> Latent
         codes=section(0, (strips, eights, 4, 16, 8, 2), (0, 3, 1, 4, 2, 5)),
         # [token / 16][group / 8][token % 8][group % 8][token / 8 % 2]
         scales=section(sections.scales, (strips, eights, 8, 8, 2), (0, 4, 2, 1, 3)),
-        terms=section(sections.terms, (tokens, 4), (0, 1)),
+        terms=section(sections.terms, (tokens, _TERM_BYTES), (0, 1)),
         # [token / 16][dim / 16][token % 16][dim % 16]
-        rope=section(ROPE, (strips, ROPE_SIZE // 16, 16, 16), (0, 2, 1, 3)),
+        rope=section(latents.rope_start, (strips, ROPE_SIZE // 16, 16, 16), (0, 2, 1, 3)),
     )
-
-
-@cache
-def anchor_places(device: torch.device) -> torch.Tensor:
-    """Each dim's place among the anchor's FP16 numbers."""
-    # [group / 8][4 dims of the group][group / 2 % 4][dim % 4][group % 2]
-    return torch.arange(LATENT_SIZE, device=device).view(4, 4, 4, 4, 2).permute(0, 2, 4, 1, 3).flatten()

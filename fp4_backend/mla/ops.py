@@ -16,12 +16,14 @@ from fp4_backend.common.checks import (
     check_positive,
     check_rows,
     check_vector,
+    check_whole,
 )
 from fp4_backend.common.device import DeviceInfo, Implementation, choose_general, choose_latent_decode, device_for
 from fp4_backend.mla import reference
 from fp4_backend.mla.cache import LatentCache
-from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
+from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE
 from fp4_backend.mla.plan import LatentPlan, LatentShape, LatentShares, latent_settings
+from fp4_backend.mla.shards import WHOLE, Shard
 from fp4_backend.options import Kernels
 
 
@@ -34,7 +36,7 @@ def latent_append(
     quarantine: bool = False,
     kernels: Kernels = "auto",
 ) -> None:
-    """Quantise this step's [token, 512] latents and [token, 64] RoPE keys into the cache, after `plan_ring`.
+    """Quantise this step's [token, latent dim] latents and [token, 64] RoPE keys into the cache, after `plan_ring`.
 
     `quarantine` is as in `paged_append`, with the latent as the value.
     """
@@ -53,12 +55,13 @@ def append_latents_to_slots(
     slots: torch.Tensor,
     *,
     quarantine: bool = False,
+    shard: Shard = WHOLE,
     kernels: Kernels = "auto",
 ) -> None:
-    """`latent_append` with the slots alone, of which negative ones are skipped."""
+    """`latent_append` with the slots alone, of which negative ones are skipped: padding, and other shards' tokens."""
     gpu = device_for(cache.device, kernels)
     check_vector("slots", slots, torch.int64, 0, cache.device)
-    check_matrix("latent", latent, len(slots), LATENT_SIZE, cache.device)
+    check_matrix("latent", latent, len(slots), cache.format.size, cache.device)
     check_matrix("rope_key", rope_key, len(slots), ROPE_SIZE, cache.device)
     if choose_general(gpu, kernels) == "reference":
         reference.append(latent, rope_key, cache, slots)
@@ -67,11 +70,17 @@ def append_latents_to_slots(
     elif len(slots):
         from fp4_backend.mla.kernels.append import append
 
-        append(latent, rope_key, cache, slots, gpu, quarantine)
+        append(latent, rope_key, cache, slots, gpu, quarantine, shard)
 
 
 def plan_latent_decode(
-    batch: PagedBatch, heads: int, ring: RingIndex, *, shares: LatentShares | None = None, kernels: Kernels = "auto"
+    batch: PagedBatch,
+    heads: int,
+    ring: RingIndex,
+    *,
+    latent_size: int = LATENT_SIZE,
+    shares: LatentShares | None = None,
+    kernels: Kernels = "auto",
 ) -> LatentPlan | None:
     """Balance a step's decodes over the GPU, once for all layers. None where no kernel needs it.
 
@@ -82,13 +91,13 @@ def plan_latent_decode(
     _check_decodes(batch, heads, ring)
     if shares is not None and (shares.max_requests < batch.num_requests or shares.tokens.device != device):
         raise ValueError(f"shares must be allocated for at least {batch.num_requests} requests on {device}")
-    choice = choose_latent_decode(gpu, kernels)
+    choice = decode_kernel(gpu, latent_size, kernels)
     if choice == "reference" or not batch.num_requests:
         return None
     from fp4_backend.mla.kernels.plan import plan_decode
 
     shares = shares or LatentShares.allocate(batch.num_requests, device=device)
-    plan = LatentPlan(_decode_shape(batch, heads, gpu, choice), shares)
+    plan = LatentPlan(_decode_shape(batch, heads, latent_size, gpu, choice), shares)
     plan_decode(plan, batch)
     return plan
 
@@ -101,50 +110,45 @@ def latent_decode(
     *,
     scale: float,
     out: torch.Tensor | None = None,
+    lse: torch.Tensor | None = None,
     plan: LatentPlan | None = None,
     kernels: Kernels = "auto",
 ) -> torch.Tensor:
-    """Causal attention over a cache that already holds this step's tokens, as [token, head, 512] latents.
+    """Causal attention over a cache that already holds this step's tokens, as [token, head, dim] latents.
 
-    The queries are [token, head, 512], with the keys' up-projection absorbed, and [token, head, 64]. A
+    The queries are [token, head, latent dim], with the keys' up-projection absorbed, and [token, head, 64]. A
     request has at most as many as the ring is deep. Without this step's `plan`, the call makes its own.
+    `lse` is FP32 [token, head], and gets the natural log-sum-exp of the scores.
     """
-    gpu, tokens = device_for(cache.device, kernels), batch.num_tokens
-    heads = latent_query.shape[1] if latent_query.dim() == 3 else 1
-    out = torch.empty_like(latent_query, memory_format=torch.contiguous_format) if out is None else out
-    sized = (
-        ("latent_query", latent_query, LATENT_SIZE),
-        ("rope_query", rope_query, ROPE_SIZE),
-        ("out", out, LATENT_SIZE),
-    )
-    for name, rows, size in sized:
-        check_rows(name, rows, tokens, heads, size, cache.device)
+    gpu, tokens, size = device_for(cache.device, kernels), batch.num_tokens, cache.format.size
+    out = check_queries(latent_query, rope_query, cache, batch, out)
+    heads = out.shape[1]
     _check_decodes(batch, heads, cache.ring)
-    check_pages(batch, cache.pages)
-    check_no_stray_rows(batch, latent_query=latent_query, rope_query=rope_query)
     check_positive("scale", scale)
-    choice = choose_latent_decode(gpu, kernels)
+    if lse is not None:
+        check_whole("lse", lse, torch.float32, (len(out), heads), cache.device)
+    choice = decode_kernel(gpu, size, kernels)
     if choice == "reference":
-        reference.decode(torch.cat([latent_query[:tokens], rope_query[:tokens]], -1), cache, batch, scale, out)
+        reference.decode(torch.cat([latent_query[:tokens], rope_query[:tokens]], -1), cache, batch, scale, out, lse)
     if choice == "reference" or not tokens:
         return out
 
     from fp4_backend.mla.kernels import combine, portable, queries
     from fp4_backend.mla.kernels.workspace import LatentStep, Workspace
 
-    plan = plan or plan_latent_decode(batch, heads, cache.ring, kernels=kernels)
-    shape = _decode_shape(batch, heads, gpu, choice)
+    plan = plan or plan_latent_decode(batch, heads, cache.ring, latent_size=size, kernels=kernels)
+    shape = _decode_shape(batch, heads, size, gpu, choice)
     if plan is None or plan.shape != shape or plan.shares.tokens.device != cache.device:
-        raise ValueError("plan was made for another batch or other heads; call plan_latent_decode for this step")
+        raise ValueError("plan was made for another batch, heads or latent_size; call plan_latent_decode for this step")
     step = LatentStep(cache, batch, plan, Workspace.allocate(tokens, shape, cache.device), gpu)
-    queries.prepare(step, latent_query, rope_query, scale * math.log2(math.e))
+    queries.prepare(step, latent_query, rope_query, scale * math.log2(math.e), lse)
     if choice == "gluon":
         from fp4_backend.mla.hopper import kernel
 
         kernel.attend_to_pages(step)
     else:
         portable.attend_to_pages(step)
-    combine.combine(step, out)
+    combine.combine(step, out, lse)
     return out
 
 
@@ -159,20 +163,43 @@ def gather_latents(
 ) -> torch.Tensor:
     """Cached latents, each followed by its RoPE key, for a prefill to project and attend to.
 
-    Rows `offsets[r]:offsets[r + 1]` of the [row, 576] `out` get request `r`'s tokens from position
+    Rows `offsets[r]:offsets[r + 1]` of the [row, latent then RoPE dims] `out` get request `r`'s tokens from position
     `starts[r]` on. Both vectors are int32, and are read on the device.
     """
     gpu = device_for(cache.device, kernels)
     check_vector("starts", starts, torch.int32, 0, cache.device)
     check_vector("offsets", offsets, torch.int32, len(starts) + 1, cache.device)
     check_page_table(page_table, len(starts), cache.device)
-    check_matrix("out", out, 0, ROW_SIZE, cache.device)
+    check_matrix("out", out, 0, cache.format.size + ROPE_SIZE, cache.device)
     if choose_general(gpu, kernels) == "reference":
         reference.gather(cache, page_table, starts, offsets, out)
     elif len(starts) and len(out):
         from fp4_backend.mla.kernels.gather import gather
 
         gather(cache, page_table, starts, offsets, out)
+    return out
+
+
+def decode_kernel(gpu: DeviceInfo, latent_size: int, kernels: Kernels) -> Implementation:
+    """The Hopper kernel's layouts fit one size of latent."""
+    return (choose_latent_decode if latent_size == LATENT_SIZE else choose_general)(gpu, kernels)
+
+
+def check_queries(
+    latent_query: torch.Tensor,
+    rope_query: torch.Tensor,
+    cache: LatentCache,
+    batch: PagedBatch,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    """Returns `out`, or a new tensor for it."""
+    heads, size = latent_query.shape[1] if latent_query.dim() == 3 else 1, cache.format.size
+    out = torch.empty_like(latent_query, memory_format=torch.contiguous_format) if out is None else out
+    sized = ("latent_query", latent_query, size), ("rope_query", rope_query, ROPE_SIZE), ("out", out, size)
+    for name, rows, dims in sized:
+        check_rows(name, rows, batch.num_tokens, heads, dims, cache.device)
+    check_pages(batch, cache.pages)
+    check_no_stray_rows(batch, latent_query=latent_query, rope_query=rope_query)
     return out
 
 
@@ -187,8 +214,8 @@ def _check_decodes(batch: PagedBatch, heads: int, ring: RingIndex) -> None:
         )
 
 
-def _decode_shape(batch: PagedBatch, heads: int, gpu: DeviceInfo, choice: Implementation) -> LatentShape:
+def _decode_shape(batch: PagedBatch, heads: int, size: int, gpu: DeviceInfo, choice: Implementation) -> LatentShape:
     """A few drafts among many decodes take several passes, and do not widen the kernel."""
     mostly_single = 2 * len(batch.decodes.requests) > batch.num_requests
     queries = 1 if mostly_single else max(batch.prefills.max_query_len, 1)
-    return LatentShape(heads, latent_settings(gpu, queries * heads, choice == "gluon"))
+    return LatentShape(heads, size, latent_settings(gpu, queries * heads, choice == "gluon"))

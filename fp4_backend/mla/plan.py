@@ -63,6 +63,7 @@ class LatentShape:
     """What the host knows of a step. A captured launch depends on nothing else, so no length is here."""
 
     heads: int
+    latent_size: int
     settings: LatentSettings
 
     @property

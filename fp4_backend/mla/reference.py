@@ -12,7 +12,7 @@ from fp4_backend.cache.reference.ring import find_entries
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.mla import formats as mla_formats
 from fp4_backend.mla.cache import LatentCache
-from fp4_backend.mla.formats import IN_PAGE, IN_RING, LATENT_SIZE, LatentOffsets, anchor_places, row_offsets
+from fp4_backend.mla.formats import ROPE_SIZE, LatentOffsets
 
 _TOKENS_AT_ONCE = 256  # bounds the memory of the scale search
 
@@ -31,12 +31,14 @@ def rotate_blocks(rows: torch.Tensor) -> torch.Tensor:
     return rotate(rows.float().unflatten(-1, (-1, mla_formats.ROTATED_BLOCK))).flatten(-2)
 
 
-def rotate_latents(latents: torch.Tensor, smoothing: torch.Tensor | None) -> torch.Tensor:
-    return rotate_blocks(latents if smoothing is None else latents.float() * smoothing.reciprocal())
+def rotate_latents(latents: torch.Tensor, cache: LatentCache) -> torch.Tensor:
+    latents = latents.float() if cache.mean is None else latents.float() - cache.mean
+    return rotate_blocks(latents if cache.smoothing is None else latents * cache.smoothing.reciprocal())
 
 
-def unrotate_latents(rotated: torch.Tensor, smoothing: torch.Tensor | None) -> torch.Tensor:
-    return rotate_blocks(rotated) if smoothing is None else rotate_blocks(rotated) * smoothing
+def unrotate_latents(rotated: torch.Tensor, cache: LatentCache) -> torch.Tensor:
+    latents = rotate_blocks(rotated) if cache.smoothing is None else rotate_blocks(rotated) * cache.smoothing
+    return latents if cache.mean is None else latents + cache.mean
 
 
 def make_latent_anchor(rotated: torch.Tensor) -> torch.Tensor:
@@ -76,17 +78,17 @@ def append(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slo
 
 def read(cache: LatentCache, slots: torch.Tensor, recent: torch.Tensor | None = None) -> torch.Tensor:
     """FP32 [token, latent then RoPE key], as the model gave them. Tokens marked `recent` use the ring."""
-    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, row_offsets(IN_PAGE, PAGE_TOKENS, cache.device)
+    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, cache.format.page_offsets(cache.device)
     planes, terms = _read_plane(cache.pages, page, offset, in_page)
     if recent is not None:
         held, row = find_entries(cache.ring, slots)
-        in_ring = row_offsets(IN_RING, cache.ring.depth, cache.device)
+        in_ring = cache.format.ring_offsets(cache.ring.depth, cache.device)
         residuals, ring_terms = _read_plane(cache.residuals, row, slots % cache.ring.depth, in_ring)
         planes += residuals.where((recent & held & (terms == ring_terms).all(-1))[:, None], 0)
     steps, factors = terms.view(torch.float16)[:, :1].float(), terms.view(torch.bfloat16)[:, 1:].float()
     latents = restore_latents(planes, factors, _read_anchors(cache, page))
     rope = (cache.pages[page[:, None], in_page.rope[offset]].float() - mla_formats.ROPE_ZERO) * steps * factors
-    return torch.cat([unrotate_latents(latents, cache.smoothing), rotate_blocks(rope)], -1)
+    return torch.cat([unrotate_latents(latents, cache), rotate_blocks(rope)], -1)
 
 
 def gather(
@@ -99,29 +101,71 @@ def gather(
         out[start:stop] = read(cache, slots_at(page_table[request], position))
 
 
-def decode(query: torch.Tensor, cache: LatentCache, batch: PagedBatch, scale: float, out: torch.Tensor) -> None:
+def decode(
+    query: torch.Tensor,
+    cache: LatentCache,
+    batch: PagedBatch,
+    scale: float,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+) -> None:
     """`query` is [token, head, latent then RoPE dims]."""
     offsets = batch.query_offsets.tolist()
     out[: batch.num_tokens] = 0
     for request, kv_len in enumerate(batch.kv_lens[: batch.num_requests].tolist()):
-        tokens, position = slice(*offsets[request : request + 2]), torch.arange(kv_len, device=cache.device)
-        rows = read(cache, slots_at(batch.page_table[request], position), position >= kv_len - cache.ring.depth)
-        out[tokens] = attend(query[tokens].float(), rows, scale)
+        tokens, rows = slice(*offsets[request : request + 2]), _read_request(cache, batch.page_table[request], kv_len)
+        scores, values = _score(query[tokens].float(), rows, scale)
+        out[tokens] = scores.softmax(-1) @ values
+        if lse is not None:
+            lse[tokens] = scores.logsumexp(-1)
+
+
+def attend_to_positions(
+    query: torch.Tensor,
+    positions: torch.Tensor,
+    cache: LatentCache,
+    batch: PagedBatch,
+    scale: float,
+    exact: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    """`exact` is this step's [token, latent then RoPE dims]."""
+    offsets = batch.query_offsets.tolist()
+    out[: batch.num_tokens] = 0
+    for request, kv_len in enumerate(batch.kv_lens[: batch.num_requests].tolist()):
+        start, stop = offsets[request : request + 2]
+        rows = _read_request(cache, batch.page_table[request], kv_len)
+        if exact is not None:
+            rows[kv_len - (stop - start) :] = exact[start:stop]
+        for token in range(start, stop):
+            chosen = positions[token]
+            chosen = chosen[(chosen >= 0) & (chosen <= kv_len - stop + token)]
+            out[token] = attend(query[token, None].float(), rows[chosen], scale)[0]
 
 
 def attend(query: torch.Tensor, rows: torch.Tensor, scale: float) -> torch.Tensor:
     """Causal attention of queries that align with the last rows. A row is the key, and its latent the value."""
+    scores, values = _score(query, rows, scale)
+    return scores.softmax(-1) @ values
+
+
+def _read_request(cache: LatentCache, pages: torch.Tensor, kv_len: int) -> torch.Tensor:
+    position = torch.arange(kv_len, device=cache.device)
+    return read(cache, slots_at(pages, position), position >= kv_len - cache.ring.depth)
+
+
+def _score(query: torch.Tensor, rows: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
     own = torch.arange(len(rows) - len(query), len(rows), device=rows.device)
     unseen = torch.arange(len(rows), device=rows.device) > own[:, None, None]
-    keys, values = rows.clone(), rows[:, :LATENT_SIZE].clone()
+    keys, values = rows.clone(), rows[:, :-ROPE_SIZE].clone()
     quarantine(keys, values)
-    return (query @ keys.T * scale).masked_fill(unseen, -torch.inf).softmax(-1) @ values
+    return (query @ keys.T * scale).masked_fill(unseen, -torch.inf), values
 
 
 def _append_tokens(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor) -> None:
-    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, row_offsets(IN_PAGE, PAGE_TOKENS, cache.device)
-    rotated, opens = rotate_latents(latent, cache.smoothing), offset == 0
-    _anchors(cache)[page[opens, None], anchor_places(cache.device)] = make_latent_anchor(rotated[opens])
+    page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, cache.format.page_offsets(cache.device)
+    rotated, opens = rotate_latents(latent, cache), offset == 0
+    _anchors(cache)[page[opens, None], cache.format.anchor_places(cache.device)] = make_latent_anchor(rotated[opens])
     rows = quantize_latents(rotated, rotate_blocks(rope_key), _read_anchors(cache, page))
     terms = torch.cat([rows.rope_steps.view(torch.uint8), rows.factors.view(torch.uint8)], -1)
     _write_plane(cache.pages, page, offset, in_page, rows.base, terms)
@@ -129,16 +173,17 @@ def _append_tokens(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCa
 
     held, row = find_entries(cache.ring, slots)
     residual, depth = Plane(rows.residual.codes[held], rows.residual.scales[held]), cache.ring.depth
-    in_ring = row_offsets(IN_RING, depth, cache.device)
+    in_ring = cache.format.ring_offsets(depth, cache.device)
     _write_plane(cache.residuals, row[held], slots[held] % depth, in_ring, residual, terms[held])
 
 
 def _anchors(cache: LatentCache) -> torch.Tensor:
-    return cache.pages[:, mla_formats.ANCHOR * PAGE_TOKENS : IN_PAGE.terms * PAGE_TOKENS].view(torch.float16)
+    start, stop = cache.format.anchor_start, cache.format.in_page.terms
+    return cache.pages[:, start * PAGE_TOKENS : stop * PAGE_TOKENS].view(torch.float16)
 
 
 def _read_anchors(cache: LatentCache, page: torch.Tensor) -> torch.Tensor:
-    return _anchors(cache)[page[:, None], anchor_places(cache.device)]
+    return _anchors(cache)[page[:, None], cache.format.anchor_places(cache.device)]
 
 
 def _write_plane(

@@ -18,13 +18,13 @@ from fp4_backend import (
     plan_latent_decode,
     plan_ring,
 )
-from fp4_backend.mla.formats import PAGE_BYTES
 from fp4_backend.mla.kernels.workspace import Workspace
 from fp4_backend.mla.plan import latent_settings
 from tests.mla.steps import SCALE, LatentSequences, halves, latent_step
 from tests.steps import DEVICE, KERNELS, assert_rows_close, moved
 
 ON_GPU = DEVICE == "cuda"
+PAGE_BYTES = 64 * 372
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -38,13 +38,15 @@ def several_workers_on_poisoned_workspaces():
 
 
 @pytest.mark.parametrize(
-    "shape", [{}, {"dtype": torch.float16, "ring_tokens": 64, "plain": True}], ids=["bf16", "plain fp16"]
+    "shape",
+    [{}, {"dtype": torch.float16, "ring_tokens": 64, "plain": True}, {"size": 256}],
+    ids=["bf16", "plain fp16", "256 dims"],
 )
 def test_the_append_writes_the_bytes_of_the_reference(shape):
     sequences = LatentSequences([140, 70, 5], **shape)
-    sequences.rows[0, 3], sequences.rows[1, 0], sequences.rows[1, 9, 512:] = 0, 0, 0
-    sequences.rows[0, 5, :512] *= 1e-4
-    sequences.rows[0, 6, 512:] *= 1e-4
+    sequences.rows[0, 3], sequences.rows[1, 0], sequences.rows[1, 9, -64:] = 0, 0, 0
+    sequences.rows[0, 5, :-64] *= 1e-4
+    sequences.rows[0, 6, -64:] *= 1e-4
     sequences.rows[0, 64:70] *= torch.logspace(-6, 4, 6)[:, None]
     for query_lens in [63, 66, 0], [1, 1, 1], [70, 2, 3]:
         step = sequences.prepare(query_lens)
@@ -72,12 +74,22 @@ def test_lengths_around_the_edges_of_ring_and_pages(kernels):
 @given(
     requests=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 900 if ON_GPU else 150)), min_size=1, max_size=4),
     ring_tokens=st.sampled_from([32, 64]),
+    size=st.sampled_from([256, 512]),
 )
-def test_any_batch(kernels, requests, ring_tokens):
+def test_any_batch(kernels, requests, ring_tokens, size):
     torch.manual_seed(0)
     requests = [*requests, (1, 5)]
     query_lens, kv_lens = [queries for queries, _ in requests], [sum(request) for request in requests]
-    latent_step(query_lens, kv_lens, heads=8, ring_tokens=ring_tokens).check(kernels)
+    latent_step(query_lens, kv_lens, heads=8, ring_tokens=ring_tokens, size=size).check(kernels)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(("size", "plain"), [(256, False), (512, True)])
+def test_the_log_sum_exp(kernels, size, plain):
+    step = latent_step([1, 3], [2000 if ON_GPU else 200, 9], heads=5, size=size, plain=plain)
+    ours, expected = torch.full((4, 5), torch.nan, device=DEVICE), torch.empty(4, 5)
+    assert_rows_close(step.decode(kernels, DEVICE, lse=ours), step.decode(lse=expected), 1.2e-2)
+    torch.testing.assert_close(ours.cpu(), expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -91,6 +103,7 @@ def test_as_many_queries_as_the_ring_holds_among_many_decodes(kernels):
 def test_any_size_of_latents_and_queries(kernels, size):
     sequences = LatentSequences([130], heads=8)
     sequences.rows *= size
+    sequences.cache.mean.mul_(size)
     sequences.rows[0, 7] = 0
     step = sequences.step_after_prefix([1], [130])
     step.query /= size
@@ -136,14 +149,17 @@ def test_pages_that_were_replaced_do_not_use_the_ring(kernels):
     assert torch.equal(step.decode(), without_ring.decode())
 
 
-def test_the_gather_takes_any_runs_of_tokens():
-    sequences = LatentSequences([200, 3, 70, 9, 64])
+@pytest.mark.parametrize("size", [256, 512])
+def test_the_gather_takes_any_runs_of_tokens(size):
+    sequences = LatentSequences([200, 3, 70, 9, 64], size=size)
     sequences.step([200, 3, 70, 9, 64])
     starts, offsets = torch.tensor([[64, 0, 5, 0, 0, 0], [0, 136, 139, 200, 200, 264]], dtype=torch.int32)
     found = []
     for kernels, device in ("auto", "cpu"), ("triton", DEVICE):
         given = (moved(value, device) for value in (sequences.cache, sequences.table, starts[:5], offsets))
-        found.append(gather_latents(*given, torch.full((270, 576), 7.0, device=device).bfloat16(), kernels=kernels))
+        found.append(
+            gather_latents(*given, torch.full((270, size + 64), 7.0, device=device).bfloat16(), kernels=kernels)
+        )
     for expected, actual in zip(*map(halves, found), strict=True):
         assert_rows_close(actual, expected, 6e-3)
     assert (found[1][264:] == 7).all()

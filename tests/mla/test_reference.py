@@ -17,39 +17,42 @@ from fp4_backend import (
     plan_latent_decode,
 )
 from fp4_backend.mla import formats, reference
-from fp4_backend.mla.formats import IN_PAGE, IN_RING, anchor_places, row_offsets
+from fp4_backend.mla.formats import LatentFormat
 from tests.mla.steps import SCALE, LatentSequences, halves, latent_step
 
 CPU = torch.device("cpu")
 
 
-def errors_after_caching(rows, recent=False, smoothing=None):
+def errors_after_caching(rows, recent=False, mean=None):
     """Of the latents and of the RoPE keys, for each token."""
     sequences = LatentSequences([len(rows)], plain=True)
-    sequences.rows, sequences.cache = rows[None], LatentCache.allocate(4, sequences.cache.ring, smoothing=smoothing)
+    sequences.rows, sequences.cache = rows[None], LatentCache.allocate(4, sequences.cache.ring, mean=mean)
     step = sequences.step([len(rows)])
     restored = reference.read(step.cache, step.batch.slots, torch.full((len(rows),), recent))
     pairs = zip(halves(restored), halves(rows.float()), strict=True)
     return [(ours - exact).norm(dim=1) / exact.norm(dim=1) for ours, exact in pairs]
 
 
-def test_every_byte_of_a_page_and_a_ring_row_has_one_owner():
-    page = row_offsets(IN_PAGE, 64, CPU)
-    anchor = formats.ANCHOR * 64 + 2 * anchor_places(CPU)
+@pytest.mark.parametrize(("size", "in_page", "in_ring"), [(512, 372, 292), (256, 220, 148)])
+def test_every_byte_of_a_page_and_a_ring_row_has_one_owner(size, in_page, in_ring):
+    latents = LatentFormat(size)
+    assert (latents.page_bytes, latents.ring_bytes(32)) == (64 * in_page, 32 * in_ring)
+    page = latents.page_offsets(CPU)
+    anchor = latents.anchor_start * 64 + 2 * latents.anchor_places(CPU)
     owned = torch.cat([part.flatten() for part in (page.codes, page.scales, page.terms, page.rope, anchor, anchor + 1)])
-    assert owned.sort().values.tolist() == list(range(formats.PAGE_BYTES))
+    assert owned.sort().values.tolist() == list(range(latents.page_bytes))
     for depth in 32, 64:
-        ring = row_offsets(IN_RING, depth, CPU)
+        ring = latents.ring_offsets(depth, CPU)
         owned = torch.cat([part.flatten() for part in (ring.codes, ring.scales, ring.terms)])
-        assert owned.sort().values.tolist() == list(range(formats.ring_bytes(depth)))
-    assert 3 * formats.TOKEN_BYTES < 2 * formats.ROW_SIZE
+        assert owned.sort().values.tolist() == list(range(latents.ring_bytes(depth)))
 
 
-def test_version_1_keeps_its_bytes():
-    sequences = LatentSequences([64], plain=True)
-    sequences.rows = (torch.arange(64 * 576) ** 2 % 251 - 120).view(1, 64, 576).bfloat16()
+@pytest.mark.parametrize(("size", "pinned"), [(512, "508c98d71f6e3b4b"), (256, "f1b99020dd21af03")])
+def test_version_1_keeps_its_bytes(size, pinned):
+    sequences = LatentSequences([64], plain=True, size=size)
+    sequences.rows = (torch.arange(64 * (size + 64)) ** 2 % 251 - 120).view(1, 64, -1).bfloat16()
     digest = hashlib.sha256(sequences.step([64]).cache.pages.numpy().tobytes()).hexdigest()
-    assert (formats.FORMAT_VERSION, digest[:16]) == (1, "508c98d71f6e3b4b")
+    assert (formats.FORMAT_VERSION, digest[:16]) == (1, pinned)
 
 
 @pytest.mark.parametrize("size", [1e-6, 1, 1e5])
@@ -78,12 +81,22 @@ def test_the_anchor_removes_a_shared_component_and_a_zero_one_does_no_harm():
     assert errors_after_caching(rows)[0][1:].max() < 0.095
 
 
-def test_decoding_approaches_attention_to_the_exact_rows():
-    sequences = LatentSequences([200])
+def test_the_mean_removes_what_an_odd_first_token_hides_from_the_anchor():
+    mean = 3 * torch.randn(576)
+    rows = (torch.randn(64, 576) + mean).bfloat16()
+    rows[0] = torch.randn(576)
+    without, centred = (errors_after_caching(rows, mean=given)[0][1:].mean() for given in (None, mean[:512]))
+    assert centred < 0.4 * without
+
+
+@pytest.mark.parametrize("size", [256, 512])
+def test_decoding_approaches_attention_to_the_exact_rows(size):
+    sequences = LatentSequences([200], size=size)
+    sequences.cache.mean.copy_(sequences.rows[0, :, :size].float().mean(0))
     step = sequences.step_after_prefix([3], [200])
     query, rows = step.query.float().transpose(0, 1), sequences.rows[0, :200].float()
     visible = torch.ones(200, 200, dtype=torch.bool).tril()[-3:]
-    exact = torch.nn.functional.scaled_dot_product_attention(query, rows, rows[:, :512], visible, scale=SCALE)
+    exact = torch.nn.functional.scaled_dot_product_attention(query, rows, rows[:, :size], visible, scale=SCALE)
     assert (step.decode() - exact.transpose(0, 1)).norm() < 0.08 * exact.norm()
 
 
@@ -124,6 +137,13 @@ def test_rejected_drafts_across_a_page_edge_leave_no_trace():
         (lambda s: LatentCache(s.cache.pages[:, 16:], s.cache.residuals, s.cache.ring), "pages must be uint8"),
         (lambda s: LatentCache(s.cache.pages, s.cache.residuals, RingIndex.allocate(3)), "residuals must be"),
         (lambda s: LatentCache.allocate(1, s.cache.ring, smoothing=torch.ones(576)), "float32 [512]"),
+        (lambda s: LatentCache.allocate(1, s.cache.ring, latent_size=384), "256 or 512 dims, not 384"),
+        (
+            lambda s: LatentCache.allocate(1, s.cache.ring, mean=torch.ones(256)),
+            "mean must be contiguous float32 [512]",
+        ),
+        (lambda s: LatentCache.allocate(1, s.cache.ring, mean=torch.full((512,), torch.nan)), "mean must be finite"),
+        (lambda s: s.decode(lse=torch.empty(2, 3)), "lse must be contiguous float32 [2, 4]"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

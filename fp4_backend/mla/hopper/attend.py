@@ -14,8 +14,8 @@ from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM, SoftmaxState
 from fp4_backend.mla.hopper import operands
-from fp4_backend.mla.hopper.operands import Stage, accumulator_layout, chunk_dims
-from fp4_backend.mla.kernels.layout import LATENT_SIZE, STRIP
+from fp4_backend.mla.hopper.operands import LATENT_SIZE, Stage, accumulator_layout, chunk_dims
+from fp4_backend.mla.kernels.layout import STRIP
 
 # Whether any thread's log-weight is above 15; FP16 ends just below 2^16.
 _VOTE = gl.constexpr("setp.gt.f32 too_heavy, $1, 15.0; barrier.red.or.aligned.pred too_heavy, 0, too_heavy;")

@@ -17,8 +17,8 @@ from fp4_backend.common.kernels.softmax import SoftmaxState
 from fp4_backend.mla.hopper import attend, loads
 from fp4_backend.mla.hopper.attend import Recent, SharedBuffers
 from fp4_backend.mla.hopper.loads import Stages
-from fp4_backend.mla.hopper.operands import chunk_dims
-from fp4_backend.mla.kernels.layout import LATENT_SIZE, ROPE_SIZE, LatentArgs
+from fp4_backend.mla.hopper.operands import LATENT_SIZE, chunk_dims
+from fp4_backend.mla.kernels.layout import ROPE_SIZE, LatentArgs
 from fp4_backend.mla.kernels.plan import Task, Work, next_task, open_share
 from fp4_backend.mla.kernels.portable import launch_workers
 from fp4_backend.mla.kernels.workspace import LatentStep, TaskRows, Workspace, rows_of

@@ -14,12 +14,13 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.cache.kernels.tiles import along
-from fp4_backend.mla.hopper.operands import Stage
+from fp4_backend.mla.hopper.operands import LATENT_SIZE, Stage
 from fp4_backend.mla.kernels import layout
-from fp4_backend.mla.kernels.layout import ROW_SIZE, STRIP, LatentArgs
+from fp4_backend.mla.kernels.layout import ROPE_SIZE, STRIP, LatentArgs
 from fp4_backend.mla.kernels.workspace import TaskRows, Workspace
 
 STAGES = gl.constexpr(2)
+ROW_SIZE = LATENT_SIZE + ROPE_SIZE
 _CODE_LINES, _OTHER_LINES = gl.constexpr(64), gl.constexpr(32)
 _LINE = gl.constexpr(128)  # in half words
 _BOX = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3))
@@ -90,9 +91,10 @@ def start_residuals(
     # Each thread's copies of codes all belong to one token.
     token = strip * STRIP + along(2, stage.codes.shape[2], LINES) // 8 % STRIP
     position = first_position + number * PAGE + token
-    ring, held = layout.find_residuals(cache, page, token, (position >= kv_len - DEPTH) & (position < kv_len), DEPTH)
-    _copy_strips(stage.codes, layout.code_lines(ring, first, 0), gl.max_constancy(held, [1, 1, 8]))
-    _copy_strips(stage.scales, layout.scales(ring, first, 0, DEPTH), None)
+    recent = (position >= kv_len - DEPTH) & (position < kv_len)
+    ring, held = layout.find_residuals(cache, page, token, recent, LATENT_SIZE, DEPTH)
+    _copy_strips(stage.codes, layout.code_lines(ring, first, 0, LATENT_SIZE), gl.max_constancy(held, [1, 1, 8]))
+    _copy_strips(stage.scales, layout.scales(ring, first, 0, LATENT_SIZE, DEPTH), None)
     async_copy.commit_group()
 
 

@@ -11,7 +11,10 @@ from triton.experimental.gluon import language as gl
 
 from fp4_backend.cache.kernels.layout import low_bfloat16
 from fp4_backend.cache.kernels.operands import CAP_SCALES
+from fp4_backend.mla import formats
 from fp4_backend.mla.hopper.bits import Holder, held, rearrange, repeat
+
+LATENT_SIZE = gl.constexpr(formats.LATENT_SIZE)  # the only one that these layouts fit
 
 # Two half words' codes, each masked into an FP16 worth code * 2^-14.
 _SPREAD_CODES = gl.constexpr("""{

@@ -13,7 +13,8 @@ from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.mla import formats
 from fp4_backend.mla.cache import LatentCache
 from fp4_backend.mla.kernels import layout
-from fp4_backend.mla.kernels.layout import LATENT_SIZE, ROPE_SIZE, ROPE_ZERO, LatentArgs, latent_args
+from fp4_backend.mla.kernels.layout import ROPE_SIZE, ROPE_ZERO, LatentArgs, latent_args
+from fp4_backend.mla.shards import Shard
 
 _ANCHOR_SIZE = tl.constexpr(formats.ANCHOR_SIZE)
 _LATENT_REACH, _ROPE_REACH = tl.constexpr(formats.LATENT_REACH), tl.constexpr(formats.ROPE_REACH)
@@ -28,7 +29,8 @@ def append(
     cache: LatentCache,
     slots: torch.Tensor,
     gpu: DeviceInfo,
-    quarantine: bool = False,
+    quarantine: bool,
+    shard: Shard,
 ) -> None:
     tokens = 1 if gpu.is_gpu else _INTERPRETED_TOKENS
     _launch(
@@ -39,11 +41,14 @@ def append(
         rope_key,
         rope_key.stride(0),
         latent_args(cache),
+        cache.mean,
         slots,
         len(slots),
         int(quarantine),
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
+        RANKS=shard.ranks,
+        RUN=shard.run,
         DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=4,
         launch_pdl=gpu.has_dependent_launch,
@@ -58,11 +63,14 @@ def latent_append_kernel(
     rope_key: tl.tensor,
     rope_stride: tl.tensor,
     cache: LatentArgs,
+    mean: tl.tensor | None,
     slots: tl.tensor,
     num_tokens: tl.tensor,
     quarantine: tl.tensor,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
+    RANKS: tl.constexpr,
+    RUN: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     follow_previous_kernel(DEPENDENT_LAUNCH)
@@ -72,44 +80,49 @@ def latent_append_kernel(
     slot = tl.maximum(slot, 0)
     page, offset, ring_row = layout.page_block(cache, slot // PAGE), slot % PAGE, ring_row_of(cache, slot // PAGE)
     held = written & ring_holds(cache, ring_row, slot, RING_DEPTH)
-    stored = tl.load(layout.anchor_numbers(page), written, 0.0)
+    stored = tl.load(layout.anchor_numbers(page, cache.size), written, 0.0)
     given_rope = rope_key + token * rope_stride + tl.arange(0, ROPE_SIZE)[None, :]
     rope = tl.load(given_rope, token < num_tokens, 0.0)
-    rotated = _load_rotated(latent + token * latent_stride, token < num_tokens, cache.smoothing)
+    rotated = _load_rotated(latent + token * latent_stride, token < num_tokens, cache, mean)
     rope = layout.rotate_blocks(rope)
 
     # Another program may be writing the page's anchor, so take it from the batch if it is there.
-    opens_here = tl.load(slots + token - offset, written & (token >= offset), -1) == slot - offset
+    back = offset  # to the page's first token
+    if RANKS > 1:
+        back += offset // RUN * (RUN * (RANKS - 1))
+    opens_here = tl.load(slots + token - back, written & (token >= back), -1) == slot - offset
     anchors = layout.anchors_by_dim(stored)
     if tl.max(opens_here.to(tl.int32)) > 0:
-        first = _load_rotated(latent + (token - offset) * latent_stride, opens_here, cache.smoothing)
+        first = _load_rotated(latent + (token - back) * latent_stride, opens_here, cache, mean)
         anchors = tl.where(
             opens_here, (quantize.make_anchor(first).to(tl.float32) * _ANCHOR_SIZE).to(tl.float16), anchors
         )
-        tl.store(layout.anchor_numbers(page), layout.anchors_as_stored(anchors), written & (offset == 0))
+        tl.store(layout.anchor_numbers(page, cache.size), layout.anchors_as_stored(anchors), written & (offset == 0))
     anchors = anchors.to(tl.float32)
 
     factors = _fit_factors(rotated, rope, anchors)
     steps, whole = _quantize_rope(rope * quantize.reciprocal(factors))
-    tl.store(layout.rope_bytes(page, offset), (whole + ROPE_ZERO).to(tl.uint8), written)
+    tl.store(layout.rope_bytes(page, offset, cache.size), (whole + ROPE_ZERO).to(tl.uint8), written)
     terms = factors.to(tl.int32, bitcast=True) | steps.to(tl.int16, bitcast=True).to(tl.int32) & 0xFFFF
     rest = (rotated * quantize.reciprocal(factors) - anchors) * PLANE_UNIT
     base = quantize.quantize_plane(rest, FIRST_SCALE_STEP, LAST_SCALE_STEP)
-    _store_plane(page, offset, written, base, terms, 0)
+    _store_plane(page, offset, written, base, terms, cache.size, 0)
     if tl.max(held.to(tl.int32)) > 0:
         residual = quantize.quantize_plane(rest - base.kept, 0, 0)
-        ring = layout.ring_block(cache, ring_row, RING_DEPTH)
-        _store_plane(ring, slot % RING_DEPTH, held, residual, terms, RING_DEPTH)
-    given_latent = latent + token * latent_stride + tl.arange(0, LATENT_SIZE)[None, :]
+        ring = layout.ring_block(cache, ring_row, cache.size, RING_DEPTH)
+        _store_plane(ring, slot % RING_DEPTH, held, residual, terms, cache.size, RING_DEPTH)
+    given_latent = latent + token * latent_stride + tl.arange(0, cache.size)[None, :]
     quantize.quarantine_rows(given_rope, given_latent, factors, quarantine != 0)
 
 
 @triton.jit
-def _load_rotated(starts: tl.tensor, mask: tl.tensor, smoothing: tl.tensor | None) -> tl.tensor:
-    dim = tl.arange(0, LATENT_SIZE)[None, :]
+def _load_rotated(starts: tl.tensor, mask: tl.tensor, cache: LatentArgs, mean: tl.tensor | None) -> tl.tensor:
+    dim = tl.arange(0, cache.size)[None, :]
     rows = tl.load(starts + dim, mask, 0.0).to(tl.float32)
-    if smoothing is not None:
-        rows *= quantize.reciprocal(tl.load(smoothing + dim))
+    if mean is not None:
+        rows -= tl.load(mean + dim)
+    if cache.smoothing is not None:
+        rows *= quantize.reciprocal(tl.load(cache.smoothing + dim))
     return layout.rotate_blocks(rows)
 
 
@@ -134,13 +147,19 @@ def _quantize_rope(rope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _store_plane(
-    block: tl.tensor, token: tl.tensor, mask: tl.tensor, plane: Plane, terms: tl.tensor, RING_DEPTH: tl.constexpr
+    block: tl.tensor,
+    token: tl.tensor,
+    mask: tl.tensor,
+    plane: Plane,
+    terms: tl.tensor,
+    SIZE: tl.constexpr,
+    RING_DEPTH: tl.constexpr,
 ) -> None:
-    quad, group = tl.arange(0, LATENT_SIZE // 4)[None, :], tl.arange(0, LATENT_SIZE // GROUP_SIZE)[None, :]
-    lines = layout.code_lines(block, token, quad // 32 * 4 + quad % 4)
+    quad, group = tl.arange(0, SIZE // 4)[None, :], tl.arange(0, SIZE // GROUP_SIZE)[None, :]
+    lines = layout.code_lines(block, token, quad // 32 * 4 + quad % 4, SIZE)
     tl.store(lines.to(tl.pointer_type(tl.int16)) + quad // 4 % 8, quantize.pack_quads(plane.rounded), mask)
-    tl.store(layout.scales(block, token, group, RING_DEPTH), plane.scales.to(tl.uint8), mask)
-    tl.store(layout.terms(block, token, RING_DEPTH), terms, mask)
+    tl.store(layout.scales(block, token, group, SIZE, RING_DEPTH), plane.scales.to(tl.uint8), mask)
+    tl.store(layout.terms(block, token, SIZE, RING_DEPTH), terms, mask)
 
 
 _launch = Relauncher(latent_append_kernel)

@@ -9,7 +9,7 @@ from fp4_backend.cache.kernels.rotation import hadamard_signs
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.mla.cache import LatentCache
 from fp4_backend.mla.kernels import layout
-from fp4_backend.mla.kernels.layout import LATENT_SIZE, ROPE_SIZE, ROTATED_BLOCK, LatentArgs, latent_args
+from fp4_backend.mla.kernels.layout import ROPE_SIZE, ROTATED_BLOCK, LatentArgs, latent_args
 
 _TOKENS = tl.constexpr(16)
 
@@ -18,7 +18,8 @@ def gather(
     cache: LatentCache, page_table: torch.Tensor, starts: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor
 ) -> None:
     grid, table = (-(-len(out) // _TOKENS.value),), (page_table, page_table.stride(0))
-    _launch(grid, out.device, latent_args(cache), *table, starts, offsets, len(starts), out, out.stride(0), len(out))
+    rows = out, out.stride(0), len(out)
+    _launch(grid, out.device, latent_args(cache), cache.mean, *table, starts, offsets, len(starts), *rows)
 
 
 @triton.jit(
@@ -27,6 +28,7 @@ def gather(
 )
 def latent_gather_kernel(
     cache: LatentArgs,
+    mean: tl.tensor | None,
     page_table: tl.tensor,
     table_stride: tl.tensor,
     starts: tl.tensor,
@@ -37,24 +39,33 @@ def latent_gather_kernel(
     num_rows: tl.tensor,
 ) -> None:
     row = (tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS))[:, None]
-    request, left = tl.zeros_like(row), num_requests
-    while left > 1:  # the last request that starts at or before the row
-        middle = request + left // 2
-        request = tl.where(tl.load(offsets + middle) <= row, middle, request)
-        left -= left // 2
+    request = find_request(offsets, num_requests, row)
     wanted = (row >= tl.load(offsets)) & (row < tl.minimum(tl.load(offsets + num_requests), num_rows))
     position = tl.load(starts + request) + row - tl.load(offsets + request)
     page = tl.load(page_table + request.to(tl.int64) * table_stride + position // PAGE, wanted, 0)
     tile = layout.load_tile(cache, page, position & (PAGE - 1), wanted)
 
-    signs, dim = hadamard_signs(ROTATED_BLOCK), tl.arange(0, LATENT_SIZE)[None, :]
+    signs, dim = hadamard_signs(ROTATED_BLOCK), tl.arange(0, cache.size)[None, :]
     latents = layout.rotate_operand(tile.latents, signs) * tile.factors[:, None]
     if cache.smoothing is not None:
         latents *= tl.load(cache.smoothing + dim)
+    if mean is not None:
+        latents += tl.load(mean + dim)
     targets = out + row.to(tl.int64) * out_stride
     tl.store(targets + dim, latents, wanted)
     rope = layout.rotate_operand(tile.rope, signs) * tile.factors[:, None]
-    tl.store(targets + LATENT_SIZE + tl.arange(0, ROPE_SIZE)[None, :], rope, wanted)
+    tl.store(targets + cache.size + tl.arange(0, ROPE_SIZE)[None, :], rope, wanted)
+
+
+@triton.jit
+def find_request(offsets: tl.tensor, num_requests: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """The last that starts at or before the row."""
+    request, left = tl.zeros_like(row), num_requests
+    while left > 1:
+        middle = request + left // 2
+        request = tl.where(tl.load(offsets + middle) <= row, middle, request)
+        left -= left // 2
+    return request
 
 
 _launch = Relauncher(latent_gather_kernel)

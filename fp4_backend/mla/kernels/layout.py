@@ -1,6 +1,7 @@
 """Addresses within latent pages and ring rows, as mla/formats.py lays them out, and reading rows from them.
 
-A block is a ring row of RING_DEPTH tokens, or a page where that is 0, and `token` counts from its start.
+A block is a ring row of RING_DEPTH tokens, or a page where that is 0, and `token` counts from its start. SIZE is the
+number of dims in a latent.
 """
 
 from typing import NamedTuple
@@ -16,20 +17,14 @@ from fp4_backend.cache.kernels.unpack import unpack_words, widen_scales
 from fp4_backend.mla import formats
 from fp4_backend.mla.cache import LatentCache
 
-LATENT_SIZE = tl.constexpr(formats.LATENT_SIZE)
 ROPE_SIZE = tl.constexpr(formats.ROPE_SIZE)
-ROW_SIZE = tl.constexpr(formats.ROW_SIZE)
 ROTATED_BLOCK = tl.constexpr(formats.ROTATED_BLOCK)
 STRIP = tl.constexpr(formats.STRIP_TOKENS)
 ROPE_ZERO = tl.constexpr(formats.ROPE_ZERO)
-PAGE_SCALES, PAGE_TERMS, _ = map(tl.constexpr, formats.IN_PAGE)
-RING_SCALES, RING_TERMS, RING_END = map(tl.constexpr, formats.IN_RING)
-ROPE = tl.constexpr(formats.ROPE)
-ANCHOR = tl.constexpr(formats.ANCHOR)
 
 
 class LatentArgs(NamedTuple):
-    """A LatentCache as one kernel argument."""
+    """A LatentCache as one kernel argument, less the mean, which no pass over the pages needs."""
 
     pages: torch.Tensor
     page_stride: int
@@ -37,6 +32,7 @@ class LatentArgs(NamedTuple):
     page_rows: torch.Tensor
     entry_slots: torch.Tensor
     smoothing: torch.Tensor | None
+    size: tl.constexpr
 
 
 class Tile(NamedTuple):
@@ -48,10 +44,18 @@ class Tile(NamedTuple):
 
 
 def latent_args(cache: LatentCache) -> LatentArgs:
-    ring = cache.ring
-    return LatentArgs(
-        cache.pages, cache.pages.stride(0), cache.residuals, ring.page_rows, ring.entry_slots, cache.smoothing
-    )
+    pages, ring, size = cache.pages, cache.ring, tl.constexpr(cache.format.size)
+    return LatentArgs(pages, pages.stride(0), cache.residuals, ring.page_rows, ring.entry_slots, cache.smoothing, size)
+
+
+@triton.constexpr_function
+def _start(section: str, size: int, ring_depth: int) -> int:
+    """In bytes from the start of a block."""
+    latents = formats.LatentFormat(size)
+    if ring_depth:
+        return getattr(latents.in_ring, section) * ring_depth
+    starts = latents.in_page._asdict() | {"rope": latents.rope_start, "anchor": latents.anchor_start}
+    return starts[section] * PAGE.value
 
 
 @triton.jit
@@ -60,51 +64,65 @@ def page_block(cache: LatentArgs, page: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def ring_block(cache: LatentArgs, row: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    return cache.residuals + row * (DEPTH * RING_END)
+def ring_block(cache: LatentArgs, row: tl.tensor, SIZE: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    return cache.residuals + row * _start("end", SIZE, DEPTH)
 
 
 @triton.jit
-def code_lines(block: tl.tensor, token: tl.tensor, line: tl.tensor) -> tl.tensor:
-    """A token has 16 lines of 16 bytes. Each holds four dims of eight groups."""
-    return block + (token // STRIP * (STRIP * LATENT_SIZE // 2) + line * (STRIP * 16) + token % STRIP * 16)
+def code_lines(block: tl.tensor, token: tl.tensor, line: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Each of a token's lines has 16 bytes, and holds four dims of eight groups."""
+    return block + (token // STRIP * (STRIP * SIZE // 2) + line * (STRIP * 16) + token % STRIP * 16)
 
 
 @triton.jit
-def scales(block: tl.tensor, token: tl.tensor, group: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
-    within = token // STRIP * 512 + group // 8 * 128 + token % 8 * 16 + group % 8 * 2 + token // 8 % 2
-    return block + ((RING_SCALES * RING_DEPTH if RING_DEPTH else PAGE_SCALES * PAGE) + within)
+def scales(
+    block: tl.tensor, token: tl.tensor, group: tl.tensor, SIZE: tl.constexpr, RING_DEPTH: tl.constexpr
+) -> tl.tensor:
+    within = (
+        token // STRIP * (STRIP * SIZE // GROUP_SIZE)
+        + group // 8 * 128
+        + token % 8 * 16
+        + group % 8 * 2
+        + token // 8 % 2
+    )
+    return block + (_start("scales", SIZE, RING_DEPTH) + within)
 
 
 @triton.jit
-def terms(block: tl.tensor, token: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
+def terms(block: tl.tensor, token: tl.tensor, SIZE: tl.constexpr, RING_DEPTH: tl.constexpr) -> tl.tensor:
     """A word a token: the RoPE key's FP16 step in its low half, the BF16 factor in its high half."""
-    return (block + (RING_TERMS * RING_DEPTH if RING_DEPTH else PAGE_TERMS * PAGE)).to(
-        tl.pointer_type(tl.int32)
-    ) + token
+    return (block + _start("terms", SIZE, RING_DEPTH)).to(tl.pointer_type(tl.int32)) + token
 
 
 @triton.jit
-def rope_bytes(page: tl.tensor, token: tl.tensor) -> tl.tensor:
+def rope_bytes(page: tl.tensor, token: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     dim = tl.arange(0, ROPE_SIZE)[None, :]
     within = token // STRIP * (STRIP * ROPE_SIZE) + dim // 16 * (STRIP * 16) + token % STRIP * 16 + dim % 16
-    return page + (ROPE * PAGE + within)
+    return page + (_start("rope", SIZE, 0) + within)
 
 
 @triton.jit
-def anchor_numbers(page: tl.tensor) -> tl.tensor:
+def anchor_numbers(page: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """[row, index]"""
-    return (page + ANCHOR * PAGE).to(tl.pointer_type(tl.float16)) + tl.arange(0, LATENT_SIZE)[None, :]
+    return (page + _start("anchor", SIZE, 0)).to(tl.pointer_type(tl.float16)) + tl.arange(0, SIZE)[None, :]
 
 
 @triton.jit
 def anchors_by_dim(stored: tl.tensor) -> tl.tensor:
-    return stored.reshape(stored.shape[0], 4, 4, 4, 4, 2).permute(0, 1, 3, 5, 2, 4).reshape(stored.shape)
+    return (
+        stored.reshape(stored.shape[0], stored.shape[1] // 128, 4, 4, 4, 2)
+        .permute(0, 1, 3, 5, 2, 4)
+        .reshape(stored.shape)
+    )
 
 
 @triton.jit
 def anchors_as_stored(anchors: tl.tensor) -> tl.tensor:
-    return anchors.reshape(anchors.shape[0], 4, 4, 2, 4, 4).permute(0, 1, 4, 2, 5, 3).reshape(anchors.shape)
+    return (
+        anchors.reshape(anchors.shape[0], anchors.shape[1] // 128, 4, 2, 4, 4)
+        .permute(0, 1, 4, 2, 5, 3)
+        .reshape(anchors.shape)
+    )
 
 
 @triton.jit
@@ -133,13 +151,18 @@ def rotate_quickly(rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def find_residuals(
-    cache: LatentArgs, page: tl.tensor, token: tl.tensor, recent: tl.tensor, RING_DEPTH: tl.constexpr
+    cache: LatentArgs,
+    page: tl.tensor,
+    token: tl.tensor,
+    recent: tl.tensor,
+    SIZE: tl.constexpr,
+    RING_DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The page's ring row, and which of the `recent` tokens it holds. Terms that differ expose a replaced page."""
     row = layout.ring_row_of(cache, page)
-    ring = ring_block(cache, row, RING_DEPTH)
-    own_terms = tl.load(terms(page_block(cache, page), token, 0))
-    current = tl.load(terms(ring, token % RING_DEPTH, RING_DEPTH)) == own_terms
+    ring = ring_block(cache, row, SIZE, RING_DEPTH)
+    own_terms = tl.load(terms(page_block(cache, page), token, SIZE, 0))
+    current = tl.load(terms(ring, token % RING_DEPTH, SIZE, RING_DEPTH)) == own_terms
     return ring, recent & current & layout.ring_holds(cache, row, page * PAGE + token, RING_DEPTH)
 
 
@@ -147,20 +170,22 @@ def find_residuals(
 def load_tile(cache: LatentArgs, page: tl.tensor, token: tl.tensor, wanted: tl.tensor) -> Tile:
     """Of [row, 1] tokens, whose pages may differ. Unwanted rows are finite, and have a factor of 0."""
     block = page_block(cache, page)
-    own_terms = tl.load(terms(block, token, 0), wanted, 0)
-    latents = load_plane(block, token, wanted, 0)
-    latents += anchors_by_dim(tl.load(anchor_numbers(block)))
+    own_terms = tl.load(terms(block, token, cache.size, 0), wanted, 0)
+    latents = load_plane(block, token, wanted, cache.size, 0)
+    latents += anchors_by_dim(tl.load(anchor_numbers(block, cache.size)))
     steps = own_terms.to(tl.int16).to(tl.float16, bitcast=True)
-    rope = (tl.load(rope_bytes(block, token), wanted, 0).to(tl.float16) - ROPE_ZERO) * steps
+    rope = (tl.load(rope_bytes(block, token, cache.size), wanted, 0).to(tl.float16) - ROPE_ZERO) * steps
     return Tile(latents, rope, layout.high_bfloat16(own_terms).reshape(token.shape[0]))
 
 
 @triton.jit
-def load_plane(block: tl.tensor, token: tl.tensor, wanted: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
-    word = tl.arange(0, LATENT_SIZE // 8)[None, :]
-    words = tl.load(code_lines(block, token, word // 4).to(tl.pointer_type(tl.int32)) + word % 4, wanted, 0)
+def load_plane(
+    block: tl.tensor, token: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, RING_DEPTH: tl.constexpr
+) -> tl.tensor:
+    word = tl.arange(0, SIZE // 8)[None, :]
+    words = tl.load(code_lines(block, token, word // 4, SIZE).to(tl.pointer_type(tl.int32)) + word % 4, wanted, 0)
     group = word // GROUP_SIZE * 8 + word % 4 * 2
-    low = widen_scales(tl.load(scales(block, token, group, RING_DEPTH), wanted, 0))
-    high = widen_scales(tl.load(scales(block, token, group + 1, RING_DEPTH), wanted, 0))
-    stored = unpack_words(words, low, high).reshape(token.shape[0], 4, 4, 8, 4)
-    return stored.permute(0, 1, 3, 2, 4).reshape(token.shape[0], LATENT_SIZE)
+    low = widen_scales(tl.load(scales(block, token, group, SIZE, RING_DEPTH), wanted, 0))
+    high = widen_scales(tl.load(scales(block, token, group + 1, SIZE, RING_DEPTH), wanted, 0))
+    stored = unpack_words(words, low, high).reshape(token.shape[0], SIZE // 128, 4, 8, 4)
+    return stored.permute(0, 1, 3, 2, 4).reshape(token.shape[0], SIZE)

@@ -10,7 +10,7 @@ from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, WEIGHT_HEADROOM
 from fp4_backend.mla.kernels import layout
-from fp4_backend.mla.kernels.layout import LATENT_SIZE, ROPE_SIZE, ROW_SIZE, LatentArgs, Tile, latent_args
+from fp4_backend.mla.kernels.layout import ROPE_SIZE, LatentArgs, Tile, latent_args
 from fp4_backend.mla.kernels.plan import Work, next_task, open_share
 from fp4_backend.mla.kernels.workspace import LatentStep, Workspace, latents_by_dim, rope_by_dim, rows_of
 from fp4_backend.mla.plan import LatentShares
@@ -82,21 +82,23 @@ def portable_latent_kernel(
         if task.start < task.stop:
             rows, row = rows_of(task, num_tokens, HEADS, ROWS), tl.arange(0, ROWS)
             own = task.first_position + tl.minimum(row, rows.number - 1) // HEADS
-            queries = _load_queries(workspace, rows.first + row, row < rows.number, own)
-            state = softmax.start(ROWS, LATENT_SIZE)
+            queries = _load_queries(workspace, rows.first + row, row < rows.number, own, cache.size)
+            state = softmax.start(ROWS, cache.size)
             for step in range(task.start, task.stop):
                 page = tl.load(page_table + task.request.to(tl.int64) * table_stride + step * STEP_TOKENS // PAGE)
                 position = step * STEP_TOKENS + tl.arange(0, STEP_TOKENS)
                 tile = _load_step(cache, page, position[:, None], task.kv_len, RING_DEPTH)
-                state = _add_tile(state, queries, tile, position, task.kv_len)
+                state = add_tile(state, queries, tile, position, task.kv_len)
             _store_partial(state, workspace, rows.first_partial + row, row < rows.number)
 
 
 @triton.jit
-def _load_queries(workspace: Workspace, row: tl.tensor, real: tl.tensor, positions: tl.tensor) -> Queries:
-    starts = workspace.queries + row[:, None] * ROW_SIZE
-    latents = tl.load(starts + tl.arange(0, LATENT_SIZE)[None, :], real[:, None], 0.0)
-    rope = tl.load(starts + LATENT_SIZE + tl.arange(0, ROPE_SIZE)[None, :], real[:, None], 0.0)
+def _load_queries(
+    workspace: Workspace, row: tl.tensor, real: tl.tensor, positions: tl.tensor, SIZE: tl.constexpr
+) -> Queries:
+    starts = workspace.queries + row[:, None] * (SIZE + ROPE_SIZE)
+    latents = tl.load(starts + tl.arange(0, SIZE)[None, :], real[:, None], 0.0)
+    rope = tl.load(starts + SIZE + tl.arange(0, ROPE_SIZE)[None, :], real[:, None], 0.0)
     factors = tl.load(workspace.query_factors + row, real, 0.0)
     return Queries(latents_by_dim(latents), rope_by_dim(rope), factors, positions)
 
@@ -109,13 +111,13 @@ def _load_step(
     tile = layout.load_tile(cache, page, token, written)
     latents, recent = tile.latents, written & (position >= kv_len - RING_DEPTH)
     if tl.max(position) >= kv_len - RING_DEPTH:
-        ring, held = layout.find_residuals(cache, page, token, recent, RING_DEPTH)
-        latents += layout.load_plane(ring, token % RING_DEPTH, held, RING_DEPTH)
+        ring, held = layout.find_residuals(cache, page, token, recent, cache.size, RING_DEPTH)
+        latents += layout.load_plane(ring, token % RING_DEPTH, held, cache.size, RING_DEPTH)
     return Tile(latents, tile.rope, tile.factors)
 
 
 @triton.jit
-def _add_tile(state: tl.tuple, queries: Queries, tile: Tile, position: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
+def add_tile(state: tl.tuple, queries: Queries, tile: Tile, position: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
     """The latents are keys and values at once."""
     output, old_max, totals = state
     logs, inverses = softmax.log_and_inverse(tl.where(position < kv_len, tile.factors, 1.0))
@@ -131,8 +133,9 @@ def _add_tile(state: tl.tuple, queries: Queries, tile: Tile, position: tl.tensor
 @triton.jit
 def _store_partial(state: tl.tuple, workspace: Workspace, partial: tl.tensor, real: tl.tensor) -> None:
     output, row_max, totals = state
+    SIZE: tl.constexpr = output.shape[1]
     inverses, log_sums = softmax.normalize(totals, row_max)
-    targets = workspace.outputs + partial[:, None] * LATENT_SIZE + tl.arange(0, LATENT_SIZE)[None, :]
+    targets = workspace.outputs + partial[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     tl.store(targets, output * inverses[:, None], real[:, None])
     tl.store(workspace.log_sums + partial, log_sums, real)
 

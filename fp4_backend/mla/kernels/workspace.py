@@ -10,7 +10,7 @@ from fp4_backend.common.batch import PagedBatch
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.mla import formats
 from fp4_backend.mla.cache import LatentCache
-from fp4_backend.mla.kernels.layout import LATENT_SIZE, ROPE_SIZE
+from fp4_backend.mla.kernels.layout import ROPE_SIZE
 from fp4_backend.mla.kernels.plan import Task
 from fp4_backend.mla.plan import LatentPlan, LatentShape
 
@@ -28,9 +28,9 @@ class Workspace(NamedTuple):
         rows = tokens * shape.heads
         partials = rows + shape.workers * shape.pass_queries * shape.heads
         return cls(
-            torch.empty(rows, formats.ROW_SIZE, dtype=torch.float16, device=device),
+            torch.empty(rows, shape.latent_size + formats.ROPE_SIZE, dtype=torch.float16, device=device),
             torch.empty(rows, dtype=torch.float32, device=device),
-            torch.empty(partials, formats.LATENT_SIZE, dtype=torch.bfloat16, device=device),
+            torch.empty(partials, shape.latent_size, dtype=torch.bfloat16, device=device),
             torch.empty(partials, dtype=torch.float32, device=device),
         )
 
@@ -64,12 +64,12 @@ def rows_of(task: Task, num_tokens: tl.tensor, HEADS: tl.constexpr, ROWS: tl.con
 def latents_in_operand_order(rows: tl.tensor) -> tl.tensor:
     """The order in which the Hopper kernel unpacks a key's dims."""
     # [row, group / 8, group % 8, dim / 8 % 2, dim / 4 % 2, dim % 4]
-    return rows.reshape(rows.shape[0], 4, 8, 2, 2, 4).permute(0, 1, 3, 5, 4, 2).reshape(rows.shape[0], LATENT_SIZE)
+    return rows.reshape(rows.shape[0], rows.shape[1] // 128, 8, 2, 2, 4).permute(0, 1, 3, 5, 4, 2).reshape(rows.shape)
 
 
 @triton.jit
 def latents_by_dim(rows: tl.tensor) -> tl.tensor:
-    return rows.reshape(rows.shape[0], 4, 2, 4, 2, 8).permute(0, 1, 5, 2, 4, 3).reshape(rows.shape[0], LATENT_SIZE)
+    return rows.reshape(rows.shape[0], rows.shape[1] // 128, 2, 4, 2, 8).permute(0, 1, 5, 2, 4, 3).reshape(rows.shape)
 
 
 @triton.jit

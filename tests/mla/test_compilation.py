@@ -1,0 +1,32 @@
+"""Sparse MLA's kernel, and the kernels of a shard of 256-dim latents, compile with no GPU present."""
+
+import json
+
+import pytest
+
+from tests.compile_kernels import SHARED_MEMORY
+from tests.test_compilation import CORES, compile_in_a_process
+
+
+def kernels_of(capability, *mode):
+    process = compile_in_a_process((capability, 16, "latent", *mode))
+    assert process.returncode == 0, process.stderr[-4000:]
+    kernels = json.loads(process.stdout)
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+    return kernels
+
+
+@pytest.mark.parametrize("capability", [100] if CORES < 4 else list(SHARED_MEMORY))
+def test_sparse_mla(capability):
+    kernels = kernels_of(capability, "sparse", "sparse_latent_kernel", "latent_exact_kernel")
+    attending = [kernel for kernel in kernels if kernel["name"] == "sparse_latent_kernel"]
+    assert len(attending) == len(kernels) - 1 == 4  # split or not, with the step's own rows or not
+    assert all(kernel["products"] for kernel in attending)
+
+
+@pytest.mark.skipif(CORES < 4, reason="the interpreter runs these kernels, and compiling them takes 20 s")
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_a_shard_of_small_latents(capability):
+    names = {kernel["name"] for kernel in kernels_of(capability, "shard")}
+    assert "portable_latent_kernel" in names
+    assert "latent_decode_kernel" not in names
