@@ -1,9 +1,13 @@
 """engine_runs.py for an MLA model, checked by test_mla.py."""
 
+import multiprocessing
+
 import torch
-from vllm import LLM, SamplingParams
+from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.v1.executor import multiproc_executor
 
 from tests.integrations.engine_runs import SHARE_THE_GPU
+from tests.integrations.features.scenarios import _register as register
 from tests.models import HAS_GPU
 
 # The last repeats itself, so that n-gram drafts are made.
@@ -13,7 +17,8 @@ PROMPTS += [[9, 8, 7], [5 + token % 12 for token in range(70)]]
 
 class MlaProbe:
     def layers(self):
-        return list(self.vllm_config.compilation_config.static_forward_context.values())
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        return [layer for layer in layers if hasattr(layer, "kv_b_proj")]
 
     def shrink_prefill_workspace(self):
         """So that a short context takes several rounds."""
@@ -23,12 +28,12 @@ class MlaProbe:
 
     def probe(self):
         layer, block = self.layers()[0], self.get_model().model.layers[0].self_attn
-        method = getattr(block, "fused_qkv_a_proj", block.o_proj).quant_method
+        method = (getattr(block, "fused_qkv_a_proj", None) or block.o_proj).quant_method
         found = {"cache": [str(layer.kv_cache.dtype), *layer.kv_cache.shape[1:]], "blocks": len(layer.kv_cache)}
         found["projection"] = type(getattr(method, "bf16_method", method)).__name__
         if hasattr(layer.impl, "ring"):
             found["ring_entries"] = (layer.impl.ring.entry_slots >= 0).sum(1).max().item()
-            found["scales"] = layer.impl.smoothing.key_scales[0].tolist()
+            found["scales"], found["mean"] = layer.impl.layer.smoothing.tolist(), layer.impl.layer.mean.tolist()
         return found
 
     def start_profile(self):
@@ -56,9 +61,27 @@ def answers(outputs):
     ]
 
 
+def serve_kimi_linear(folder, **arguments):
+    if not HAS_GPU:  # its runner's state insists on layers of delta attention
+        del ModelRegistry.models["KimiLinearForCausalLM"].load_model_cls().get_model_state_cls
+    return serve(folder, **arguments)
+
+
+def serve_sparse_mla(folder, **arguments):
+    """From the class that vLLM would choose on a GPU."""
+    from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
+
+    for architecture in "DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM":
+        ModelRegistry.register_model(architecture, DeepseekV32ForCausalLM)
+    return serve(folder, **arguments)
+
+
 def serve(folder, **arguments):
     settings = {"attention_backend": "FP4_STREAM", "max_num_seqs": 4, "max_num_batched_tokens": 100}
     settings |= {"worker_extension_cls": f"{__spec__.name}.MlaProbe", "max_logprobs": 256, **SHARE_THE_GPU}
+    if not HAS_GPU:  # each spawned worker would import vLLM again
+        multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+    register(folder)
     llm = LLM(folder, skip_tokenizer_init=True, **settings | arguments)
     llm.collective_rpc("shrink_prefill_workspace")
     prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]

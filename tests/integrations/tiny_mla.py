@@ -1,4 +1,4 @@
-"""A small random DeepSeek-V3 whose predictions depend strongly on what its attention reads.
+"""A small random DeepSeek-V3, or another MLA model, whose predictions depend strongly on what its attention reads.
 
 python -m tests.integrations.tiny_mla FOLDER TOKENIZER writes a larger one, for `fp4-backend eval`.
 """
@@ -8,7 +8,7 @@ import sys
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, DeepseekV3Config, DeepseekV3ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from fp4_backend.bench.fused_a import in_fp8_blocks
 
@@ -19,21 +19,42 @@ EXPERTS |= {"n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_f
 
 
 @torch.no_grad()
-def make_model(heads=4, **settings):
+def make_model(heads=4, kind="deepseek_v3", **settings):
     """One latent channel in 16 is stretched, and shrunk again by the next projection."""
     torch.manual_seed(0)
     sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "q_lora_rank": 128}
     sizes |= {"num_hidden_layers": LAYERS, "first_k_dense_replace": LAYERS, "max_position_embeddings": 4096}
-    config = DeepseekV3Config(num_attention_heads=heads, num_key_value_heads=heads, **sizes | settings)
-    model = DeepseekV3ForCausalLM(config).eval()
+    config = AutoConfig.for_model(kind, num_attention_heads=heads, num_key_value_heads=heads, **sizes | settings)
+    model = AutoModelForCausalLM.from_config(config).eval()
     for weight in model.parameters():
         if weight.dim() > 1:
             weight.normal_(std=weight.shape[-1] ** -0.5)
-    stretch = torch.where(torch.arange(512) % 16 == 3, 16.0, 1.0)
-    for layer in model.model.layers:
-        layer.self_attn.kv_a_layernorm.weight *= stretch
-        layer.self_attn.kv_b_proj.weight /= stretch
+    stretch = torch.where(torch.arange(config.kv_lora_rank) % 16 == 3, 16.0, 1.0)
+    for attention in (layer.self_attn for layer in model.model.layers if hasattr(layer.self_attn, "kv_b_proj")):
+        attention.kv_a_layernorm.weight *= stretch
+        attention.kv_b_proj.weight /= stretch
     return model.bfloat16()
+
+
+def make_kimi_linear(heads, hybrid):
+    delta = {"num_heads": 2, "head_dim": 128, "short_conv_kernel_size": 4}
+    delta |= {"full_attn_layers": [1] if hybrid else [1, 2], "kda_layers": [2] if hybrid else []}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return make_model(heads, "kimi_linear", q_lora_rank=None, mla_use_nope=True, linear_attn_config=delta, **tokens)
+
+
+def make_sparse_model(heads, kind, choices):
+    """GLM-5's second layer reads the first's choice."""
+    glm = {"index_topk_pattern": "FS", "indexer_rope_interleave": True} if kind == "glm_moe_dsa" else {}
+    return make_model(heads, kind, index_topk=choices, index_n_heads=32, **glm)
+
+
+def save(model, folder):
+    """Transformers would name Kimi Linear's dense MLPs as experts."""
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {name.replace("block_sparse_moe", "mlp"): weight for name, weight in tensors.items()}
+    save_file(renamed, folder / "model.safetensors", {"format": "pt"})
 
 
 def store_down_projections_in_fp8(folder):

@@ -5,36 +5,43 @@ from typing import Any
 
 from packaging.version import Version
 
-from fp4_backend.integrations.vllm import names
+from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.integrations.vllm import kimi, names
 from fp4_backend.integrations.vllm.refusals import refusal
-from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, ROW_SIZE
+from fp4_backend.mla.formats import LATENT_SIZES, ROPE_SIZE
+from fp4_backend.mla.shards import Shard
 from fp4_backend.options import Options
+
+_SIZES = " or ".join(f"{size} + {ROPE_SIZE}" for size in LATENT_SIZES)
 
 
 def latent_kind_refusals(layer: Mapping[str, Any]) -> list[str]:
     unsupported = {
-        "sparse MLA, as in DeepSeek-V3.2": layer["use_sparse"],
+        "sparse MLA with decode context parallelism (DCP)": layer["use_sparse"] and layer.get("use_dcp"),
         "MLA with sliding windows or sinks": layer["has_sliding_window"] or layer["has_sink"],
-        f"MLA with {layer['head_size']} dims a token, only {LATENT_SIZE} + {ROPE_SIZE}": layer["head_size"] != ROW_SIZE,
+        f"MLA with {layer['head_size']} dims a token, only {_SIZES}": layer["head_size"] - ROPE_SIZE
+        not in LATENT_SIZES,
     }
     return [refusal(what) for what, applies in unsupported.items() if applies]
 
 
 def latent_layer_refusals(layer: Mapping[str, Any], block: object) -> list[str]:
     """For the arguments of an MLA layer's implementation, and the module that holds its projections."""
-    sizes = layer["kv_lora_rank"], layer["qk_rope_head_dim"]
+    latent, rope = layer["kv_lora_rank"], layer["qk_rope_head_dim"]
     unsupported = {
-        f"{type(block).__name__}, whose own code writes the MLA cache": isinstance(block, names.AttentionLayerBase),
-        "MLA with {} + {} dims a token, only {} + {}".format(*sizes, LATENT_SIZE, ROPE_SIZE): (
-            sizes != (LATENT_SIZE, ROPE_SIZE)
+        f"{type(block).__name__}, whose own code writes the MLA cache": (
+            isinstance(block, names.AttentionLayerBase) and not kimi.is_kimis(block)
         ),
+        f"MLA with {latent} + {rope} dims a token, only {_SIZES}": latent not in LATENT_SIZES or rope != ROPE_SIZE,
         "MLA layers that share a cache": layer["kv_sharing_target_layer_name"] is not None,
     }
     return [refusal(what) for what, applies in unsupported.items() if applies]
 
 
-def latent_model_refusals(model: Any, options: Options) -> list[str]:
-    reasons = []
+def latent_model_refusals(config: Any, model: Any, options: Options) -> list[str]:
+    reasons = _shard_refusals(config) if config.parallel_config.decode_context_parallel_size > 1 else []
+    if _is_sparse(model) and model.architecture not in names.GENERIC_SPARSE_MLA:
+        reasons.append(refusal(f"the sparse MLA of {model.architecture}, only DeepSeek-V3.2's and GLM-5's"))
     if options.goes_beyond_dense:
         reasons.append(refusal("sparse attention, repair or all-FP4 prefill for MLA", "use the default preset"))
     if options.calibration_file:
@@ -42,3 +49,28 @@ def latent_model_refusals(model: Any, options: Options) -> list[str]:
     if model.is_hybrid and Version(names.installed_version("vllm") or "0").release < (0, 36):
         reasons.append(refusal("MLA hybrids on vLLM 0.35, which sizes their blocks for 16 bits", "upgrade vLLM"))
     return reasons
+
+
+def choose_generic_code(model: Any) -> None:
+    """On a GPU, vLLM's default code for sparse MLA fuses the cache write into a norm."""
+    if _is_sparse(model) and model.architecture in names.GENERIC_SPARSE_MLA:
+        model.model_class_overrides = names.GENERIC_SPARSE_MLA | model.model_class_overrides
+
+
+def _is_sparse(model: Any) -> bool:
+    return bool(getattr(model.hf_text_config, "index_topk", None))
+
+
+def _shard_refusals(config: Any) -> list[str]:
+    from fp4_backend.integrations.vllm.connectors import pages_leave_the_engine  # it imports this module
+
+    run = config.parallel_config.cp_kv_cache_interleave_size
+    unsupported = {
+        refusal(f"--cp-kv-cache-interleave-size {run}", f"pass a divisor or a multiple of {PAGE_TOKENS}"): (
+            not Shard.fits_pages(run)
+        ),
+        refusal(
+            "decode context parallelism with a connector whose pages leave the engine", "leave out one of the two"
+        ): pages_leave_the_engine(config),
+    }
+    return [reason for reason, applies in unsupported.items() if applies]
