@@ -9,6 +9,7 @@ import argparse
 import random
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from tabulate import tabulate
@@ -21,6 +22,7 @@ from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.evals.inputs import read_text
 from fp4_backend.mla import reference
 from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE
+from fp4_backend.smoothing.probe import SEQUENCES, probe_sequences
 from fp4_backend.smoothing.scales import balance
 
 TOKENS, HEAD_SIZE, STRETCH = 1024, 64, 8
@@ -30,18 +32,21 @@ FACTS, QUESTIONS = 45, 25
 @dataclass(frozen=True)
 class Recipe:
     fp8: bool = False
+    centre: bool = True
     smooth: bool = True
     rotate: bool = True
     anchor: bool = True
     recent: int = 32
     fp4_rope: bool = False
     stretched: bool = False  # one latent channel in 64 is made larger, which leaves the exact model as it is
+    mixed: bool = False  # so does a random basis, in which channels are not sorted by size
 
 
 RECIPES = {
     "FP8": Recipe(fp8=True),
-    "NVFP4 alone": Recipe(smooth=False, rotate=False, anchor=False, recent=0, fp4_rope=True),
+    "NVFP4 alone": Recipe(centre=False, smooth=False, rotate=False, anchor=False, recent=0, fp4_rope=True),
     "This format": Recipe(),
+    "... without the mean": Recipe(centre=False),
     "... without the anchor": Recipe(anchor=False),
     "... without rotation": Recipe(rotate=False),
     "... without the ring": Recipe(recent=0),
@@ -49,6 +54,9 @@ RECIPES = {
     "Stretched channels, FP8": Recipe(fp8=True, stretched=True),
     "Stretched channels, this format": Recipe(stretched=True),
     "... without smoothing": Recipe(stretched=True, smooth=False),
+    "Mixed channels, FP8": Recipe(fp8=True, mixed=True),
+    "Mixed channels, this format": Recipe(mixed=True),
+    "Mixed channels, without the mean": Recipe(mixed=True, centre=False),
 }
 
 
@@ -60,6 +68,7 @@ class Factors:
     up: torch.Tensor
     bias: torch.Tensor
     power: torch.Tensor  # of each latent channel, by the weights
+    mean: torch.Tensor  # of the keys and values less the bias, on the probe
 
     @classmethod
     def fit(cls, weight: torch.Tensor, bias: torch.Tensor, example: torch.Tensor) -> "Factors":
@@ -67,11 +76,16 @@ class Factors:
         bases, sizes, _ = (part.to(weight.device) for part in torch.linalg.svd(weight.cpu(), full_matrices=False))
         bases, sizes = bases[:, :LATENT_SIZE], sizes[:LATENT_SIZE]
         roots = sizes.sqrt() * ((example - bias) @ (bases / sizes.sqrt())).square().mean().sqrt()
-        return cls(bases / roots, (bases * roots).T, bias, (sizes / roots).square())
+        return cls(bases / roots, (bases * roots).T, bias, (sizes / roots).square(), torch.zeros(len(weight)))
 
     def stretched(self) -> "Factors":
         stretch = torch.where(torch.arange(len(self.up)) % 64 == 5, STRETCH, 1)
         return replace(self, down=self.down * stretch, up=self.up / stretch[:, None], power=self.power * stretch**2)
+
+    def mixed(self) -> "Factors":
+        draws = torch.randn(2 * [len(self.up)], generator=torch.Generator().manual_seed(0), device="cpu")
+        basis = torch.linalg.qr(draws).Q.to(self.up.device)
+        return replace(self, down=self.down @ basis, up=basis.T @ self.up, power=self.power @ basis.square())
 
 
 def through_cache(latents: torch.Tensor, rope: torch.Tensor, factors: Factors, recipe: Recipe) -> list[torch.Tensor]:
@@ -80,7 +94,8 @@ def through_cache(latents: torch.Tensor, rope: torch.Tensor, factors: Factors, r
         return [rows.clamp(-448, 448).to(torch.float8_e4m3fn).float() for rows in (latents, latents, rope)]
     rotate = reference.rotate_blocks if recipe.rotate else torch.clone
     scales = balance(factors.up.square().sum(1), factors.power) if recipe.smooth else 1
-    rows, rope = pad(rotate(latents / scales), (0, LATENT_SIZE - latents.shape[1])), rotate(rope)
+    mean = factors.mean @ factors.down * recipe.centre
+    rows, rope = pad(rotate((latents - mean) / scales), (0, LATENT_SIZE - latents.shape[1])), rotate(rope)
     anchors = reference.make_latent_anchor(rows[torch.arange(len(rows)) // PAGE_TOKENS * PAGE_TOKENS]) * recipe.anchor
     kept = reference.quantize_latents(rows, rope, anchors)
     planes = kept.base.values(), kept.base.values() + kept.residual.values()
@@ -90,7 +105,7 @@ def through_cache(latents: torch.Tensor, rope: torch.Tensor, factors: Factors, r
         rope = plane.values() * rope_factors.float()
     else:
         rope = kept.rope * kept.rope_steps.float() * kept.factors.float()
-    return [*(rotate(rows) * scales for rows in restored), rotate(rope)]
+    return [*(rotate(rows) * scales + mean for rows in restored), rotate(rope)]
 
 
 class FactorisedAttention:
@@ -98,6 +113,7 @@ class FactorisedAttention:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.recipe: Recipe | None = None
+        self.probing = False
         self.factors: dict[int, Factors] = {}
         self.rotary = getattr(model.base_model, "rotary_emb", None)
 
@@ -110,6 +126,9 @@ class FactorisedAttention:
         if layer.layer_idx not in self.factors:
             self.factors[layer.layer_idx] = Factors.fit(*self.weights(layer, in_rope), joint)
         factors, recipe = self.factors[layer.layer_idx], self.recipe
+        if self.probing:
+            factors.mean.add_((joint - factors.bias)[1:].mean(0) / SEQUENCES)
+        factors = factors.mixed() if recipe and recipe.mixed else factors
         factors = factors.stretched() if recipe and recipe.stretched else factors
         latents, rope = (joint - factors.bias) @ factors.down, pad(key[:, in_rope], (0, ROPE_SIZE - in_rope.sum()))
         *versions, rope = through_cache(latents, rope, factors, recipe) if recipe else (latents, latents, rope)
@@ -150,7 +169,7 @@ def look_up(tokenizer: AutoTokenizer, words: list[str], seed: int) -> tuple[list
 
 
 @torch.no_grad()
-def main(name: str, text: str, samples: int) -> None:
+def main(name: str, text: str, samples: int, labels: list[str]) -> None:
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
     torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
     attention = FactorisedAttention(model.to(torch.get_default_device()))
@@ -163,15 +182,21 @@ def main(name: str, text: str, samples: int) -> None:
     tasks = [(prose[at * TOKENS :][:TOKENS], slice(None)) for at in range(samples)]
     tasks += [look_up(tokenizer, words, seed) for seed in range(samples)]
 
-    divergences = torch.zeros(len(RECIPES), len(tasks))
+    model.base_model(torch.tensor([tasks[0][0]]), use_cache=False)  # it sets the latents' size
+    attention.probing, encode = True, partial(tokenizer.encode, add_special_tokens=False)
+    for tokens in probe_sequences(encode, len(tokenizer), model.config.bos_token_id, TOKENS):
+        model.base_model(torch.tensor([tokens]), use_cache=False)
+    attention.probing = False
+
+    divergences = torch.zeros(len(labels), len(tasks))
     for column, (tokens, scored) in enumerate(tasks):
         predictions = []
-        for attention.recipe in None, *RECIPES.values():
+        for attention.recipe in None, *map(RECIPES.get, labels):
             predictions.append(model(torch.tensor([tokens]), use_cache=False).logits[0, scored].log_softmax(-1))
         exact = predictions.pop(0)
         divergences[:, column] = torch.stack([(exact.exp() * (exact - found)).sum(-1).mean() for found in predictions])
     means = (1000 * divergences.unflatten(1, (2, -1)).mean(2)).tolist()
-    rows = [[label, *pair] for label, pair in zip(RECIPES, means, strict=True)]
+    rows = [[label, *pair] for label, pair in zip(labels, means, strict=True)]
     print(tabulate(rows, ["cache", "prose", "look-up"], floatfmt=".1f"))
 
 
@@ -180,5 +205,8 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("text", type=parsed_by(read_text), help="a text file, such as WikiText-2's validation split")
     parser.add_argument("samples", type=positive, nargs="?", default=24, help="of each task (default: %(default)s)")
+    parser.add_argument(
+        "--caches", nargs="+", choices=RECIPES, default=list(RECIPES), metavar="ROW", help="default: all"
+    )
     arguments = parser.parse_args()
-    main(arguments.model, arguments.text, arguments.samples)
+    main(arguments.model, arguments.text, arguments.samples, arguments.caches)
