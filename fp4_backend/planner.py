@@ -80,6 +80,7 @@ class StepPlanner:
 
     def plan_attention(self, batch: PagedBatch) -> PlannedBatch:
         """After `plan_rings`, for an engine that gives the layers only the leading requests of a step."""
+        self._count_repairs(batch)
         plans: dict[Hashable, Any] = {
             kind: DensePlans(_plan_decode(batch, layer, tasks), _plan_prefill(batch, layer))
             for kind, (layer, tasks) in self._dense.items()
@@ -105,6 +106,7 @@ class StepPlanner:
         if not batch.num_requests or not batch.num_tokens <= tokens <= len(batch.slots):
             raise ValueError(f"a graph of {tokens} tokens needs a request, no more queries, and as many slots")
         self.plan_rings(batch)
+        self._count_repairs(batch)
         plans: dict[Hashable, Any] = {}
         for kind, (layer, tasks) in self._dense.items():
             if (graph := (kind, batch.num_requests, tokens)) not in self._mixed:
@@ -112,6 +114,11 @@ class StepPlanner:
                 self._mixed[graph] = MixedBuffers(shape, layer.device)
             plans[kind] = self._mixed[graph].plan(batch, tasks, layer.gpu, layer.kernels)
         return _with_plans(batch, plans)
+
+    def _count_repairs(self, batch: PagedBatch) -> None:
+        for layer, _ in self._dense.values():
+            if layer.repair_counters is not None:
+                layer.repair_counters.add(batch, layer.repair, layer.options.ring_tokens, layer.scoring.window)
 
 
 def _with_plans(batch: PagedBatch, plans: dict[Hashable, Any]) -> PlannedBatch:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache import formats
-from fp4_backend.cache.kernels.layout import GROUP_SIZE
+from fp4_backend.cache.kernels.layout import GROUP_SIZE, ROW_CELLS
 from fp4_backend.cache.kernels.rotation import log2
 from fp4_backend.common.kernels.softmax import INTERPRETED
 
@@ -94,6 +94,13 @@ def quarantine_rows(keys: tl.tensor, values: tl.tensor, factors: tl.tensor, want
     broken = wanted & (factors == INFINITY)
     tl.store(keys, tl.full(keys.shape, float("nan"), tl.float32), broken)
     tl.store(values, tl.zeros(values.shape, tl.float32), broken)
+
+
+@triton.jit
+def count_broken(page_rows: tl.tensor, factors: tl.tensor, counted: tl.tensor) -> None:
+    """Adds to `RingIndex.broken_rows`. `counted` is [row, lane], and only a row's first lane counts."""
+    broken = counted & (factors == INFINITY) & (tl.arange(0, counted.shape[1]) == 0)
+    tl.atomic_add(tl.broadcast_to(page_rows + ROW_CELLS, broken.shape), 1, broken, sem="relaxed")
 
 
 @triton.jit

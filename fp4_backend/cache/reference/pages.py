@@ -6,7 +6,7 @@ from fp4_backend.cache import formats
 from fp4_backend.cache.formats import RowOffsets
 from fp4_backend.cache.reference.quantize import Plane, make_anchor, quantize_keys, quantize_rows, rotate_keys
 from fp4_backend.cache.reference.ring import find_entries
-from fp4_backend.cache.tensors import PagedCache
+from fp4_backend.cache.tensors import PagedCache, RingIndex
 from fp4_backend.common.batch import PAGE_TOKENS
 
 _TOKENS_AT_ONCE = 256  # bounds the memory of the scale search
@@ -20,6 +20,10 @@ def append(key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: tor
     written = (slots >= 0).nonzero().squeeze(1)
     for tokens in written.split(_TOKENS_AT_ONCE) if len(written) else ():
         _append_tokens(key[tokens], value[tokens].float(), cache, slots[tokens])
+
+
+def count_broken(value: torch.Tensor, ring: RingIndex, slots: torch.Tensor) -> None:
+    ring.broken_rows.add_((~value[slots >= 0].isfinite().all(-1)).sum())
 
 
 def quarantine(key: torch.Tensor, value: torch.Tensor) -> None:

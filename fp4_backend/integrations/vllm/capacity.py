@@ -1,4 +1,4 @@
-"""How many more tokens an engine holds than it would with a 16-bit cache, over all of its layers."""
+"""What a token takes in an engine's cache, and how many more fit than in a 16-bit one, over all of its layers."""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -9,11 +9,21 @@ from fp4_backend.integrations.vllm import names
 _STOCK_BLOCK_TOKENS = 16
 
 
+def bytes_a_token(groups: Sequence[Any]) -> float:
+    """In every layer that keeps keys, on one tensor-parallel rank."""
+    specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
+    return sum(
+        spec.unpadded_page_size_bytes / spec.block_size for spec in specs if isinstance(spec, names.AttentionSpec)
+    )
+
+
 def gain_over_16_bits(config: Any, groups: Sequence[Any], ours: Container[str]) -> float:
     """For requests of the longest length, as vLLM counts its cache's tokens. `ours` names the layers in FP4."""
     specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
     token_bytes = {
-        name: _stock_token_bytes(spec) if name in ours else spec.unpadded_page_size_bytes / spec.block_size
+        name: _stock_token_bytes(spec)
+        if name in ours or type(spec) is names.AttentionSpec  # a stock layer may be in FP8
+        else spec.unpadded_page_size_bytes / spec.block_size
         for name, spec in specs.items()
         if isinstance(spec, names.AttentionSpec)
     }
@@ -33,10 +43,13 @@ def gain_over_16_bits(config: Any, groups: Sequence[Any], ours: Container[str]) 
             continue
         block = state_block or _STOCK_BLOCK_TOKENS
         tokens = replace(group, block_size=block).max_allocated_blocks_per_request(config) * block
-        stock += tokens * most_layers * sum(token_bytes[name] for name in layers) / len(layers)
+        # Packed groups hold unlike numbers of layers by design. Others are padded to the largest, in 16 bits too.
+        padding = (
+            1 if config.cache_config.get_resolved_kv_cache_layout().is_block_outermost else most_layers / len(layers)
+        )
+        stock += tokens * padding * sum(token_bytes[name] for name in layers)
     return stock / used
 
 
 def _stock_token_bytes(spec: Any) -> int:
-    rows = 1 if isinstance(spec, names.MLAAttentionSpec) else 2
-    return 2 * rows * spec.num_kv_heads * spec.head_size
+    return 2 * spec.num_kv_heads * (spec.head_size + spec.head_size_v)

@@ -64,6 +64,7 @@ def test_sleep_mode(beside_stock, tmp_path):
 def test_two_workers(beside_stock, tmp_path, kind):
     report = beside_stock(save_model(tmp_path), {f"{kind}_parallel_size": 2})
     assert len(report["workers"]) == 2
+    assert report["counters"]["fp4_bytes_per_token"] == {"tensor": 160, "pipeline": 320}[kind]
     assert_fast_path(report)
 
 
@@ -71,3 +72,4 @@ def test_a_nan_stays_in_its_request(beside_stock, tmp_path):
     report = beside_stock(with_nan(save_model(tmp_path)), scenario=scenarios.answer_beside_nan)
     assert report["cached"][0] == 64
     assert not any(report["broken_is_finite"])
+    assert report["counters"]["fp4_non_finite_rows"] > 0
