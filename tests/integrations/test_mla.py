@@ -115,7 +115,7 @@ def test_kimi_linears_own_layer_writes_our_pages(engines, tmp_path):
 @pytest.mark.parametrize("kind", ["glm_moe_dsa", pytest.param("deepseek_v32", marks=pytest.mark.gpu)])
 def test_sparse_mla_attends_to_what_the_indexer_picks(engines, tmp_path, kind):
     model, dense = (tiny_mla.make_sparse_model(HEADS, kind, choices) for choices in (128, 512))
-    run = serve(engines, tmp_path, model, session=mla_runs.serve_sparse_mla, block_size=64)
+    run = serve(engines, tmp_path, model, session=mla_runs.serve_sparse_mla)
     for answers in run["fresh"], run["again"]:
         found, unselected = distances(model, answers), distances(dense, answers)
         assert found[0] < 0.4 * unselected[0]  # the indexer's FP8 alone changes a few choices, and costs 0.16

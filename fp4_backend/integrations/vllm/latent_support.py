@@ -16,11 +16,11 @@ _SIZES = " or ".join(f"{size} + {ROPE_SIZE}" for size in LATENT_SIZES)
 
 
 def latent_kind_refusals(layer: Mapping[str, Any]) -> list[str]:
+    size = layer["head_size"]
     unsupported = {
         "sparse MLA with decode context parallelism (DCP)": layer["use_sparse"] and layer.get("use_dcp"),
         "MLA with sliding windows or sinks": layer["has_sliding_window"] or layer["has_sink"],
-        f"MLA with {layer['head_size']} dims a token, only {_SIZES}": layer["head_size"] - ROPE_SIZE
-        not in LATENT_SIZES,
+        f"MLA with {size} dims a token, only {_SIZES}": size - ROPE_SIZE not in LATENT_SIZES,
     }
     return [refusal(what) for what, applies in unsupported.items() if applies]
 

@@ -44,7 +44,7 @@ def _select_tokens(
     chosen, steps = indexer.topk_indices_buffer, names.get_forward_context().attn_metadata
     if steps is None:
         return chosen
-    batch, cache = steps[indexer.k_cache.prefix], indexer.k_cache.kv_cache.flatten(0, 1)
+    batch, cache = steps[indexer.k_cache.prefix].batch, indexer.k_cache.kv_cache.flatten(0, 1)
     slots, offsets = batch.slots[: batch.num_tokens], batch.query_offsets.tolist()
     rows = torch.cat([part.view(torch.uint8) for part in _quantize(keys[: len(slots)])], 1)
     cache[slots[slots >= 0]] = rows[slots >= 0]
