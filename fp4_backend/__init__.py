@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fp4_backend.mla.layer import LatentAttentionLayer
     from fp4_backend.mla.ops import gather_latents, latent_append, latent_decode, plan_latent_decode
     from fp4_backend.mla.plan import LatentPlan, LatentShares
+    from fp4_backend.mla.sparse import sparse_latent_attention
     from fp4_backend.native.sequences import fp4_attention
     from fp4_backend.paged import paged_append, paged_attention
     from fp4_backend.planner import StepPlanner
@@ -59,6 +60,7 @@ __all__ = [
     "plan_ring",
     "plan_sparse",
     "sparse_attention",
+    "sparse_latent_attention",
 ]
 
 _MODULES = {
@@ -89,6 +91,7 @@ _MODULES = {
     "paged_attention": "paged",
     "plan_decode": "dense.decode.ops",
     "plan_latent_decode": "mla.ops",
+    "sparse_latent_attention": "mla.sparse",
     "plan_prefill": "dense.prefill.ops",
     "plan_ring": "cache.ops",
     "plan_sparse": "sparse.ops",

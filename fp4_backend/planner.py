@@ -16,8 +16,7 @@ from fp4_backend.dense.prefill.ops import plan_prefill
 from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, prefill_settings
 from fp4_backend.layer import AttentionLayer, DensePlans
 from fp4_backend.mla.layer import LatentAttentionLayer
-from fp4_backend.mla.ops import plan_latent_decode
-from fp4_backend.mla.plan import LatentPlan, LatentShares
+from fp4_backend.mla.plan import LatentShares
 from fp4_backend.native.ops import plan_native
 from fp4_backend.native.plan import NativePlan
 from fp4_backend.sparse.ops import plan_sparse
@@ -86,7 +85,7 @@ class StepPlanner:
             for kind, (layer, tasks) in self._dense.items()
         }
         plans |= {kind: _plan_sparse(batch, *owners) for kind, owners in self._sparse.items()}
-        plans |= {kind: _plan_latent(batch, *owners, self.ring) for kind, owners in self._latent.items()}
+        plans |= {kind: layer.plan(batch, self.ring, shares) for kind, (layer, shares) in self._latent.items()}
         return _with_plans(batch, plans)
 
     def fits_graph(self, query_lens: Sequence[int] | np.ndarray, kv_lens: Sequence[int] | np.ndarray) -> bool:
@@ -154,11 +153,3 @@ def _plan_sparse(batch: PagedBatch, layer: AttentionLayer, buffers: SparseBuffer
     return plan_sparse(
         batch, *kind[:3], sparsity, exact_chunks=kind.exact_chunks, buffers=buffers, kernels=kind.kernels
     )
-
-
-def _plan_latent(
-    batch: PagedBatch, layer: LatentAttentionLayer, shares: LatentShares, ring: RingIndex
-) -> LatentPlan | None:
-    if batch.prefills.max_query_len > ring.depth:  # the caller prefills, and only appends
-        return None
-    return plan_latent_decode(batch, layer.heads, ring, shares=shares, kernels=layer.options.kernels)

@@ -1,7 +1,7 @@
 """Compiles every kernel for a named GPU, with none present, and prints what each one needs as JSON.
 
     python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain] [sparse | keys | both | native]
-    python -m tests.compile_kernels CAPABILITY HEADS latent
+    python -m tests.compile_kernels CAPABILITY HEADS latent [sparse | shard]
 
 The real launchers run, through the warm-up, so the variants are those that serving would use.
 Further arguments such as decode_kernel name the only kernels to compile.
@@ -22,6 +22,8 @@ from triton.runtime.jit import JITFunction
 from fp4_backend import AttentionLayer, LatentAttentionLayer
 from fp4_backend.common.background import await_kernels
 from fp4_backend.common.device import DeviceInfo
+from fp4_backend.mla.shards import Shard
+from fp4_backend.mla.sparse import SparseLatentLayer
 from fp4_backend.warm_up import warm_up
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
@@ -38,7 +40,9 @@ def resources(kernel):
     return {"name": kernel.name, **needs, "products": products, "register_cap": kernel.metadata.maxnreg}
 
 
-def compile_all(capability, size, plain, sparse=False, residual_planes=None, native=False, latent=False, only=()):
+def compile_all(
+    capability, size, plain, sparse=False, residual_planes=None, native=False, latent=False, shard=False, only=()
+):
     device = DeviceInfo(f"sm_{capability}", divmod(capability, 10), 132, SHARED_MEMORY[capability])
     driver = mock.Mock()
     driver.get_current_device.return_value = 0
@@ -61,7 +65,9 @@ def compile_all(capability, size, plain, sparse=False, residual_planes=None, nat
         mock.patch("fp4_backend.common.device.describe", return_value=device),
     ):
         if latent:
-            LatentAttentionLayer(size, scale=1, max_requests=256, smoothing=torch.ones(512)).warm_up(torch.bfloat16)
+            dims, kind = 256 if shard else 512, SparseLatentLayer if sparse else LatentAttentionLayer
+            latents = {"latent_size": dims, "smoothing": torch.ones(dims), "mean": torch.ones(dims)}
+            kind(size, scale=1, max_requests=256, shard=Shard(0, 1 + shard), **latents).warm_up(torch.bfloat16)
         else:
             layer = AttentionLayer(32, 8, size, max_requests=256, options=options, **scales, **features)
             warm_up(layer, torch.bfloat16)
@@ -71,7 +77,7 @@ def compile_all(capability, size, plain, sparse=False, residual_planes=None, nat
 
 if __name__ == "__main__":
     planes = next((planes for planes in ("keys", "both") if planes in sys.argv), None)
-    modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native", "latent")}
+    modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native", "latent", "shard")}
     only = [name for name in sys.argv if name.endswith("_kernel")]
     kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), residual_planes=planes, only=only, **modes)
     print(json.dumps([resources(kernel) for kernel in kernels]))

@@ -31,7 +31,6 @@ from fp4_backend.bench.harness.timing import copies_to_overflow_l2
 from fp4_backend.bench.workload import MLA_SCALE, LatentWorkload, Workload, halves
 from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.batch import PAGE_TOKENS
-from fp4_backend.mla.formats import TOKEN_BYTES as LATENT_TOKEN_BYTES
 from fp4_backend.options import Options
 from fp4_backend.sparse.sparsity import Budget
 
@@ -146,7 +145,7 @@ def latent_step(work: LatentWorkload) -> Step:
         work.out = out
         return latent_decode(latent_query, rope_query, copy.cache, work.batch, scale=MLA_SCALE, out=out, plan=plan)
 
-    rows, bytes_read = work.rows_at(work.batch.slots), sum(work.lengths) * LATENT_TOKEN_BYTES
+    rows, bytes_read = work.rows_at(work.batch.slots), sum(work.lengths) * cache.format.token_bytes
     copies = [Copy(_copy_of(cache), rows) for _ in range(copies_to_overflow_l2(bytes_read))]
     make_plan = partial(plan_latent_decode, work.batch, work.heads, ring)
     return Step(work.batch, copies, bytes_read, latent_append, make_plan, run, make_plan())

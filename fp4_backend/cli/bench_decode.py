@@ -21,6 +21,8 @@ def add_command(benchmarks: Any) -> None:
     bench_layer.add_peers_flag(parser, labels.PEERS + labels.MLA_PEERS)
     meaning = "an MLA layer, whose --heads share 512 + 64 dims a token, beside FlashMLA and FlashAttention-3"
     parser.add_argument("--mla", action="store_true", help=meaning)
+    meaning = "with --mla: sparse MLA, in which each query reads so many random tokens (DeepSeek-V3.2: 2048)"
+    parser.add_argument("--top-k", type=kinds.token_count, metavar="TOKENS", help=meaning)
     meaning = "repair this share of the tiles, as the accurate preset does with 1/16 (default: the plain cache)"
     parser.add_argument("--repair", type=kinds.parsed_by(parse_share), metavar="SHARE", help=meaning)
     meaning = "with --repair: what the pages keep (default: keys)"
@@ -36,6 +38,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.peers != parser.get_default("peers") and (strays := set(arguments.peers) - set(own_peers)):
         raise ValueError(f"{min(strays)} is no peer of this layer; choose --peers from {', '.join(own_peers)}")
     peers = bench_layer.read_peers(arguments, own_peers)
+    if arguments.top_k and not arguments.mla:
+        raise ValueError("--top-k would go unused; add --mla")
     if not arguments.mla:
         return _run_dense(arguments, peers)
     for name in _DENSE_FLAGS:
@@ -43,7 +47,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             raise ValueError(f"--{name.replace('_', '-')} does not apply to --mla; leave it out")
     from fp4_backend.bench.mla import MlaDecode
 
-    return bench_layer.run(MlaDecode(arguments.heads, arguments.queries, peers), arguments)
+    return bench_layer.run(MlaDecode(arguments.heads, arguments.queries, peers, arguments.top_k), arguments)
 
 
 def _run_dense(arguments: argparse.Namespace, peers: list[str]) -> int:

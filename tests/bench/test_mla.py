@@ -17,6 +17,18 @@ def flashmla(query, cache, table, lengths, value_size, *, softmax_scale, causal,
     return torch.stack([attend(own.float(), seen, softmax_scale) for own, seen in zip(query, rows, strict=True)]), None
 
 
+def sparse_flashmla(query, rows, slots, scale):
+    lists = zip(query.float().split(1), slots[:, 0], strict=True)
+    return (torch.cat([attend(own, rows[chosen[chosen >= 0], 0].float(), scale) for own, chosen in lists]),)
+
+
+def sparse_flashmla_fp8(query, cache, *tables, softmax_scale, indices, **_):
+    codes, scales, rope_keys = cache.flatten(0, 1).split([512, 16, 128], -1)
+    latents = codes.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(128, -1)
+    rows, slots = torch.cat([latents, rope_keys.view(torch.bfloat16)], -1), indices.flatten(0, 1)[:, None]
+    return sparse_flashmla(query.flatten(0, 1), rows, slots, softmax_scale)[0].unflatten(0, query.shape[:2]), None
+
+
 def vllm_gemm(out, rows, weight, dependent_launch):
     if weight.shape[1] != 32:
         raise RuntimeError("unsupported shape")
@@ -46,6 +58,17 @@ def test_ours_and_its_peer_decode_the_same_latents(report_of, capsys):
 
 
 @pytest.mark.usefixtures("on_the_cpu")
+def test_ours_and_its_peers_read_the_same_lists(report_of, monkeypatch):
+    monkeypatch.setitem(vars(names), "flash_mla_sparse_fwd", sparse_flashmla)
+    monkeypatch.setitem(vars(names), "flash_mla_with_kvcache", sparse_flashmla_fp8)
+    flags = ["--top-k", "64", "--heads", "4", "--queries", "2", "--shapes", "1x200+1x40"]
+    (result,) = report_of("decode", "--mla", *flags, "--peers", "flashmla-bf16", "flashmla-fp8")["results"]
+    errors = [result["contenders"][name]["relative_error"] for name in ("flashmla-bf16", "flashmla-fp8", "fp4")]
+    assert errors[0] < 1e-5 < errors[1] < errors[2] < 0.12
+    assert result["contenders"]["fp4"]["terabytes_per_second"] * 1e6 == pytest.approx((2 * 64 + 39 + 40) * 372)
+
+
+@pytest.mark.usefixtures("on_the_cpu")
 def test_a_peer_that_lacks_a_shape_is_skipped_with_its_reason(report_of, capsys):
     flags = ["--shapes", "32x256", "48X256", "--tokens", "3", "--peers", "cublas", "vllm", "--after-norm"]
     both, without = report_of("fused-a", *flags)["results"]
@@ -69,6 +92,7 @@ def test_a_weight_that_our_kernel_would_not_take_is_refused_first(capsys):
         (["--mla", "--window", "128"], "--window does not apply to --mla"),
         (["--mla", "--peers", "fa-bf16"], "choose --peers from flashmla-bf16"),
         (["--peers", "flashmla-bf16"], "choose --peers from fa-bf16"),
+        (["--top-k", "2k"], "add --mla"),
         (["--mla", "--queries", "9"], "--queries must be from 1 to 8"),
     ],
 )
@@ -89,9 +113,10 @@ def test_bad_gemm_sizes_are_refused(flags, message, capsys):
 @pytest.mark.gpu
 def test_every_real_peer_computes_the_same():
     decoded = mla.MlaDecode(16, 2, MLA_PEERS).measure(Shape.parse("2x700+1x70"))
+    sparse = mla.MlaDecode(16, 2, MLA_PEERS, 256).measure(Shape.parse("2x700+1x70"))
     multiplied = fused_a.FusedA(GEMM_PEERS).measure(GemmShape(2112, 7168, 3))
     hopper = torch.cuda.get_device_capability() == (9, 0)
-    for result, peers in (decoded, MLA_PEERS), (multiplied, GEMM_PEERS):
+    for result, peers in (decoded, MLA_PEERS), (sparse, MLA_PEERS), (multiplied, GEMM_PEERS):
         assert set(result["contenders"]) >= set(peers if hopper else ())
         for name, found in result["contenders"].items():
             assert found["relative_error"] < (0.12 if name == "fp4" or "fp8" in name else 5e-3)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from fp4_backend.cache import formats
 from fp4_backend.cache.formats import PageFormat
-from fp4_backend.common.device import DeviceInfo, choose_kernels, choose_latent_decode
+from fp4_backend.common.device import DeviceInfo, choose_general, choose_kernels
 from fp4_backend.integrations.vllm.names import init_logger
 from fp4_backend.integrations.vllm.placement import Obstacle
 from fp4_backend.mla import formats as mla_formats
+from fp4_backend.mla.ops import decode_kernel
 from fp4_backend.options import BACKEND_NAME, Options
 
 logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
@@ -40,10 +41,11 @@ def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> Laye
     )
 
 
-def describe_latent(options: Options, device: DeviceInfo) -> LayerDescription:
+def describe_latent(size: int, sparse: bool, options: Options, device: DeviceInfo) -> LayerDescription:
+    choice = choose_general(device, options.kernels) if sparse else decode_kernel(device, size, options.kernels)
     return LayerDescription(
-        f"latent cache format {mla_formats.FORMAT_VERSION}, {mla_formats.TOKEN_BYTES} bytes a token",
-        f"{choose_latent_decode(device, options.kernels)} decode",
+        f"latent cache format {mla_formats.FORMAT_VERSION}, {mla_formats.LatentFormat(size).token_bytes} bytes a token",
+        f"{choice} {'sparse attention' if sparse else 'decode'}",
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.kimi import WritesThroughBackend
 from fp4_backend.integrations.vllm.placement import Obstacle, obstacle_of
 from fp4_backend.integrations.vllm.refusals import refusal, refuse
 from fp4_backend.integrations.vllm.selection import is_ours, named_backends
@@ -48,10 +49,10 @@ def refusals_without_layers(obstacles: Iterable[Obstacle]) -> list[str]:
 
 
 def keeps_keys(layer: Any) -> bool:
-    """State-space layers keep a state, and encoders nothing."""
+    """State-space layers keep a state, sparse MLA's indexers an index, and encoders nothing."""
     if not isinstance(layer, names.AttentionLayerBase) or getattr(layer, "attn_type", None) in names.UNCACHED_LAYERS:
         return False
-    return not layer.get_attn_backend().is_ssm()
+    return not layer.get_attn_backend().is_ssm() and layer.get_attn_backend().get_name() != names.INDEXER_BACKEND
 
 
 def is_served(layer: Any) -> bool:
@@ -63,6 +64,7 @@ def _layer_refusals(layer: Any) -> list[str]:
     kind, backend = type(layer), layer.get_attn_backend()
     dense = names.ChunkedLocalAttention if isinstance(layer, names.ChunkedLocalAttention) else names.Attention
     plain = names.MLAAttention if backend.is_mla() else dense
+    plain = kind if isinstance(layer, WritesThroughBackend) else plain
     added = [base for base in kind.__mro__ if base not in plain.__mro__]
     changed = any(hasattr(plain, name) and not name.startswith("__") for base in added for name in vars(base))
     wrapped = not all(

@@ -73,6 +73,7 @@ def page_identity(config: Any) -> str:
         factors["summaries"] = formats.SUMMARY_VERSION
     if options.smoothing != "off":
         factors["smoothing"] = _origin_of_scales(config)
+        factors |= {"mean": "subtracted"} if model.use_mla else {}
     if options.calibration_file:
         scales = Calibration.load(options.calibration_file).scales
         factors["calibration"] = {name: layer.tolist() for name, layer in scales.items()}

@@ -73,6 +73,9 @@ MODULES = {
     "QueryLenSupport": _MLA,
     "accumulate_mla_context_chunk": _MLA,
     "init_mla_context_partial": _MLA,
+    "reorg_kvcache": _MLA,
+    "SparseMLAPrefillRoute": _MLA,
+    "get_forward_context": "vllm.forward_context",
     "apply_top_k_top_p_pytorch": _TOP_K_TOP_P,
     "RequestOutputKind": "vllm.sampling_params",
     "cached_tokenizer_from_config": "vllm.tokenizers.registry",
@@ -111,6 +114,7 @@ GPU_MODULES = {
 MLA_PEER_MODULES = {
     "flash_mla_with_kvcache": "vllm.v1.attention.ops.flashmla",
     "flash_mla_with_kvcache_fp8": "vllm.v1.attention.ops.flashmla",
+    "flash_mla_sparse_fwd": "vllm.v1.attention.ops.flashmla",
     "get_mla_metadata": "vllm.v1.attention.ops.flashmla",
     "get_mla_metadata_dense_fp8": "vllm.v1.attention.ops.flashmla",
     "dsv3_fused_a_gemm": "vllm._custom_ops",
@@ -120,6 +124,16 @@ MLA_PEER_MODULES = {
 }
 # While this attribute of DeepSeek's fused down-projection is true, it bypasses its linear method.
 FUSED_A_SWITCH = "_use_min_latency_gemm"
+KIMI_ATTENTION = "vllm.models.kimi_k3.nvidia.mla.MultiHeadLatentAttention"
+INDEXER_BACKEND = "DEEPSEEK_V32_INDEXER"
+# By architecture, the code for sparse MLA that leaves the cache to the backend.
+_DEEPSEEK = "vllm.model_executor.models.deepseek_v2"
+GENERIC_SPARSE_MLA = {
+    "DeepseekV32ForCausalLM": f"{_DEEPSEEK}:DeepseekV3ForCausalLM",
+    "GlmMoeDsaForCausalLM": f"{_DEEPSEEK}:GlmMoeDsaForCausalLM",
+    "DeepseekV32MTPModel": "vllm.model_executor.models.deepseek_mtp:DeepSeekMTP",
+    "DeepSeekMTPModel": "vllm.model_executor.models.deepseek_mtp:DeepSeekMTP",
+}
 # While one of these attributes of a module is true, it writes keys and values in a stock backend's layout.
 OWN_CACHE_WRITES = ("stores_kv", "fuse_kv_insert", "kv_cache_update_bypass")
 # The fields of CommonAttentionMetadata that we read, or that do not change what attention computes.
@@ -143,10 +157,15 @@ TOKEN_LOGPROBS = "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs"
 TOKEN_RANKS = "vllm.v1.worker.gpu.sample.logprob._ranks_kernel"
 TOP_K_TOP_P_SWITCH = f"{_TOP_K_TOP_P}.HAS_TRITON"
 CPU_TOP_K_TOP_P = f"{_TOP_K_TOP_P}.apply_top_k_top_p_cpu"
+WEIGH_SHARD = "vllm.v1.attention.ops.dcp.correct_attn_out"
+QUANTIZE_INDEX_QUERIES = f"{_DEEPSEEK}.per_token_group_quant_fp8"
+INDEXER_BUILDER = "vllm.v1.attention.backends.mla.indexer.DeepseekV32IndexerMetadataBuilder"
+SELECT_TOKENS = "vllm.model_executor.layers.sparse_attn_indexer.SparseAttnIndexer.forward_cpu"
 # What vLLM hands us, or we replace, without importing it. tools/changes.py watches these too.
 REACHED_INDIRECTLY = (
     *(f"vllm.config.{part}Config" for part in ("Attention", "Cache", "Load", "Model", "Parallel", "Speculative")),
     *(*CPU_DELTA_NET, CPU_LINEAR, CPU_TOP_K_TOP_P, GUMBEL_SAMPLE, TOKEN_LOGPROBS, TOKEN_RANKS),
+    *(KIMI_ATTENTION, WEIGH_SHARD, INDEXER_BUILDER),
     f"{REGISTRY_MODULE}.AttentionBackendEnum",
     "vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata.compute_nixl_compatibility_hash",
     "vllm.distributed.kv_transfer.kv_connector.v1.offloading.config.build_offloading_config",

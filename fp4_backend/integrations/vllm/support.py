@@ -22,7 +22,6 @@ from fp4_backend.sparse.sparsity import SCORING_ROWS
 # By vLLM's name for each: what it is, and the remedy.
 _UNSUPPORTED_FEATURES = {
     "use_batch_invariant": ("batch-invariant mode", "unset VLLM_BATCH_INVARIANT"),
-    "use_dcp": ("decode context parallelism (DCP)", "leave out --decode-context-parallel-size"),
     "use_pcp": ("prefill context parallelism (PCP)", "leave out --prefill-context-parallel-size"),
     "use_non_causal": (
         "non-causal attention, as in DFlash drafts and diffusion models",
@@ -56,6 +55,10 @@ def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
         reasons.append(refusal("the cross attention of encoder-decoder models"))
     if layer["dtype"].itemsize != 2:
         reasons.append(refusal(f"models in {layer['dtype']}", "pass --dtype bfloat16 or --dtype float16"))
+    if layer.get("use_dcp") and not layer["use_mla"]:
+        reasons.append(
+            refusal("decode context parallelism (DCP) without MLA", "leave out --decode-context-parallel-size")
+        )
     return reasons + [refusal(*words) for feature, words in _UNSUPPORTED_FEATURES.items() if layer.get(feature)]
 
 
@@ -123,7 +126,7 @@ def _model_refusals(config: VllmConfig, model: Any, options: Options) -> list[st
     if not model.use_mla:
         group = model.get_num_attention_heads(parallel) // model.get_num_kv_heads(parallel)
         return reasons + head_refusals(options, group, model.uses_alibi)
-    return reasons + latent_model_refusals(model, options)
+    return reasons + latent_model_refusals(config, model, options)
 
 
 def _smallest_head_size(config: VllmConfig) -> int:

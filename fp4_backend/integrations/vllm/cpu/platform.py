@@ -50,6 +50,8 @@ class Fp4CpuPlatform(CpuPlatform):
             raise ValueError(f"FP4_BACKEND_CPU=1 runs only {ours.name} and {CPU_BACKEND}, not {selected_backend.name}")
         if reasons := ours.get_class().validate_configuration(device_capability=None, **attn_selector_config._asdict()):
             raise ValueError(". ".join(reasons))
+        if attn_selector_config.use_mla:
+            import_module(f"{__package__}.mla").install()
         return ".".join(ours.get_class().full_cls_name())
 
     @classmethod
@@ -132,7 +134,7 @@ def _longest_request_bytes(vllm_config: Any) -> int:
     pages = formats.PageFormat(formats.stored_head_size(head_size))
     with suppress(ValueError):  # bad options are refused later, with all else
         pages = formats.PageFormat.for_heads(head_size, support.engine_options(vllm_config))
-    return int(1.1 * rows * (latent_formats.TOKEN_BYTES if model.use_mla else pages.token_bytes))
+    return int(1.1 * rows * (latent_formats.LatentFormat().token_bytes if model.use_mla else pages.token_bytes))
 
 
 @cache
