@@ -56,7 +56,7 @@ async def _send(server: Server, point: Point, samples: list[Any], seconds: float
         max_concurrency=point.clients,
         burstiness=1.0,
         ignore_eos=True,
-        extra_body={"temperature": 0},
+        extra_body={"temperature": int(point.workload.samples > 1)},  # or a group's replies would be the same
         num_warmups=0,
         ready_check_timeout_sec=0,  # the check would put the first request into the prefix cache
         disable_tqdm=True,

@@ -45,27 +45,29 @@ class Point:
             count = self.clients * max(1, round(self.seconds / self.workload.request_seconds))
         else:
             count = max(1, round((self.rate or 0) * self.seconds))
-        return max(count, self.histories) if self.is_warm_up else count
+        samples = self.workload.samples  # only whole groups
+        return samples * max(-(-count // samples), self.histories if self.is_warm_up else 1)
 
     def warm_up(self) -> Self:
         """Brief, with short replies. It visits every history."""
         return replace(self, seconds=min(self.seconds, _WARM_UP_SECONDS), is_warm_up=True)
 
     def requests(self) -> list[Request]:
-        """They take the histories in turn."""
+        """Groups of samples take the histories in turn."""
         workload, rng = self.workload, np.random.default_rng(self.seed)
         shared = np.random.default_rng(zlib.crc32(self.name.encode()))
         histories = shared.integers(self.vocabulary, size=(self.histories, workload.history)).tolist() or [[]]
-        prompts, replies = (
-            rng.integers(*workload.bounds(mean), size=self.count, endpoint=True).tolist()
-            for mean in (workload.prompt, workload.reply)
+        lengths, replies = (
+            rng.integers(*workload.bounds(mean), size=count, endpoint=True).tolist()
+            for mean, count in ((workload.prompt, self.count // workload.samples), (workload.reply, self.count))
         )
+        prompts = [
+            histories[number % len(histories)] + rng.integers(self.vocabulary, size=length).tolist()
+            for number, length in enumerate(lengths)
+        ]
         return [
-            Request(
-                histories[number % len(histories)] + rng.integers(self.vocabulary, size=prompt).tolist(),
-                min(reply, _WARM_UP_REPLY) if self.is_warm_up else reply,
-            )
-            for number, (prompt, reply) in enumerate(zip(prompts, replies, strict=True))
+            Request(prompts[number // workload.samples], min(reply, _WARM_UP_REPLY) if self.is_warm_up else reply)
+            for number, reply in enumerate(replies)
         ]
 
 
@@ -75,6 +77,6 @@ def points_of(name: str, workload: Workload, seconds: float, vocabulary: int, pl
     rates: list[float | None] = [*sorted(set(workload.rates))] or [None]
     points = [Point(name, workload, rate, clients, seconds, vocabulary) for rate in rates]
     heaviest = points[-1]
-    if max(heaviest.count, heaviest.histories) * (workload.history + workload.prompt) > _MOST_TOKENS:
+    if max(heaviest.count, heaviest.warm_up().count) * (workload.history + workload.prompt) > _MOST_TOKENS:
         raise ValueError(f"{heaviest}, has more than {_MOST_TOKENS:,} prompt tokens; lower --seconds or the load")
     return points

@@ -49,7 +49,7 @@ class Traffic:
                 raise ValueError(f"this command sets {min(taken)} itself; leave it out of {name}'s engine_args")
         self.lineup, self.timing = lineup, timing
         # Taken first, since the settings for an engine in this process are not for servers.
-        self.environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0", **os.environ}  # greedy decoding never calls it
+        self.environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0", **os.environ}  # it takes minutes to compile
         model = lineup.model or DEFAULT_MODEL
         local.prepare(model, "MODEL")
         self.environment[CPU_MODE_VARIABLE] = str(int(not local.uses_gpu()))

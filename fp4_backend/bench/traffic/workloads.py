@@ -26,6 +26,7 @@ class Workload(BaseModel):
     spread: Annotated[float, Field(ge=0, lt=1)] = 0.5  # how far both vary, as a share
     history: Annotated[int, Field(ge=0)] = 0  # cached tokens before the prompt
     histories: _Count | None = None  # how many differ, if not one for each client
+    samples: _Count = 1  # requests in a row that have the same prompt, and then sample their replies
     rates: list[_Amount] = []  # arrivals a second, whatever the server does
     clients: _Count | None = None  # each sends a request when its last one has ended
     fill: _Amount | None = None  # as many clients as need this multiple of what a 16-bit cache holds
