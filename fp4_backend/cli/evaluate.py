@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from fp4_backend.cli import arguments as kinds
 from fp4_backend.evals.gates import GATES, PAGES_READ_GATE, check_applicable, judge, shortfalls
-from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Sizes
+from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES, TASKS, Settings, Sizes
+from fp4_backend.integrations.vllm.tools.peers import LOW_BIT, LOW_BIT_CACHES
 from fp4_backend.options import Options, is_stream, user_path
 
 if TYPE_CHECKING:
@@ -22,10 +23,12 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser(
         "eval",
         help="measure a model's accuracy with FP4_STREAM, beside 16-bit and FP8 caches",
-        description="Runs one engine for each cache. Every scored token is decoded, so it reads that cache.",
+        description="Runs one engine for each cache, and says which preset to use. Every scored token reads the cache.",
     )
     kinds.add_model_flags(parser)
-    parser.add_argument("--tasks", type=str.lower, nargs="+", choices=TASKS, help="default: all")
+    parser.add_argument(
+        "--tasks", type=str.lower, nargs="+", choices=TASKS, metavar="TASK", help=f"{', '.join(TASKS)} (default: all)"
+    )
     parser.add_argument(
         "--gsm8k", metavar="FILE", help="records of a question and an answer (default: the hub's GSM8K)"
     )
@@ -33,29 +36,40 @@ def add_command(commands: Any) -> None:
     kinds.add_plot_flag(parser)
     parser.add_argument("--seed", type=kinds.whole, default=0, help="of the look-up's documents (default: %(default)s)")
     parser.add_argument(
-        "--no-prefill", action="store_true", help="decode the look-up's contexts too; slower, and stricter"
+        "--no-prefill", action="store_true", help="decode the look-ups' documents too, in place of prefix hits"
     )
     parser.add_argument(
         "--no-look-alikes", action="store_true", help="leave out the look-up's distractors; easier, for small models"
     )
+    parser.add_argument("--no-chat-template", action="store_true", help="ask GSM8K as plain text, as of a base model")
     parser.add_argument("--parallel", action="store_true", help="run the engines together, with 4 GiB of cache each")
 
-    rows = parser.add_argument_group("caches to compare (each flag may repeat, and adds a row)")
+    rows = parser.add_argument_group(
+        "caches to compare (each flag may repeat, and adds a row)",
+        "Without --preset, --options, --parallel or a gate, the presets default, accurate and sparse get rows.",
+    )
     kinds.add_variant_flags(rows)
-    rows.add_argument("--peer", action="append", default=[], metavar="BACKEND[:DTYPE]", help="such as FLASHINFER:fp8")
+    meaning = f"such as FLASHINFER:fp8; or one of {', '.join(LOW_BIT_CACHES)}, or {LOW_BIT} for all that can run"
+    rows.add_argument("--peer", action="append", default=[], metavar="BACKEND[:DTYPE]", help=meaning)
 
     sizes = parser.add_argument_group("sizes (defaults on a GPU / in the CPU mode)")
     for name, kind, meaning in (
         ("samples", kinds.positive, "samples of prose"),
-        ("length", kinds.token_count, "tokens in each"),
-        ("lookup_samples", kinds.positive, "look-up documents of each length"),
-        ("lookup_keys", kinds.positive, "codes asked for in each, at most"),
+        ("length", kinds.token_count, "tokens in each, and in a reply at most"),
+        ("replies", kinds.positive, "replies from the chat log"),
+        ("lookup_keys", kinds.positive, "questions about a look-up's document, at most"),
         ("problems", kinds.positive, "GSM8K problems"),
-        ("shots", kinds.whole, "worked examples before each"),
-        ("max_tokens", kinds.positive, "tokens in an answer"),
+        ("shots", kinds.whole, "worked examples before each: none in a chat, or else"),
+        (
+            "max_tokens",
+            kinds.token_count,
+            f"in an answer: {GPU_SIZES.reasoning_tokens} in a chat on a GPU, or else",
+        ),
     ):
         defaults = f"{getattr(GPU_SIZES, name)} / {getattr(CPU_SIZES, name)}"
         sizes.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=f"{meaning} ({defaults})")
+    meaning = f"documents of each length ({GPU_SIZES.shortest_documents} of the shortest, and fewer of longer ones / 2)"
+    sizes.add_argument("--lookup-samples", type=kinds.positive, metavar="N", help=meaning)
     sizes.add_argument("--max-length", type=kinds.token_count, metavar="N", help="of any context (the model's limit)")
     sizes.add_argument(
         "--lookup-lengths",
@@ -87,7 +101,7 @@ def _run(arguments: argparse.Namespace) -> int:
     for source in arguments.text, arguments.gsm8k:
         files = {f"the input {source!r}": source and user_path(source), "--json": arguments.json}
         kinds.check_distinct(files | {"--plot": arguments.plot})
-    from fp4_backend.evals.evaluation import NOT_FINISHED, Settings, make_plan
+    from fp4_backend.evals.evaluation import NOT_FINISHED, make_plan
 
     plan = make_plan(
         Settings(
@@ -99,10 +113,13 @@ def _run(arguments: argparse.Namespace) -> int:
             seed=arguments.seed,
             prefill=not arguments.no_prefill,
             variants=arguments.variants,
+            # A gate would judge the further rows too, and engines that run together share the GPU's memory.
+            compares_presets=not (arguments.variants or limits or arguments.parallel),
             peers=arguments.peer,
             engine_arguments=arguments.engine_args,
             parallel=arguments.parallel,
             look_alikes=not arguments.no_look_alikes,
+            chat_template=not arguments.no_chat_template,
         )
     )
     for task, cause in shortfalls(limits, {name: task.size for name, task in plan.tasks.items()}).items():

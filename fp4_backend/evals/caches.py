@@ -2,17 +2,21 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from fp4_backend.evals.settings import FP8
+from fp4_backend.evals.settings import FP8, OURS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.tools.local import uses_gpu
 from fp4_backend.integrations.vllm.tools.messages import printable
+from fp4_backend.integrations.vllm.tools.peers import LOW_BIT_CACHES, spelled_out
 from fp4_backend.integrations.vllm.tools.processes import run_in_processes
-from fp4_backend.integrations.vllm.tools.replay import EngineRun, Request, run_engine
+from fp4_backend.integrations.vllm.tools.replay import EngineRun, run_engine
+from fp4_backend.integrations.vllm.tools.requests import Request
 from fp4_backend.options import BACKEND_NAME, OPTIONS_KEY, Options
+
+_COMPARED_PRESETS = ("accurate", "sparse")  # native is slow where it is emulated
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Cache:
     backend: str | None  # None leaves the choice to vLLM
     dtype: str = "auto"
     options: Options | None = None  # FP4_STREAM's
+    given_options: Mapping[str, Any] = field(default_factory=dict)  # as the user would write them
+    is_optional: bool = False  # not every model or GPU can run it, so its failure is not the command's
 
     def engine_arguments(self) -> dict[str, Any]:
         extra = {OPTIONS_KEY: asdict(self.options)} if self.options else {}
@@ -31,19 +37,27 @@ def our_caches(variants: Sequence[Mapping[str, Any]]) -> dict[str, Cache]:
     caches = {}
     for given in variants or [{}]:
         options = Options.parse(given)
-        label = " ".join(["fp4", *(f"{name}={value}" for name, value in given.items())])
-        caches[printable(label)] = Cache(BACKEND_NAME, options=options)
+        label = " ".join([OURS, *(f"{name}={value}" for name, value in given.items())])
+        caches[printable(label)] = Cache(BACKEND_NAME, options=options, given_options=dict(given))
     return caches
 
 
+def further_presets() -> dict[str, Cache]:
+    rows = our_caches([{"preset": name} for name in _COMPARED_PRESETS])
+    return {label: replace(cache, is_optional=True) for label, cache in rows.items()}
+
+
 def peer_caches(peers: Sequence[str]) -> dict[str, Cache]:
-    """From BACKEND or BACKEND:CACHE_DTYPE."""
+    """From the names of low-bit caches, BACKEND, or BACKEND:CACHE_DTYPE."""
     caches = {}
-    for peer in peers:
-        backend, _, dtype = peer.strip().lower().partition(":")
+    for peer in spelled_out(peer.strip().lower() for peer in peers):
+        backend, _, dtype = peer.partition(":")
         if backend.upper() == BACKEND_NAME:
             raise ValueError(f"{BACKEND_NAME} is no peer; add a row for it with --options or --preset")
-        caches[printable(peer.strip().lower())] = Cache(backend.upper(), dtype or "auto")
+        if peer in LOW_BIT_CACHES:
+            caches[peer] = Cache(*LOW_BIT_CACHES[peer], is_optional=True)
+        else:
+            caches[printable(peer)] = Cache(None if backend == "auto" else backend.upper(), dtype or "auto")
     return caches
 
 

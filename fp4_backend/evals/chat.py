@@ -5,10 +5,13 @@ in ever simpler forms until every mark comes out.
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby, product
-from typing import Any
+from functools import partial
+from itertools import groupby, product, takewhile
+from operator import eq
+from typing import Any, NamedTuple
 
 from fp4_backend.evals.traffic import Call, Conversation, Turn, as_json
 
@@ -16,31 +19,77 @@ NO_TEMPLATE = "the model has no chat template that keeps every turn, so the turn
 _TAG = re.compile(r"(<[^<>\s]+>)")  # templates cut a text at tags, such as </think>
 _REASONING_TAG = re.compile(r"</?think(?:ing)?>")
 _MARK = re.compile(r"fp4mark\d+x")
+_OTHER_REPLY = "Qzx"  # no reply begins so
+
+_Encoder = Callable[[Conversation], list[int]]
+
+
+class Exchange(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
 
 
 def encode_chat(tokenizer: Any, conversation: Conversation) -> tuple[list[int] | str, list[str]]:
     """Its tokens, or plain text where no template takes it; and a note on each change of form."""
-    tokens, notes = _encode_whole(tokenizer, conversation), []
+    conversation, encode, notes = _fit(tokenizer, conversation)
+    return encode(conversation) if encode else _joined(*(turn.content for turn in conversation.turns)), notes
+
+
+def encode_last_reply(tokenizer: Any, conversation: Conversation) -> tuple[Exchange | None, list[str]]:
+    """The assistant's last turn, with its reasoning and calls, and all before it. None if it answers nothing."""
+    turns = list(conversation.turns)
+    while turns and turns[-1].role != "assistant":
+        turns.pop()
+    if all(turn.role == "assistant" for turn in turns):
+        return None, []
+    conversation, encode, notes = _fit(tokenizer, replace(conversation, turns=turns))
+    if not encode:
+        return None, notes
+    # The reply begins where another would differ from it. The generation prompt need not be how a past turn opens.
+    tokens, other = encode(conversation), [*conversation.turns[:-1], Turn("assistant", _OTHER_REPLY)]
+    start = shared_length(tokens, encode(replace(conversation, turns=other)))
+    return Exchange(tokens[:start], tokens[start:]) if 1 < start < len(tokens) else None, notes
+
+
+def encode_question(tokenizer: Any, text: str) -> list[int]:
+    """As a server would, with the template's defaults for its system prompt and for reasoning."""
+    turns = [{"role": "user", "content": text}]
+    return tokenizer.apply_chat_template(turns, tokenize=True, return_dict=False, add_generation_prompt=True)
+
+
+def has_template(tokenizer: Any) -> bool:
+    with suppress(Exception):  # a template raises what it likes
+        return _OTHER_REPLY in tokenizer.decode(encode_question(tokenizer, _OTHER_REPLY))
+    return False
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """Of their common beginning."""
+    return len(list(takewhile(bool, map(eq, first, second))))
+
+
+def _fit(tokenizer: Any, conversation: Conversation) -> tuple[Conversation, _Encoder | None, list[str]]:
+    """The first form of it that the template keeps whole, how to encode that, and the notes."""
+    encode, notes = _find_encoder(tokenizer, conversation), []
     for simplify, note in (
         (_with_reasoning_as_text, "reasoning was written into its turn"),
         (_with_tools_as_text, "tools and their calls were written into the turns"),
         (_with_alternating_roles, "turns were merged into those of the user and the assistant"),
     ):
-        if tokens is None and (simpler := simplify(conversation)) != conversation:
-            conversation, tokens = simpler, _encode_whole(tokenizer, simpler)
+        if encode is None and (simpler := simplify(conversation)) != conversation:
+            conversation, encode = simpler, _find_encoder(tokenizer, simpler)
             notes.append(f"{note}, to suit the chat template")
-    if tokens is None:
-        return _joined(*(turn.content for turn in conversation.turns)), [NO_TEMPLATE]
-    return tokens, notes
+    return conversation, encode, notes if encode else [NO_TEMPLATE]
 
 
-def _encode_whole(tokenizer: Any, conversation: Conversation) -> list[int] | None:
+def _find_encoder(tokenizer: Any, conversation: Conversation) -> _Encoder | None:
     marked, marks = _marked(conversation)
     # Some templates read only lists of parts, and Mistral's take a final answer only as one to go on with.
     for in_parts, goes_on in product((False, True), repeat=2):
+        encode = partial(_apply, tokenizer, in_parts=in_parts, goes_on=goes_on)
         with suppress(Exception):  # a template raises what it likes
-            if marks <= set(_MARK.findall(tokenizer.decode(_apply(tokenizer, marked, in_parts, goes_on)))):
-                return _apply(tokenizer, conversation, in_parts, goes_on)
+            if marks <= set(_MARK.findall(tokenizer.decode(encode(marked)))) and encode(conversation):
+                return encode
     return None
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from fp4_backend.evals import stats
-from fp4_backend.evals.settings import FP8
+from fp4_backend.evals.settings import FP8, OURS
 from fp4_backend.evals.stats import Estimate
-from fp4_backend.integrations.vllm.tools.replay import Predictions, Request
+from fp4_backend.integrations.vllm.tools.requests import Predictions, Request
 
 EVIDENCE_SCORE = 0.2  # where the 16-bit cache scores less, a cache has too little to lose
 _LEAST_MASS = 1e-6  # what FP32 log-probabilities can resolve of the remainder
@@ -68,6 +68,10 @@ class Drift:
     def __getitem__(self, tokens: Any) -> "Drift":
         return Drift(self.kl[tokens], self.same_top[tokens])
 
+    @staticmethod
+    def concatenate(parts: Sequence["Drift"]) -> "Drift":
+        return Drift(np.concatenate([part.kl for part in parts]), np.concatenate([part.same_top for part in parts]))
+
 
 def measure_drift(answers: Mapping[str, list[Predictions]]) -> dict[str, list[Drift]]:
     reference, *others = answers
@@ -101,7 +105,7 @@ def drift_figures(drifts: Mapping[str, list[Drift]]) -> Figures:
     for label, texts in drifts.items():
         figures[label] = {
             "kl": stats.mean([text.kl for text in texts]).clip(0),
-            "same_top_token": stats.rate([text.same_top for text in texts]).clip(0),
+            "same_top_token": stats.rate([text.same_top for text in texts]),
         }
         if label != FP8 and FP8 in drifts:
             ours, theirs = ([text.kl.sum() for text in drifts[side]] for side in (label, FP8))
@@ -114,8 +118,10 @@ def score_figures(correct: Mapping[str, list[np.ndarray]]) -> Figures:
     reference, *others = correct
     figures = {label: {"score": stats.share(np.concatenate(groups))} for label, groups in correct.items()}
     for label in others:
-        changes = [ours.astype(int) - theirs for ours, theirs in zip(correct[label], correct[reference], strict=True)]
-        figures[label]["score_change"] = stats.rate(changes)
+        figures[label]["score_change"] = stats.paired(correct[label], correct[reference])
+    ours = [label for label in others if label.split()[0] == OURS]
+    for label in ours[1:]:
+        figures[label]["score_change_from_fp4"] = stats.paired(correct[label], correct[ours[0]])
     return figures
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fp4_backend.evals.settings import TASKS
+from fp4_backend.evals.settings import LOOKUPS, SCORED, TASKS, TEXTS
 from fp4_backend.options import RING_DEPTHS
 
 if TYPE_CHECKING:
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 PAGES_READ_GATE = "--max-pages-read"
 MIN_TOKENS, MIN_QUESTIONS = 1000, 30
+# What makes each task larger.
+SIZE_FLAGS = {"perplexity": "--samples", "replies": "--replies", "gsm8k": "--problems"}
+SIZE_FLAGS |= dict.fromkeys(LOOKUPS, "--lookup-samples")
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,12 @@ class Gate:
 
 
 GATES = {
-    "--max-kl": Gate("kl", ("perplexity",), "KL on prose, in nats"),
-    "--max-lookup-kl": Gate("kl", ("lookup",), "KL on the answers of the look-up, in nats"),
-    "--max-kl-ratio": Gate("kl_ratio", ("perplexity", "lookup"), "KL as a multiple of FP8's, on both"),
-    "--max-perplexity-increase": Gate("perplexity_change", ("perplexity",), "rise in perplexity", is_share=True),
-    "--min-top-token": Gate(
-        "same_top_token", ("perplexity",), "top-token agreement on prose", is_share=True, is_floor=True
-    ),
-    "--max-score-drop": Gate("score_change", ("lookup", "gsm8k"), "fall in a task's score", is_share=True, sign=-1),
+    "--max-kl": Gate("kl", TEXTS, "KL on prose and on replies, in nats"),
+    "--max-lookup-kl": Gate("kl", ("lookup",), "KL on the answers of the lookup task, in nats"),
+    "--max-kl-ratio": Gate("kl_ratio", (*TEXTS, "lookup"), "KL as a multiple of FP8's, on all three"),
+    "--max-perplexity-increase": Gate("perplexity_change", TEXTS, "rise in perplexity", is_share=True),
+    "--min-top-token": Gate("same_top_token", TEXTS, "top-token agreement", is_share=True, is_floor=True),
+    "--max-score-drop": Gate("score_change", SCORED, "fall in a task's score", is_share=True, sign=-1),
     PAGES_READ_GATE: Gate("pages_read", TASKS, "cached pages that a sparse row reads, in each phase", is_share=True),
 }
 
@@ -60,8 +61,10 @@ def shortfall(task: str, size: Mapping[str, Any]) -> str | None:
         ring = RING_DEPTHS[-1]  # a sample's first tokens read a finer cache
         found, least = size["samples"] * (size["length"] - ring), MIN_TOKENS
         unit, remedy = f"tokens beyond each sample's first {ring}", "--samples, --length or --text"
+    elif task == "replies":
+        found, least, unit, remedy = size["scored_tokens"], MIN_TOKENS, "tokens of replies", "--replies or --text"
     else:
-        unit, remedy = ("questions", "--lookup-samples") if task == "lookup" else ("problems", "--problems")
+        unit, remedy = "problems" if task == "gsm8k" else "questions", SIZE_FLAGS[task]
         found, least = size[unit], MIN_QUESTIONS
     return f"{found} {unit} are too few to judge; give {least} or more with {remedy}" if found < least else None
 

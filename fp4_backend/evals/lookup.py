@@ -1,107 +1,119 @@
-"""Long-range look-up: whether the model recalls codes from far back, by depth and length."""
+"""Long-range look-up: whether the model recalls facts from far back, by depth and length."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from fp4_backend.evals.facts import KINDS, Kind
 from fp4_backend.evals.figures import Drift, Figures, TaskResult, drift_figures, joined, measure_drift, score_figures
-from fp4_backend.evals.haystack import make_haystack
-from fp4_backend.evals.settings import MAX_LOOKUP_KEYS
+from fp4_backend.evals.haystack import Haystack, make_haystack
+from fp4_backend.evals.settings import LOOKUP_KEYS
 from fp4_backend.integrations.vllm.tools.local import ModelFacts
-from fp4_backend.integrations.vllm.tools.replay import Predictions, Replay
+from fp4_backend.integrations.vllm.tools.requests import Predictions, Prefix, Replay
 
 _DEPTHS = ("0-25%", "25-50%", "50-75%", "75-100%")
 
 
-class Lookup:
-    """The questions and their right answers are decoded.
+@dataclass(frozen=True)
+class _Answer:
+    length: int
+    depth: str
+    request: int
+    rows: slice  # of that request's predictions
 
-    An answer counts if each of its tokens was the likeliest, which is when greedy decoding gives it.
+
+class Lookup:
+    """The right answers are decoded. One counts if each of its tokens was the likeliest, as greedy decoding needs.
+
+    With `prefill`, each question is a request that finds the document in the prefix cache. Without, one request
+    decodes the document and all of its questions.
     """
 
     def __init__(
         self,
         model: ModelFacts,
         prose: list[int],
-        lengths: Sequence[int],
-        samples: int,
+        documents: Mapping[int, int],  # how many, by length
         seed: int,
+        kind: Kind = KINDS["lookup"],
         *,
         prefill: bool,
-        most_keys: int = MAX_LOOKUP_KEYS,
+        most_keys: int = LOOKUP_KEYS,
         look_alikes: bool = True,
     ) -> None:
-        self.lengths, self.look_alikes = sorted(set(lengths)), look_alikes
-        make = partial(make_haystack, model.tokenizer, most_keys=most_keys, look_alikes=look_alikes)
-        self.haystacks = [
-            make(model.opening(), prose, length, random.Random(f"{seed} {length} {sample}"))
-            for length in self.lengths
-            for sample in range(samples)
-        ]
-        self.requests = [
-            Replay(
-                haystack.tokens,
-                prefilled=haystack.context_length if prefill else 1,
-                scored=[position for question in haystack.questions for position in question.positions],
-            )
-            for haystack in self.haystacks
+        make = partial(make_haystack, model.tokenizer, kind=kind, most_keys=most_keys, look_alikes=look_alikes)
+        self.requests: list[Replay] = []
+        self._answers = [
+            self._ask(make(model.opening(), prose, length, random.Random(f"{seed} {length} {sample}")), length, prefill)
+            for length, count in documents.items()
+            for sample in range(count)
         ]
         self.size = {
-            "questions": sum(len(haystack.questions) for haystack in self.haystacks),
-            "documents": len(self.haystacks),
-            "lengths": self.lengths,
+            "questions": (questions := sum(map(len, self._answers))),
+            "documents": len(self._answers),
+            "lengths": list(documents),
             "prefill": prefill,
             "look_alikes": look_alikes,
         }
+        lengths, ease = ", ".join(map(str, documents)), "" if look_alikes else ", without look-alikes"
+        self._title = f"{kind.title}: {questions} questions in {len(self._answers)} documents of {lengths} tokens{ease}"
+        self._lengths = list(documents)
+
+    def _ask(self, haystack: Haystack, length: int, prefill: bool) -> list[_Answer]:
+        """Adds its requests."""
+        prefix, answers = Prefix(haystack.context), []
+        start, scored = len(haystack.context), list[int]()
+        for question in haystack.questions:
+            depth, rows = _DEPTHS[int(question.depth * len(_DEPTHS))], len(question.answer)
+            answers.append(_Answer(length, depth, len(self.requests), slice(len(scored), len(scored) + rows)))
+            if prefill:
+                self.requests.append(Replay(question.tokens, question.stem, question.answer, prefix))
+            else:
+                scored += [start + index for index in question.answer]
+                start += len(question.tokens)
+        if not prefill:
+            self.requests.append(Replay(haystack.tokens, 1, scored))
+        return answers
 
     def summarize(self, answers: Mapping[str, list[Predictions]]) -> TaskResult:
         drifts = measure_drift(answers)
 
         def figures(length: int | None = None, depth: str | None = None) -> Figures:
-            return _figures(answers, drifts, self._rows(length, depth))
+            chosen = (
+                [answer for answer in own if length in (None, answer.length) and depth in (None, answer.depth)]
+                for own in self._answers
+            )
+            return _figures(answers, drifts, [*filter(None, chosen)])
 
         breakdowns = {
-            "length": {str(length): figures(length=length) for length in self.lengths},
+            "length": {str(length): figures(length=length) for length in self._lengths},
             "depth": {depth: figures(depth=depth) for depth in _DEPTHS},
             "length_and_depth": {
-                f"{length} {depth}": figures(length, depth) for length in self.lengths for depth in _DEPTHS
+                f"{length} {depth}": figures(length, depth) for length in self._lengths for depth in _DEPTHS
             },
         }
-        lengths = ", ".join(map(str, self.lengths))
-        kind = "" if self.look_alikes else ", without look-alikes"
-        return TaskResult(
-            f"Look-up: {self.size['questions']} questions in {len(self.haystacks)} documents of {lengths} tokens{kind}",
-            self.size,
-            figures(),
-            {axis: {name: part for name, part in bins.items() if part} for axis, bins in breakdowns.items()},
-        )
-
-    def _rows(self, length: int | None, depth: str | None) -> dict[int, list[np.ndarray]]:
-        """For each document with such questions, the rows of their answers among its predictions."""
-        selected: dict[int, list[np.ndarray]] = {}
-        for index, haystack in enumerate(self.haystacks):
-            if length not in (None, len(haystack.tokens)):
-                continue
-            for question in haystack.questions:
-                its_depth = _DEPTHS[int(question.depth * len(_DEPTHS))]
-                if depth in (None, its_depth):
-                    rows = np.searchsorted(self.requests[index].scored, question.positions)
-                    selected.setdefault(index, []).append(rows)
-        return selected
+        filled = {axis: {name: part for name, part in bins.items() if part} for axis, bins in breakdowns.items()}
+        return TaskResult(self._title, self.size, figures(), filled)
 
 
 def _figures(
-    answers: Mapping[str, list[Predictions]], drifts: Mapping[str, list[Drift]], rows: dict[int, list[np.ndarray]]
+    predictions: Mapping[str, list[Predictions]], drifts: Mapping[str, list[Drift]], documents: list[list[_Answer]]
 ) -> Figures:
-    if not rows:
+    if not documents:
         return {}
 
-    def found(text: Predictions, questions: list[np.ndarray]) -> np.ndarray:
-        likeliest = (text.tokens[:, 0] == text.tokens[:, 1]) & np.isfinite(text.logprobs[:, 0])
-        return np.array([likeliest[question].all() for question in questions])
+    def is_found(text: Predictions, rows: slice) -> bool:
+        return bool(((text.tokens[rows, 0] == text.tokens[rows, 1]) & np.isfinite(text.logprobs[rows, 0])).all())
 
-    correct = {label: [found(texts[index], rows[index]) for index in rows] for label, texts in answers.items()}
-    moved = {label: [texts[index][np.concatenate(rows[index])] for index in rows] for label, texts in drifts.items()}
+    correct = {
+        label: [np.array([is_found(texts[each.request], each.rows) for each in own]) for own in documents]
+        for label, texts in predictions.items()
+    }
+    moved = {
+        label: [Drift.concatenate([texts[each.request][each.rows] for each in own]) for own in documents]
+        for label, texts in drifts.items()
+    }
     return joined(score_figures(correct), drift_figures(moved))

@@ -7,13 +7,17 @@ from typing import Any
 
 from tabulate import tabulate
 
+from fp4_backend.evals.advice import Advice
 from fp4_backend.evals.evaluation import Evaluation
-from fp4_backend.evals.figures import EVIDENCE_SCORE, TaskResult
+from fp4_backend.evals.figures import TaskResult
 from fp4_backend.evals.gates import GATES, Verdict
+from fp4_backend.evals.settings import TEXTS
 from fp4_backend.evals.stats import CONFIDENCE, Estimate
 from fp4_backend.integrations.vllm.tools.messages import printable
 
 _SHORT_SAMPLE = 512
+_MOST_HITS = 0.5  # pages that are not full are never hit
+_OUTCOMES = {"holds": "holds", "unproven": "is unproven", "loses": "LOSES"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ COLUMNS = {
     "perplexity_change": Column("change, %", "+.2f", 100),
     "score": Column("score, %", ".1f", 100),
     "score_change": Column("change, points", "+.1f", 100),
+    "score_change_from_fp4": Column("... from the first FP4 row", "+.1f", 100),
+    "answer_tokens": Column("tokens an answer", ".0f"),
+    "cut_off": Column("cut off, %", ".1f", 100),
     "kl": Column("KL, nats", ".5f"),
     "kl_ratio": Column("KL / FP8's", ".2f"),
     "same_top_token": Column("same top token, %", ".1f", 100),
@@ -50,7 +57,8 @@ def render(evaluation: Evaluation, verdicts: Sequence[Verdict]) -> str:
     compared = all(task.has_reference for task in evaluation.tasks.values())
     changes = f"Changes are from {next(iter(evaluation.caches))}. " if compared else ""
     lines.append(f"{changes}Brackets hold {CONFIDENCE:.0%} intervals.")
-    parts = ["\n".join(lines), *map(_render_task, evaluation.tasks.values())]
+    parts = [_render_advice(evaluation.verdict)] if evaluation.verdict else []
+    parts += [_render_overview(evaluation), "\n".join(lines), *map(_render_task, evaluation.tasks.values())]
     parts += ["\n".join(extra) for extra in (_notes(evaluation), [*map(_render_verdict, verdicts)]) if extra]
     return "\n\n".join(parts)
 
@@ -67,25 +75,43 @@ def as_data(evaluation: Evaluation, verdicts: Sequence[Verdict]) -> dict[str, An
     return _without_nan(data)
 
 
+def _render_advice(advice: Advice) -> str:
+    lines = [f"Verdict: {advice.summary}", *([f"    {advice.command}"] if advice.command else [])]
+    lines += [f"  {label} {_OUTCOMES[found.outcome]}: {found.reason}." for label, found in advice.caches.items()]
+    for cause in dict.fromkeys(advice.not_judged.values()):
+        tasks = [name for name, own in advice.not_judged.items() if own == cause]
+        lines.append(f"  Not judged: {', '.join(tasks)}: {cause}.")
+    return "\n".join(map(printable, lines))
+
+
+def _render_overview(evaluation: Evaluation) -> str:
+    """The chief figure of each task."""
+    headings = [f"{name}\n{'KL x 1000' if name in TEXTS else 'score, %'}" for name in evaluation.tasks]
+    rows = []
+    for label, cache in evaluation.caches.items():
+        rows.append([label, f"{cache['token_bytes']:,.0f}" if cache["token_bytes"] else ""])
+        for name, task in evaluation.tasks.items():
+            metric, unit = ("kl", 1000) if name in TEXTS else ("score", 100)
+            found = task.figures[label].get(metric)
+            rows[-1].append(f"{unit * found.value:.1f}" if found else "")
+    return _table(["\ncache", "bytes\na token", *headings], rows)
+
+
 def _render_task(task: TaskResult) -> str:
     metrics = [metric for metric in COLUMNS if any(metric in row for row in task.figures.values())]
     rows = [
         [label, *(COLUMNS[metric].show(row.get(metric)) for metric in metrics)] for label, row in task.figures.items()
     ]
     lines = [task.title, _table(["cache", *(COLUMNS[metric].heading for metric in metrics)], rows)]
-    for axis in "length", "depth":
-        if len(bins := task.breakdowns.get(axis, {})) > 1:
-            rows = [
-                [label, *(COLUMNS["score"].show(part[label]["score"]) for part in bins.values())]
-                for label in task.figures
-            ]
-            lines += ["", _table([f"score by {axis}, %", *bins], rows)]
-    reference, *others = task.figures
-    if task.score_is_evidence:
-        outside = [label for label in others if not task.within_reference_interval(label)]
-        lines.append(f"Scores outside {reference}'s interval: {'; '.join(outside) or 'none'}.")
-    elif task.score_is_evidence is not None:
-        lines.append(f"These scores are no evidence: {reference} itself scores {EVIDENCE_SCORE:.0%} or less.")
+    if len(bins := task.breakdowns.get("length", {})) > 1:
+        reference, *others = task.figures
+        shown = [(f"{reference}: score, %", reference, "score")]
+        shown += [(f"{label}: change", label, "score_change") for label in others]
+        rows = [
+            [heading, *(COLUMNS[metric].show(part[label][metric]) for part in bins.values())]
+            for heading, label, metric in shown
+        ]
+        lines += ["", _table(["by length", *bins], rows)]
     return "\n".join(lines)
 
 
@@ -95,14 +121,18 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
 
 def _notes(evaluation: Evaluation) -> list[str]:
     notes = [f"Not run: {name}: {cause}." for name, cause in evaluation.skipped.items()]
-    notes += [f"No row for {label}: {printable(cause).rstrip('.')}." for label, cause in evaluation.unfinished.items()]
+    missing = evaluation.unfinished | evaluation.left_out
+    notes += [f"No row for {label}: {printable(cause).rstrip('.')}." for label, cause in missing.items()]
     for label in evaluation.sparse:
         if min(evaluation.caches[label]["pages_read"].values(), default=1) == 1:
             notes.append(f"{label} skipped no page, so its figures say nothing of sparsity. Use longer contexts.")
-    prefilled = [name for name, task in evaluation.tasks.items() if name == "gsm8k" or task.size.get("prefill")]
+    for label, cache in evaluation.caches.items():
+        if (hits := cache["prefix_hits"]) is not None and hits < _MOST_HITS:
+            notes.append(f"{label} found only {hits:.0%} of the documents in its prefix cache, and prefilled the rest.")
+    prefilled = [name for name, task in evaluation.tasks.items() if task.size.get("prefill", name != "perplexity")]
     for label, cache in evaluation.caches.items():
         if (cache["options"] or {}).get("native_prefill"):
-            shown_by = f"only {' and '.join(prefilled)} can" if prefilled else "no task of this run can"
+            shown_by = f"only {', '.join(prefilled)} can" if prefilled else "no task of this run can"
             notes.append(f"In {label}, {shown_by} show what the all-FP4 prefill loses.")
     if "perplexity" in evaluation.tasks and evaluation.tasks["perplexity"].size["length"] < _SHORT_SAMPLE:
         notes.append(f"Samples below {_SHORT_SAMPLE} tokens flatter FP4_STREAM, whose latest tokens are finer.")

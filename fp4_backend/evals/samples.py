@@ -1,11 +1,11 @@
-"""The start of the user's text or traffic as tokens, and cutting those into samples of equal length."""
+"""The start of the user's text or traffic as tokens or as replies, and cutting tokens into equal samples."""
 
 import sys
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
 from fp4_backend.evals import inputs, traffic
-from fp4_backend.evals.chat import encode_chat
+from fp4_backend.evals.chat import Exchange, encode_chat, encode_last_reply
 from fp4_backend.evals.settings import MIN_SAMPLE_LENGTH
 from fp4_backend.evals.traffic import Conversation
 from fp4_backend.integrations.vllm.tools.local import ModelFacts
@@ -14,14 +14,16 @@ from fp4_backend.integrations.vllm.tools.local import ModelFacts
 _MAX_CHARACTERS_PER_TOKEN = 16
 _MAX_RUN_CHARACTERS = 1 << 20
 _MAX_NOTES = 50  # a log may use its data as the names of fields
+_MAX_RECORDS_PER_REPLY = 100  # or a corpus of plain text would be read to its end
 
 
 class Text:
     """It reads up to the first text at once, so that a wrong file is refused before the model is looked at."""
 
     def __init__(self, source: str | None) -> None:
-        self._noted: dict[str, tuple[str, int]] = {}  # where first, and in how many records
-        self._parts = self._read(source)
+        self._noted: dict[str, dict[str, None]] = {}  # the places of each, in order
+        self._printed = 0
+        self._source, self._parts = source, self._read(source)
         for place, part in self._parts:
             if isinstance(part, Conversation) or part.strip():
                 self._parts = chain([(place, part)], self._parts)
@@ -33,8 +35,8 @@ class Text:
     def notes(self) -> list[str]:
         """What was left out of the records read so far, or changed."""
         return [
-            f"{place}{f' and {count - 1} more' if count > 1 else ''}: {note}"
-            for note, (place, count) in self._noted.items()
+            f"{place}{f' and {len(others)} more' if others else ''}: {note}"
+            for note, (place, *others) in self._noted.items()
         ]
 
     def take(self, model: ModelFacts, wanted: int) -> list[int]:
@@ -62,6 +64,21 @@ class Text:
             raise ValueError(f"the text has {len(tokens)} tokens, and needs {MIN_SAMPLE_LENGTH}; give a longer --text")
         return tokens[:wanted]
 
+    def replies(self, model: ModelFacts, wanted: int, longest: int, max_length: int) -> list[Exchange]:
+        """The last of each conversation, from the file's start. A reply is cut to fit, but a prompt never is."""
+        exchanges: list[Exchange] = []
+        for place, part in islice(self._read(self._source), wanted * _MAX_RECORDS_PER_REPLY):
+            if not place or len(exchanges) == wanted:
+                break
+            found, notes = encode_last_reply(model.tokenizer, part) if isinstance(part, Conversation) else (None, [])
+            self._note(place, notes)
+            if found and len(found.prompt) >= max_length:
+                self._note(place, [f"a reply was left out, since its prompt fills the limit of {max_length} tokens"])
+            elif found:
+                exchanges.append(Exchange(found.prompt, found.reply[: min(longest, max_length - len(found.prompt))]))
+        self._print_notes()
+        return exchanges
+
     def _read(self, source: str | None) -> Iterator[tuple[str, str | Conversation]]:
         """Records with their places, or chunks of one text with none."""
         if source is None:
@@ -76,15 +93,15 @@ class Text:
                     yield place, document
 
     def _print_notes(self) -> None:
-        for note in self.notes:
+        for note in self.notes[self._printed :]:
             print(f"Note: {note}.", file=sys.stderr)
+        self._printed = len(self._noted)
 
     def _note(self, place: str, notes: list[str]) -> None:
         for note in notes:
             if note not in self._noted and len(self._noted) >= _MAX_NOTES:
                 note = "more was left out or changed"
-            first, count = self._noted.get(note, (place, 0))
-            self._noted[note] = first, count + 1
+            self._noted.setdefault(note, {})[place] = None
 
 
 def _run_length(tokens: int) -> int:

@@ -45,11 +45,29 @@ def mean(samples: Sequence[np.ndarray]) -> Estimate:
 
 
 def rate(events: Sequence[np.ndarray]) -> Estimate:
-    """The mean of -1, 0 and 1. Samples that agree show no spread, yet a rare event may have been missed."""
+    """The mean of 0 and 1. Samples that agree show no spread, yet a rare event may have been missed."""
     found, unseen = mean(events), 1 - (1 - CONFIDENCE) ** (1 / sum(map(len, events)))
     if found.low == found.high:
         found = Estimate(found.value, found.value - unseen, found.value + unseen)
-    return found.clip(-1, 1)
+    return found.clip(0, 1)
+
+
+def paired(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Estimate:
+    """The difference of two shares of the same questions, which come in groups.
+
+    Agresti and Min's interval holds for few questions and rare differences. It is widened where the groups differ
+    more than independent questions would; two or three groups alone would give no useful interval.
+    """
+    groups = [own.astype(int) - other for own, other in zip(ours, theirs, strict=True)]
+    changes = np.concatenate(groups)
+    value, count = float(changes.mean()), len(changes) + 2
+    centre = changes.sum() / count
+    error = math.sqrt(((np.abs(changes).sum() + 1) / count - centre**2) / count)
+    if len(groups) > 1:
+        spread = np.std([group.sum() - value * len(group) for group in groups], ddof=1)
+        error = max(error, spread * math.sqrt(len(groups)) / len(changes))
+    margin = stats.norm.ppf((1 + CONFIDENCE) / 2) * error
+    return Estimate(value, min(value, centre - margin), max(value, centre + margin)).clip(-1, 1)
 
 
 def share(successes: np.ndarray) -> Estimate:

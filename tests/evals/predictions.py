@@ -1,6 +1,6 @@
 import torch
 
-from fp4_backend.integrations.vllm.tools.replay import Predictions
+from fp4_backend.integrations.vllm.tools.requests import Predictions
 
 
 def predict(logits, targets, top=256):

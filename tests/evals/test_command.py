@@ -12,9 +12,9 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.outlier_models import stretch
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.evals.inputs import python_reference
 from fp4_backend.evals.lookup import Lookup
-from fp4_backend.integrations.vllm.tools.local import ModelFacts
 from fp4_backend.smoothing.calibration import Calibration
 from fp4_backend.smoothing.meter import Meter
 from fp4_backend.smoothing.scales import Rope, balance
@@ -25,6 +25,8 @@ pytestmark = pytest.mark.engine
 LAYERS, SAMPLES, LENGTH = 4, 3, 96
 ENGINE = {"enforce_eager": True, "gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 1 << 28}
 BOTH_PRESETS = {"preset": "accurate", "native_prefill": True}  # one engine instead of two
+TASKS = ["perplexity", "replies", "lookup", "keys", "gsm8k"]
+CHAT = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Blue is a colour."}]
 
 
 class Attention:
@@ -70,13 +72,8 @@ def transformers(folder):
 
 
 @pytest.fixture(scope="module")
-def facts():
-    return ModelFacts(8192, "bfloat16", AutoTokenizer.from_pretrained(MODEL))
-
-
-@pytest.fixture(scope="module")
-def prose(facts):
-    return torch.tensor(facts.encode(python_reference()[:9000])[: SAMPLES * LENGTH]).view(SAMPLES, -1).tolist()
+def prose(model):
+    return torch.tensor(model.encode(python_reference()[:9000])[: SAMPLES * LENGTH]).view(SAMPLES, -1).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -92,9 +89,11 @@ def calibrated(folder):
 def evaluated(folder):
     (folder / "problems.jsonl").write_text('{"question": "What is 2 + 2?", "answer": 4}\n' * 2)
     (folder / "off.toml").write_text('smoothing = "off"')
+    (folder / "log.json").write_text(json.dumps([{"text": python_reference()[:9000]}, {"messages": CHAT}]))
     sizes = f"--samples {SAMPLES} --length {LENGTH} --lookup-lengths 256 --lookup-samples 2 --max-tokens 4"
     process = run_command(
         *("eval", folder / "my model", *sizes.split(), "--gsm8k", folder / "problems.jsonl", "--parallel"),
+        *("--tasks", *TASKS, "--text", folder / "log.json"),
         *("--options", "{}", "--preset", folder / "off.toml", "--options", json.dumps(BOTH_PRESETS)),
         *("--json", folder / "report.json", "--plot", folder / "plot.png", "--max-kl-ratio", "2"),
         *("--engine-args", json.dumps(ENGINE)),
@@ -124,17 +123,35 @@ def test_perplexity_is_that_of_transformers(evaluated, transformers, prose):
         assert math.log(figure(evaluated, "perplexity", cache, "perplexity")) == pytest.approx(expected, abs=0.03)
 
 
+def test_a_replys_perplexity_is_that_of_transformers(evaluated, transformers, model):
+    tokens = model.tokenizer.apply_chat_template(CHAT, return_dict=False)
+    start = len(model.tokenizer.apply_chat_template(CHAT[:1], return_dict=False, add_generation_prompt=True))
+    expected = -transformers([tokens], Attention())[0, range(start - 1, len(tokens) - 1), tokens[start:]].mean().item()
+    assert math.log(figure(evaluated, "replies", "bf16", "perplexity")) == pytest.approx(expected, abs=0.1)
+    assert figure(evaluated, "replies", "fp4", "kl") > 0
+
+
 @pytest.mark.skipif(HAS_GPU, reason="on a GPU, FP8 attention rounds the queries too")
-def test_fp8s_divergence_is_that_of_transformers(evaluated, transformers, prose, facts):
-    lookup = Lookup(facts, facts.encode(python_reference()[:9000])[:512], [256], 2, seed=0, prefill=True)
-    answers = [(row, position - 1) for row, request in enumerate(lookup.requests) for position in request.scored]
-    for task, factor, tokens, scored in (
-        ("perplexity", 1.5, prose, ...),
-        ("lookup", 3, [request.tokens for request in lookup.requests], tuple(zip(*answers, strict=True))),
-    ):
+def test_fp8s_divergence_is_that_of_transformers(evaluated, transformers, prose, model):
+    def divergence(tokens, scored=...):
         exact, rounded = (transformers(tokens, Attention(fp8))[scored] for fp8 in (False, True))
-        kl = (exact.exp() * (exact - rounded)).sum(-1).mean().item()
-        assert 1 / factor < figure(evaluated, task, "fp8", "kl") / kl < factor  # in BF16, other values round up
+        return (exact.exp() * (exact - rounded)).sum(-1).flatten()
+
+    asked = Lookup(model, model.encode(python_reference()[:9000])[:512], {256: 2}, seed=0, prefill=True).requests
+    answers = [
+        divergence([each.prefix.tokens + each.tokens], (0, [len(each.prefix.tokens) + at - 1 for at in each.scored]))
+        for each in asked
+    ]
+    for task, factor, kl in ("perplexity", 1.5, divergence(prose)), ("lookup", 3, torch.cat(answers)):
+        ratio = figure(evaluated, task, "fp8", "kl") / kl.mean().item()
+        assert 1 / factor < ratio < factor  # in BF16, other values round up
+
+
+def test_documents_come_from_the_prefix_cache_and_bytes_from_the_engine(evaluated):
+    caches = evaluated[1]["caches"]
+    assert all(0.5 < cache["prefix_hits"] <= 1 for cache in caches.values())  # only full blocks, of up to 128 tokens
+    head_bytes = [caches[label]["token_bytes"] / (3 * LAYERS) for label in ("bf16", "fp8", "fp4")]
+    assert head_bytes == [256, 128, PageFormat(64).token_bytes]
 
 
 def test_smoothing_repairs_stretched_keys(evaluated):
@@ -150,7 +167,9 @@ def test_repair_and_a_native_prefill_are_reported(evaluated):
     assert evaluated[1]["caches"][label]["options"]["repair_share"] == 0.0625
     assert 0 < figure(evaluated, "perplexity", label, "kl") < figure(evaluated, "perplexity", "fp8", "kl") / 2
     assert figure(evaluated, "lookup", label, "kl") > 0
-    assert f"In {label}, only lookup and gsm8k can show what the all-FP4 prefill loses." in evaluated[0].stdout
+    assert (
+        f"In {label}, only replies, lookup, keys, gsm8k can show what the all-FP4 prefill loses." in evaluated[0].stdout
+    )
 
 
 def test_the_gate_sets_the_exit_status_and_everything_is_reported(evaluated, folder):
@@ -161,8 +180,8 @@ def test_the_gate_sets_the_exit_status_and_everything_is_reported(evaluated, fol
     assert "fp4" not in {gate["cache"] for gate in beyond}
     assert all("too few to judge" in gate["cause"] for gate in report["gates"])
     assert (process.returncode, report["passed"], report["report"], report["version"]) == (3, False, "eval", 1)
-    assert list(report["tasks"]) == ["perplexity", "lookup", "gsm8k"]
-    assert process.stdout.startswith(str(folder / "my model"))
+    assert list(report["tasks"]) == TASKS
+    assert process.stdout.startswith("Verdict: This run has too little data")
     assert f"FAILED --max-kl-ratio 2: {unsmoothed}" in process.stdout
     assert "fp4: 100%" in process.stderr
     assert (folder / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -5,22 +5,15 @@ import signal
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
 from fp4_backend.cli import main
 from fp4_backend.evals import caches
 from fp4_backend.integrations.vllm.tools import local
 from fp4_backend.integrations.vllm.tools.replay import EngineRun
 from tests.evals.predictions import predict
-from tests.models import MODEL
 from tests.pipes import closed_pipe
 
 PEER, SECRET = "triton_attn", "hf_0123456789"
-
-
-@pytest.fixture(scope="module")
-def model():
-    return local.ModelFacts(8192, "bfloat16", AutoTokenizer.from_pretrained(MODEL))
 
 
 @pytest.fixture
@@ -48,6 +41,7 @@ def run(tmp_path, monkeypatch, model):
         monkeypatch.setattr(caches, "run_in_processes", engines)
         arguments = json.dumps({"loader": {"token": SECRET}})
         command = ["eval", "any", "--tasks", "perplexity", "--samples", "2", "--length", "600", "--peer", PEER]
+        command += ["--options", "{}"]
         status = main([*command, "--engine-args", arguments, "--json", str(file), *map(str, flags)])
         assert SECRET not in file.read_text()
         return status, json.loads(file.read_text())
@@ -79,7 +73,9 @@ def test_without_the_reference_our_own_figures_are_kept(run, tmp_path, capsys):
     assert {label: list(row) for label, row in report["tasks"]["perplexity"]["figures"].items()} == {
         "fp4": ["perplexity"]
     }
-    assert "Changes are from" not in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed.startswith("Verdict: There is none, since the 16-bit engine did not finish.")
+    assert "Changes are from" not in printed
 
 
 def test_a_refusal_of_ours_leaves_an_earlier_report_alone(run, tmp_path):

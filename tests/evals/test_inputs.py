@@ -180,3 +180,15 @@ def test_bad_problems_are_refused_with_their_place(tmp_path, record, message):
 )
 def test_the_answer_of_a_generated_text(text, number):
     assert gsm8k.final_number(text) == (number and Decimal(number))
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        (r"<think>Maybe \boxed{3}.</think> #### Step 1 ... $\boxed{\$1{,}200.50}$ for 4 days", "1200.5"),
+        (r"\boxed{70\,000 \text{ m}^2}", "70000"),
+        ("#### 1. Add\nThe sum is 9.", "9"),
+    ],
+)
+def test_the_answer_of_a_chat(text, number):
+    assert gsm8k.final_number(text, in_chat=True) == Decimal(number)

@@ -34,6 +34,22 @@ def test_shares_keep_an_interval_at_the_extremes():
     assert stats.rate(np.ones((2, 50), bool)).low == pytest.approx(0.9705, abs=1e-4)
 
 
+@pytest.mark.parametrize(("documents", "unevenness"), [(2, 0), (4, 0.05), (16, 0.1)])
+def test_a_paired_interval_covers_the_truth_with_few_documents_or_uneven_ones(documents, unevenness):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(500):
+        theirs = rng.random((documents, 16)) < 0.9
+        ours = rng.random((documents, 16)) < 0.8 + unevenness * rng.choice([-1, 1], (documents, 1))
+        covered.append((found := stats.paired(ours, theirs)).low < -0.1 < found.high)
+    assert 0.93 < np.mean(covered) < 0.99
+
+
+def test_a_paired_interval_never_closes_and_shows_a_collapse_in_one_document():
+    right = np.ones((1, 98), bool)
+    assert vars(stats.paired(right, right)) == pytest.approx({"value": 0, "low": -0.0196, "high": 0.0196}, abs=1e-4)
+    assert stats.paired(~right[:, :16], right[:, :16]).high < -0.5
+
+
 @given(seed=st.integers(0, 99), noise=st.sampled_from([0.01, 0.3, 5]))
 def test_kl_is_exact_on_whole_lists_and_a_lower_bound_on_cut_ones(seed, noise):
     torch.manual_seed(seed)

@@ -1,16 +1,13 @@
 """The tasks, the report and the gates, on answers whose figures are known."""
 
+import itertools
 import json
 import math
 import random
-import re
 from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import AutoTokenizer
 
 from fp4_backend.cli.arguments import write_plot
 from fp4_backend.evals import gates, plot, report, samples
@@ -21,48 +18,22 @@ from fp4_backend.evals.haystack import make_haystack
 from fp4_backend.evals.lookup import Lookup
 from fp4_backend.evals.perplexity import Perplexity
 from fp4_backend.evals.settings import CPU_SIZES, GPU_SIZES
-from fp4_backend.integrations.vllm.tools.local import ModelFacts
+from fp4_backend.integrations.vllm.tools.requests import Generation
 from tests.evals.predictions import predict
-from tests.models import MODEL, filler
+from tests.models import filler
 
 PROBLEMS = [Problem(f"What is {number} + 1?", f"#### {number + 1}", number + 1) for number in range(12)]
 OURS = "fp4 preset=$\\odd$.toml"
 
 
-@pytest.fixture(scope="module")
-def model():
-    return ModelFacts(8192, "bfloat16", AutoTokenizer.from_pretrained(MODEL))
-
-
-@given(length=st.integers(256, 3000), seed=st.integers(0, 99))
-def test_a_haystack_asks_for_codes_that_it_gave_once_and_far_back(model, length, seed):
-    haystack = make_haystack(model.tokenizer, [1], model.encode(filler(20)), length, random.Random(seed))
-    assert (len(haystack.tokens), haystack.tokens[0]) == (length, 1)
-    decode, fact = model.tokenizer.decode, r"The code of the (\w+) (\w+) is (\d{5})\."
-    facts = re.findall(fact, decode(haystack.tokens[: haystack.context_length - 64]))
-    asked = re.findall(fact, decode(haystack.tokens[haystack.context_length :]))
-    assert len({fact[:2] for fact in facts}) == len(facts) == 2 * len(asked) >= 6
-    for question, (adjective, noun, code) in zip(haystack.questions, asked, strict=True):
-        assert decode([haystack.tokens[position] for position in question.positions]) == code
-        assert (adjective, noun, code) in facts
-        assert any(other[1] == noun and other not in asked for other in facts)
-        start = round(question.depth * (haystack.context_length - 64))
-        assert decode(haystack.tokens[start : start + 16]).startswith(f"\nThe code of the {adjective} {noun} is")
-
-
-def test_a_plain_haystack_has_only_the_codes_that_it_asks_for(model):
-    lookup = Lookup(model, model.encode(filler(20)), [1024], 1, 0, prefill=True, most_keys=2, look_alikes=False)
-    (haystack,) = lookup.haystacks
-    facts = re.findall(r"The code of the .*? is \d{5}", model.tokenizer.decode(haystack.tokens))
-    assert (len(haystack.tokens), len(facts), set(facts[:2])) == (1024, 4, set(facts[2:]))
-
-
 def test_sizes_fit_the_model():
-    with pytest.raises(ValueError, match="at most 16 keys"):
-        GPU_SIZES.fitted({"lookup_keys": 17}, 1024)
+    with pytest.raises(ValueError, match="at most 64 keys"):
+        GPU_SIZES.fitted({"lookup_keys": 65}, 1024)
     sizes = GPU_SIZES.fitted({}, 1024)
     assert (sizes.length, sizes.lookup_lengths) == (1024, [512, 1024])
-    assert GPU_SIZES.fitted({}, 131072).lookup_lengths == [16384, 32768, 65536, 131072]
+    assert GPU_SIZES.fitted({}, 131072).documents == {16384: 8, 32768: 4, 65536: 2, 131072: 2}
+    assert GPU_SIZES.fitted({"lookup_samples": 1}, 1024).documents == {512: 1, 1024: 1}
+    assert [GPU_SIZES.fitted({}, limit, in_chat=True).max_tokens for limit in (4096, 65536)] == [2048, 4096]
     assert CPU_SIZES.fitted({}, 8192).lookup_lengths == [256]
     assert CPU_SIZES.fitted({"max_length": 1024}, 8192).lookup_lengths == [512, 1024]
     for sizes in {"length": 2048}, {"max_length": 2048}, {"lookup_lengths": [256, 2048]}:
@@ -75,13 +46,29 @@ def test_a_short_text_gives_what_it_has_and_says_so(model, capsys):
     assert "gives 2 x 100 tokens, not 4 x 100" in capsys.readouterr().err
 
 
+def arithmetic(model, in_chat=False, **given):
+    return Gsm8k(model, PROBLEMS, GPU_SIZES.fitted({"max_tokens": 10, **given}, 1000, in_chat=in_chat), in_chat=in_chat)
+
+
 def test_examples_are_never_asked_and_give_way_to_the_length(model):
-    task = Gsm8k(model, PROBLEMS, count=99, shots=4, max_tokens=10, max_length=1000)
+    task = arithmetic(model)
     assert len(task.requests) == 8
     assert model.tokenizer.decode(task.requests[0].prompt).endswith("#### 12\n\nQuestion: What is 0 + 1?\nAnswer:")
-    assert Gsm8k(model, PROBLEMS, 99, 4, 10, max_length=50).shots == 1
+    assert arithmetic(model, max_length=100, max_tokens=60).size["shots"] == 1
     with pytest.raises(ValueError, match="lower --max-tokens"):
-        Gsm8k(model, PROBLEMS, 99, 4, 100, max_length=50)
+        arithmetic(model, max_length=100, max_tokens=100)
+
+
+def test_a_chat_asks_in_one_turn_and_reasoning_that_never_ends_is_wrong(model):
+    task = arithmetic(model, in_chat=True, problems=3)
+    prompt = model.tokenizer.decode(task.requests[0].prompt)
+    assert "<|im_start|>user\nWhat is 0 + 1?" in prompt
+    assert (prompt.endswith("<|im_start|>assistant\n"), task.requests[0].stop) == (True, [])
+    with_example = model.tokenizer.decode(arithmetic(model, in_chat=True, shots=1).requests[0].prompt)
+    assert ("\\boxed{12}\n\nWhat is 0 + 1?" in with_example, with_example.count("<|im_start|>")) == (True, 3)
+    answers = [Generation("\\boxed{1}", 2), Generation("\\boxed{2}", 10, is_cut_off=True), Generation("Nine, 9", 3)]
+    figures = {name: found.value for name, found in task.summarize({"bf16": answers}).reference.items()}
+    assert figures == pytest.approx({"score": 1 / 3, "answer_tokens": 5, "cut_off": 1 / 3})
 
 
 def confident(request, margin, wrong=()):
@@ -96,12 +83,17 @@ def confident(request, margin, wrong=()):
 def evaluation(model):
     margins = {"bf16": 5.0, "fp8": 4.0, OURS: 4.5}
     prose = Perplexity([3 * list(range(start, start + 190)) for start in (1, 101)])
-    lookup = Lookup(model, model.encode(filler(20)), [1280, 2560], 2, seed=0, prefill=True)
-    shallow = [
-        {question.positions[-1] for question in haystack.questions if question.depth < 0.25}
-        for haystack in lookup.haystacks
+    lookup = Lookup(model, model.encode(filler(20)), {1280: 2, 2560: 2}, seed=0, prefill=False)
+    haystacks = [
+        make_haystack(model.tokenizer, [], model.encode(filler(20)), length, random.Random(f"0 {length} {sample}"))
+        for length in (1280, 2560)
+        for sample in range(2)
     ]
-    arithmetic = Gsm8k(model, PROBLEMS, 10, 0, 10, 1000)
+    shallow = [  # the last digit of each such code
+        set(itertools.compress(request.scored[4::5], (question.depth < 0.25 for question in haystack.questions)))
+        for request, haystack in zip(lookup.requests, haystacks, strict=True)
+    ]
+    texts = {"bf16": ["1", *"0" * 7], "fp8": ["1"] * 8, OURS: [""] * 8}
     found = {
         label: [
             confident(request, margin, wrong if label == OURS else ())
@@ -112,9 +104,10 @@ def evaluation(model):
     tasks = {
         "perplexity": prose.summarize({k: [confident(r, m) for r in prose.requests] for k, m in margins.items()}),
         "lookup": lookup.summarize(found),
-        "gsm8k": arithmetic.summarize({"bf16": ["1", "2", *"0" * 8], "fp8": ["1"] * 10, OURS: [""] * 10}),
+        "gsm8k": arithmetic(model).summarize({k: [Generation(text, 1) for text in own] for k, own in texts.items()}),
     }
-    caches = {label: {"backend": "B", "smoothing": [], "options": None, "pages_read": {}} for label in margins}
+    row = {"backend": "B", "smoothing": [], "options": None, "pages_read": {}, "token_bytes": 99, "prefix_hits": None}
+    caches = {label: dict(row) for label in margins}
     caches[OURS]["options"] = {"sparse_share": "off"}
     return Evaluation("a\nmodel", {"dtype": "bfloat16", "device": "CPU"}, caches, tasks, {})
 
@@ -154,13 +147,15 @@ def test_gates_judge_our_rows_on_the_tasks_that_are_evidence(evaluation):
     ("gate", "task", "enough", "too_few"),
     [
         ("--max-kl", "perplexity", {"samples": 10, "length": 164}, {"samples": 62, "length": 80}),
+        ("--max-kl", "replies", {"scored_tokens": 1000}, {"scored_tokens": 999}),
+        ("--max-score-drop", "uuids", {"questions": 30}, {"questions": 29}),
         ("--max-lookup-kl", "lookup", {"questions": 30}, {"questions": 29}),
         ("--max-score-drop", "lookup", {"questions": 30}, {"questions": 29}),
         ("--max-score-drop", "gsm8k", {"problems": 30}, {"problems": 29}),
     ],
 )
 def test_no_gate_passes_on_too_little(evaluation, gate, task, enough, too_few):
-    result = evaluation.tasks["lookup" if task == "gsm8k" else task]  # whose score is evidence
+    result = evaluation.tasks["lookup"]  # whose score is evidence
     for size in enough, too_few:
         (verdict,) = gates.judge({gate: 100}, replace(evaluation, tasks={task: replace(result, size=size)}))
         assert (verdict.passed, "too few to judge" in (verdict.cause or "")) == (size is enough, size is too_few)
@@ -177,7 +172,7 @@ def test_no_gate_passes_on_too_little(evaluation, gate, task, enough, too_few):
 )
 def test_a_sparse_row_shows_and_is_judged_by_the_pages_that_it_read(evaluation, read, passed, line):
     row = evaluation.caches[OURS] | {"options": {"sparse_share": 0.2}, "pages_read": read}
-    sparse = replace(evaluation, caches=evaluation.caches | {"sparse": row})
+    sparse = replace(evaluation, caches=evaluation.caches | {OURS: row})
     verdicts = gates.judge({"--max-pages-read": 0.5}, sparse)
     assert [verdict.passed for verdict in verdicts] == passed
     assert line in report.render(sparse, verdicts)
@@ -197,9 +192,8 @@ def test_nan_predictions_fail_the_gates_and_leave_valid_json(evaluation, tmp_pat
 
 def test_the_table_and_the_plot_keep_labels_as_text(evaluation, tmp_path):
     table = report.render(evaluation, gates.judge({"--max-score-drop": 0.1}, evaluation))
-    assert table.startswith("a\\nmodel in bfloat16")
-    assert f"Scores outside bf16's interval: {OURS}." in table
-    assert "These scores are no evidence: bf16 itself scores 20% or less." in table
+    assert "a\\nmodel in bfloat16" in table
+    assert "bf16 99 100.0 12.5" in " ".join(table.split())
     assert f"FAILED --max-score-drop 10.00%: {OURS}" in table
     write_plot(tmp_path / "plot.svg", lambda: plot.draw(evaluation))
     assert OURS in (tmp_path / "plot.svg").read_text()

@@ -187,3 +187,34 @@ def test_a_sample_has_one_bos_at_its_start(tmp_path):
     (tmp_path / "log.json").write_text(json.dumps([REQUEST | RESPONSE] * 9))
     tokens = samples.Text(str(tmp_path / "log.json")).take(model, 1000)
     assert [*map(tokenizer.decode, samples.cut_samples(model, tokens, 3, len(model.encode(whole))))] == [whole] * 3
+
+
+def replies(tmp_path, tokenizer, *records, wanted=9, longest=999, max_length=999):
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, records)))
+    text = samples.Text(str(tmp_path / "log.jsonl"))
+    found = text.replies(ModelFacts(8192, "bfloat16", tokenizer), wanted, longest, max_length)
+    return [tuple(map(tokenizer.decode, exchange)) for exchange in found], text.notes
+
+
+def test_a_reply_follows_the_prompt_that_a_server_would_have_made(tmp_path, tokenizer):
+    unanswered = {"messages": [USER, ASSISTANT, USER]}
+    found, notes = replies(tmp_path, tokenizer, {"text": "Prose"}, REQUEST, RESPONSE, REQUEST | RESPONSE, unanswered)
+    prompt = tokenizer.apply_chat_template([USER], tokenize=False, add_generation_prompt=True)
+    assert (found, notes) == ([(prompt, f"{ANSWERED}<|im_end|>\n")] * 2, [])
+
+
+@pytest.mark.parametrize(("template", "changes"), TEMPLATES.values(), ids=TEMPLATES)
+def test_a_reply_has_its_reasoning_and_calls_and_nothing_of_the_prompt(tmp_path, tokenizer, template, changes):
+    record = AGENT | {"messages": AGENT["messages"][:4]}
+    found, _ = replies(tmp_path, with_template(tokenizer, template), record)
+    assert len(found) == (changes != [NO_TEMPLATE])
+    for prompt, reply in found:
+        assert [piece for piece in PIECES if piece in prompt] == PIECES[:3]
+        assert [piece for piece in PIECES if piece in reply] == PIECES[3:5]
+
+
+def test_replies_are_cut_to_fit_but_prompts_are_not(tmp_path, tokenizer):
+    long = {"prompt": ASKED * 20, "response": ANSWERED}
+    found, (note,) = replies(tmp_path, tokenizer, long, *[REQUEST | RESPONSE] * 3, wanted=2, longest=2, max_length=80)
+    assert [reply for _, reply in found] == ["Past the"] * 2
+    assert note.endswith("line 1: a reply was left out, since its prompt fills the limit of 80 tokens")

@@ -77,8 +77,10 @@ def describe_model(model: str, engine_arguments: dict[str, Any]) -> ModelFacts:
 
 
 def check_backend(backend: str | None, cache_dtype: str) -> None:
-    backends = list(type(plugin.backend_member()).__members__) if uses_gpu() else [names.CPU_BACKEND]
-    for kind, name, valid in ("backend", backend, backends), ("cache type", cache_dtype, get_args(names.CacheDType)):
+    """None leaves the backend to vLLM, which in the CPU mode would take ours."""
+    backends = ["auto", *type(plugin.backend_member()).__members__] if uses_gpu() else [names.CPU_BACKEND]
+    given = ("backend", backend or "auto", backends), ("cache type", cache_dtype, get_args(names.CacheDType))
+    for kind, name, valid in given:
         if name not in valid:
             raise ValueError(f"there is no {kind} {name!r} here; valid ones: {', '.join(valid)}")
 

@@ -8,8 +8,9 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from statistics import fmean
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 from tqdm import tqdm
@@ -18,6 +19,7 @@ from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.scales.probe import our_layers
 from fp4_backend.integrations.vllm.tools.local import explained
+from fp4_backend.integrations.vllm.tools.requests import Completion, Generation, Predictions, Prefix, Replay, Request
 from fp4_backend.sparse.counters import PageCounters
 
 TOP_TOKENS = 256
@@ -26,67 +28,25 @@ ENGINE_ARGUMENTS = {
     "enable_trace_replay": True,
     "max_logprobs": TOP_TOKENS,
     "logprobs_mode": "raw_logprobs",
-    "enable_prefix_caching": False,
     "speculative_config": None,
     "disable_log_stats": False,  # or preemptions go uncounted
     "generation_config": "vllm",
 }
-
-
-@dataclass(frozen=True)
-class Replay:
-    tokens: list[int]
-    prefilled: int  # the tokens after these are decoded
-    scored: Sequence[int]  # the positions of the tokens whose predictions are kept, in order
-
-    def __post_init__(self) -> None:
-        # A prefill predicts one more token, and only a prefill of one token reads the cache to do so.
-        if self.scored[0] < self.prefilled + (self.prefilled > 1):
-            raise ValueError(f"token {self.scored[0]} would be predicted without the cache")
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
-
-    @property
-    def steps(self) -> int:
-        return len(self.tokens) - self.prefilled
-
-    @cached_property
-    def scored_steps(self) -> frozenset[int]:
-        return frozenset(position - self.prefilled for position in self.scored)
-
-
-@dataclass(frozen=True)
-class Completion:
-    """A greedy answer."""
-
-    prompt: list[int]
-    steps: int  # at most
-    stop: list[str]
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + self.steps
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """A row for each scored token: that token first, then the likeliest ones in order."""
-
-    tokens: np.ndarray
-    logprobs: np.ndarray
-
-
-Request = Replay | Completion
+_PREFIX = "prefix"  # the name of the request that prefills one
 
 
 @dataclass(frozen=True)
 class EngineRun:
-    answers: list[Any]  # Predictions for a Replay, and text for a Completion
+    answers: list[Any]  # one for each request
     backends: list[str]
     smoothing: list[str]  # where the FP4_STREAM layers took their scales from
     pages_read: dict[str, float] = field(default_factory=dict)  # by phase: the share that sparse layers read
+    token_bytes: float | None = None  # in the pages of all attention layers
+
+    @property
+    def prefix_hits(self) -> float | None:
+        hits = [each.prefix_hit for each in self.answers if isinstance(each, Predictions)]
+        return fmean(shares) if (shares := [hit for hit in hits if hit is not None]) else None
 
 
 def run_engine(label: str, arguments: dict[str, Any], requests: Sequence[Request], line: int = 0) -> EngineRun:
@@ -100,29 +60,45 @@ def run_engine(label: str, arguments: dict[str, Any], requests: Sequence[Request
             backends, smoothing = (
                 set().union(*part) for part in zip(*llm.collective_rpc(_describe_layers), strict=True)
             )
+            token_bytes = sum(llm.collective_rpc(_count_token_bytes))
             llm.collective_rpc(_start_counters)
-            steps, interval = sum(request.steps for request in requests), 0.2 if sys.stderr.isatty() else 15
-            with tqdm(desc=label, total=steps, unit=" tokens", position=line, mininterval=interval) as progress:
+            tokens = sum(request.steps for request in requests) + _prefix_tokens(requests)
+            interval = 0.2 if sys.stderr.isatty() else 15
+            with tqdm(desc=label, total=tokens, unit=" tokens", position=line, mininterval=interval) as progress:
                 answers = answer_all(llm.llm_engine, requests, progress.update)
             pages_read = llm.collective_rpc(_read_counters)[0]
         finally:
             llm.llm_engine.engine_core.shutdown()
-    return EngineRun(answers, sorted(backends), sorted(smoothing), pages_read)
+    return EngineRun(answers, sorted(backends), sorted(smoothing), pages_read, token_bytes)
 
 
 def answer_all(engine: Any, requests: Sequence[Request], advance: Callable[[int], object]) -> list[Any]:
-    """Admit only what the cache holds: a preempted request would come back through a prefill."""
+    """Admit only what the cache holds: a preempted request would come back through a prefill.
+
+    The longest go first. Those with a prefix keep their order, and nothing is admitted while a prefix is prefilled,
+    so its readers are the next to take pages.
+    """
     room = engine.vllm_config.cache_config.kv_cache_size_tokens
-    waiting = deque(sorted(range(len(requests)), key=lambda index: -requests[index].steps))
+    waiting = deque(sorted(range(len(requests)), key=lambda at: 0 if requests[at].prefix else -requests[at].steps))
     running: dict[int, list[Any]] = {}
     answers: list[Any] = [None] * len(requests)
-    in_use = 0
+    latest: Prefix | None = None
+    prefilling = 0  # its tokens, until it is in the cache
     while waiting or running:
-        while waiting and (not running or in_use + _footprint(requests[waiting[0]]) <= room):
-            index = waiting.popleft()
-            running[index], in_use = [], in_use + _footprint(requests[index])
-            _add(engine, str(index), requests[index])
+        while waiting and not prefilling:
+            if running and _footprint([requests[index] for index in (*running, waiting[0])]) > room:
+                break
+            if (prefix := requests[waiting[0]].prefix) and prefix is not latest:
+                latest, prefilling = prefix, len(prefix.tokens)
+                _add(engine, _PREFIX, Completion(prefix.tokens, 1, []), is_shared=True)
+            else:
+                running[index := waiting.popleft()] = []
+                _add(engine, str(index), requests[index], is_shared=bool(prefix))
         for output in engine.step():
+            if output.request_id == _PREFIX:
+                advance(prefilling)
+                prefilling = 0
+                continue
             index = int(output.request_id)
             request, steps = requests[index], running[index]
             steps.append(_keep(request, len(steps), output.outputs[0]))
@@ -130,40 +106,45 @@ def answer_all(engine: Any, requests: Sequence[Request], advance: Callable[[int]
             if not output.finished:
                 continue
             if not output.metrics.num_preemptions:
-                answers[index] = "".join(steps) if isinstance(request, Completion) else _stack(request, steps)
+                answers[index] = _answer(request, steps, output)
                 advance(request.steps - len(steps))
             elif room:
-                room = room // 2 if room > _footprint(request) else 0
+                room = room // 2 if room > _footprint([request]) else 0
                 waiting.append(index)
                 advance(-len(steps))
             else:
                 raise ValueError("the cache is too small for one request; pass a smaller --max-length")
-            in_use -= _footprint(request)
             del running[index]
     return answers
 
 
-def _footprint(request: Request) -> int:
-    return request.length + 2 * PAGE_TOKENS
+def _footprint(requests: Sequence[Request]) -> int:
+    own = (len(request.tokens) if isinstance(request, Replay) else request.length for request in requests)
+    return _prefix_tokens(requests) + sum(own) + 2 * PAGE_TOKENS * len(requests)
 
 
-def _add(engine: Any, name: str, request: Request) -> None:
+def _prefix_tokens(requests: Sequence[Request]) -> int:
+    return sum(len(prefix.tokens) for prefix in {request.prefix for request in requests} if prefix)
+
+
+def _add(engine: Any, name: str, request: Request, *, is_shared: bool) -> None:
     from vllm import SamplingParams
 
     settings: dict[str, Any]
     if isinstance(request, Completion):
-        prompt, settings = request.prompt, {"stop": request.stop}
+        settings = {"stop": request.stop}
     else:
-        prompt, forced = request.tokens[: request.prefilled], request.tokens[request.prefilled :]
         settings = {
-            "trace_decode_token_ids": forced,
+            "trace_decode_token_ids": request.tokens[request.prefilled :],
             "logprobs": TOP_TOKENS,
             "flat_logprobs": True,
             "detokenize": False,
         }
     each_step = names.RequestOutputKind.DELTA
     sampling = SamplingParams(temperature=0, max_tokens=request.steps, output_kind=each_step, **settings)
-    engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, sampling)
+    # Without a salt, what a request reads from the cache would depend on those before it.
+    salt = {} if is_shared else {"cache_salt": uuid4().hex}
+    engine.add_request(name, {"type": "token", "prompt_token_ids": request.prompt, **salt}, sampling)
 
 
 def _keep(request: Request, step: int, output: Any) -> Any:
@@ -176,10 +157,14 @@ def _keep(request: Request, step: int, output: Any) -> Any:
     return np.array(output.logprobs.token_ids[:], np.int32), np.array(output.logprobs.logprobs[:], np.float32)
 
 
-def _stack(request: Replay, steps: list[Any]) -> Predictions:
+def _answer(request: Request, steps: list[Any], last: Any) -> Predictions | Generation:
+    if isinstance(request, Completion):
+        return Generation("".join(steps), len(steps), last.outputs[0].finish_reason == "length")
     if len(steps) != request.steps:
         raise RuntimeError(f"a text of {request.steps} tokens ended after {len(steps)}")
-    return Predictions(*map(np.stack, zip(*filter(None, steps), strict=True)))
+    tokens, logprobs = map(np.stack, zip(*filter(None, steps), strict=True))
+    hit = min(1, last.num_cached_tokens / len(request.prefix.tokens)) if request.prefix else None
+    return Predictions(tokens, logprobs, hit)
 
 
 def _describe_layers(worker: Any) -> tuple[list[str], list[str]]:
@@ -187,6 +172,13 @@ def _describe_layers(worker: Any) -> tuple[list[str], list[str]]:
     backends = [layer.attn_backend.get_name() for layer in layers if hasattr(layer, "attn_backend")]
     impls = [getattr(layer, "impl", None) for layer in layers]
     return backends, [impl.smoothing.source for impl in impls if impl and hasattr(impl, "smoothing")]
+
+
+def _count_token_bytes(worker: Any) -> float:
+    groups = worker.model_runner.kv_cache_config.kv_cache_groups
+    specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
+    paged = [spec for spec in specs if isinstance(spec, names.AttentionSpec)]
+    return sum(spec.unpadded_page_size_bytes / spec.block_size for spec in paged)
 
 
 def _start_counters(worker: Any) -> None:
