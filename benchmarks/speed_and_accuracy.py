@@ -21,6 +21,7 @@ from fp4_backend.bench.stored_report import UnusableError, read_report
 from fp4_backend.cli.arguments import output_path, parsed_by, write_plot
 from fp4_backend.common.device import CPU
 from fp4_backend.integrations.vllm.tools.messages import printable
+from fp4_backend.integrations.vllm.tools.peers import LOW_BIT_CACHES
 from fp4_backend.options import BACKEND_NAME, OPTIONS_KEY, Options
 
 TASKS = {"perplexity": "Prose", "lookup": "Long-range look-up"}
@@ -28,12 +29,17 @@ OUR_PRESETS = {"default": BACKEND_NAME, "accurate": f"{BACKEND_NAME}, accurate"}
 FP8 = "FP8"
 STYLES = {"default": ("#1558b0", "o"), "accurate": ("#00857a", "D"), BF16: ("#555555", "s")}
 STYLES |= dict(zip(FP8_BACKENDS, [("#a3552b", "v"), ("#d9640a", "^")], strict=True))
-LABEL_HEIGHT = 0.17  # of the panels' height
+STYLES |= dict(
+    zip(LOW_BIT_CACHES, [("#8e44ad", "P"), ("#4d8c00", "X"), ("#c2185b", "<"), ("#7a6a00", ">")], strict=True)
+)
+LOW_BIT_TYPES = {dtype: name for name, (_, dtype) in LOW_BIT_CACHES.items()}
+LABEL_INCHES, MARGIN_INCHES = 0.39, (0.95, 0.28)  # the margins lie below and above the panels
+LEAST_LABELS = 6  # that the panels' height has room for
 
 
 @dataclass(frozen=True)
 class Speed:
-    backend: str
+    backend: str | None  # None: vLLM chose
     tokens_per_second: float
     cache_tokens: float
     limited_by: str | None
@@ -53,7 +59,9 @@ class Point:
 
     @property
     def name(self) -> str:
-        return OUR_PRESETS.get(self.cache) or f"{'BF16' if self.cache == BF16 else FP8}, {self.speed.backend}"
+        if self.cache in (BF16, *FP8_BACKENDS):
+            return f"{'BF16' if self.cache == BF16 else FP8}, {self.speed.backend}"
+        return OUR_PRESETS.get(self.cache, self.cache)
 
     @property
     def details(self) -> str:
@@ -62,7 +70,7 @@ class Point:
 
     @property
     def borrows_loss(self) -> bool:
-        return self.loss.backend != self.speed.backend
+        return self.speed.backend not in (None, self.loss.backend)
 
 
 def read_speeds(shape: EngineShape, report: Any) -> tuple[str, dict[str, Speed]]:
@@ -102,6 +110,8 @@ def read_losses(report: Any) -> tuple[str, dict[str, Loss]]:
         if row["options"]:
             if preset := preset_of(Options(**row["options"])):
                 losses[preset] = loss
+        elif row["dtype"] in LOW_BIT_TYPES:
+            losses[LOW_BIT_TYPES[row["dtype"]]] = loss
         elif row["dtype"] in ("fp8", "fp8_e4m3"):
             losses.setdefault(FP8, loss)
             if loss.backend in fp8_caches:
@@ -131,14 +141,18 @@ def interval(estimate: Any) -> tuple[float, float, float]:
 
 def pair(speeds: dict[str, Speed], losses: dict[str, Loss]) -> list[Point]:
     """The fastest first. An FP8 backend that eval did not run borrows the loss of eval's own FP8 row."""
-    points = [Point(cache, speed, losses.get(cache, losses[FP8])) for cache, speed in speeds.items()]
+    known = dict.fromkeys(FP8_BACKENDS, losses[FP8]) | losses
+    for cache in sorted((speeds.keys() ^ known.keys()) & LOW_BIT_CACHES.keys()):
+        print(f"{cache} is left out, since only one of the reports has it.", file=sys.stderr)
+    points = [Point(cache, speed, known[cache]) for cache, speed in speeds.items() if cache in known]
     return sorted(points, key=lambda point: -point.speed.tokens_per_second)
 
 
 def draw(points: Sequence[Point], shape: EngineShape, speed_source: str, loss_source: str) -> Figure:
-    figure = Figure(figsize=(8.4, 3.5))
+    labels, (below, above) = max(len(points) + 1, LEAST_LABELS), MARGIN_INCHES
+    figure = Figure(figsize=(8.4, inches := below + labels * LABEL_INCHES + above))
     panels = figure.subplots(1, len(TASKS), sharey=True)
-    figure.subplots_adjust(left=0.11, right=0.76, bottom=0.27, top=0.92, wspace=0.06)
+    figure.subplots_adjust(left=0.11, right=0.76, bottom=below / inches, top=1 - above / inches, wspace=0.06)
     top = 1.12 * points[0].speed.tokens_per_second
     for axes, (task, title) in zip(panels, TASKS.items(), strict=True):
         for point in points:
@@ -152,7 +166,7 @@ def draw(points: Sequence[Point], shape: EngineShape, speed_source: str, loss_so
     load = f"cache full of {context} requests" if shape.requests is None else f"{requests} requests of {context}"
     panels[0].set_ylabel(f"Decode, tokens/s\n{load}")
     panels[0].yaxis.set_major_formatter("{x:,.0f}")
-    heights = spread([point.speed.tokens_per_second / top for point in points])
+    heights = spread([point.speed.tokens_per_second / top for point in points], 1 / labels)
     for point, height in zip(points, heights, strict=True):
         draw_label(panels[-1], point, height)
     borrowed = [f" {point.speed.backend} shows {point.loss.backend}'s KL." for point in points if point.borrows_loss]
@@ -178,11 +192,11 @@ def draw_label(axes: Axes, point: Point, height: float) -> None:
     axes.text(1.06, height - 0.01, point.details, va="top", size=8.5, **style)
 
 
-def spread(heights: Sequence[float]) -> list[float]:
-    """Falling heights, each moved down until it clears the label above."""
-    placed = [heights[0]]
-    for height in heights[1:]:
-        placed.append(min(height, placed[-1] - LABEL_HEIGHT))
+def spread(heights: Sequence[float], gap: float) -> list[float]:
+    """Falling heights, each moved until it clears the label above and leaves room for those below."""
+    placed: list[float] = []
+    for below, height in zip(reversed(range(len(heights))), heights, strict=True):
+        placed.append(min(max(height, (below + 0.5) * gap), placed[-1] - gap if placed else 1))
     return placed
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fp4_backend.bench.serve.backends import BACKENDS
 from fp4_backend.bench.serve.models import DEFAULT_MODEL, MODELS
 from fp4_backend.cli import arguments as kinds
+from fp4_backend.integrations.vllm.tools.peers import LOW_BIT, LOW_BIT_CACHES, spelled_out
 from fp4_backend.integrations.vllm.tools.redaction import Redactor
 
 if TYPE_CHECKING:
@@ -23,9 +24,8 @@ def add_flags(parser: argparse.ArgumentParser, default_backends: Sequence[str], 
         metavar="MODEL",
         help=f"a model id, a folder, or a shape with random weights: {', '.join(MODELS)} (default: {DEFAULT_MODEL})",
     )
-    parser.add_argument(
-        "--backends", type=str.lower, nargs="+", choices=BACKENDS, help=f"default: {' '.join(default_backends)}"
-    )
+    meaning = f"{LOW_BIT} stands for {', '.join(LOW_BIT_CACHES)} (default: {' '.join(default_backends)})"
+    parser.add_argument("--backends", type=str.lower, nargs="+", choices=[*BACKENDS, LOW_BIT], help=meaning)
     parser.add_argument(
         "--cache-memory", type=_gibibytes, metavar="GIB", help=f"of each engine's cache (default: {default_cache})"
     )
@@ -41,7 +41,8 @@ def read_lineup(arguments: argparse.Namespace) -> "Lineup":
 
     rows = our_caches(arguments.variants) if arguments.variants else {}
     variants = {label: row.options for label, row in rows.items() if row.options}
-    return Lineup(arguments.model, arguments.backends, arguments.cache_memory, arguments.engine_args, variants)
+    backends = spelled_out(arguments.backends or ())
+    return Lineup(arguments.model, backends, arguments.cache_memory, arguments.engine_args, variants)
 
 
 def describe(lineup: "Lineup", redactor: Redactor) -> dict[str, Any]:

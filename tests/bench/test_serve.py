@@ -16,6 +16,7 @@ from fp4_backend.bench.serve.timing import SETTLING_STEPS, EngineTimer
 from fp4_backend.bench.shapes import EngineShape
 from fp4_backend.cli import main
 from fp4_backend.integrations.vllm.tools import local
+from fp4_backend.integrations.vllm.tools.peers import LOW_BIT_CACHES
 from fp4_backend.options import Options
 from tests.pipes import closed_pipe
 
@@ -208,6 +209,20 @@ def test_a_closed_pipe_keeps_the_engine_that_was_measured(tmp_path, monkeypatch)
     with closed_pipe():
         assert main(["bench", "serve", "any", "--shapes", "2x64", "--json", str(tmp_path / "a.json")]) == 141
     assert list(json.loads((tmp_path / "a.json").read_text())["engines"]) == ["fp4"]
+
+
+def test_low_bit_stands_for_vllms_own_caches_and_one_that_cannot_run_is_reported(monkeypatch, capsys):
+    started = {}
+
+    def run(jobs, **_):
+        ((label, job),) = jobs.items()
+        started[label] = job.args[1]["attention_backend"], job.args[1]["kv_cache_dtype"]
+        return [(label, ValueError("no heads of 64") if "nvfp4" in label else MEASURED)]
+
+    run_engines_with(run, monkeypatch)
+    assert main(["bench", "serve", "any", "--shapes", "2x64", "--backends", "low-bit", "fp4"]) == 0
+    assert started == {"fp4": ("FP4_STREAM", "auto"), **LOW_BIT_CACHES}
+    assert "no heads of 64" in capsys.readouterr().out
 
 
 def test_an_mla_models_peers_are_the_backends_that_vllm_chooses(monkeypatch):

@@ -16,13 +16,15 @@ from fp4_backend.evals.stats import Estimate
 
 ACCURATE = "fp4 preset=accurate"
 RATES = {"fp4": 4850, ACCURATE: 3500, "flashinfer-fp8": 3200, "fp8": 3000, "bf16": 1700}
+LOW_BIT_RATES = {"turboquant-4bit": 900, "triton-int4": 800, "flashinfer-nvfp4": 700, "turboquant-k8v4": 600}
 MILLINATS = {"fp4 preset=default": 4, ACCURATE: 2, "flashinfer:fp8": 9, "fp8": 14, "fp4 ring_tokens=64": 3}
+MILLINATS |= dict(zip(LOW_BIT_RATES, [20, 30, 40, 10], strict=True))
 
 
-def write_reports(folder, peers=("FLASHINFER:fp8",), presets=("default", "accurate")):
+def write_reports(folder, peers=("FLASHINFER:fp8",), presets=("default", "accurate"), rates=RATES):
     engines = {
         label: EngineResult(660 * rate, {"fullx16k": ShapeResult(99, 16384, 30, rate, 38e3, "cache")})
-        for label, rate in RATES.items()
+        for label, rate in rates.items()
     }
     ours = our_caches([*({"preset": name} for name in presets), {"ring_tokens": 64}])
     speeds = {"device": "NVIDIA H200", "model": "llama-3.1-8b", "engine_arguments": {}}
@@ -57,6 +59,18 @@ def test_rows_of_one_backend_are_paired_and_a_borrowed_kl_is_named(tmp_path, mon
     assert "Llama-3.1-8B's shape with random weights, on NVIDIA H200" in picture
     assert "KL: SmolLM2-135M-Instruct, on NVIDIA H100" in picture
     assert ("FLASHINFER shows FLASH_ATTN's KL" in picture) == (not peers)
+
+
+@pytest.mark.parametrize(("peers", "kept"), [(["low-bit"], 4), (["auto:turboquant_4bit_nc"], 1)])
+def test_a_low_bit_cache_is_drawn_only_with_a_kl_of_its_own(tmp_path, monkeypatch, capsys, peers, kept):
+    drawn, draw = [], speed_and_accuracy.draw
+    monkeypatch.setattr(speed_and_accuracy, "draw", lambda points, *rest: drawn.extend(points) or draw(points, *rest))
+    monkeypatch.setitem(MILLINATS, "auto:turboquant_4bit_nc", 20)
+    speed_and_accuracy.main(write_reports(tmp_path, peers, rates=RATES | LOW_BIT_RATES))
+    assert [(point.name, round(point.loss.kl["perplexity"][0]), point.borrows_loss) for point in drawn[5:]] == [
+        (name, MILLINATS[name], False) for name in list(LOW_BIT_RATES)[:kept]
+    ]
+    assert capsys.readouterr().err.count("is left out") == 4 - kept
 
 
 def test_a_report_that_lacks_a_point_is_refused_with_its_command(tmp_path):

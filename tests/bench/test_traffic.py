@@ -6,7 +6,9 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -119,6 +121,16 @@ def test_every_server_gets_the_same_requests_and_ours_is_set_against_the_best(tr
     assert "drafts, 2 at a time" in (tmp_path / "plot.svg").read_text()
 
 
+def test_groups_sample_their_replies_also_from_a_peer_whose_backend_vllm_chooses(traffic):
+    toml = "[rl]\nprompt = 20\nreply = 9\nsamples = 3\nclients = 4\nrequest_seconds = 1"
+    (point,), logs = traffic("--backends", "fp4", "turboquant-4bit", toml=toml)
+    started, *requests = logs["rl-2-turboquant-4bit"]
+    assert started["flags"][-2:] == ["--kv-cache-dtype", "turboquant_4bit_nc"]
+    assert list(Counter((tuple(each["prompt"]), each["temperature"]) for each in requests).values()) == [3] * 4
+    assert (point["requests"], requests[0]["temperature"]) == (6, 1)
+    assert point["against_best_peer"]["fp4"]["p99_ttft_ms"]["peer"] == "turboquant-4bit"
+
+
 def test_a_preset_is_a_further_server_and_no_peer(traffic):
     (point,), logs = traffic("--rates", 10, "--backends", "fp4", "bf16", "--preset", "sparse", "--cache-memory", 1)
     assert {label: ratios["p99_ttft_ms"]["peer"] for label, ratios in point["against_best_peer"].items()} == {
@@ -226,6 +238,25 @@ def test_agents_fit_every_cache_or_only_ours_and_the_warm_up_caches_each_history
     assert least < len(histories) * 24576 / tokens < most
     assert len(histories) == point.clients < len(timed)
     assert len({tuple(prompt[24576:][:16]) for prompt in warm + timed}) == len(warm + timed)
+
+
+def built_in(name):
+    (point,) = points_of(name, workloads.choose([name])[name], 8, 1000, 10**5)
+    return point, point.warm_up().requests(), point.requests()
+
+
+def test_32_clients_share_one_cached_system_prompt_and_nothing_else():
+    point, warm, timed = built_in("system-prompt")
+    assert (point.clients, len({tuple(prompt[:24576]) for prompt, _ in warm + timed})) == (32, 1)
+    assert len({tuple(prompt[24576:][:16]) for prompt, _ in warm + timed}) == len(warm + timed)
+
+
+def test_rl_groups_are_16_requests_in_a_row_with_one_new_prompt_and_replies_of_their_own():
+    point, warm, timed = built_in("rl-groups")
+    groups = [[reply for _, reply in group] for _, group in groupby(timed, lambda request: request.prompt)]
+    assert [len(replies) for replies in groups] == [16] * (point.clients // 16)
+    assert all(len(set(replies)) > 8 for replies in groups)
+    assert len({tuple(prompt[:16]) for prompt, _ in warm + timed}) == len(warm + timed) // 16
 
 
 def test_figures_are_those_that_vllm_computes_with_a_tokenizer():

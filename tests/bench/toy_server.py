@@ -12,9 +12,9 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FLAGS = sys.argv[2:]
-BACKEND = FLAGS[FLAGS.index("--attention-backend") + 1]
+BACKEND = FLAGS[FLAGS.index("--attention-backend") + 1] if "--attention-backend" in FLAGS else None
 FAULT = json.loads(os.environ.get("TOY_FAULTS", "{}")).get(BACKEND)
-FIRST_TOKEN_SECONDS = {"FP4_STREAM": 0.05, "FLASH_ATTN": 0.3, "FLASHINFER": 0.15}[BACKEND]
+FIRST_TOKEN_SECONDS = {"FP4_STREAM": 0.05, "FLASH_ATTN": 0.3, "FLASHINFER": 0.15}.get(BACKEND, 0.1)
 served = []
 
 

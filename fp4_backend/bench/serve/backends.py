@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from fp4_backend.integrations.vllm.tools.peers import LOW_BIT_CACHES
 from fp4_backend.options import BACKEND_NAME
 
 OURS, BF16, HPC = "fp4", "bf16", "hpc-bf16"
@@ -12,7 +13,10 @@ BACKENDS: dict[str, dict[str, Any]] = {
     BF16: {"attention_backend": "FLASH_ATTN"},
     "fp8": {"attention_backend": "FLASH_ATTN", "kv_cache_dtype": "fp8"},
     "flashinfer-fp8": {"attention_backend": "FLASHINFER", "kv_cache_dtype": "fp8"},
-    "flashinfer-nvfp4": {"attention_backend": "FLASHINFER", "kv_cache_dtype": "nvfp4"},
+    **{
+        name: {"attention_backend": backend, "kv_cache_dtype": dtype}
+        for name, (backend, dtype) in LOW_BIT_CACHES.items()
+    },
     HPC: {"attention_backend": "HPC_ATTN", "block_size": 64},  # its FP8 needs a model with hpc-ops' fused RoPE
 }
 FP8_BACKENDS = tuple(name for name, arguments in BACKENDS.items() if arguments.get("kv_cache_dtype") == "fp8")
