@@ -4,7 +4,7 @@ import argparse
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -78,7 +78,7 @@ def read_speeds(shape: EngineShape, report: Any) -> tuple[str, dict[str, Speed]]
     if report["device"] == CPU.name:
         raise UnusableError("it is from the CPU mode, which has none of these backends")
     plain = Options.parse(report["engine_arguments"].get("additional_config", {}).get(OPTIONS_KEY, {}))
-    ours = {OURS: plain} | {label: Options(**options) for label, options in report.get("variants", {}).items()}
+    ours = {OURS: asdict(plain)} | report.get("variants", {})
     speeds = {}
     for label, engine in report["engines"].items():
         cache = preset_of(ours[label]) if label in ours else label
@@ -108,7 +108,7 @@ def read_losses(report: Any) -> tuple[str, dict[str, Loss]]:
             continue
         loss = Loss(row["backend"], {task: interval(report["tasks"][task]["figures"][label]["kl"]) for task in TASKS})
         if row["options"]:
-            if preset := preset_of(Options(**row["options"])):
+            if preset := preset_of(row["options"]):
                 losses[preset] = loss
         elif row["dtype"] in LOW_BIT_TYPES:
             losses[LOW_BIT_TYPES[row["dtype"]]] = loss
@@ -121,8 +121,9 @@ def read_losses(report: Any) -> tuple[str, dict[str, Loss]]:
     return printable(f"{Path(report['model']).name}, on {report['setup']['device']}"), losses
 
 
-def preset_of(options: Options) -> str | None:
-    """None if an option differs, since the point would then be mislabelled."""
+def preset_of(stored: dict[str, Any]) -> str | None:
+    """None if an option differs, since the point would then be mislabelled. Neither preset reads the sparse ones."""
+    options = Options(**{name: value for name, value in stored.items() if name not in ("dense_below", "sparse_pass")})
     return next((name for name in OUR_PRESETS if options == Options.parse({"preset": name})), None)
 
 

@@ -68,6 +68,8 @@ def add_command(commands: Any) -> None:
     ):
         defaults = f"{getattr(GPU_SIZES, name)} / {getattr(CPU_SIZES, name)}"
         sizes.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=f"{meaning} ({defaults})")
+    meaning = "tokens of prose to prefill before each sample, with --samples for each number (none)"
+    sizes.add_argument("--contexts", type=kinds.token_count, nargs="+", metavar="N", help=meaning)
     meaning = f"documents of each length ({GPU_SIZES.shortest_documents} of the shortest, and fewer of longer ones / 2)"
     sizes.add_argument("--lookup-samples", type=kinds.positive, metavar="N", help=meaning)
     sizes.add_argument("--max-length", type=kinds.token_count, metavar="N", help="of any context (the model's limit)")

@@ -1,7 +1,8 @@
 """Perplexity, KL and top-token agreement on given text: prose, or the replies of a chat log."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -14,19 +15,29 @@ _POSITION_BINS = 8
 
 
 class Perplexity:
-    def __init__(self, samples: list[list[int]]) -> None:
-        self.requests = [Replay(tokens, prefilled=1, scored=range(1, len(tokens))) for tokens in samples]
-        count, length = len(samples), len(samples[0])
-        self.size = {"samples": count, "length": length, "scored_tokens": count * (length - 1)}
+    """Each sample's last `length` tokens are decoded, and any before them are prefilled."""
+
+    def __init__(self, samples: list[list[int]], length: int) -> None:
+        length = min(length, *map(len, samples))
+        self._contexts = [len(tokens) - length for tokens in samples]
+        self.requests = [
+            Replay(tokens, prefilled=max(context, 1), scored=range(context + 1, len(tokens)))
+            for tokens, context in zip(samples, self._contexts, strict=True)
+        ]
+        self.size: dict[str, Any] = {"samples": len(samples), "length": length}
+        self.size |= {"scored_tokens": len(samples) * (length - 1), "contexts": sorted(set(self._contexts))}
+        self.size["prefill"] = any(self._contexts)
 
     def summarize(self, answers: Mapping[str, list[Predictions]]) -> TaskResult:
-        drifts = measure_drift(answers)
-        samples, length = self.size["samples"], self.size["length"]
-        by_position = {
-            str(stop): drift_figures({label: [text[start:stop] for text in texts] for label, texts in drifts.items()})
-            for start, stop in pairwise(length * part // _POSITION_BINS for part in range(_POSITION_BINS + 1))
-        }
-        title = f"Prose: {samples} x {length} tokens"
+        drifts, length = measure_drift(answers), self.size["length"]
+        bins, by_position = 1 if self.size["prefill"] else _POSITION_BINS, {}
+        for context in self.size["contexts"]:
+            chosen = [own == context for own in self._contexts]
+            for start, stop in pairwise(length * part // bins for part in range(bins + 1)):
+                parts = {label: [text[start:stop] for text in compress(own, chosen)] for label, own in drifts.items()}
+                by_position[str(context + stop)] = drift_figures(parts)
+        behind = f", behind {', '.join(map(str, self.size['contexts']))} prefilled ones" if self.size["prefill"] else ""
+        title = f"Prose: {self.size['samples']} x {length} tokens{behind}"
         return TaskResult(title, self.size, _text_figures(answers, drifts), {"position": by_position})
 
 

@@ -112,6 +112,11 @@ def _render_task(task: TaskResult) -> str:
             for heading, label, metric in shown
         ]
         lines += ["", _table(["by length", *bins], rows)]
+    if len(task.size.get("contexts", ())) > 1 and (bins := task.breakdowns.get("position", {})):
+        for metric in "kl", "kl_ratio":
+            cells = {label: [part.get(label, {}).get(metric) for part in bins.values()] for label in task.figures}
+            rows = [[label, *map(COLUMNS[metric].show, own)] for label, own in cells.items() if any(own)]
+            lines += ["", _table([f"{COLUMNS[metric].heading}, at", *bins], rows)]
     return "\n".join(lines)
 
 
@@ -129,12 +134,13 @@ def _notes(evaluation: Evaluation) -> list[str]:
     for label, cache in evaluation.caches.items():
         if (hits := cache["prefix_hits"]) is not None and hits < _MOST_HITS:
             notes.append(f"{label} found only {hits:.0%} of the documents in its prefix cache, and prefilled the rest.")
-    prefilled = [name for name, task in evaluation.tasks.items() if task.size.get("prefill", name != "perplexity")]
+    prefilled = [name for name, task in evaluation.tasks.items() if task.size.get("prefill", True)]
     for label, cache in evaluation.caches.items():
         if (cache["options"] or {}).get("native_prefill"):
             shown_by = f"only {', '.join(prefilled)} can" if prefilled else "no task of this run can"
             notes.append(f"In {label}, {shown_by} show what the all-FP4 prefill loses.")
-    if "perplexity" in evaluation.tasks and evaluation.tasks["perplexity"].size["length"] < _SHORT_SAMPLE:
+    prose = evaluation.tasks.get("perplexity")
+    if prose and not prose.size["prefill"] and prose.size["length"] < _SHORT_SAMPLE:
         notes.append(f"Samples below {_SHORT_SAMPLE} tokens flatter FP4_STREAM, whose latest tokens are finer.")
     return notes
 

@@ -47,6 +47,7 @@ class Sizes:
     reasoning_tokens: int  # max_tokens through a chat template
     shots: int = 4
     max_length: int = 0  # by default, the model's limit
+    contexts: Sequence[int] = (0,)  # of prose that is prefilled before a sample; each has `samples` of them
     lookup_lengths: Sequence[int] = ()  # by default, the limit and its halves
     lookup_samples: int = 0  # by default, fewer as they grow longer
     lookup_keys: int = LOOKUP_KEYS
@@ -68,6 +69,8 @@ class Sizes:
         sizes = replace(self, **(fitted | dict(given)))
         if sizes.length < MIN_SAMPLE_LENGTH:
             raise ValueError(f"samples need at least {MIN_SAMPLE_LENGTH} tokens to test the cache; raise --length")
+        if (longest := max(sizes.contexts) + sizes.length) > limit:
+            raise ValueError(f"--contexts and --length make {longest} tokens, beyond the limit of {limit}; lower one")
         if sizes.lookup_keys > MAX_QUESTIONS:
             raise ValueError(f"a document holds at most {MAX_QUESTIONS} keys; lower --lookup-keys")
         return sizes

@@ -33,13 +33,14 @@ def make_tasks(
     sizes = (GPU_SIZES if local.uses_gpu() else CPU_SIZES).fitted(settings.sizes, model.max_length, in_chat=in_chat)
     wanted = [name for name in TASKS if name in (settings.tasks or TASKS) and name not in skipped]
     filler = max(length * count for length, count in sizes.documents.items())
-    needs = {"perplexity": sizes.samples * sizes.length} | {name: filler for name in KINDS if KINDS[name].in_prose}
+    needs = {name: filler for name in KINDS if KINDS[name].in_prose}
+    needs["perplexity"] = sizes.samples * (max(sizes.contexts) + sizes.length)
     prose = text.take(model, most) if (most := max(needs.get(name, 0) for name in wanted)) else []
 
     tasks: dict[str, Task] = {}
     for name in wanted:
         if name == "perplexity":
-            tasks[name] = Perplexity(samples.cut_samples(model, prose[: needs[name]], sizes.samples, sizes.length))
+            tasks[name] = _make_perplexity(sizes, model, prose[: needs[name]])
         elif name == "gsm8k":
             tasks[name] = gsm8k.Gsm8k(model, problems, sizes, in_chat=in_chat)
         elif name in KINDS:
@@ -52,6 +53,13 @@ def make_tasks(
                 raise ValueError(f"there are no replies to score: {cause}; or leave replies out of --tasks")
             skipped[name] = cause
     return tasks, prose
+
+
+def _make_perplexity(sizes: Sizes, model: ModelFacts, prose: list[int]) -> Perplexity:
+    if any(sizes.contexts) and len(prose) < (longest := max(sizes.contexts) + sizes.length):
+        raise ValueError(f"the text has {len(prose)} tokens, and a sample needs {longest}; give a longer --text")
+    cuts = (samples.cut_samples(model, prose, sizes.samples, each + sizes.length) for each in sorted({*sizes.contexts}))
+    return Perplexity([sample for cut in cuts for sample in cut], sizes.length)
 
 
 def _make_lookup(name: str, settings: Settings, sizes: Sizes, model: ModelFacts, prose: list[int]) -> Lookup:

@@ -79,3 +79,11 @@ def test_a_report_that_lacks_a_point_is_refused_with_its_command(tmp_path):
         speed_and_accuracy.main(files)
     with pytest.raises(SystemExit, match=r"no speed at 32x8k .*`fp4-backend bench serve --shapes 32x8k"):
         speed_and_accuracy.main([*files, "--shape", "32x8k"])
+
+
+def test_the_options_in_a_released_report_still_name_their_preset():
+    stored = {"preset": "accurate", "kernels": "auto", "ring_tokens": 32, "smoothing": "weights", "refit_keys": True}
+    stored |= {"sparse_share": "off", "dense_below": 4096, "sparse_pass": "auto", "repair_share": 0.0625}
+    stored |= {"residual_planes": "keys", "native_prefill": False, "native_repair": 0.25, "native_terms": 4}
+    assert speed_and_accuracy.preset_of(stored) == "accurate"
+    assert speed_and_accuracy.preset_of(stored | {"ring_tokens": 64}) is None

@@ -137,6 +137,17 @@ def test_vllm_knows_the_low_bit_caches():
         assert dtype in local.get_args(local.names.CacheDType)
 
 
+def test_prose_is_scored_behind_each_prefilled_context(run, capsys):
+    flags = ["--tasks", "perplexity", "--samples", "2", "--length", "128", "--contexts", "4k", "1k"]
+    lines, report, started = run({}, *flags)
+    prose = report["tasks"]["perplexity"]
+    assert (prose["size"]["scored_tokens"], started["fp4"]["max_model_len"]) == (4 * 127, 4096 + 128)
+    assert list(prose["breakdowns"]["position"]) == ["1152", "4224"]
+    assert "KL, nats, at 1152 4224" in [" ".join(line.split()) for line in lines]
+    assert main(["eval", "any", *flags, "8k"]) == 1
+    assert "make 8320 tokens, beyond the limit of 8192" in capsys.readouterr().err
+
+
 def test_replies_that_were_asked_for_need_a_chat_log(run, capsys):
     assert main(["eval", "any", "--tasks", "replies"]) == 1
     assert "give --text a chat log with replies" in capsys.readouterr().err

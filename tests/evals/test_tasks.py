@@ -82,7 +82,7 @@ def confident(request, margin, wrong=()):
 @pytest.fixture(scope="module")
 def evaluation(model):
     margins = {"bf16": 5.0, "fp8": 4.0, OURS: 4.5}
-    prose = Perplexity([3 * list(range(start, start + 190)) for start in (1, 101)])
+    prose = Perplexity([3 * list(range(start, start + 190)) for start in (1, 101)], 570)
     lookup = Lookup(model, model.encode(filler(20)), {1280: 2, 2560: 2}, seed=0, prefill=False)
     haystacks = [
         make_haystack(model.tokenizer, [], model.encode(filler(20)), length, random.Random(f"0 {length} {sample}"))
@@ -179,7 +179,7 @@ def test_a_sparse_row_shows_and_is_judged_by_the_pages_that_it_read(evaluation, 
 
 
 def test_nan_predictions_fail_the_gates_and_leave_valid_json(evaluation, tmp_path):
-    prose = Perplexity([11 * list(range(1, 101))])
+    prose = Perplexity([11 * list(range(1, 101))], 1100)
     answers = {label: [confident(prose.requests[0], 5.0 - index)] for index, label in enumerate(evaluation.caches)}
     answers[OURS][0].logprobs[50] = math.nan
     broken = replace(evaluation, tasks={"perplexity": prose.summarize(answers)})

@@ -175,9 +175,14 @@ def _describe_layers(worker: Any) -> tuple[list[str], list[str]]:
 
 
 def _count_token_bytes(worker: Any) -> float:
-    groups = worker.model_runner.kv_cache_config.kv_cache_groups
-    specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
-    paged = [spec for spec in specs if isinstance(spec, names.AttentionSpec)]
+    """A worker's groups also list the layers that read another's pages."""
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    paged = [
+        spec
+        for group in worker.model_runner.kv_cache_config.kv_cache_groups
+        for name, spec in group.kv_cache_specs.items()
+        if isinstance(spec, names.AttentionSpec) and not getattr(layers[name], "kv_sharing_target_layer_name", None)
+    ]
     return sum(spec.unpadded_page_size_bytes / spec.block_size for spec in paged)
 
 
