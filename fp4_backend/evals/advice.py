@@ -112,7 +112,7 @@ def _assess(label: str, row: Row, tasks: Mapping[str, TaskResult], judged: list[
         flags = " and ".join(dict.fromkeys(SIZE_FLAGS[change.task] for change in doubts))
         return Finding("unproven", f"a loss is not ruled out: {'; '.join(map(str, doubts))}. Raise {flags}")
     if not set(judged) & set(LOOKUPS):
-        return Finding("unproven", "no look-up could be judged, and those show what a cache forgets")
+        return Finding("unproven", "only a look-up shows what a cache forgets, and none could be judged")
     if is_sparse(row) and min(row["pages_read"].values(), default=1) == 1:
         return Finding("unproven", "it skipped no page. Use longer contexts")
     return Finding("holds", f"no clear loss; its weakest figure is {max(whole, key=lambda change: change.loss.high)}")

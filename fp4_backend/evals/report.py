@@ -1,7 +1,7 @@
 """An evaluation as tables, and as data for a JSON report."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,7 +17,8 @@ from fp4_backend.integrations.vllm.tools.messages import printable
 
 _SHORT_SAMPLE = 512
 _MOST_HITS = 0.5  # pages that are not full are never hit
-_OUTCOMES = {"holds": "holds", "unproven": "is unproven", "loses": "LOSES"}
+_MOST_CUT_OFF = 0.2
+_OUTCOMES = {"holds": "Holds", "unproven": "Unproven", "loses": "LOSES"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ COLUMNS = {
     "perplexity_change": Column("change, %", "+.2f", 100),
     "score": Column("score, %", ".1f", 100),
     "score_change": Column("change, points", "+.1f", 100),
-    "score_change_from_fp4": Column("... from the first FP4 row", "+.1f", 100),
+    "score_change_from_fp4": Column("from 1st FP4 row", "+.1f", 100),
     "answer_tokens": Column("tokens an answer", ".0f"),
     "cut_off": Column("cut off, %", ".1f", 100),
     "kl": Column("KL, nats", ".5f"),
@@ -77,16 +78,23 @@ def as_data(evaluation: Evaluation, verdicts: Sequence[Verdict]) -> dict[str, An
 
 def _render_advice(advice: Advice) -> str:
     lines = [f"Verdict: {advice.summary}", *([f"    {advice.command}"] if advice.command else [])]
-    lines += [f"  {label} {_OUTCOMES[found.outcome]}: {found.reason}." for label, found in advice.caches.items()]
-    for cause in dict.fromkeys(advice.not_judged.values()):
-        tasks = [name for name, own in advice.not_judged.items() if own == cause]
-        lines.append(f"  Not judged: {', '.join(tasks)}: {cause}.")
+    lines += [f"  {_OUTCOMES[each.outcome]}: {labels}: {each.reason}." for each, labels in _grouped(advice.caches)]
+    lines += [f"  Not judged: {tasks}: {cause}." for cause, tasks in _grouped(advice.not_judged)]
     return "\n".join(map(printable, lines))
+
+
+def _grouped(named: Mapping[str, Any]) -> list[tuple[Any, str]]:
+    """Each value once, with its names."""
+    return [
+        (value, ", ".join(name for name in named if named[name] == value)) for value in dict.fromkeys(named.values())
+    ]
 
 
 def _render_overview(evaluation: Evaluation) -> str:
     """The chief figure of each task."""
-    headings = [f"{name}\n{'KL x 1000' if name in TEXTS else 'score, %'}" for name in evaluation.tasks]
+    weak = evaluation.verdict.not_judged if evaluation.verdict else {}
+    units = {name: "KL x 1000" if name in TEXTS else "score, %" for name in evaluation.tasks}
+    headings = [f"{name}{'*' * (name in weak)}\n{unit}" for name, unit in units.items()]
     rows = []
     for label, cache in evaluation.caches.items():
         rows.append([label, f"{cache['token_bytes']:,.0f}" if cache["token_bytes"] else ""])
@@ -94,7 +102,7 @@ def _render_overview(evaluation: Evaluation) -> str:
             metric, unit = ("kl", 1000) if name in TEXTS else ("score", 100)
             found = task.figures[label].get(metric)
             rows[-1].append(f"{unit * found.value:.1f}" if found else "")
-    return _table(["\ncache", "bytes\na token", *headings], rows)
+    return _table(["\ncache", "bytes\na token", *headings], rows) + "\n* Not judged." * bool(weak)
 
 
 def _render_task(task: TaskResult) -> str:
@@ -127,7 +135,11 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
 def _notes(evaluation: Evaluation) -> list[str]:
     notes = [f"Not run: {name}: {cause}." for name, cause in evaluation.skipped.items()]
     missing = evaluation.unfinished | evaluation.left_out
-    notes += [f"No row for {label}: {printable(cause).rstrip('.')}." for label, cause in missing.items()]
+    notes += [f"No row for {labels}: {printable(cause).rstrip('.')}." for cause, labels in _grouped(missing)]
+    if "gsm8k" in evaluation.tasks and (share := evaluation.tasks["gsm8k"].reference["cut_off"].value) > _MOST_CUT_OFF:
+        notes.append(
+            f"{share:.0%} of {next(iter(evaluation.caches))}'s GSM8K answers were cut off. Raise --max-tokens."
+        )
     for label in evaluation.sparse:
         if min(evaluation.caches[label]["pages_read"].values(), default=1) == 1:
             notes.append(f"{label} skipped no page, so its figures say nothing of sparsity. Use longer contexts.")

@@ -99,7 +99,7 @@ def test_perplexity_alone_can_rule_a_cache_out_but_never_in(run, logprob):
     [
         ({}, ["--lookup-keys", 2], "Not judged: lookup: 24 questions are too few to judge"),
         (dict.fromkeys(TOKEN_BYTES, 0.1), [], "Not judged: lookup: bf16 itself scores 20% or less."),
-        ({"bf16": 0.8, "fp4": 0.68}, ["--lookup-keys", 4], "fp4 is unproven: a loss is not ruled out: lookup -"),
+        ({"bf16": 0.8, "fp4": 0.68}, ["--lookup-keys", 4], "Unproven: fp4: a loss is not ruled out: lookup -"),
     ],
 )
 def test_too_little_data_recommends_nothing_and_says_what_is_missing(run, shares, flags, line):
