@@ -30,7 +30,9 @@ class Gate:
 GATES = {
     "--max-kl": Gate("kl", TEXTS, "KL on prose and on replies, in nats"),
     "--max-lookup-kl": Gate("kl", ("lookup",), "KL on the answers of the lookup task, in nats"),
-    "--max-kl-ratio": Gate("kl_ratio", (*TEXTS, "lookup"), "KL as a multiple of FP8's, on all three"),
+    "--max-kl-ratio": Gate(
+        "kl_ratio", (*TEXTS, "lookup"), "KL as a multiple of FP8's, on prose, replies and the lookup task"
+    ),
     "--max-perplexity-increase": Gate("perplexity_change", TEXTS, "rise in perplexity", is_share=True),
     "--min-top-token": Gate("same_top_token", TEXTS, "top-token agreement", is_share=True, is_floor=True),
     "--max-score-drop": Gate("score_change", SCORED, "fall in a task's score", is_share=True, sign=-1),

@@ -78,8 +78,8 @@ def _draw_panel(axes: Axes, panel: _Panel, labels: list[str]) -> None:
         margins = np.nan_to_num([value - low, high - value]).clip(0)
         shift, marker = (index - (len(labels) - 1) / 2) * 0.3 / len(labels), _MARKERS[index % len(_MARKERS)]
         places = [panel.places[label]] if panel.places else bins + shift
-        style = {"color": f"C{index}", "marker": marker, "markersize": 6 if panel.places else 4, "label": label}
-        axes.errorbar(places, value, margins, **style)
+        size = 6 if panel.places else 4
+        axes.errorbar(places, value, margins, color=f"C{index}", marker=marker, markersize=size, label=label)
     axes.set(title=panel.title, xlabel=panel.axis, ylabel=column.heading)
     if panel.places:
         axes.set_xlim(left=0)

@@ -15,6 +15,7 @@ from benchmarks.outlier_models import stretch
 from fp4_backend.cache.formats import PageFormat
 from fp4_backend.evals.inputs import python_reference
 from fp4_backend.evals.lookup import Lookup
+from fp4_backend.integrations.vllm.tools.peers import LOW_BIT_CACHES
 from fp4_backend.smoothing.calibration import Calibration
 from fp4_backend.smoothing.meter import Meter
 from fp4_backend.smoothing.scales import Rope, balance
@@ -185,3 +186,17 @@ def test_the_gate_sets_the_exit_status_and_everything_is_reported(evaluated, fol
     assert f"FAILED --max-kl-ratio 2: {unsmoothed}" in process.stdout
     assert "fp4: 100%" in process.stderr
     assert (folder / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_low_bit_peers_run_or_say_why_not(folder):
+    flags = f"--tasks perplexity lookup --samples 2 --length {LENGTH} --lookup-lengths 512 --peer low-bit --parallel"
+    file = folder / "peers.json"
+    process = run_command(
+        "eval", folder / "my model", *flags.split(), "--json", file, "--engine-args", json.dumps(ENGINE)
+    )
+    assert process.returncode == 0, process.stderr[-5000:]
+    report = json.loads(file.read_text())
+    assert LOW_BIT_CACHES.keys() <= report["caches"].keys() | report["left_out"].keys()
+    assert report["caches"]["triton-int4"]["token_bytes"] == 3 * LAYERS * (64 + 8)  # two FP32 scales
+    assert report["tasks"]["lookup"]["figures"]["triton-int4"]["kl"]["value"] > 0
