@@ -59,7 +59,9 @@ def check_applicable(limits: Mapping[str, float], tasks: Sequence[str]) -> None:
 
 def shortfall(task: str, size: Mapping[str, Any]) -> str | None:
     """Why a task of this size is too small for a gate to pass on it, with the remedy."""
-    if task == "perplexity":
+    if task == "perplexity" and size.get("prefill"):
+        found, least, unit, remedy = size["scored_tokens"], MIN_TOKENS, "tokens", "--samples, --length or --text"
+    elif task == "perplexity":
         ring = RING_DEPTHS[-1]  # a sample's first tokens read a finer cache
         found, least = size["samples"] * (size["length"] - ring), MIN_TOKENS
         unit, remedy = f"tokens beyond each sample's first {ring}", "--samples, --length or --text"

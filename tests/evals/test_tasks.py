@@ -147,6 +147,7 @@ def test_gates_judge_our_rows_on_the_tasks_that_are_evidence(evaluation):
     ("gate", "task", "enough", "too_few"),
     [
         ("--max-kl", "perplexity", {"samples": 10, "length": 164}, {"samples": 62, "length": 80}),
+        ("--max-kl", "perplexity", {"scored_tokens": 1000, "prefill": True}, {"scored_tokens": 999, "prefill": True}),
         ("--max-kl", "replies", {"scored_tokens": 1000}, {"scored_tokens": 999}),
         ("--max-score-drop", "uuids", {"questions": 30}, {"questions": 29}),
         ("--max-lookup-kl", "lookup", {"questions": 30}, {"questions": 29}),
