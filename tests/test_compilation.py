@@ -100,7 +100,7 @@ def test_the_append_keeps_its_rows_in_registers(compiled, capability, head_size)
 def test_the_sparse_kernels_compile_within_shared_memory(compiled, capability, head_size):
     target = capability, head_size, "sparse"
     expected = {"summarize", "shorten", "top_pages", "decode", "block_csr_locate", "block_csr_sort"}
-    expected |= {"tuned_sign_scores", "unpack_selected", "key_scores", "combine"}
+    expected |= {"tuned_sign_scores", "quantize_rows", "key_scores", "unpack_selected", "combine"}
     expected |= {"selected_pages" if capability == 90 and head_size <= 128 else "query_pass"}
     assert set(compiled(*target)) >= ONLY.get(target, expected)
 

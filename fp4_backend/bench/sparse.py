@@ -21,7 +21,7 @@ from fp4_backend.bench.prefill import Prefill, expected_microseconds, time_fresh
 from fp4_backend.bench.shapes import PrefillShape, Shape, write_share
 from fp4_backend.bench.workload import Workload
 from fp4_backend.options import Options
-from fp4_backend.sparse.sparsity import SCORING_ROWS
+from fp4_backend.sparse.sparsity import MAX_GROUP
 
 _MAX_WORKSPACE_MIB = 512
 _MAX_FULL_SHARE_ERROR = 2e-2  # what the kernels' tests allow in BF16
@@ -62,8 +62,8 @@ class Sparse(AttentionBenchmark[Shape | PrefillShape]):
     )
 
     def check(self, shape: Shape | PrefillShape) -> None:
-        if self.heads.query // self.heads.kv > SCORING_ROWS:
-            raise ValueError(f"sparse attention takes up to {SCORING_ROWS} query heads on a KV head; lower --heads")
+        if self.heads.query // self.heads.kv > MAX_GROUP:
+            raise ValueError(f"sparse attention takes up to {MAX_GROUP} query heads on a KV head; lower --heads")
         if isinstance(shape, Shape):
             self.attention.check(shape)
         else:

@@ -27,7 +27,7 @@ from fp4_backend.sparse.plan import (
     shorten_prefills,
     sparse_settings,
 )
-from fp4_backend.sparse.sparsity import KEPT_PAGES, SCORING_ROWS, Sparsity
+from fp4_backend.sparse.sparsity import KEPT_PAGES, MAX_GROUP, Sparsity
 
 
 def plan_sparse(
@@ -50,8 +50,8 @@ def plan_sparse(
     gpu = device_for(device, kernels)
     check_batch(batch, device)
     check_heads(heads, kv_heads, head_size)
-    if heads // kv_heads > SCORING_ROWS:
-        raise ValueError(f"sparse attention takes up to {SCORING_ROWS} heads a KV head, not {heads // kv_heads}")
+    if heads // kv_heads > MAX_GROUP:
+        raise ValueError(f"sparse attention takes up to {MAX_GROUP} heads a KV head, not {heads // kv_heads}")
     if buffers is not None:
         check_vector("buffers.kept_lens", buffers.kept_lens, torch.int32, len(batch.short.requests), device)
     plan = SparsePlan(batch, Layer(heads, kv_heads, head_size), sparsity, exact_chunks, kernels)

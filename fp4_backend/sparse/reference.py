@@ -17,7 +17,7 @@ from fp4_backend.common.scoring import Scoring
 from fp4_backend.common.selection import rank_of
 from fp4_backend.dense.reference import attend, attend_in_blocks, read_request
 from fp4_backend.sparse.plan import SparsePlan
-from fp4_backend.sparse.sparsity import KEPT_PAGES, MAX_SCORE, RECENT_PAGES, scoring_rows
+from fp4_backend.sparse.sparsity import KEPT_PAGES, MAX_SCORE, RECENT_PAGES
 
 # A 16-bit word holds four dims of four tokens, a quarter of a page apart, so that a product needs no reordering.
 _BIT_NUMBERS = torch.arange(16, dtype=torch.int16).view(4, 4).T[:, None, None]  # [quarter, 1, 1, dim of the word]
@@ -83,7 +83,7 @@ def rank_by_keys(
     if scoring.soft_cap:
         scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
     _, kept = attend_to_selected(queries, keys, values, keys.new_empty(kv_heads, 0, dtype=torch.long), old, scoring)
-    return _rank(torch.nn.functional.pad(scores - _scoring_rows(kept[..., None], kv_heads), (1, 0)))[:, 1:]
+    return _rank(torch.nn.functional.pad(scores - _by_kv_head(kept[..., None], kv_heads), (1, 0)))[:, 1:]
 
 
 def select_pages(ranks: torch.Tensor, num_selected: int) -> torch.Tensor:
@@ -92,15 +92,13 @@ def select_pages(ranks: torch.Tensor, num_selected: int) -> torch.Tensor:
 
 
 def _best_scores(queries: torch.Tensor, keys: torch.Tensor, scale: float) -> torch.Tensor:
-    """[KV head, scoring row, page], from [page, KV head, token, dim] keys. A page scores as its best key."""
-    return torch.einsum("hrd,phkd->hrpk", _scoring_rows(queries, keys.shape[1]) * scale, keys).amax(-1)
+    """[KV head, row, page], from [page, KV head, token, dim] keys. A page scores as its best key."""
+    return torch.einsum("hrd,phkd->hrpk", _by_kv_head(queries, keys.shape[1]) * scale, keys).amax(-1)
 
 
-def _scoring_rows(rows: torch.Tensor, kv_heads: int) -> torch.Tensor:
-    """From a tile's [token, head, ...] to [KV head, scoring row, ...]."""
-    rows = rows.unflatten(1, (kv_heads, -1))
-    token, head = scoring_rows(len(rows), rows.shape[2])
-    return rows.transpose(0, 1)[:, token, head]
+def _by_kv_head(rows: torch.Tensor, kv_heads: int) -> torch.Tensor:
+    """From a tile's [token, head, ...] to [KV head, row, ...]."""
+    return rows.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
 
 
 def _rank(scores: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from fp4_backend.options import DENSE_BELOW, Options, check_choice
 RECENT_PAGES = 2  # they cover the ring, so an old page never has residuals
 MIN_CHUNK = 256
 KEPT_PAGES = 1 + RECENT_PAGES
-SCORING_ROWS = 64  # at most, of a tile's queries times the heads of their group
+MAX_GROUP = 64  # query heads on a KV head, which must fit a tile
 MAX_SCORE = 2.0**15  # page scores are kept in FP16
 
 
@@ -72,15 +72,3 @@ class Sparsity:
 def tile_rows(head_size: int) -> int:
     """The queries, times the heads of their group, that share a selection in a prefill."""
     return 128 if head_size <= 128 else 64
-
-
-def scoring_rows(tokens: int, group: int) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens of a tile, and the heads within their group, that score pages.
-
-    Where not all fit, the last token scores with every head, and the others take turns with theirs. Heads of a group
-    often seek the same page, so that misses far fewer pages than leaving out whole tokens.
-    """
-    turn, head = np.divmod(np.arange(SCORING_ROWS), group)
-    stride = -(-tokens // (SCORING_ROWS // group))
-    token = tokens - 1 - np.maximum(turn * stride - head % stride, 0)
-    return token[token >= 0], head[token >= 0]

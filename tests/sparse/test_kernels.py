@@ -100,6 +100,15 @@ def test_several_slices_rounds_and_splits(kernels, monkeypatch):
     assert splits == [1, 2]
 
 
+def test_a_prefill_ranks_keys_that_share_far_more_than_tells_them_apart(kernels):
+    sequences = Sequences([900], **ONE_HEAD, plain=True, dtype=torch.float16)
+    sequences.keys.normal_().add_(10 * torch.randn(64))
+    sequences.step([880])
+    step = sequences.step([10])
+    step.query[1:] = 0  # so that the weights are far from even
+    assert check_sparse(step, for_any_chunk(0.5, 0), kernels) == 1
+
+
 def test_a_short_chunk_between_long_ones_reads_every_page(kernels):
     step = step_after_prefix([33, 32, 40], [700, 700, 700], **ONE_HEAD)
     sparsity = Sparsity(0.5, 0, min_chunk=33)

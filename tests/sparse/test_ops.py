@@ -40,8 +40,9 @@ def test_a_decode_reads_the_first_page_the_latest_and_each_heads_needle_in_any_c
     assert read[0, 3].nonzero().flatten().tolist() == [0, 1, 34, 35, 36, 37]
 
 
-def test_each_tile_of_a_prefill_finds_its_own_needle():
-    read = pages_read(262, Sparsity(0.1, 0), [(700, 63, 0), (1301, 261, 0)])
+@pytest.mark.parametrize(("token", "head"), [(32, 0), (33, 1), (62, 0), (63, 0)])
+def test_any_row_of_a_prefills_tile_finds_its_needle(token, head):
+    read = pages_read(262, Sparsity(0.1, 0), [(700, token, head), (1301, 261, 0)])
     assert read[0, 1].nonzero().flatten().tolist() == [0, 10, 35, 36, 37]
     assert read[261, 1].nonzero().flatten().tolist() == [0, 20, *range(35, 42)]
 

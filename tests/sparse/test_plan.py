@@ -10,7 +10,6 @@ from fp4_backend import PagedBatch, Sparsity
 from fp4_backend.common.batch import HostLengths, Span
 from fp4_backend.sparse.counters import PageCounters
 from fp4_backend.sparse.plan import Layer, cut_into_slices, make_slice, sparse_settings
-from fp4_backend.sparse.sparsity import scoring_rows
 
 sparsities = st.builds(Sparsity, st.sampled_from([2**-10, 0.125, 0.1875, 1]), st.sampled_from([0, 4096, 100_000]))
 
@@ -46,20 +45,6 @@ def test_slices_hold_each_sparse_query_once_and_fit_the_memory(requests, layer, 
         numbers = 2 * len(query_slice.tiles) * query_slice.max_selected + len(query_slice.block_pages)
         assert 4 * numbers * layer.kv_heads <= sizes.selection_bytes
     assert np.array_equal(covered, np.repeat((cached >= max(sparsity.dense_below, 256)) & (queries >= 256), queries))
-
-
-@given(group=st.integers(1, 64), tokens=st.integers(1, 128))
-def test_a_tiles_last_token_scores_with_every_head_and_no_row_twice(group, tokens):
-    rows = list(zip(*scoring_rows(tokens, group), strict=True))
-    assert rows[:group] == [(tokens - 1, head) for head in range(group)]
-    assert len(set(rows)) == len(rows) <= 64
-    assert len(rows) == tokens * group or tokens * group > 64
-
-
-def test_the_tokens_of_a_full_tile_take_turns_with_their_heads():
-    token, head = scoring_rows(32, 4)
-    assert np.bincount(token).tolist() == [0, *[2] * 30, 4]
-    assert (head[token == 30].tolist(), head[token == 29].tolist()) == ([1, 3], [0, 2])
 
 
 def test_the_counters_weigh_pages_by_their_queries():

@@ -169,17 +169,11 @@ def _prefetch(page: tl.tensor, HEAD_SIZE: tl.constexpr) -> None:
 @triton.jit
 def _store(first_row: tl.tensor, rows: tl.tensor) -> None:
     pointers = first_row + tl.arange(0, rows.shape[0])[:, None] * (2 * rows.shape[1]) + tl.arange(0, rows.shape[1])
-    tl.store(pointers, narrow(rows, pointers.dtype.element_ty))
-
-
-@triton.jit
-def narrow(rows: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Unpacked FP32 rows in the model's type."""
-    if dtype == tl.float16:  # quantising can take a value just past the range
+    if pointers.dtype.element_ty == tl.float16:  # quantising can take a value just past the range
         rows = tl.clamp(rows, -_LARGEST_FP16, _LARGEST_FP16, tl.PropagateNan.ALL)
     elif INTERPRETED:  # which would truncate
         rows = round_to_bfloat16(rows)
-    return rows.to(dtype)
+    tl.store(pointers, rows)
 
 
 _launch = Relauncher(unpack_kernel)

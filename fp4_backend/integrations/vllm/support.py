@@ -17,7 +17,7 @@ from fp4_backend.integrations.vllm.refusals import USE_ANOTHER_BACKEND, refusal
 from fp4_backend.integrations.vllm.selection import is_ours
 from fp4_backend.options import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
 from fp4_backend.smoothing.calibration import Calibration
-from fp4_backend.sparse.sparsity import SCORING_ROWS
+from fp4_backend.sparse.sparsity import MAX_GROUP
 
 # By vLLM's name for each: what it is, and the remedy.
 _UNSUPPORTED_FEATURES = {
@@ -39,8 +39,8 @@ def head_refusals(options: Options, group: int, has_alibi: bool) -> list[str]:
     reasons = []
     if has_alibi and options.goes_beyond_dense:
         reasons.append(refusal("sparse attention, repair or all-FP4 prefill with ALiBi", "use the default preset"))
-    if options.sparse_share != "off" and group > SCORING_ROWS:
-        what = f"sparse attention for more than {SCORING_ROWS} query heads on one KV head"
+    if options.sparse_share != "off" and group > MAX_GROUP:
+        what = f"sparse attention for more than {MAX_GROUP} query heads on one KV head"
         reasons.append(refusal(what, 'use the default preset, or set sparse_share to "off"'))
     return reasons
 

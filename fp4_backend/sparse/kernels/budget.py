@@ -1,4 +1,4 @@
-"""sparse/sparsity.py on the device: a request's budget of pages, and a tile's scoring rows."""
+"""sparse/sparsity.py on the device: a request's budget of pages, and a tile's rows."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from fp4_backend.sparse.sparsity import Sparsity
 KEPT_PAGES = tl.constexpr(sparsity.KEPT_PAGES)
 MAX_SCORE = tl.constexpr(sparsity.MAX_SCORE)
 _SHARE_UNIT = tl.constexpr(SHARE_UNIT)
-_SCORING_ROWS = tl.constexpr(sparsity.SCORING_ROWS)
 _TILE_COLUMNS = tl.constexpr(len(plan.Tile._fields))
 _BLOCK = tl.constexpr(256)
 
@@ -101,10 +100,8 @@ def read_chooser(tiles: tl.tensor | None, number: tl.tensor, requests: Requests)
 
 @triton.jit
 def scoring_rows(chooser: Chooser, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's token, from the last one back, and whether there is one. Rows run over the group first."""
-    stride = tl.cdiv(chooser.tokens, _SCORING_ROWS // GROUP)
-    behind = tl.maximum(row // GROUP * stride - row % GROUP % stride, 0)
-    return chooser.first_token + chooser.tokens - 1 - behind, behind < chooser.tokens
+    """Each row's token, and whether there is one. Rows run over the group first."""
+    return chooser.first_token + row // GROUP, row // GROUP < chooser.tokens
 
 
 @triton.jit

@@ -13,12 +13,13 @@ from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.kernels import ranking
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.ranking import FEW_AT_ONCE, MANY_AT_ONCE
+from fp4_backend.options import MAX_SHORT_QUERIES
 from fp4_backend.sparse import sparsity
 from fp4_backend.sparse.kernels.budget import KEPT_PAGES, Chooser, Requests, read_chooser, scoring_rows
-from fp4_backend.sparse.kernels.key_scores import score_by_keys
+from fp4_backend.sparse.kernels.key_scores import quantized_row_bytes, score_by_keys
 from fp4_backend.sparse.kernels.sign_scores import score_by_signs
 from fp4_backend.sparse.plan import Slice, SparseDecodes, SparsePlan, sparse_settings
-from fp4_backend.sparse.sparsity import SCORING_ROWS
+from fp4_backend.sparse.sparsity import tile_rows
 
 _DRAFT_ROWS = 16
 
@@ -30,8 +31,8 @@ def select_for_decodes(params: AttentionParams, plan: SparsePlan, decodes: Spars
     query, cache = params.query, params.cache
     short, group = plan.batch.short, plan.layer.group
     tables = query.new_empty(len(short.requests), cache.kv_heads, decodes.most_pages, dtype=torch.int32)
-    widths = triton.next_power_of_2(group), _DRAFT_ROWS
-    rows = next((width for width in widths if width >= short.max_query_len * group), SCORING_ROWS)
+    widths = triton.next_power_of_2(group), _DRAFT_ROWS, triton.next_power_of_2(MAX_SHORT_QUERIES * group)
+    rows = next(width for width in widths if width >= short.max_query_len * group)
     score = score_by_signs
     if params.kernels.decode == "gluon":
         from fp4_backend.sparse.kernels.tuned_sign_scores import score_by_signs as score
@@ -44,7 +45,7 @@ def select_for_slice(params: AttentionParams, plan: SparsePlan, query_slice: Sli
     query, cache = params.query, params.cache
     selected = query.new_empty(query_slice.tiles.shape[0], cache.kv_heads, query_slice.max_selected, dtype=torch.int32)
     score = partial(score_by_keys, query_slice)
-    _select(selected, query_slice.tiles, score, SCORING_ROWS, query_slice.most_cached, params, plan)
+    _select(selected, query_slice.tiles, score, tile_rows(cache.head_size), query_slice.most_cached, params, plan)
     return selected
 
 
@@ -61,7 +62,8 @@ def _select(
     query, gpu = params.query, params.gpu
     (num_tiles, kv_heads, slots), pages = selected.shape, max(most_cached // PAGE_TOKENS, 1)
     batch, rule, group = plan.batch, plan.sparsity, plan.layer.group
-    together = min(max(sparse_settings().score_bytes // (kv_heads * pages * (2 * rows + 1)), 1), num_tiles)
+    tile_bytes = kv_heads * (pages * (2 * rows + 1) + rows * quantized_row_bytes(query.shape[2]))
+    together = min(max(sparse_settings().score_bytes // tile_bytes, 1), num_tiles)
     scores = query.new_empty(together, kv_heads, pages, rows, dtype=torch.float16)
     ranks = query.new_empty(together, kv_heads, pages, dtype=torch.uint8)
     table = batch.page_table, batch.page_table.stride(0)

@@ -49,7 +49,7 @@ class Buffers(NamedTuple):
 def score_by_signs(scores: torch.Tensor, first_request: int, requests: Requests, params: AttentionParams) -> None:
     (count, kv_heads, _, rows), cache, gpu = scores.shape, params.cache, params.gpu
     worker_rows = min(max(rows, _MIN_ROWS), _MAX_ROWS)
-    row_blocks = -(-min(params.batch.short.max_query_len * params.group, rows) // worker_rows)
+    row_blocks = -(-params.batch.short.max_query_len * params.group // worker_rows)
     warps = 16 if cache.head_size * worker_rows <= 2048 else 8  # all resident, and with no spills
     _launch(
         (kv_heads, max(warps * gpu.multiprocessors // (kv_heads * row_blocks), 2 * count), row_blocks),
