@@ -44,6 +44,15 @@ class Calibration:
         raise ValueError(f"cannot use the calibration file {str(path)!r}: {cause}; {REMEDY}")
 
     @classmethod
+    def load_for(cls, path: Path, checkpoint: Path) -> Self:
+        """`load`, for the weights in the folder `checkpoint` alone."""
+        calibration = cls.load(path)
+        if calibration.checkpoint != checkpoint_digest(checkpoint):
+            problem = f"the calibration file {str(path)!r} is for {calibration.model!r}"
+            raise ValueError(f"{problem}, whose weights differ from these; {REMEDY}")
+        return calibration
+
+    @classmethod
     def _load(cls, path: Path) -> Self:
         check_file(path, MAX_FILE_BYTES)
         with safe_open(path, "pt") as file:

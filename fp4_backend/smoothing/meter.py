@@ -27,6 +27,10 @@ class Meter:
         return {side: torch.stack(seen).mean(0).cpu() for side, seen in self._seen.items()}
 
 
+def are_finite(powers: Powers) -> bool:
+    return all(side.isfinite().all() for side in powers.values())
+
+
 def pool_ranks(own: Powers, ranks: list[Powers]) -> Powers:
     """The mean over the ranks that hold the same KV heads, each of which saw a part of their queries."""
     alike = [rank for rank in ranks if torch.allclose(rank["keys"], own["keys"], rtol=0.01, atol=0, equal_nan=True)]
