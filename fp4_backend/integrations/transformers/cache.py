@@ -38,6 +38,7 @@ class FP4Cache(Cache):
     """
 
     _real: np.ndarray  # bool [batch, token]: false at padding, which is not stored
+    _records_past = False
 
     def __init__(
         self, model: Any, options: Options | Mapping[str, Any] | None = None, *, tokenizer: Any = None
@@ -78,6 +79,7 @@ class FP4Cache(Cache):
     def reset(self) -> None:
         super().reset()
         self._clear()
+        self._records_past = False
 
     def activate_past_recording(self, **settings: Any) -> None:
         """From now on, sliding layers give up their old pages only at a `crop`."""
@@ -125,7 +127,6 @@ class FP4Cache(Cache):
         self._real = self._real_after = np.ones((1, 0), bool)
         self._steps: list[_Step] = []  # each group's, during a forward pass
         self._turn = 0  # of the attention call that comes next
-        self._records_past = False
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """Running the probe through a model. It shows what each attention call is like, and gives the powers for its scales."""
 
+import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -110,13 +112,15 @@ def _sequences(model: Any, tokenizer: Any) -> list[list[int]]:
     most_tokens = getattr(config, "max_position_embeddings", None) or SEQUENCE_TOKENS
     limits = config.vocab_size, getattr(config, "bos_token_id", None), most_tokens
     if tokenizer is None:
-        try:
+        with suppress(Exception):  # each kind of tokenizer fails in its own way where its files are missing
             tokenizer = AutoTokenizer.from_pretrained(
                 model.name_or_path, local_files_only=True, trust_remote_code=False
             )
-        except Exception:  # each kind of tokenizer fails in its own way where its files are missing
-            return probe_sequences(None, *limits)
-    return probe_sequences(lambda text: tokenizer.encode(text, add_special_tokens=False), *limits)
+    encode = None if tokenizer is None else partial(tokenizer.encode, add_special_tokens=False)
+    sequences = probe_sequences(encode, *limits)
+    if model.name_or_path and sequences == probe_sequences(None, *limits):
+        warnings.warn("FP4Cache has no tokenizer, so its probe is of random tokens; pass tokenizer=", stacklevel=1)
+    return sequences
 
 
 @contextmanager

@@ -121,9 +121,11 @@ def test_images_work_unless_they_need_a_mask_of_their_own(kind, tmp_path):
 
 
 @pytest.mark.engine
-def test_a_trained_model_reads_back_the_start_of_its_prompt():
+def test_a_trained_model_reads_back_the_start_of_its_prompt(monkeypatch):
+    # Many CPUs multiply 16-bit matrices slowly.
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: (x.float() @ layer.weight.float().T).to(x.dtype))
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation="fp4_stream").half().to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation="fp4_stream").to(DEVICE)
     ids = tokenizer(buried_fact("7391", 10), return_tensors="pt").input_ids.to(DEVICE)
     cache = FP4Cache(model)
     assert tokenizer.decode(cache._survey.sequences[0][1:]).startswith("The harbour")

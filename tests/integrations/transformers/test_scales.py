@@ -1,5 +1,7 @@
 """The scales that FP4Cache measures on its probe, or takes from a file."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -63,6 +65,17 @@ def test_a_layer_whose_probe_overflows_is_left_unsmoothed():
     model.model.layers[0].self_attn.k_proj.weight.data[0] = torch.inf
     with pytest.warns(UserWarning, match="leaves layer 0 unsmoothed"):
         assert (scales_of(FP4Cache(model)) == 1).all()
+
+
+def test_a_checkpoint_without_a_tokenizer_is_warned_of_and_takes_one(tmp_path):
+    make_model("llama").save_pretrained(tmp_path)
+    model = ours(AutoModelForCausalLM.from_pretrained(tmp_path))
+    with pytest.warns(UserWarning, match="no tokenizer, so its probe is of random tokens; pass tokenizer="):
+        on_random_tokens = scales_of(FP4Cache(model))
+    tokenizer = SimpleNamespace(encode=lambda text, **_: [ord(letter) % 128 for letter in text])
+    on_text = scales_of(FP4Cache(model, tokenizer=tokenizer))
+    assert not torch.equal(on_text, on_random_tokens)
+    assert torch.equal(on_text, scales_of(FP4Cache(model)))
 
 
 @pytest.fixture
