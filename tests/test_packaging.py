@@ -79,6 +79,20 @@ def test_the_library_needs_no_extra(bare):
     assert process.returncode == 0, process.stderr
 
 
+def test_the_transformers_integration_needs_only_its_extra(tmp_path):
+    python = python_with_only(tmp_path, *PROJECT["dependencies"], *OPTIONAL["transformers"])
+    example = """
+import importlib.util, torch, transformers
+from fp4_backend.integrations.transformers import FP4Cache
+assert not importlib.util.find_spec("vllm")
+config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=1, attn_implementation="fp4_stream")
+model = transformers.GPT2LMHeadModel(config).bfloat16().eval()
+print(model.generate(torch.tensor([[1, 2]]), cache=FP4Cache(model), max_new_tokens=3).shape[1])
+"""
+    process = python("-c", example)
+    assert process.stdout == "5\n", process.stderr
+
+
 def test_serving_and_generate_need_only_vllm(serving_image):
     modules = ["fp4_backend.integrations.vllm.tools.generate", *SERVING_MODULES]
     process = serving_image("-c", f"import {', '.join(modules)}")

@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fp4_backend.common.checks import DTYPES
 from fp4_backend.integrations.transformers.masks import Mask
-from fp4_backend.integrations.transformers.refusals import IMPLEMENTATION, SELECT_OURS, StandIn, refusal
+from fp4_backend.integrations.transformers.refusals import IMPLEMENTATION, StandIn, refusal
 
 # A model passes its own arguments on to attention. Any other tensor among them may be meant to change the scores.
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "logits_to_keep"}
@@ -23,7 +23,7 @@ _KNOWN_TENSORS |= {"labels", "shift_labels", "num_items_in_batch"}
 class NewStates(StandIn):
     """What our caches' `update` returns, as both keys and values: the step's own, which attention will append."""
 
-    misuse = f"{SELECT_OURS}. If it has that, the model computes with its cached keys, and cannot use FP4Cache"
+    misuse = str(refusal("this model, which computes with its cached keys itself, as MLA models do"))
 
     attend: Callable[["Call"], torch.Tensor]
     layer_index: int
@@ -63,8 +63,8 @@ def attention(
 def exact_attention(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, settings: dict[str, Any]
 ) -> torch.Tensor:
-    """By SDPA, or by the model's own function for soft caps and sinks, which SDPA lacks."""
-    eager = settings.get("softcap") is not None or settings.get("s_aux") is not None
+    """By SDPA, or by the model's own function. SDPA lacks soft caps and sinks, and is causal unless it is told not."""
+    eager = any(settings.get(name) is not None for name in ("softcap", "s_aux")) or not hasattr(module, "is_causal")
     forward = sys.modules[type(module).__module__].eager_attention_forward if eager else sdpa_attention_forward
     return forward(module, query, key, value, mask.matrix(eager) if isinstance(mask, Mask) else mask, **settings)[0]
 
@@ -80,7 +80,7 @@ def _check(call: Call, value: Any) -> None:
     if settings.get("dropout"):
         raise refusal("attention dropout with FP4Cache", "call model.eval()")
     if states.keys.shape != states.values.shape:
-        raise refusal("keys and values of different sizes, as in MLA")
+        raise refusal("keys and values of different sizes")
     for rows in query, states.keys, states.values:
         if rows.dtype not in DTYPES:
             raise refusal(f"{rows.dtype} with FP4Cache", "load the model with dtype=torch.bfloat16 or torch.float16")

@@ -17,7 +17,7 @@ from fp4_backend.common.device import upload
 from fp4_backend.integrations.transformers.attention import Call, NewStates
 from fp4_backend.integrations.transformers.pages import PageGroup
 from fp4_backend.integrations.transformers.probe import LayerSpec, Survey, survey_of
-from fp4_backend.integrations.transformers.refusals import IMPLEMENTATION, SELECT_OURS, refusal
+from fp4_backend.integrations.transformers.refusals import IMPLEMENTATION, refusal
 from fp4_backend.integrations.transformers.scales import scales_for
 from fp4_backend.options import Options
 
@@ -65,11 +65,12 @@ class FP4Cache(Cache):
     @torch.compiler.disable
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """A model asks before its first layer, so an empty cache can still follow a change of weights."""
-        if not self.get_seq_length() and not self._turn and (model := self._model()) is not None:
-            _check_model(model)
-            if (survey := survey_of(model)) is not self._survey:
-                self._adopt(survey)
-                self._clear()
+        if (model := self._model()) is None:
+            raise ValueError(_OUT_OF_STEP)
+        _check_model(model)
+        if not self.get_seq_length() and not self._turn and (survey := survey_of(model)) is not self._survey:
+            self._adopt(survey)
+            self._clear()
         return self.get_seq_length() + query_length, 0
 
     def update(self, keys: Any, values: Any, layer_idx: int, *_: Any, **__: Any) -> tuple[NewStates, NewStates]:
@@ -241,7 +242,10 @@ def _check_model(model: Any) -> None:
     if getattr(config, "attention_chunk_size", None):
         raise refusal("chunked local attention with FP4Cache")
     if config._attn_implementation != IMPLEMENTATION:
-        raise ValueError(SELECT_OURS)
+        raise ValueError(
+            f'FP4Cache needs our attention; load the model with attn_implementation="{IMPLEMENTATION}", '
+            f'or call model.set_attn_implementation("{IMPLEMENTATION}")'
+        )
 
 
 def _storages(holder: Any, seen: set[int]) -> Iterator[torch.UntypedStorage]:

@@ -87,6 +87,7 @@ class _Probe(DynamicCache):
         states = NewStates(self._attend, layer_idx, keys, values)
         return states, states
 
+    @torch.compiler.disable
     def _attend(self, call: Call) -> torch.Tensor:
         module, query, states, mask, settings = call
         mask.check_causal(mask.window)

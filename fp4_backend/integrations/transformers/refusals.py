@@ -3,10 +3,6 @@
 from typing import Any, NoReturn
 
 IMPLEMENTATION = "fp4_stream"
-SELECT_OURS = (
-    f'FP4Cache needs our attention; load the model with attn_implementation="{IMPLEMENTATION}", '
-    f'or call model.set_attn_implementation("{IMPLEMENTATION}")'
-)
 
 
 def refusal(what: str, remedy: str = "use another attn_implementation, without FP4Cache") -> ValueError:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from fp4_backend.integrations.transformers import FP4Cache
 from tests.integrations.features.checkpoints import _config
@@ -42,7 +42,7 @@ def test_an_encoder_is_exact():
     ours, ids = AutoModel.from_config(_config("bert"), attn_implementation="fp4_stream").eval(), tokens(2, 20).cpu()
     found = [model(ids, attention_mask=ids > 30).last_hidden_state for model in (ours, with_attention(ours, "sdpa"))]
     torch.testing.assert_close(*found)
-    with pytest.raises(ValueError, match="no attention layer that uses a cache"):
+    with pytest.raises(ValueError, match="encoders or other attention that is not causal"):
         FP4Cache(ours.bfloat16())
 
 
@@ -54,6 +54,12 @@ def test_a_cache_of_another_kind_is_exact_and_warned_of(model, kind):
     with pytest.warns(UserWarning, match=r"a cache that is not 4-bit; pass FP4Cache\(model\)"):
         ours = model.generate(ids, **settings)
     torch.testing.assert_close(ours.logits, with_attention(model, "sdpa").generate(ids, **settings).logits)
+
+
+def mla():
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = AutoConfig.for_model("deepseek_v3", **sizes, num_attention_heads=2, num_key_value_heads=2)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="fp4_stream")
 
 
 def seq2seq():
@@ -71,9 +77,10 @@ def seq2seq():
         (lambda: make(attention_chunk_size=32), "chunked local attention"),
         (lambda: make("bloom"), "computes with its"),
         (lambda: make("mimo_v2_flash"), "keys and values of different sizes"),
+        (mla, "computes with its cached keys itself"),
         (seq2seq, "encoder-decoder models"),
     ],
-    ids=["sdpa", "FP32", "head size", "bidirectional", "chunked", "own attention", "narrow values", "cross attention"],
+    ids=["sdpa", "FP32", "wide", "bidirectional", "chunked", "own attention", "narrow values", "MLA", "cross"],
 )
 def test_a_model_is_refused_as_its_cache_is_made(build, message):
     model = build()
