@@ -28,10 +28,11 @@ class RingIndex:
     only entry that a reader can reach.
     """
 
-    page_rows: torch.Tensor  # [PAGE_ROW_CELLS + 1] int32; the last is `broken_rows`, which every append can so reach
+    page_rows: torch.Tensor  # [PAGE_ROW_CELLS] int32; a smaller cache needs only a cell for each page
     entry_slots: torch.Tensor  # [rows, depth] int32, -1 where empty
     last_pages: torch.Tensor  # [rows] int32, the page that each row's request wrote last
     last_used: torch.Tensor  # [rows] int64, larger is later
+    broken_rows: torch.Tensor  # int32: how many rows of values the appends have quarantined. It wraps around
 
     @classmethod
     def allocate(
@@ -41,16 +42,12 @@ class RingIndex:
         if not 1 <= max_requests <= MAX_RING_ROWS:
             raise ValueError(f"the ring serves 1 to {MAX_RING_ROWS} requests at once, not {max_requests}")
         return cls(
-            page_rows=torch.zeros(PAGE_ROW_CELLS + 1, dtype=torch.int32, device=device),
+            page_rows=torch.zeros(PAGE_ROW_CELLS, dtype=torch.int32, device=device),
             entry_slots=torch.full((max_requests, ring_tokens), -1, dtype=torch.int32, device=device),
             last_pages=torch.full((max_requests,), -1, dtype=torch.int32, device=device),
             last_used=torch.zeros(max_requests, dtype=torch.int64, device=device),
+            broken_rows=torch.zeros((), dtype=torch.int32, device=device),
         )
-
-    @property
-    def broken_rows(self) -> torch.Tensor:
-        """How many rows of values the appends have quarantined, but for padding. It wraps around."""
-        return self.page_rows[PAGE_ROW_CELLS]
 
     @property
     def rows(self) -> int:

@@ -12,18 +12,16 @@ _KEPT_VALUE_SIZE = 2**0.5
 
 @dataclass(frozen=True)
 class Rope:
-    """How positions turn a head's channels. Both are [head size]."""
+    """Which of a head's channels positions mix."""
 
-    partners: torch.Tensor  # the channel that each one mixes with; itself where RoPE does not reach
-    speeds: torch.Tensor  # radians a token
+    partners: torch.Tensor  # [head size]: the channel that each one mixes with; itself where RoPE does not reach
 
     @classmethod
-    def describe(cls, head_size: int, rotary_size: int = 0, base: float = 1e4, *, interleaved: bool = False) -> Self:
+    def describe(cls, head_size: int, rotary_size: int = 0, *, interleaved: bool = False) -> Self:
         channel, half = torch.arange(rotary_size, device="cpu"), max(rotary_size // 2, 1)
-        partners, speeds = torch.arange(head_size, device="cpu"), torch.zeros(head_size, device="cpu").float()
+        partners = torch.arange(head_size, device="cpu")
         partners[:rotary_size] = channel ^ 1 if interleaved else (channel + half) % (2 * half)
-        speeds[:rotary_size] = base ** -((channel // 2 if interleaved else channel % half).double() / half)
-        return cls(partners, speeds)
+        return cls(partners)
 
     def pool(self, power: torch.Tensor) -> torch.Tensor:
         return (power + power[..., self.partners]) / 2

@@ -11,13 +11,12 @@ from fp4_backend.smoothing.scales import Rope, balance, first_local_head, level
 
 
 @pytest.mark.parametrize(
-    ("interleaved", "partners", "speeds"),
-    [(False, [2, 3, 0, 1, 4, 5], [1, 0.1, 1, 0.1, 0, 0]), (True, [1, 0, 3, 2, 4, 5], [1, 1, 0.1, 0.1, 0, 0])],
+    ("interleaved", "partners"),
+    [(False, [2, 3, 0, 1, 4, 5]), (True, [1, 0, 3, 2, 4, 5])],
 )
-def test_rope_pairs_and_speeds(interleaved, partners, speeds):
-    rope = Rope.describe(6, 4, 100, interleaved=interleaved)
+def test_rope_pairs(interleaved, partners):
+    rope = Rope.describe(6, 4, interleaved=interleaved)
     assert rope.partners.tolist() == partners
-    assert rope.speeds.tolist() == pytest.approx(speeds)
 
 
 @given(seed=st.integers(0, 99))

@@ -59,6 +59,7 @@ def append(
         slots,
         num_tokens,
         int(quarantine),
+        cache.ring.broken_rows,
         HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
@@ -80,6 +81,7 @@ def append_kernel(
     slots: tl.tensor,
     num_tokens: tl.tensor,
     quarantine: tl.tensor,
+    broken_rows: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -126,7 +128,7 @@ def append_kernel(
             factors[None, :, :, None],
             quarantine != 0,
         )
-        quantize.count_broken(cache.page_rows, factors, target.written & (quarantine != 0))
+        quantize.count_broken(broken_rows, factors, target.written & (quarantine != 0))
 
 
 @triton.jit

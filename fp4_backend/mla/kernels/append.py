@@ -45,6 +45,7 @@ def append(
         slots,
         len(slots),
         int(quarantine),
+        cache.ring.broken_rows,
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
         RANKS=shard.ranks,
@@ -67,6 +68,7 @@ def latent_append_kernel(
     slots: tl.tensor,
     num_tokens: tl.tensor,
     quarantine: tl.tensor,
+    broken_rows: tl.tensor,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
     RANKS: tl.constexpr,
@@ -113,7 +115,7 @@ def latent_append_kernel(
         _store_plane(ring, slot % RING_DEPTH, held, residual, terms, cache.size, RING_DEPTH)
     given_latent = latent + token * latent_stride + tl.arange(0, cache.size)[None, :]
     quantize.quarantine_rows(given_rope, given_latent, factors, quarantine != 0)
-    quantize.count_broken(cache.page_rows, factors, written & (quarantine != 0))
+    quantize.count_broken(broken_rows, factors, written & (quarantine != 0))
 
 
 @triton.jit

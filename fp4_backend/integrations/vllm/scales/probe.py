@@ -11,7 +11,7 @@ import torch
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.announce import logger
 from fp4_backend.options import BACKEND_NAME
-from fp4_backend.smoothing.meter import Powers, pool_ranks
+from fp4_backend.smoothing.meter import Powers, are_finite, pool_ranks
 from fp4_backend.smoothing.probe import probe_sequences
 
 _REQUEST = "_fp4_probe_"
@@ -98,7 +98,7 @@ def measured_powers(worker: Any) -> dict[str, Powers]:
     own = {name: powers for name, powers in own.items() if "keys" in powers}
     ranks = of_all_ranks(own)
     pooled = {name: pool_ranks(own[name], [rank[name] for rank in ranks if name in rank]) for name in own}
-    return {name: powers for name, powers in pooled.items() if all(side.isfinite().all() for side in powers.values())}
+    return {name: powers for name, powers in pooled.items() if are_finite(powers)}
 
 
 def of_all_ranks(value: Any) -> list[Any]:

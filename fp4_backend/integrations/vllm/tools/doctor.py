@@ -31,7 +31,7 @@ from fp4_backend.options import BACKEND_NAME, CPU_MODE_VARIABLE, cpu_mode_reques
 
 MIN_TRITON = (3, 8)
 _MODULES = {"triton": "Triton", names.LLM_MODULE: "vLLM", f"{plugin.__package__}.impl": BACKEND_NAME}
-_PACKAGES = ("fp4-backend", "vllm", "torch", "triton")
+_PACKAGES = ("fp4-backend", "vllm", "transformers", "torch", "triton")
 
 
 @dataclass
@@ -81,6 +81,8 @@ def diagnose() -> Diagnosis:
     except (ValueError, RuntimeError) as unusable:
         found.problems.append(cause_of(unusable))
     found.problems += [*_packages(), *_plugins(found.device), *(_build_tools() if found.device.is_gpu else ())]
+    if found.versions["transformers"] and not found.versions["vllm"]:
+        found.advice.append("FP4Cache in Transformers needs no vLLM. What follows about vLLM is only for serving.")
     if not found.problems and (problem := _start_up_problem(found.device)):
         found.problems.append(problem)
     return found
