@@ -119,15 +119,17 @@ class LatentAttentionLayer:
     def _run_tiny_steps(self, dtype: torch.dtype) -> None:
         cache, kernels, is_shard = self._tiny_cache(), self.options.kernels, self.shard.ranks > 1
         ring, size = cache.ring, self.format.size
-        table = torch.arange(ring.rows, dtype=torch.int32, device=self.device)[:, None] % 2  # two requests have tokens
+        most = ring.rows * ring.depth if is_shard else ring.rows  # to a shard, each query is a request
+        table = torch.arange(most, dtype=torch.int32, device=self.device)[:, None] % 2  # two requests have tokens
         # Query lengths reach each width of the kernel, and numbers of requests each combine.
         query_lens = [1] if is_shard else [1 << power for power in range(ring.depth.bit_length())]
-        for queries, requests in product(query_lens, (1, ring.rows)):
+        for queries, requests in product(query_lens, (1, most)):
             lengths = [queries] * min(requests, 2) + [0] * (requests - 2)
             batch = PagedBatch.from_lengths(lengths, lengths, table[:requests])
             rows = torch.zeros(batch.num_tokens, self.heads, size + ROPE_SIZE, dtype=dtype, device=self.device)
             latent, rope = rows[..., :size], rows[..., size:]
-            plan_ring(ring, batch, kernels=kernels)
+            if requests <= ring.rows:
+                plan_ring(ring, batch, kernels=kernels)
             self._append(latent[:, 0], rope[:, 0], cache, batch.slots)
             lse = rows.new_empty(rows.shape[:2], dtype=torch.float32) if is_shard else None
             latent_decode(latent, rope, cache, batch, scale=1, lse=lse, kernels=kernels)

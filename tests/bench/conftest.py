@@ -22,8 +22,12 @@ def pretend_hopper(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(L2_cache_size=0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 30, 1 << 30))
-    kernels = stand_ins.flash_attention, stand_ins.scheduler_metadata, stand_ins.write_to_cache
-    for name, stand_in in zip(names.GPU_MODULES, kernels, strict=True):
+    kernels = {
+        "flash_attn_varlen_func": stand_ins.flash_attention,
+        "get_scheduler_metadata": stand_ins.scheduler_metadata,
+        "reshape_and_cache_flash": stand_ins.write_to_cache,
+    }
+    for name, stand_in in kernels.items():
         monkeypatch.setitem(vars(names), name, stand_in)
 
 

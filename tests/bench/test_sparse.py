@@ -173,7 +173,7 @@ def test_a_wrong_accuracy_file_is_refused_first_in_one_line(eval_report, tmp_pat
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [Shape.parse("2x8k"), PrefillShape.parse("1x100@8k")], ids=str)
+@pytest.mark.parametrize("shape", [Shape.parse("2x8k"), PrefillShape.parse("1x256@8k")], ids=str)
 def test_on_a_gpu_every_check_passes(shape):
     result = measure(shape, 0.25, replace(HEADS, size=128))
     assert (result["failures"], result["skipped"]) == ([], {})

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from fp4_backend import AttentionLayer, LatentAttentionLayer, PagedBatch, StepPlanner
 from fp4_backend.dense.decode.repair.counters import RepairCounters
 from fp4_backend.dense.decode.repair.reference import repaired_tokens
+from fp4_backend.integrations.vllm import metrics
 from fp4_backend.integrations.vllm.metrics import collector
 from tests.integrations.features.checkpoints import save_model
 from tests.integrations.metric_runs import count_one_request
@@ -61,6 +62,15 @@ def test_the_core_never_waits_for_its_workers_and_asks_once_a_second(monkeypatch
     assert (core.collect(), core.collect(), len(asked)) == (None, None, 2)
     asked[1].set_result([{"pages_read": 5}, {"pages_read": 2}])
     assert core.collect()["increments"] == {"pages_read": 4}
+
+
+def test_the_core_does_not_ask_workers_that_sleep():
+    collected = []
+    core = SimpleNamespace(model_executor=SimpleNamespace(is_sleeping=True))
+    core.fp4_collector = SimpleNamespace(collect=lambda: collected.append(core.model_executor.is_sleeping))
+    for core.model_executor.is_sleeping in True, False:
+        metrics._step(lambda _: ({0: SimpleNamespace(scheduler_stats=object())}, False), core)
+    assert collected == [False]
 
 
 @pytest.mark.engine

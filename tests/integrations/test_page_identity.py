@@ -46,6 +46,12 @@ def test_every_way_of_leaving_layers_to_a_stock_backend_has_its_own_name():
         {"model_config": wide},
         {"model_config": wide, "cache_config": {"cache_dtype": "fp8"}},
         {"attention_config": {"backend_per_kind": {"sliding_window": SimpleNamespace(name="FLASH_ATTN")}}},
+        {
+            "attention_config": {
+                "backend": None,
+                "backend_per_kind": {"full_attention": SimpleNamespace(name="FP4_STREAM")},
+            }
+        },
     ]
     identities = set()
     for change in changes:

@@ -20,7 +20,7 @@ LIMITS = {"max_model_len": 4096, "max_num_seqs": 4, "max_num_batched_tokens": 10
 SIZED = [word for name, value in LIMITS.items() for word in (f"--{name}", str(value))]
 KINDS = ["dense", "windowed", "hybrid", "mla"]
 TEXTS = ["a b", "$(touch made)", "it's", "two\nlines\x1b[2J", "é\\", "*"]
-LLAMA_8B = tomllib.loads((ROOT / "benchmarks/support_table.toml").read_text())["models"]["Llama 3.1 8B"]["config"]
+LISTED = tomllib.loads((ROOT / "benchmarks/support_table.toml").read_text())["models"]
 DRAFTS = {"method": "draft_model", "model": "dense", "num_speculative_tokens": 2}
 COMMANDS = {kind: [kind, *SIZED] for kind in KINDS} | {
     "8B": ["8B", "--gpu", "h200", "--max-num-batched-tokens", "16384", "--max-model-len", "20k"],
@@ -38,6 +38,7 @@ COMMANDS = {kind: [kind, *SIZED] for kind in KINDS} | {
         "--additional-config",
         '{"fp4_backend": {"preset": "accurate"}}',
     ],
+    "images without a tokenizer": ["images", *SIZED, "--max-num-batched-tokens", "4096"],
     "too long": ["dense", *SIZED, "--kv-cache-memory-bytes", "1M"],
     "fitted": ["dense", *SIZED, "--kv-cache-memory-bytes", "1M", "--max-model-len", "auto"],
     "too heavy": ["8B", "--gpu", "H100", "--gpu-memory-utilization", "0.2"],
@@ -59,8 +60,9 @@ def models(tmp_path_factory):
     save_config(folder / "own mask", "hrm_text")
     awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
     save_config(folder / "awq", "mistral", sliding_window=None, quantization_config=awq, **long)
-    (folder / "8B").mkdir()
-    (folder / "8B/config.json").write_text(json.dumps(LLAMA_8B | {"dtype": "bfloat16"}))
+    for short, name in ("8B", "Llama 3.1 8B"), ("images", "Gemma 4 31B"):
+        (folder / short).mkdir()
+        (folder / short / "config.json").write_text(json.dumps(LISTED[name]["config"] | {"dtype": "bfloat16"}))
     (folder / "recipe.yaml").write_text(
         "model: dense\nattention-backend: FP4_STREAM\nkv-cache-dtype: fp8\nblock-size: 16\n"
         "additional-config: {fp4_backend: {smoothing: off}}\n"
@@ -142,6 +144,7 @@ class TestPlans:
         ("label", "causes"),
         [
             ("refused", ["--kv-sharing-fast-prefill; leave it out", "have a mask or a cache of their own; serve"]),
+            ("images without a tokenizer", ["attend both ways, and no other layer is left", "head size 512"]),
             ("too long", ["cannot hold one request of 4,096 tokens; lower --max-model-len"]),
             ("too heavy", ["with 15.0 of weights, more than it gets of the H100's 79.6; raise --tensor-parallel-size"]),
             ("too few states", ["lower max_num_seqs to at most"]),

@@ -181,7 +181,7 @@ def test_a_graph_replays_with_other_lengths_and_padding(kernels):
     for step in steps:
         for ours, theirs in (cache, step.cache), (cache.ring, step.cache.ring), (batch, step.batch):
             for name, tensor in vars(theirs).items():
-                if isinstance(tensor, torch.Tensor):
+                if isinstance(tensor, torch.Tensor) and tensor.dim():
                     getattr(ours, name)[: len(tensor)] = tensor
         query[: len(step.query)] = step.query
         plan_latent_decode(moved(step.batch, "cuda"), 16, cache.ring, shares=shares, kernels=kernels)

@@ -18,7 +18,7 @@ from fp4_backend.integrations.vllm.placement import model_obstacle
 from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.integrations.vllm.scales import probe
 from fp4_backend.integrations.vllm.scales.checkpoint import weights_digest
-from fp4_backend.integrations.vllm.selection import named_backends
+from fp4_backend.integrations.vllm.selection import is_ours, named_backends
 from fp4_backend.mla import formats as mla_formats
 from fp4_backend.options import BACKEND_NAME, Options
 from fp4_backend.smoothing.calibration import Calibration
@@ -92,11 +92,12 @@ def _stock_layers(config: Any) -> dict[str, Any]:
     cache, drafting = config.cache_config, config.speculative_config
     models = [model for model in (config.model_config, drafting and drafting.draft_model_config) if model]
     backends = named_backends(config)
+    all_ours = is_ours(config.attention_config.backend) and set(backends.values()) <= {BACKEND_NAME}
     factors = {
         "obstacles": [obstacle.cause for obstacle in map(model_obstacle, models) if obstacle],
         "skipped": sorted(set(cache.kv_cache_dtype_skip_layers)),
         "windows": getattr(cache, "sliding_window_cache_dtype", None),
-        "backends": backends if set(backends.values()) - {BACKEND_NAME} else None,
+        "backends": None if all_ours else backends,
         "packed": cache.kv_cache_layout == PACKED,
     }
     factors = {name: value for name, value in factors.items() if value}

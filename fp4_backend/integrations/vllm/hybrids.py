@@ -6,12 +6,14 @@ from typing import Any
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.announce import announce_match_unit
+from fp4_backend.integrations.vllm.selection import is_ours
 
 
 def refine_prefix_hits(config: Any, executor: Any) -> None:
     """Sets --prefix-match-unit, before the cache is made. Connectors and readers of KV events keep their hashes."""
     cache, has_readers = config.cache_config, config.kv_transfer_config or config.kv_events_config
-    if not (config.model_config.is_hybrid and cache.enable_prefix_caching) or cache.prefix_match_unit or has_readers:
+    is_our_hybrid = config.model_config.is_hybrid and is_ours(config.attention_config.backend)
+    if not (is_our_hybrid and cache.enable_prefix_caching) or cache.prefix_match_unit or has_readers:
         return
     if unit := match_unit([layer for worker in executor.get_kv_cache_layer_configs() for layer in worker.values()]):
         cache.prefix_match_unit = unit

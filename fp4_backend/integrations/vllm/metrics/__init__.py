@@ -22,6 +22,8 @@ def install() -> None:
 
 
 def _step(step: Any, core: Any) -> Any:
+    if core.model_executor.is_sleeping:  # an aborted request still makes a step, but the counts are unmapped
+        return step(core)
     if not hasattr(core, "fp4_collector"):
         core.fp4_collector = _make_collector(core)
     outputs, executed = step(core)

@@ -16,7 +16,7 @@ from unittest.mock import MagicMock
 import torch
 
 from fp4_backend.common import device
-from fp4_backend.integrations.vllm import names, plugin
+from fp4_backend.integrations.vllm import hooks, names, plugin
 from fp4_backend.integrations.vllm.tools import logs
 from fp4_backend.integrations.vllm.tools.planning import gpus
 from fp4_backend.options import CPU_MODE_VARIABLE
@@ -51,6 +51,7 @@ def _replace_cuda() -> None:
     torch.ops._C = _AnyOperation()  # type: ignore[attr-defined]
     sys.modules[names.GroupCoordinator.__module__].in_the_same_node_as = _share_a_node  # type: ignore[attr-defined]
     names.ReasoningConfig.initialize_token_ids = lambda config, model: None  # it needs the tokenizer
+    hooks.patch(import_module("vllm.multimodal.registry"), "cached_tokenizer_from_config", _tokenizer_if_any)
     # vLLM would start a process to look at a model's class, and store what that says for real engines.
     names._LazyRegisteredModel.inspect_model_cls = lambda model: names._ModelInfo.from_model_cls(model.load_model_cls())
 
@@ -62,6 +63,14 @@ def plan_for(planned: gpus.Gpu) -> None:
     described = device.DeviceInfo(gpu.name, gpu.capability, gpu.multiprocessors, shared_memory_bytes=0)
     device.CPU = _CPU if gpu is gpus.CPU_MODE else described
     device.describe.cache_clear()
+
+
+def _tokenizer_if_any(load: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Where its files are missing, vLLM would take a multimodal model for text-only."""
+    try:
+        return load(*arguments, **keywords)
+    except ValueError:
+        return None
 
 
 def _share_a_node(group: Any, source_rank: int = 0) -> list[bool]:
