@@ -6,7 +6,8 @@ import re
 import pytest
 import torch
 
-from fp4_backend.integrations.vllm import connectors, latent_support, names, plugin
+from fp4_backend.integrations.vllm import connectors, names, plugin
+from fp4_backend.integrations.vllm.mla.support import latent_layer_refusals
 from fp4_backend.smoothing.probe import probe_sequences
 from tests.integrations import mla_runs, tiny_mla
 from tests.integrations.mla_runs import PROMPTS
@@ -217,7 +218,7 @@ def test_unsupported_layers_are_refused():
     own = type("OwnAttention", (names.AttentionLayerBase,), {})
     own.__abstractmethods__ = frozenset()
     layer = {"kv_lora_rank": 448, "qk_rope_head_dim": 128, "kv_sharing_target_layer_name": "first"}
-    reasons = latent_support.latent_layer_refusals(layer, own())
+    reasons = latent_layer_refusals(layer, own())
     for reason, message in zip(reasons, ("OwnAttention, whose own", "448 + 128 dims", "share a cache"), strict=True):
         assert message in reason
 

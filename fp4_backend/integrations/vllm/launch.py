@@ -21,10 +21,11 @@ def create_config(arguments: Any, create: Callable[[], Any]) -> Any:
     finally:
         arguments.kv_cache_dtype, arguments.block_size = cache_type, block
     if selects_backend(config):
-        from fp4_backend.integrations.vllm import announce, latent_support, support
+        from fp4_backend.integrations.vllm import announce, support
+        from fp4_backend.integrations.vllm.mla.support import choose_generic_code
 
         refuse(support.engine_refusals(config))
-        latent_support.choose_generic_code(config.model_config)
+        choose_generic_code(config.model_config)
         if is_main:
             _provide_for_stock_layers(config, cache_type)
             announce.announce_changes(cache_type, block, config.cache_config.block_size)

@@ -20,8 +20,8 @@ class Fp4StreamSelector(Fp4StreamBackend):
             return []
         cls.chosen = Fp4StreamBackend
         if layer["use_mla"]:
-            from fp4_backend.integrations.vllm.mla import Fp4LatentBackend
-            from fp4_backend.integrations.vllm.sparse_mla import Fp4SparseLatentBackend
+            from fp4_backend.integrations.vllm.mla.backend import Fp4LatentBackend
+            from fp4_backend.integrations.vllm.mla.sparse import Fp4SparseLatentBackend
 
             cls.chosen = Fp4SparseLatentBackend if layer["use_sparse"] else Fp4LatentBackend
         return cls.chosen.validate_configuration(**layer)

@@ -9,7 +9,7 @@ from typing import Any
 from fp4_backend.cache.tensors import MAX_RING_ROWS
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
-from fp4_backend.integrations.vllm.latent_support import latent_kind_refusals, latent_model_refusals
+from fp4_backend.integrations.vllm.mla.support import latent_kind_refusals, latent_model_refusals
 from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
 from fp4_backend.integrations.vllm.placement import WINDOWS, Traits, obstacle_in

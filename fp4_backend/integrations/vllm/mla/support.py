@@ -6,7 +6,8 @@ from typing import Any
 from packaging.version import Version
 
 from fp4_backend.common.batch import PAGE_TOKENS
-from fp4_backend.integrations.vllm import kimi, names
+from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.mla import kimi
 from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.mla.formats import LATENT_SIZES, ROPE_SIZE
 from fp4_backend.mla.shards import Shard

@@ -7,13 +7,14 @@ import torch
 
 from fp4_backend.common.batch import PagedBatch, PlannedBatch
 from fp4_backend.common.device import describe
-from fp4_backend.integrations.vllm import kimi, names, support
+from fp4_backend.integrations.vllm import names, support
 from fp4_backend.integrations.vllm.announce import announce_replaced_cache, describe_latent
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.builder import step_batch
-from fp4_backend.integrations.vllm.fused_a import take_over_down_projection
-from fp4_backend.integrations.vllm.latent_support import latent_layer_refusals
 from fp4_backend.integrations.vllm.layers import LayerHolder, make_planner
+from fp4_backend.integrations.vllm.mla import kimi
+from fp4_backend.integrations.vllm.mla.fused_a import take_over_down_projection
+from fp4_backend.integrations.vllm.mla.support import latent_layer_refusals
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
     AttentionSpec,

@@ -9,7 +9,7 @@ import torch
 from fp4_backend.common.batch import PlannedBatch
 from fp4_backend.integrations.vllm.builder import step_batch
 from fp4_backend.integrations.vllm.layers import make_planner
-from fp4_backend.integrations.vllm.mla import Fp4LatentBackend, Fp4LatentImpl
+from fp4_backend.integrations.vllm.mla.backend import Fp4LatentBackend, Fp4LatentImpl
 from fp4_backend.integrations.vllm.names import (
     AttentionCGSupport,
     AttentionMetadataBuilder,

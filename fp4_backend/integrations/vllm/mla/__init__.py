@@ -1,0 +1,1 @@
+"""MLA models in vLLM."""
