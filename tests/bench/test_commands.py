@@ -15,7 +15,7 @@ PREFILL = """shape requests new_tokens cached_tokens flops calls_per_graph round
     fastest_bf16_peer speed_up speed_up_over_fastest speed_up_with_append"""
 SPARSE = "phase shape dense flash_bf16 sparse dense_error full_share_errors skipped failures"
 SPARSE_FIELDS = f"{DENSE} shares preset_share dense_below checked max_workspace_mib"
-SPARSE_COLUMNS = "shape contender pass read us vs dense vs FA +append plan, GPU plan, host MiB"
+SPARSE_COLUMNS = "shape contender read us vs dense vs FA +append plan, GPU plan, host MiB"
 SPARSE_ROW = "share share_read costs speed_up_over_dense speed_up_over_flash"
 BY_BYTES = "microseconds terabytes_per_second relative_error setting"
 BY_FLOPS = "microseconds teraflops relative_error setting settings_us"
@@ -44,7 +44,7 @@ PROMISES = {
         "bench decode mla",
         Method(calls=None, rounds=21, shuffled=True),
         "shape FP4, us TB/s +append plan error FlashMLA BF16 FA3 MLA BF16 FlashMLA FP8",
-        "heads queries peers",
+        "heads queries peers top_k",
         DECODE,
         BY_BYTES,
     ),
