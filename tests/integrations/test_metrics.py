@@ -53,8 +53,8 @@ def test_the_core_never_waits_for_its_workers_and_asks_once_a_second(monkeypatch
     asked, clock = [], SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(collector, "time", clock)
     executor = SimpleNamespace(collective_rpc=lambda method, non_block: asked.append(Future()) or asked[-1])
-    cache = SimpleNamespace(kv_cache_groups=[])
-    core = collector.Collector(executor, SimpleNamespace(kv_cache_config=cache, has_unfinished_requests=lambda: True))
+    executor.get_kv_cache_layer_configs = list
+    core = collector.Collector(executor, SimpleNamespace(has_unfinished_requests=lambda: True))
     assert core.collect() is None
     asked[0].set_result([{"pages_read": 1}, {"pages_read": 2}])
     assert (core.collect()["increments"], core.collect(), len(asked)) == ({"pages_read": 3}, None, 1)

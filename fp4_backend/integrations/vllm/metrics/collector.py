@@ -13,7 +13,7 @@ _INTERVAL_SECONDS = 1.0
 class Collector:
     def __init__(self, executor: Any, scheduler: Any) -> None:
         self.executor, self.scheduler = executor, scheduler
-        self.token_bytes = bytes_a_token(scheduler.kv_cache_config.kv_cache_groups)
+        self.token_bytes = bytes_a_token(executor.get_kv_cache_layer_configs())  # before the first step
         self.totals: dict[str, int] = {}
         self.published = self.totals
         self.answers: Future[list[dict[str, int]]] | None = self._ask()
