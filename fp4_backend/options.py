@@ -72,7 +72,7 @@ class Options:
     sparse_share: Literal["off"] | _Share = "off"
     """The share of a request's cached pages that a query reads, selected by summaries that the pages then carry"""
     dense_below: Annotated[int, Field(title=f"a whole number from 0 to {1 << 30}", ge=0, le=1 << 30)] = DENSE_BELOW
-    """With `sparse_share`: a request that has fewer cached tokens than this reads them all"""
+    """With `sparse_share`: a request reads at least this many cached tokens, and so all of fewer"""
     repair_share: Literal["off"] | _Share = "off"
     """The share of a request's tiles that a decode repairs, from residuals that the pages then carry"""
     residual_planes: ResidualPlanes = "keys"

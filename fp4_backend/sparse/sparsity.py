@@ -60,13 +60,13 @@ class Sparsity:
         """For requests that had this many tokens before the step. Without `chunk_tokens`, they are decodes."""
         full = np.asarray(cached_tokens, np.int64) // PAGE_TOKENS
         old = np.maximum(full - KEPT_PAGES, 0)
-        num_selected = np.minimum(np.maximum(-(-full * self.fixed_share // SHARE_UNIT) - KEPT_PAGES, 1), old)
+        wanted = np.maximum(-(-full * self.fixed_share // SHARE_UNIT), self.dense_below // PAGE_TOKENS)
         is_short = False if chunk_tokens is None else chunk_tokens < self.min_chunk
-        return Budget(old, np.where((cached_tokens < self.dense_below) | is_short, old, num_selected))
+        return Budget(old, np.where(is_short, old, np.minimum(np.maximum(wanted - KEPT_PAGES, 1), old)))
 
     def max_selected(self, most_cached: int) -> int:
-        """Of any request with up to this many. One just short of `dense_below` may select more than a longer one."""
-        return int(self.budget(np.array([most_cached, min(most_cached, self.dense_below - 1)])).num_selected.max())
+        """Of any request with up to this many tokens."""
+        return int(self.budget(most_cached).num_selected)
 
 
 def tile_rows(head_size: int) -> int:

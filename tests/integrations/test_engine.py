@@ -65,7 +65,7 @@ def test_the_sparse_preset_finds_a_fact_in_an_old_page_also_after_a_prefix_hit(e
     assert report["pages_read"]["decode"] < 0.42
     assert report["pages_read"]["prefill"] < 0.7  # the last chunk is short, and so dense
     assert report["cache"] == ["torch.uint8", 3, 64, 92]
-    assert "reads 35% of a request's pages, from 512 cached tokens on" in report["log"]
+    assert "reads 35% of a request's pages, and at least 512 tokens" in report["log"]
 
 
 @pytest.mark.parametrize("every_page", [False, True])

@@ -194,7 +194,7 @@ def test_a_captured_decode_follows_new_lengths_across_the_threshold(kernels):
     sparse_attention(query, cache, first_plan)
     with torch.cuda.graph(graph):
         out = sparse_attention(query, cache, first_plan)
-    sequences.step([1400, 10, 300])
+    sequences.step([1400, 100, 300])
     step = sequences.step([1, 1, 1])
     for target, source in (cache, step.cache), (cache.ring, step.cache.ring), (batch, step.batch):
         for name, tensor in vars(target).items():

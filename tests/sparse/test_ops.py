@@ -51,8 +51,8 @@ def test_a_short_chunk_reads_every_page():
     assert pages_read(255, Sparsity(0.1, 0), [])[..., :38].all()
 
 
-@pytest.mark.parametrize(("dense_below", "pages"), [(37 * 64 + 5, 5), (37 * 64 + 6, 38)])
-def test_attention_is_dense_below_the_threshold(dense_below, pages):
+@pytest.mark.parametrize(("dense_below", "pages"), [(0, 5), (20 * 64, 21), (37 * 64 + 6, 38)])
+def test_a_request_reads_at_least_the_tokens_below_which_it_is_dense(dense_below, pages):
     assert pages_read(1, Sparsity(0.1, dense_below), []).sum(-1).tolist() == [[pages] * 4]
 
 

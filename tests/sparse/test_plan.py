@@ -18,8 +18,9 @@ sparsities = st.builds(Sparsity, st.sampled_from([2**-10, 0.125, 0.1875, 1]), st
 @given(sparsity=sparsities, cached=st.integers(0, 1 << 20), longer=st.integers(0, 1 << 20))
 def test_a_request_keeps_its_share_and_fits_any_longer_ones_buffers(sparsity, cached, longer):
     full, (old, num_selected) = cached // 64, sparsity.budget(cached)
-    wanted = full if cached < sparsity.dense_below else min(max(math.ceil(sparsity.share * full), 4), full)
+    wanted = min(max(math.ceil(sparsity.share * full), 4, sparsity.dense_below // 64), full)
     assert full - old + num_selected == wanted
+    assert num_selected == old or cached >= sparsity.dense_below
     assert num_selected <= sparsity.max_selected(cached + longer)
 
 
@@ -51,5 +52,5 @@ def test_the_counters_weigh_pages_by_their_queries():
     batch = PagedBatch.from_lengths([1, 300, 256, 10], [6401, 940, 6656, 6410], torch.zeros(4, 104, dtype=torch.int32))
     counters = PageCounters()
     assert counters.shares() == {}
-    counters.add(batch, Sparsity(0.25))
+    counters.add(batch, Sparsity(0.25, 1024))
     assert counters.shares() == {"decode": 0.25, "prefill": (3000 + 256 * 25 + 1000) / (3000 + 256 * 100 + 1000)}

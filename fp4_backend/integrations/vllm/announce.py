@@ -63,9 +63,7 @@ def announce_engine(
         f"a ring of {options.ring_tokens} tokens; {kernels}.{_describe_stock(stock)}"
     )
     if options.sparse_share != "off":
-        _say(
-            f" reads {100 * options.sparse_share:g}% of a request's pages, from {options.dense_below} cached tokens on."
-        )
+        _say(f" reads {100 * options.sparse_share:g}% of a request's pages, and at least {options.dense_below} tokens.")
     if options.repair_share != "off":
         sides = "keys" if options.stored_planes == "keys" else "keys and values"
         _say(f" repairs the {sides} of {100 * options.repair_share:g}% of a decode's tiles.")

@@ -118,7 +118,7 @@ def _budget(cached: tl.tensor, fixed_share: tl.tensor, dense_below: tl.tensor) -
     full = tl.maximum(cached, 0) // PAGE
     old = tl.maximum(full - KEPT_PAGES, 0)
     share = tl.cdiv(full.to(tl.int64) * fixed_share, _SHARE_UNIT).to(tl.int32)
-    return old, tl.where(cached < dense_below, old, tl.minimum(tl.maximum(share - KEPT_PAGES, 1), old))
+    return old, tl.minimum(tl.maximum(tl.maximum(share, dense_below // PAGE) - KEPT_PAGES, 1), old)
 
 
 _launch = Relauncher(shorten_kernel)
