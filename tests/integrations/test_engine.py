@@ -62,8 +62,8 @@ def test_the_sparse_preset_finds_a_fact_in_an_old_page_also_after_a_prefix_hit(e
     report = engines.run(engine_runs.sparse_model)
     assert report["answers"] == [f" {CODES[0]}"] * 2
     assert report["cached"] > 1000
-    assert report["pages_read"]["decode"] < 0.42
-    assert report["pages_read"]["prefill"] < 0.7  # the last chunk is short, and so dense
+    assert report["pages_read"]["decode"] == pytest.approx(8 / 17)  # the floor of 512 tokens
+    assert report["pages_read"]["prefill"] < 0.9  # one chunk skips pages: the others are early or short
     assert report["cache"] == ["torch.uint8", 3, 64, 92]
     assert "reads 35% of a request's pages, and at least 512 tokens" in report["log"]
 
