@@ -4,6 +4,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class Lookup:
             for length, count in documents.items()
             for sample in range(count)
         ]
-        self.size = {
+        self.size: dict[str, Any] = {
             "questions": (questions := sum(map(len, self._answers))),
             "documents": len(self._answers),
             "lengths": list(documents),
@@ -60,7 +61,6 @@ class Lookup:
         }
         lengths, ease = ", ".join(map(str, documents)), "" if look_alikes else ", without look-alikes"
         self._title = f"{kind.title}: {questions} questions in {len(self._answers)} documents of {lengths} tokens{ease}"
-        self._lengths = list(documents)
 
     def _ask(self, haystack: Haystack, length: int, prefill: bool) -> list[_Answer]:
         """Adds its requests."""
@@ -89,10 +89,10 @@ class Lookup:
             return _figures(answers, drifts, [*filter(None, chosen)])
 
         breakdowns = {
-            "length": {str(length): figures(length=length) for length in self._lengths},
+            "length": {str(length): figures(length=length) for length in self.size["lengths"]},
             "depth": {depth: figures(depth=depth) for depth in _DEPTHS},
             "length_and_depth": {
-                f"{length} {depth}": figures(length, depth) for length in self._lengths for depth in _DEPTHS
+                f"{length} {depth}": figures(length, depth) for length in self.size["lengths"] for depth in _DEPTHS
             },
         }
         filled = {axis: {name: part for name, part in bins.items() if part} for axis, bins in breakdowns.items()}

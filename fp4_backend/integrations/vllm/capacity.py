@@ -1,6 +1,6 @@
 """What a token takes in an engine's cache, and how many more fit than in a 16-bit one, over all of its layers."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +9,8 @@ from fp4_backend.integrations.vllm import names
 _STOCK_BLOCK_TOKENS = 16
 
 
-def bytes_a_token(workers: Sequence[Mapping[str, Any]]) -> float:
-    """In every layer that keeps keys, on one tensor-parallel rank. Each worker gives its `KVCacheLayerConfig`s."""
-    specs = {name: layer.spec for layers in workers for name, layer in layers.items()}.values()
+def bytes_a_token(specs: Iterable[Any]) -> float:
+    """In those of these layers that keep keys."""
     return sum(
         spec.unpadded_page_size_bytes / spec.block_size for spec in specs if isinstance(spec, names.AttentionSpec)
     )

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch, Span
+from fp4_backend.common.device import upload
 
 
 class LocalChunks:
@@ -46,9 +47,7 @@ class LocalChunks:
         offsets = np.append(0, (stops - np.maximum(starts, first_queries[requests])).cumsum())
 
         on_host = [torch.from_numpy(vector).int() for vector in (offsets, stops - starts, requests, chunks)]
-        device = self.pages.device
-        staged = [vector.pin_memory() for vector in on_host] if device.type == "cuda" else on_host
-        query_offsets, lens, rows, numbers = (vector.to(device, non_blocking=True) for vector in staged)
+        query_offsets, lens, rows, numbers = (upload(vector.numpy(), self.pages.device) for vector in on_host)
         table = batch.page_table[rows[:, None], self._columns(batch, numbers)]
         cut = PagedBatch.from_offsets(
             on_host[0], query_offsets, lens, table, batch.slots, int(on_host[1].max()), host_kv_lens=on_host[1]

@@ -99,17 +99,17 @@ def read_chooser(tiles: tl.tensor | None, number: tl.tensor, requests: Requests)
 
 
 @triton.jit
-def scoring_rows(chooser: Chooser, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def row_tokens(tile: Tile | Chooser, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each row's token, and whether there is one. Rows run over the group first."""
-    return chooser.first_token + row // GROUP, row // GROUP < chooser.tokens
+    return tile.first_token + row // GROUP, row // GROUP < tile.tokens
 
 
 @triton.jit
-def load_scoring_queries(
-    query: Rows, chooser: Chooser, kv_head: tl.tensor, row: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr
+def load_tile_queries(
+    query: Rows, tile: Tile | Chooser, kv_head: tl.tensor, row: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
     """For [row, 1] and [1, dim]."""
-    token, active = scoring_rows(chooser, row, GROUP)
+    token, active = row_tokens(tile, row, GROUP)
     return tl.load(row_starts(query, token, kv_head * GROUP + row % GROUP) + dim, active, 0.0)
 
 

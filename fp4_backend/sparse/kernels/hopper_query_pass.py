@@ -25,7 +25,8 @@ from fp4_backend.dense.prefill.hopper.producer import (
     whole_lines,
 )
 from fp4_backend.dense.prefill.plan import prefill_settings
-from fp4_backend.sparse.kernels.tiles import SLOTS_AT_ONCE, SelectedPages, add_to_partial, find_selected, load_queries
+from fp4_backend.sparse.kernels.budget import load_tile_queries
+from fp4_backend.sparse.kernels.tiles import SLOTS_AT_ONCE, SelectedPages, add_to_partial, find_selected
 
 _CONSUMERS = gl.constexpr(2)
 ROWS = _CONSUMERS.value * CONSUMER_ROWS.value
@@ -108,7 +109,7 @@ def _consume(
 ) -> None:
     HEAD_SIZE: gl.constexpr = feed.key_ring.buffers.shape[2]
     line, dim = mainloop.indices(gl.zeros([CONSUMER_ROWS, HEAD_SIZE], gl.int32, whole_lines(4)), NUMBER)
-    rows = load_queries(query, selection.tile, line[:, None], dim[None, :], GROUP)
+    rows = load_tile_queries(query, selection.tile, gl.program_id(2), line[:, None], dim[None, :], GROUP)
     queries = gl.allocate_shared_memory(rows.dtype, rows.shape, BUFFER_LAYOUT, rows)
     fence_async_shared()
     gl.barrier()

@@ -21,9 +21,9 @@ from fp4_backend.sparse.kernels.budget import (
     MAX_SCORE,
     Chooser,
     Requests,
-    load_scoring_queries,
+    load_tile_queries,
     read_chooser,
-    scoring_rows,
+    row_tokens,
 )
 from fp4_backend.sparse.kernels.summaries import SummaryArgs, clamp_finite, mean_of, summary_args, summary_of
 from fp4_backend.sparse.plan import Slice, sparse_settings
@@ -93,10 +93,10 @@ def quantize_rows_kernel(
     if chooser.num_selected == chooser.old:
         return
     row, dim = tl.program_id(2) * _ROWS_AT_ONCE + tl.arange(0, _ROWS_AT_ONCE), tl.arange(0, HEAD_SIZE)[None, :]
-    rows = load_scoring_queries(query, chooser, kv_head, row[:, None], dim, GROUP)
+    rows = load_tile_queries(query, chooser, kv_head, row[:, None], dim, GROUP)
     rotated, factors = rotated_operand(rows, smoothing, kv_head, scale)
     rotated, origin = rotated.to(tl.float32), _origin(summaries, requests, chooser, kv_head, HEAD_SIZE)
-    token, active = scoring_rows(chooser, row, GROUP)
+    token, active = row_tokens(chooser, row, GROUP)
     log_sums = tl.load(lse + (token.to(tl.int64) * tl.num_programs(1) + kv_head) * GROUP + row % GROUP, active, 0.0)
 
     index = (kv_head * tl.num_programs(0) + tl.program_id(0)) * tl.num_programs(2) * _ROWS_AT_ONCE + row

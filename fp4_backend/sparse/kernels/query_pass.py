@@ -20,7 +20,8 @@ from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.prefill.plan import pages_in, prefill_settings
 from fp4_backend.dense.prefill.workspace import allocate_workspace, store_rows, unpack_tiling
-from fp4_backend.sparse.kernels.tiles import SLOTS_AT_ONCE, add_to_partial, find_selected, load_queries
+from fp4_backend.sparse.kernels.budget import load_tile_queries
+from fp4_backend.sparse.kernels.tiles import SLOTS_AT_ONCE, add_to_partial, find_selected
 from fp4_backend.sparse.plan import Slice, sparse_settings
 from fp4_backend.sparse.sparsity import tile_rows
 
@@ -145,7 +146,7 @@ def query_pass_kernel(
         return
 
     row, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
-    queries = load_queries(query, selection.tile, row, dim, GROUP)
+    queries = load_tile_queries(query, selection.tile, tl.program_id(2), row, dim, GROUP)
     output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
     unit = scale if soft_cap is None else 1.0
     within = tl.arange(0, TOKENS)[:, None] * (2 * HEAD_SIZE) + dim

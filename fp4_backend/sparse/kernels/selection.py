@@ -15,7 +15,7 @@ from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.ranking import FEW_AT_ONCE, MANY_AT_ONCE
 from fp4_backend.options import MAX_SHORT_QUERIES
 from fp4_backend.sparse import sparsity
-from fp4_backend.sparse.kernels.budget import KEPT_PAGES, Chooser, Requests, read_chooser, scoring_rows
+from fp4_backend.sparse.kernels.budget import KEPT_PAGES, Chooser, Requests, read_chooser, row_tokens
 from fp4_backend.sparse.kernels.key_scores import quantized_row_bytes, score_by_keys
 from fp4_backend.sparse.kernels.sign_scores import score_by_signs
 from fp4_backend.sparse.plan import Slice, SparseDecodes, SparsePlan, sparse_settings
@@ -155,7 +155,7 @@ def _take_best(
 ) -> None:
     chooses, cutoff = chooser.num_selected < chooser.old, ranking.every_rank()
     if chooses:
-        active = scoring_rows(chooser, tl.arange(0, ROWS), GROUP)[1]
+        active = row_tokens(chooser, tl.arange(0, ROWS), GROUP)[1]
         scored = chooser.old + (1 if pages is None else KEPT_PAGES)  # a prefill's first score stands for all kept keys
         ranking.rank_by_scores(ranks, scores, scored, active, ROWS, PAGES)
         tl.debug_barrier()

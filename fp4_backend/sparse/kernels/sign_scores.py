@@ -9,7 +9,7 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.dense.streaming_loops import rotated_operand
-from fp4_backend.sparse.kernels.budget import KEPT_PAGES, MAX_SCORE, Requests, load_scoring_queries, read_chooser
+from fp4_backend.sparse.kernels.budget import KEPT_PAGES, MAX_SCORE, Requests, load_tile_queries, read_chooser
 from fp4_backend.sparse.kernels.summaries import (
     SummaryArgs,
     clamp_finite,
@@ -70,7 +70,7 @@ def sign_scores_kernel(
         return
 
     row, dim = first_row + tl.arange(0, BLOCK), tl.arange(0, HEAD_SIZE)
-    rows = load_scoring_queries(query, chooser, kv_head, row[:, None], dim[None, :], GROUP)
+    rows = load_tile_queries(query, chooser, kv_head, row[:, None], dim[None, :], GROUP)
     queries, factors = rotated_operand(rows, smoothing, kv_head, scale)
     pages = requests.page_table + chooser.request.to(tl.int64) * requests.table_stride
     # What all keys share changes no rank, and would use up the precision of FP16.

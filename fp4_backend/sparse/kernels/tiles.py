@@ -1,4 +1,4 @@
-"""What the sparse prefill does with a tile: find its selected pages, load its queries, add to its partial result.
+"""What the sparse prefill does with a tile: find its selected pages, and add to its partial result.
 
 Callers give the indices, as [row, 1] and [1, dim], so that Gluon can give them a layout.
 """
@@ -10,9 +10,8 @@ import triton.language as tl
 
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.combine import Partials, add_split
-from fp4_backend.common.kernels.rows import Rows, row_starts
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET, SoftmaxState
-from fp4_backend.sparse.kernels.budget import Tile, read_tile
+from fp4_backend.sparse.kernels.budget import Tile, read_tile, row_tokens
 
 SLOTS_AT_ONCE = tl.constexpr(512)
 
@@ -45,12 +44,6 @@ def find_selected(
 
 
 @triton.jit
-def load_queries(query: Rows, tile: Tile, row: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    token, head, real = _name_rows(tile, row, GROUP)
-    return tl.load(row_starts(query, token, head) + dim, real, 0.0)
-
-
-@triton.jit
 def add_to_partial(
     partials: Partials,
     first_token: tl.tensor,
@@ -63,7 +56,8 @@ def add_to_partial(
     GROUP: tl.constexpr,
 ) -> None:
     """Partials are [token from `first_token`, head, split]. The grid's last two axes are split and KV head."""
-    token, head, real = _name_rows(tile, row, GROUP)
+    token, real = row_tokens(tile, row, GROUP)
+    head = tl.program_id(2) * GROUP + row % GROUP
     token_and_head = (token - first_token).to(tl.int64) * (tl.num_programs(2) * GROUP) + head
     partial = token_and_head * tl.num_programs(1) + tl.program_id(1)
     outputs = partials.outputs + partial * output.shape[1] + dim
@@ -77,8 +71,3 @@ def add_to_partial(
     tl.debug_barrier()  # several threads read each log-sum
     tl.store(outputs, merge.output * inverse, real)
     tl.store(partials.log_sums + partial, log_sums, real)
-
-
-@triton.jit
-def _name_rows(tile: Tile, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return tile.first_token + row // GROUP, tl.program_id(2) * GROUP + row % GROUP, row // GROUP < tile.tokens

@@ -20,7 +20,7 @@ from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.common.tuning import registers_for
 from fp4_backend.dense.decode.queries import prepare_queries
 from fp4_backend.dense.decode.stream import look_up_pages, page_of
-from fp4_backend.sparse.kernels.budget import KEPT_PAGES, MAX_SCORE, Requests, load_scoring_queries, read_chooser
+from fp4_backend.sparse.kernels.budget import KEPT_PAGES, MAX_SCORE, Requests, load_tile_queries, read_chooser
 from fp4_backend.sparse.kernels.summaries import (
     WORD_ROWS,
     SummaryArgs,
@@ -111,7 +111,7 @@ def tuned_sign_scores_kernel(
     dim = gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, QUARTERS))
     first_row = gl.program_id(2) * WORKER_ROWS
     scoring_row = first_row + gl.arange(0, WORKER_ROWS, gl.SliceLayout(1, QUARTERS))
-    rows = load_scoring_queries(query, chooser, kv_head, scoring_row[:, None], dim[None, :], GROUP)
+    rows = load_tile_queries(query, chooser, kv_head, scoring_row[:, None], dim[None, :], GROUP)
     scales = None if smoothing is None else gl.load(smoothing + kv_head * HEAD_SIZE + dim)
     queries, factors = prepare_queries(rows, scales, scale)
     sums = _products(gl.full((HEAD_SIZE,), 1, gl.float16, dim.type.layout), queries)

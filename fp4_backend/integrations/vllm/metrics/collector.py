@@ -13,7 +13,9 @@ _INTERVAL_SECONDS = 1.0
 class Collector:
     def __init__(self, executor: Any, scheduler: Any) -> None:
         self.executor, self.scheduler = executor, scheduler
-        self.token_bytes = bytes_a_token(executor.get_kv_cache_layer_configs())  # before the first step
+        workers = executor.get_kv_cache_layer_configs()  # before the first step
+        specs = {name: layer.spec for layers in workers for name, layer in layers.items()}  # ranks repeat a layer
+        self.token_bytes = bytes_a_token(specs.values())
         self.totals: dict[str, int] = {}
         self.published = self.totals
         self.answers: Future[list[dict[str, int]]] | None = self._ask()

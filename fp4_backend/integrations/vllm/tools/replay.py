@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.capacity import bytes_a_token
 from fp4_backend.integrations.vllm.scales.probe import our_layers
 from fp4_backend.integrations.vllm.tools.local import explained
 from fp4_backend.integrations.vllm.tools.requests import Completion, Generation, Predictions, Prefix, Replay, Request
@@ -177,13 +178,12 @@ def _describe_layers(worker: Any) -> tuple[list[str], list[str]]:
 def _count_token_bytes(worker: Any) -> float:
     """A worker's groups also list the layers that read another's pages."""
     layers = worker.vllm_config.compilation_config.static_forward_context
-    paged = [
+    return bytes_a_token(
         spec
         for group in worker.model_runner.kv_cache_config.kv_cache_groups
         for name, spec in group.kv_cache_specs.items()
-        if isinstance(spec, names.AttentionSpec) and not getattr(layers[name], "kv_sharing_target_layer_name", None)
-    ]
-    return sum(spec.unpadded_page_size_bytes / spec.block_size for spec in paged)
+        if not getattr(layers[name], "kv_sharing_target_layer_name", None)
+    )
 
 
 def _start_counters(worker: Any) -> None:
