@@ -10,10 +10,8 @@ if TYPE_CHECKING:
     from fp4_backend.common.csr.ops import block_csr
     from fp4_backend.common.csr.table import BlockCsr
     from fp4_backend.common.schedule import lpt_schedule
-    from fp4_backend.dense.decode.ops import plan_decode
     from fp4_backend.dense.decode.plan import DecodePlan, TaskList
-    from fp4_backend.dense.prefill.ops import plan_prefill
-    from fp4_backend.dense.prefill.plan import PrefillPlan
+    from fp4_backend.dense.routing import ChunkPlans, plan_decode, plan_prefill
     from fp4_backend.layer import AttentionLayer
     from fp4_backend.mla.cache import LatentCache
     from fp4_backend.mla.fused_a.ops import fused_a_gemm
@@ -31,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AttentionLayer",
     "BlockCsr",
+    "ChunkPlans",
     "DecodePlan",
     "LatentAttentionLayer",
     "LatentCache",
@@ -38,7 +37,6 @@ __all__ = [
     "LatentShares",
     "PagedBatch",
     "PagedCache",
-    "PrefillPlan",
     "RingIndex",
     "SparseBuffers",
     "SparsePlan",
@@ -66,6 +64,7 @@ __all__ = [
 _MODULES = {
     "AttentionLayer": "layer",
     "BlockCsr": "common.csr.table",
+    "ChunkPlans": "dense.routing",
     "DecodePlan": "dense.decode.plan",
     "LatentAttentionLayer": "mla.layer",
     "LatentCache": "mla.cache",
@@ -73,7 +72,6 @@ _MODULES = {
     "LatentShares": "mla.plan",
     "PagedBatch": "common.batch",
     "PagedCache": "cache.tensors",
-    "PrefillPlan": "dense.prefill.plan",
     "RingIndex": "cache.tensors",
     "SparseBuffers": "sparse.plan",
     "SparsePlan": "sparse.plan",
@@ -89,10 +87,10 @@ _MODULES = {
     "lpt_schedule": "common.schedule",
     "paged_append": "paged",
     "paged_attention": "paged",
-    "plan_decode": "dense.decode.ops",
+    "plan_decode": "dense.routing",
     "plan_latent_decode": "mla.ops",
     "sparse_latent_attention": "mla.sparse",
-    "plan_prefill": "dense.prefill.ops",
+    "plan_prefill": "dense.routing",
     "plan_ring": "cache.ops",
     "plan_sparse": "sparse.ops",
     "sparse_attention": "sparse.ops",

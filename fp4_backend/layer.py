@@ -27,7 +27,9 @@ from fp4_backend.dense.decode.repair.counters import RepairCounters
 from fp4_backend.dense.decode.repair.plan import repair_workspace_bytes
 from fp4_backend.dense.mixed import MixedPlans
 from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
-from fp4_backend.dense.prefill.plan import PrefillPlan, prefill_settings, workspace_bound
+from fp4_backend.dense.prefill.plan import prefill_settings, workspace_bound
+from fp4_backend.dense.routing import ChunkPlans
+from fp4_backend.dense.wide.plan import wide_settings, wide_workspace_bytes
 from fp4_backend.native.ops import attend_natively, check_support, native_workspace_bytes
 from fp4_backend.native.plan import NativePlan, Recipe
 from fp4_backend.options import REPAIR_SHARE, Kernels, Options
@@ -53,7 +55,7 @@ class LayerKind(NamedTuple):
 
 class DensePlans(NamedTuple):
     decode: DecodePlan | None = None
-    prefill: PrefillPlan | NativePlan | None = None
+    prefill: ChunkPlans | NativePlan | None = None
 
 
 class AttentionLayer:
@@ -205,6 +207,8 @@ class AttentionLayer:
         heads, kv_heads, head_size, window, _, sparsity, native, _ = self.kind
         seen = min(max_len, (window or max_len) + max_tokens)
         needs = [workspace_bound(prefill_settings(self.gpu, head_size, self.kernels.tuned_prefill), head_size, seen)]
+        wide = wide_settings(self.gpu, head_size, max_tokens * heads, self.kernels.decode == "gluon")
+        needs.append(wide_workspace_bytes(wide, kv_heads, heads // kv_heads, head_size))
         if sparsity is not None:
             needs.append(sparse_workspace_bytes())
         if self.options.stored_planes:

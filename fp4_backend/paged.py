@@ -9,7 +9,7 @@ from fp4_backend.common.checks import check_batch, check_no_stray_rows
 from fp4_backend.common.device import choose_kernels, device_for
 from fp4_backend.dense.decode.plan import DecodePlan
 from fp4_backend.dense.decode.repair.plan import repair_share
-from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.dense.routing import ChunkPlans
 from fp4_backend.layer import DensePlans, append, attend
 from fp4_backend.native.plan import NativePlan
 from fp4_backend.options import Kernels
@@ -51,7 +51,7 @@ def paged_attention(
     out: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
     plan: DecodePlan | None = None,
-    prefill_plan: PrefillPlan | NativePlan | None = None,
+    prefill_plan: ChunkPlans | NativePlan | None = None,
     repair: float | None = None,
     kernels: Kernels = "auto",
 ) -> torch.Tensor:

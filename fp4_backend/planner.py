@@ -9,11 +9,10 @@ from fp4_backend.cache.ops import plan_ring
 from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.batch import HostLengths, PagedBatch, PlannedBatch, Span
 from fp4_backend.common.device import is_capturing
-from fp4_backend.dense.decode.ops import plan_decode
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.mixed import MixedBuffers, fits_graph, whole_graph
-from fp4_backend.dense.prefill.ops import plan_prefill
-from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, prefill_settings
+from fp4_backend.dense.prefill.plan import PrefillShape, prefill_settings
+from fp4_backend.dense.routing import ChunkPlans, plan_decode, plan_prefill
 from fp4_backend.layer import AttentionLayer, DensePlans
 from fp4_backend.mla.layer import LatentAttentionLayer
 from fp4_backend.mla.plan import LatentShares
@@ -89,11 +88,12 @@ class StepPlanner:
         return _with_plans(batch, plans)
 
     def fits_graph(self, query_lens: Sequence[int] | np.ndarray, kv_lens: Sequence[int] | np.ndarray) -> bool:
-        """Whether `plan_for_graph` takes a step of these lengths, which is so unless prompts have long prefixes."""
+        """Whether `plan_for_graph` takes a step of these lengths, which is so unless long chunks have long prefixes."""
         lengths = HostLengths(np.asarray(query_lens, np.int64), np.asarray(kv_lens, np.int64))
         span = whole_graph(len(query_lens), int(lengths.query_lens.sum()))
         return self.mixes_in_graphs and all(
-            fits_graph(_prefill_shape(layer, span), lengths) for layer, _ in self._dense.values()
+            fits_graph(_prefill_shape(layer, span), lengths, layer.gpu, layer.kernels)
+            for layer, _ in self._dense.values()
         )
 
     def plan_for_graph(self, batch: PagedBatch, tokens: int) -> PlannedBatch:
@@ -110,8 +110,8 @@ class StepPlanner:
         for kind, (layer, tasks) in self._dense.items():
             if (graph := (kind, batch.num_requests, tokens)) not in self._mixed:
                 shape = _prefill_shape(layer, whole_graph(batch.num_requests, tokens))
-                self._mixed[graph] = MixedBuffers(shape, layer.device)
-            plans[kind] = self._mixed[graph].plan(batch, tasks, layer.gpu, layer.kernels)
+                self._mixed[graph] = MixedBuffers(shape, layer.device, layer.gpu, layer.kernels)
+            plans[kind] = self._mixed[graph].plan(batch, tasks, layer.options.stored_planes is not None)
         return _with_plans(batch, plans)
 
     def _count_repairs(self, batch: PagedBatch) -> None:
@@ -131,11 +131,11 @@ def _prefill_shape(layer: AttentionLayer, span: Span) -> PrefillShape:
 
 
 def _plan_decode(batch: PagedBatch, layer: AttentionLayer, tasks: TaskList) -> DecodePlan | None:
-    kind = layer.kind
-    return plan_decode(batch, *kind[:3], window=kind.window, tasks=tasks, kernels=kind.kernels)
+    kind, repairs = layer.kind, layer.options.stored_planes is not None
+    return plan_decode(batch, *kind[:3], window=kind.window, tasks=tasks, repairs=repairs, kernels=kind.kernels)
 
 
-def _plan_prefill(batch: PagedBatch, layer: AttentionLayer) -> PrefillPlan | NativePlan | None:
+def _plan_prefill(batch: PagedBatch, layer: AttentionLayer) -> ChunkPlans | NativePlan | None:
     if batch.host_lengths is None or not batch.prefills.tokens or is_capturing(layer.device):
         return None
     kind = layer.kind

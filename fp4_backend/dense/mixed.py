@@ -1,7 +1,7 @@
 """Steps that mix decodes and prompts, planned so that one CUDA graph serves any of them.
 
-A graph fixes each launch's grid and arguments. So the decode and prefill kernels are both launched for all of its
-requests, and read from buffers that outlast the step. There each half sees the other's requests as padding.
+A graph fixes each launch's grid and arguments. So the decode, wide and prefill kernels are all launched for all of its
+requests, and read from buffers that outlast the step. There each sees the others' requests as padding.
 """
 
 from dataclasses import replace
@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from fp4_backend.common.batch import PAGE_TOKENS, HostLengths, PagedBatch, Span
-from fp4_backend.common.device import DeviceInfo, KernelChoice
-from fp4_backend.dense.decode.ops import decode_shape
+from fp4_backend.common.device import DeviceInfo, KernelChoice, upload
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.prefill.ops import make_plan
 from fp4_backend.dense.prefill.plan import (
@@ -25,28 +24,40 @@ from fp4_backend.dense.prefill.plan import (
     lay_out,
     pages_in,
 )
+from fp4_backend.dense.routing import (
+    ChunkPlans,
+    choose_wide,
+    chunk_blocks,
+    chunk_settings,
+    decode_shape,
+    plan_short,
+    without,
+)
+from fp4_backend.dense.wide.plan import most_blocks, plan_wide
 
 
 class MixedPlans(NamedTuple):
     decodes: PagedBatch
-    decode: DecodePlan | None
+    decode: DecodePlan
     prefills: PagedBatch  # it spans all of the graph's tokens
-    prefill: PrefillPlan
+    prefill: ChunkPlans
 
 
 def whole_graph(requests: int, tokens: int) -> Span:
     return Span(range(requests), range(tokens), tokens)
 
 
-def fits_graph(shape: PrefillShape, lengths: HostLengths) -> bool:
-    """A graph holds one round, so the prompts' cached prefixes must fit its workspace."""
-    return lay_out(shape, _without_decodes(lengths)).rounds == 1
+def fits_graph(shape: PrefillShape, lengths: HostLengths, gpu: DeviceInfo, kernels: KernelChoice) -> bool:
+    """A graph holds one round, so the prefixes that are unpacked must fit its workspace."""
+    chunks = _without_decodes(lengths)
+    is_wide, _ = choose_wide(shape, chunk_settings(shape, gpu, kernels), chunks)
+    return lay_out(shape, without(chunks, is_wide)).rounds == 1
 
 
 class MixedBuffers:
     """For one kind of layer, and the graph of `shape.span`."""
 
-    def __init__(self, shape: PrefillShape, device: torch.device) -> None:
+    def __init__(self, shape: PrefillShape, device: torch.device, gpu: DeviceInfo, kernels: KernelChoice) -> None:
         def zeros(*size: int) -> torch.Tensor:
             return torch.zeros(size, dtype=torch.int32, device=device)
 
@@ -65,11 +76,23 @@ class MixedBuffers:
             zeros(1, settings.workers + 1),
             zeros(1, settings.workers, len(CutTask._fields)),
         )
+        wide = chunk_settings(shape, gpu, kernels)
+        most = min(chunk_blocks(shape, wide).requests, most_blocks(wide, shape.kv_heads, shape.group, shape.head_size))
+        blocks, self.gpu, self.kernels = chunk_blocks(shape, wide, most), gpu, kernels
+        self.wide = DecodePlan(blocks, TaskList.for_shape(blocks, device))
 
-    def plan(self, batch: PagedBatch, tasks: TaskList, gpu: DeviceInfo, kernels: KernelChoice) -> MixedPlans:
+    def plan(self, batch: PagedBatch, tasks: TaskList, repairs: bool) -> MixedPlans:
         assert batch.host_lengths is not None
-        shape, nothing = self.prefill.shape, Span(range(0), range(0), 1)
-        self._plan_prefills(_without_decodes(batch.host_lengths))
+        shape, nothing, chunks = self.prefill.shape, Span(range(0), range(0), 1), _without_decodes(batch.host_lengths)
+        is_wide, blocks = choose_wide(shape, self.wide.shape.settings, chunks)
+        self._plan_prefills(without(chunks, is_wide))
+        if blocks:
+            chosen = upload(is_wide, batch.kv_lens.device)
+            plan_wide(
+                self.wide.shape, batch, shape.span.requests, shape.window, shape.exact_chunks, chosen, self.wide.tasks
+            )
+        else:
+            self.wide.tasks.counts.zero_()
         tensors = batch.query_offsets, batch.kv_lens, batch.page_table, batch.slots
         prefills = PagedBatch(*tensors, nothing, shape.span, batch.page_table.shape[1] * PAGE_TOKENS)
 
@@ -81,15 +104,10 @@ class MixedBuffers:
         decodes = replace(
             prefills, query_offsets=self.query_offsets, kv_lens=self.kv_lens, decodes=spans[0], prefills=spans[1]
         )
-        if kernels.decode != "gluon":
-            return MixedPlans(decodes, None, prefills, self.prefill)
-        from fp4_backend.dense.decode.plan_kernel import plan_decode
-
-        heads = shape.kv_heads * shape.group, shape.kv_heads, shape.head_size
-        decode = DecodePlan(decode_shape(decodes, *heads, gpu), tasks)
+        layer = shape.kv_heads * shape.group, shape.kv_heads, shape.head_size, self.gpu, self.kernels
         # With no task, the decode kernel would not wait for the append, and nor would the kernels after it.
-        plan_decode(decode, decodes, shape.window, requests=max(count, 1))
-        return MixedPlans(decodes, decode, prefills, self.prefill)
+        decode = plan_short(decode_shape(decodes, *layer, repairs), decodes, shape.window, tasks, max(count, 1))
+        return MixedPlans(decodes, decode, prefills, ChunkPlans(shape, self.wide, self.prefill))
 
     def _plan_prefills(self, lengths: HostLengths) -> None:
         kept = self.prefill
@@ -108,5 +126,4 @@ class MixedBuffers:
 
 
 def _without_decodes(lengths: HostLengths) -> HostLengths:
-    decodes = np.logical_and.accumulate(lengths.query_lens == 1)
-    return HostLengths(*(np.where(decodes, 0, each) for each in lengths))
+    return without(lengths, np.logical_and.accumulate(lengths.query_lens == 1))

@@ -11,9 +11,8 @@ from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.common.checks import check_batch, check_vector
 from fp4_backend.common.device import choose_kernels, device_for, is_capturing
-from fp4_backend.dense.decode.ops import plan_decode
 from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
-from fp4_backend.dense.prefill.ops import plan_prefill
+from fp4_backend.dense.routing import plan_decode, plan_prefill
 from fp4_backend.options import Kernels
 from fp4_backend.sparse import reference
 from fp4_backend.sparse.plan import (

@@ -17,7 +17,7 @@ from fp4_backend.common.batch import PAGE_TOKENS, HostLengths, PagedBatch, Span
 from fp4_backend.common.device import upload
 from fp4_backend.common.tuning import tuning_table
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
-from fp4_backend.dense.prefill.plan import PrefillPlan
+from fp4_backend.dense.routing import ChunkPlans
 from fp4_backend.options import Kernels
 from fp4_backend.sparse.sparsity import KEPT_PAGES, Sparsity, tile_rows
 
@@ -115,7 +115,7 @@ class SparseDecodes(NamedTuple):
 
 class SparsePrefills(NamedTuple):
     shortened: PagedBatch
-    plan: PrefillPlan | None
+    plan: ChunkPlans | None
     slices: list[Slice]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fp4_backend import PagedBatch, TaskList, paged_append, paged_attention, plan_decode, plan_ring
 from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.device import CPU
-from tests.poison import poisoned_partials
+from tests.poison import poisoned_partials, poisoned_scratch
 from tests.steps import DEVICE, KERNELS, Sequences, assert_rows_close, moved, step_after_prefix
 
 pytestmark = [pytest.mark.parametrize("kernels", KERNELS), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -19,8 +19,9 @@ def split_on_the_cpu(monkeypatch):
     """Lets the interpreter split the keys as a large GPU would, over workspaces that hold NaN."""
     if DEVICE == "cpu":
         monkeypatch.setattr("fp4_backend.common.device.describe", lambda _: replace(CPU, multiprocessors=132))
-    for launcher in "streaming", "prefill.rounds", "decode.kernel":
+    for launcher in "prefill.rounds", "decode.kernel":
         monkeypatch.setattr(f"fp4_backend.dense.{launcher}.allocate_partials", poisoned_partials)
+    monkeypatch.setattr("fp4_backend.dense.wide.ops.allocate_scratch", poisoned_scratch)
 
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
@@ -238,5 +239,5 @@ def test_a_captured_step_replays_with_other_lengths_tables_and_padding(kernels, 
             plan_decode(moved(step.batch, "cuda"), 4, 2, 128, tasks=tasks, kernels=kernels)
         out.fill_(torch.nan)
         graph.replay()
-        assert kernels == "triton" or queries > 8 or not out[2 * queries :].any()
+        assert not out[2 * queries :].any()
         assert_rows_close(out[: 2 * queries], step.attend()[0], 2e-2)

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fp4_backend.cache.kernels.layout import TILE
+from fp4_backend.cache.kernels.unpack import reorder_dims
 
 MMA = gl.constexpr(gl.NVMMADistributedLayout(version=[2, 0], warps_per_cta=[1, 1], instr_shape=[16, 8]))
 LEFT = gl.constexpr(gl.DotOperandLayout(0, MMA.value, 2))
@@ -52,7 +53,7 @@ def key_operand(codes: gl.tensor, scale_words: gl.tensor) -> gl.tensor:
     first, second, third, fourth = _widen_scales(scale_words, MAKE_FINITE=False)
     scales = gl.join(gl.join(first, third), gl.join(second, fourth))  # [lane's group, token / 8]
     scales = gl.join(scales, scales).permute(1, 2, 0, 3).reshape(codes.shape)  # two words a group
-    return in_operand_order(_unpack(codes, scales, scales).reshape(TILE, HEAD_SIZE))
+    return in_operand_order(unpack_codes(codes, scales, scales).reshape(TILE, HEAD_SIZE))
 
 
 @gluon.jit
@@ -63,7 +64,7 @@ def value_operand(codes: gl.tensor, scale_words: gl.tensor) -> gl.tensor:
     even = _for_each_value_word(even_first, even_second, RUN)
     odd = _for_each_value_word(odd_first, odd_second, RUN)
     # [token / 8, eighth of the row, token / 2 % 4, word, token % 2, code]
-    values = _unpack(codes, even, odd).reshape(4, 8, 4, RUN, 2, 4)
+    values = unpack_codes(codes, even, odd).reshape(4, 8, 4, RUN, 2, 4)
     return gl.convert_layout(values.permute(3, 5, 1, 0, 2, 4).reshape(32 * RUN, TILE), LEFT, assert_trivial=True)
 
 
@@ -120,12 +121,6 @@ def any_above(values: gl.tensor, POSITIVE_BITS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def reorder_dims(rows: gl.tensor) -> gl.tensor:
-    # [row, quarter, word, half of the word, code]
-    return rows.reshape(rows.shape[0], 4, rows.shape[1] // 32, 2, 4).permute(0, 2, 4, 1, 3).reshape(rows.shape)
-
-
-@gluon.jit
 def _for_each_value_word(first: gl.tensor, second: gl.tensor, RUN: gl.constexpr) -> gl.tensor:
     scales = gl.join(first, second).reshape(first.shape[0] // 2, 4).permute(1, 0)  # [token / 8, lane's group]
     scales = gl.join(scales, scales)
@@ -137,20 +132,20 @@ def _for_each_value_word(first: gl.tensor, second: gl.tensor, RUN: gl.constexpr)
 @gluon.jit
 def _widen_scales(words: gl.tensor, MAKE_FINITE: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """The four E4M3 bytes of each word as FP16, times 2^8."""
-    first, third = _halves(words << 7 & 0x3F803F80 | 0x40004000, MAKE_FINITE)
-    second, fourth = _halves(words >> 1 & 0x3F803F80 | 0x40004000, MAKE_FINITE)
+    first, third = halves(words << 7 & 0x3F803F80 | 0x40004000, MAKE_FINITE)
+    second, fourth = halves(words >> 1 & 0x3F803F80 | 0x40004000, MAKE_FINITE)
     return first, second, third, fourth
 
 
 @gluon.jit
-def _halves(pairs: gl.tensor, MAKE_FINITE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def halves(pairs: gl.tensor, MAKE_FINITE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     if MAKE_FINITE:
         pairs = gl.inline_asm_elementwise(CAP_SCALES, "=r,r", [pairs], gl.int32, True, 1)
     return gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.float16,) * 2, True, 1)
 
 
 @gluon.jit
-def _unpack(words: gl.tensor, low_scales: gl.tensor, high_scales: gl.tensor) -> gl.tensor:
+def unpack_codes(words: gl.tensor, low_scales: gl.tensor, high_scales: gl.tensor) -> gl.tensor:
     """[word] to [word, half of the word, byte, code of the byte]."""
     low_scales = gl.convert_layout(low_scales, words.type.layout, assert_trivial=True)
     high_scales = gl.convert_layout(high_scales, words.type.layout, assert_trivial=True)

@@ -49,6 +49,17 @@ def rotate_queries(queries: tl.tensor, dims: tl.tensor, smoothing: tl.tensor | N
 
 
 @triton.jit
+def rotated_operand(
+    queries: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor, scale: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """FP16 queries in the cache's coordinates, and the factor that turns each one's products into scores."""
+    dims = tl.broadcast_to(tl.arange(0, queries.shape[1])[None, :], queries.shape[0], queries.shape[1])
+    queries = rotate_queries(queries, dims, smoothing, kv_head)
+    factors = tl.maximum(tl.max(tl.abs(queries), 1), 2.0**-60)
+    return (queries * (1 / factors)[:, None]).to(tl.float16), factors * scale
+
+
+@triton.jit
 def hadamard_signs(SIZE: tl.constexpr) -> tl.tensor:
     return hadamard_columns(tl.arange(0, SIZE), SIZE)
 

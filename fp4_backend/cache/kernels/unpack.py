@@ -113,3 +113,10 @@ def unpack_words(words: tl.tensor, low_scales: tl.tensor, high_scales: tl.tensor
     low = pairs.to(tl.int16).to(tl.float16, bitcast=True) * low_scales[:, :, None, None]
     high = (pairs >> 16).to(tl.int16).to(tl.float16, bitcast=True) * high_scales[:, :, None, None]
     return tl.join(low, high).permute(0, 1, 4, 2, 3)
+
+
+@triton.jit
+def reorder_dims(rows: tl.tensor) -> tl.tensor:
+    """[row, dim] in the order in which lanes that each unpack a quarter of a key give it to the tensor cores."""
+    # [row, quarter, word, half of the word, code]
+    return rows.reshape(rows.shape[0], 4, rows.shape[1] // 32, 2, 4).permute(0, 2, 4, 1, 3).reshape(rows.shape)

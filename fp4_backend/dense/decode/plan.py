@@ -18,18 +18,19 @@ _SHARED_BYTES_BESIDE_TILES = 2560  # the anchors' scores, padding, and what CUDA
 
 MAX_CUTS = 1 << 14  # a step has at most this many splits beyond one a request
 SPLITS_PER_SHARE = 4  # at most, of one worker's even share of the step
-SPLIT_FIELDS = 5
+SPLIT_FIELDS, BLOCK_FIELDS = 5, 4
 
 
 @dataclass(frozen=True)
 class DecodeSettings:
-    rows: int  # query rows that one warp holds
+    rows: int  # query rows that one worker holds
     registers: int
     stages: int
-    workers: int  # warps on the whole GPU, all resident at once
+    workers: int  # on the whole GPU, all resident at once
     short_tiles: int
     min_tiles: int
     combine_tiles: int
+    wide: bool = False  # for the wide kernel, whose worker has four warps and not one
 
 
 @cache
@@ -50,19 +51,29 @@ class TaskList(NamedTuple):
 
     A request's first split is open at the start, and its last at the end. Lengths and windows are
     applied by the kernel, so they decide how well a list balances, and never whether it is right.
+    For the wide kernel, a block of a request's queries stands wherever a request is named.
     """
 
-    counts: torch.Tensor  # int32: splits; requests in `many_splits`; tasks that the running kernel has drawn
+    counts: torch.Tensor  # int32: splits; requests in `many_splits`; tasks that the running kernel has drawn; blocks
     splits: torch.Tensor  # int32 [split, (request, first tile, stop tile, partial, first page)], longest first
     first_partials: torch.Tensor  # int32 [requests + 1]: a request's splits leave neighbouring partial results
     many_splits: torch.Tensor  # int32 [requests]: those whose partials take several programs to combine
+    blocks: torch.Tensor  # int32 [block, (request, first query, first tile, tiles)]
 
     @classmethod
     def allocate(cls, max_requests: int, *, device: torch.device | str = "cpu") -> "TaskList":
         """Buffers for one plan at a time."""
         if max_requests < 1:
             raise ValueError(f"max_requests must be at least 1, not {max_requests}")
-        shapes = (3,), (MAX_CUTS + max_requests, SPLIT_FIELDS), (max_requests + 1,), (max_requests,)
+        return cls._of_size(max_requests, MAX_CUTS + max_requests, device)
+
+    @classmethod
+    def for_shape(cls, shape: "DecodeShape", device: torch.device) -> "TaskList":
+        return cls._of_size(shape.requests, shape.max_splits, device)
+
+    @classmethod
+    def _of_size(cls, requests: int, splits: int, device: torch.device | str) -> "TaskList":
+        shapes = (4,), (splits, SPLIT_FIELDS), (requests + 1,), (requests,), (requests, BLOCK_FIELDS)
         return cls(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
 
     @property
@@ -93,7 +104,7 @@ class DecodeShape:
     @property
     def few_splits(self) -> int:
         """The most that one warp combines. A small step has programs to spare for every request."""
-        return 8 if self.requests * self.queries <= 4 else 32
+        return 16 if self.settings.wide else 8 if self.requests * self.queries <= 4 else 32
 
     @property
     def max_splits(self) -> int:

@@ -17,8 +17,8 @@ from fp4_backend.common.kernels.mask import window_start
 from fp4_backend.dense.decode import plan as decode_plan
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 
-NUM_SPLITS, MANY_SPLITS, DRAWN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # indices into TaskList.counts
-SPLIT_FIELDS = tl.constexpr(decode_plan.SPLIT_FIELDS)
+NUM_SPLITS, MANY_SPLITS, DRAWN, NUM_BLOCKS = map(tl.constexpr, range(4))  # indices into TaskList.counts
+SPLIT_FIELDS, BLOCK_FIELDS = tl.constexpr(decode_plan.SPLIT_FIELDS), tl.constexpr(decode_plan.BLOCK_FIELDS)
 NO_STOP = tl.constexpr(1 << 30)
 _SPLITS_PER_SHARE = tl.constexpr(decode_plan.SPLITS_PER_SHARE)
 _BLOCK = tl.constexpr(256)
@@ -30,6 +30,9 @@ class Lengths(NamedTuple):
     query_offsets: tl.tensor
     kv_lens: tl.tensor
     window: tl.tensor
+    blocks: tl.tensor | None  # which then stand for the requests
+    block_queries: tl.tensor
+    count: tl.tensor
 
 
 class Sizes(NamedTuple):
@@ -63,6 +66,7 @@ def plan_decode(plan: DecodePlan, batch: PagedBatch, window: int, requests: int 
         shape.settings.min_tiles,
         shape.settings.short_tiles,
         shape.settings.combine_tiles if shape.queries == 1 else 0,
+        OF_BLOCKS=shape.settings.wide,
         num_warps=4,
     )
 
@@ -94,10 +98,13 @@ def plan_decode_kernel(
     min_tiles: tl.tensor,
     short_tiles: tl.tensor,
     combine_tiles: tl.tensor,
+    OF_BLOCKS: tl.constexpr,
 ) -> None:
     """A program a request. Each cuts every request, and so finds its own splits' indices with no sort."""
-    request, requests = tl.program_id(0), tl.num_programs(0)
-    lengths = Lengths(query_offsets, kv_lens, window)
+    request, requests = tl.program_id(0), tl.load(tasks.counts + NUM_BLOCKS) if OF_BLOCKS else tl.num_programs(0)
+    if request >= tl.maximum(requests, 1):  # one program is needed to say that there is nothing to do
+        return
+    lengths = Lengths(query_offsets, kv_lens, window, tasks.blocks if OF_BLOCKS else None, max_queries, requests)
     sizes = _choose_sizes(lengths, splits_at_once, max_queries, group, rows, min_tiles, short_tiles, combine_tiles)
 
     # A thin last wave would leave most workers idle, so the last requests' short splits are cut finer.
@@ -138,7 +145,7 @@ def plan_decode_kernel(
             tl.store(tasks.splits + index * SPLIT_FIELDS + field, fields[field], split < num_splits)
     tl.store(tasks.first_partials + request, first_partial)
     tl.store(tasks.many_splits + many_before, request, num_splits > few_splits)
-    if request == requests - 1:
+    if request >= requests - 1:
         tl.store(tasks.first_partials + requests, first_partial + num_splits)
         tl.store(tasks.counts + NUM_SPLITS, first_partial + num_splits)
         tl.store(tasks.counts + MANY_SPLITS, many_before + (num_splits > few_splits))
@@ -150,17 +157,26 @@ def plan_decode_kernel(
 
 @triton.jit
 def _query_count(lengths: Lengths, request: tl.tensor) -> tl.tensor:
-    real, offsets = request < tl.num_programs(0), lengths.query_offsets + request
-    return tl.load(offsets + 1, real, 0) - tl.load(offsets, real, 0)
+    real, offsets = request < lengths.count, lengths.query_offsets + request
+    if lengths.blocks is None:
+        queries = tl.load(offsets + 1, real, 0) - tl.load(offsets, real, 0)
+    else:
+        queries = tl.where(real, lengths.block_queries, 0)
+    return queries
 
 
 @triton.jit
 def _visible_tiles(lengths: Lengths, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A request's first tile, and its cost in tiles."""
-    queries = _query_count(lengths, request)
-    kv_len = tl.load(lengths.kv_lens + request, request < tl.num_programs(0), 0)
-    first_tile = window_start(kv_len - queries, lengths.window) // TILE
-    return first_tile, tl.where(queries > 0, tl.cdiv(kv_len, TILE) - first_tile + _RING_COST, 0)
+    real = request < lengths.count
+    if lengths.blocks is None:
+        queries, kv_len = _query_count(lengths, request), tl.load(lengths.kv_lens + request, real, 0)
+        first_tile = window_start(kv_len - queries, lengths.window) // TILE
+        cost = tl.where(queries > 0, tl.cdiv(kv_len, TILE) - first_tile + _RING_COST, 0)
+    else:
+        fields = lengths.blocks + request * BLOCK_FIELDS
+        first_tile, cost = tl.load(fields + 2, real, 0), tl.load(fields + 3, real, 0)
+    return first_tile, cost
 
 
 @triton.jit
@@ -176,7 +192,7 @@ def _choose_sizes(
 ) -> Sizes:
     zeros = tl.zeros((_BLOCK,), tl.int64)
     tiles, work, longest = zeros, zeros, zeros
-    for first in range(0, tl.num_programs(0), _BLOCK):
+    for first in range(0, lengths.count, _BLOCK):
         request = first + tl.arange(0, _BLOCK)
         cost = _visible_tiles(lengths, request)[1].to(tl.int64)
         tiles, longest = tiles + cost, tl.maximum(longest, cost)
@@ -201,7 +217,7 @@ def _cut(lengths: Lengths, request: tl.tensor, sizes: Sizes) -> tuple[Run, Run]:
     count = tiles // sizes.share
     rest = tiles - count * sizes.long
     rest = tl.where(rest <= tiles // 8, 0, rest)  # long splits absorb a rest that would not pay for its own
-    least = (count == 0) & (request < tl.num_programs(0))
+    least = (count == 0) & (request < lengths.count)
     return Run(count, tiles - rest), Run(tl.maximum(tl.cdiv(rest, sizes.short), least), rest)
 
 

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from fp4_backend.cache.kernels import operands
 from fp4_backend.cache.kernels.operands import BY_ROW, LEFT, MMA, RIGHT
 from fp4_backend.cache.kernels.rotation import log2
+from fp4_backend.cache.kernels.unpack import reorder_dims
 from fp4_backend.common.kernels.rows import Rows, row_starts
 from fp4_backend.dense.decode.tasks import Task, name_rows
 
@@ -43,7 +44,7 @@ def prepare_queries(rows: gl.tensor, smoothing: gl.tensor | None, scale: gl.tens
     if smoothing is not None:
         rows *= smoothing[None, :]
     largest = gl.maximum(gl.max(gl.abs(rows), 1), 2.0**-60)
-    blocks = operands.reorder_dims(rows * (1 / largest)[:, None]).reshape(ROWS, HEAD_SIZE // _BLOCK, _BLOCK)
+    blocks = reorder_dims(rows * (1 / largest)[:, None]).reshape(ROWS, HEAD_SIZE // _BLOCK, _BLOCK)
     blocks = blocks.permute(1, 0, 2)
     for level in gl.static_range(log2(HEAD_SIZE // _BLOCK)):
         pairs = blocks.reshape(HEAD_SIZE // _BLOCK >> (level + 1), 2, ROWS * _BLOCK << level)

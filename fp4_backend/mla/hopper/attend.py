@@ -11,14 +11,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from fp4_backend.cache.kernels.layout import PAGE
-from fp4_backend.common.kernels import softmax
+from fp4_backend.common.kernels import softmax, vote
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET, WEIGHT_HEADROOM, SoftmaxState
 from fp4_backend.mla.hopper import operands
 from fp4_backend.mla.hopper.operands import LATENT_SIZE, Stage, accumulator_layout, chunk_dims
 from fp4_backend.mla.kernels.layout import STRIP
 
-# Whether any thread's log-weight is above 15; FP16 ends just below 2^16.
-_VOTE = gl.constexpr("setp.gt.f32 too_heavy, $1, 15.0; barrier.red.or.aligned.pred too_heavy, 0, too_heavy;")
+_LARGEST_LOG_WEIGHT = gl.constexpr(15.0)  # FP16 ends just below 2^16
 
 
 class Product(NamedTuple):
@@ -49,12 +48,6 @@ class Recent(NamedTuple):
 @gluon.jit
 def at_step(shared: SharedBuffers, step: gl.tensor) -> SharedBuffers:
     return SharedBuffers(shared.queries, shared.rope_queries, shared.query_factors, shared.weights, step >> 30)
-
-
-@gluon.jit
-def declare_vote() -> None:
-    """A reduction to a scalar would go through shared memory, so the vote is handed over in a named register."""
-    gl.inline_asm_elementwise(".reg .pred too_heavy;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -170,8 +163,7 @@ def _any_too_heavy(log_weights: gl.tensor) -> gl.tensor:
     ROWS: gl.constexpr = log_weights.shape[1]
     by_thread = log_weights.reshape(log_weights.shape[0] // STRIP, 2, 8, ROWS // 8, 4, 2)
     largest = gl.max(gl.max(gl.max(by_thread, 5), 1), 2)
-    gl.inline_asm_elementwise(_VOTE, "=r,f", [largest], gl.int32, False, 1)
-    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, too_heavy;", "=r", [], gl.int32, False, 1) != 0
+    return vote.any_above(largest, _LARGEST_LOG_WEIGHT)
 
 
 @gluon.jit

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.cache.kernels.tiles import UNSWIZZLED
+from fp4_backend.common.kernels import vote
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.softmax import SoftmaxState
 from fp4_backend.mla.hopper import attend, loads
@@ -58,7 +59,7 @@ def latent_decode_kernel(
     RING_DEPTH: gl.constexpr,
 ) -> None:
     """The kernel before it only prepares queries, and has waited for the append, so pages are read at once."""
-    attend.declare_vote()
+    vote.declare()
     feed = Feed((codes, rest), loads.allocate_stages(STEP_TOKENS // PAGE), cache, workspace)
     cursor, use = open_share(shares, gl.program_id(1)), gl.to_tensor(0)
     while cursor.left > 0:

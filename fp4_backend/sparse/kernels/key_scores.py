@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE, CacheArgs, cache_args
+from fp4_backend.cache.kernels.rotation import rotated_operand
 from fp4_backend.cache.kernels.unpack import load_rows
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.common.kernels.softmax import LOG2_E, cap_scores
-from fp4_backend.dense.streaming_loops import rotated_operand
 from fp4_backend.sparse.kernels.budget import (
     MAX_SCORE,
     Chooser,

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE
+from fp4_backend.cache.kernels.rotation import rotated_operand
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.rows import Rows, as_rows
-from fp4_backend.dense.streaming_loops import rotated_operand
 from fp4_backend.sparse.kernels.budget import KEPT_PAGES, MAX_SCORE, Requests, load_tile_queries, read_chooser
 from fp4_backend.sparse.kernels.summaries import (
     SummaryArgs,

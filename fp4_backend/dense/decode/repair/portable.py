@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE_TILES, TILE, CacheArgs, TableArgs, cache_args, table_args, table_row
+from fp4_backend.cache.kernels.rotation import rotated_operand
 from fp4_backend.cache.kernels.unpack import load_rows
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels import softmax
@@ -15,7 +16,6 @@ from fp4_backend.common.kernels.softmax import MINUS_INFINITY, NO_SCORE_YET
 from fp4_backend.common.scoring import ScoreArgs
 from fp4_backend.dense.decode.mask import Lengths, visible_range
 from fp4_backend.dense.decode.repair.selection import first_tile_of, select_tiles, tile_weights_in_slices
-from fp4_backend.dense.streaming_loops import rotated_operand
 
 _ROWS = tl.constexpr(16)
 _PROGRAMS_PER_MULTIPROCESSOR = 8

@@ -1,0 +1,64 @@
+"""The wide kernel's work for one step. Its task lists are the decode's, over blocks of a request's queries."""
+
+from functools import cache
+
+import torch
+
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.device import HOPPER, DeviceInfo
+from fp4_backend.common.tuning import registers_for, tuning_table
+from fp4_backend.dense.decode.plan import DecodePlan, DecodeSettings, DecodeShape, TaskList
+
+STAGES = 3
+_RESERVED_BYTES = 3 << 10  # of shared memory: for reductions, and what CUDA takes of each block
+_MMA_PROGRAMS = 2  # without wgmma, the right operands take registers too
+
+
+@cache
+def wide_settings(gpu: DeviceInfo, head_size: int, query_rows: int, tuned: bool) -> DecodeSettings:
+    """For blocks with up to `query_rows` queries times heads on each KV head."""
+    table = tuning_table()["wide"]
+    kernels = table["tuned" if tuned else "portable"][str(head_size)]
+    kernel = next((each for each in kernels if each["rows"] >= query_rows), kernels[-1])
+    rows, programs = kernel["rows"], kernel["programs"]
+    if tuned:
+        shared_bytes = 256 * head_size + rows * (2 * head_size + 384) + _RESERVED_BYTES
+        programs = min(programs if gpu.capability == HOPPER else _MMA_PROGRAMS, gpu.shared_memory_bytes // shared_bytes)
+    workers = programs * gpu.multiprocessors
+    return DecodeSettings(rows, registers_for(4 * programs), STAGES, workers, **table["splits"], wide=True)
+
+
+def block_queries(settings: DecodeSettings, group: int) -> int:
+    """Of a chunk: as many as fill a task's rows."""
+    return max(settings.rows // group, 1)
+
+
+def most_blocks(settings: DecodeSettings, kv_heads: int, group: int, head_size: int) -> int:
+    """That a step's chunks may have. Each takes its rotated queries and a partial result."""
+    block_bytes = 2 * kv_heads * max(settings.rows, group) * 2 * head_size
+    return max((tuning_table()["wide"]["blocks_mib"] << 20) // block_bytes, 1)
+
+
+def wide_workspace_bytes(settings: DecodeSettings, kv_heads: int, group: int, head_size: int) -> int:
+    blocks = most_blocks(settings, kv_heads, group, head_size)
+    shape = DecodeShape(blocks, block_queries(settings, group), kv_heads, group, settings)
+    return (blocks + shape.max_splits) * kv_heads * shape.row_sets * settings.rows * (2 * head_size + 8)
+
+
+def plan_wide(
+    shape: DecodeShape,
+    batch: PagedBatch,
+    requests: range,
+    window: int,
+    exact_chunks: bool,
+    chosen: torch.Tensor | None = None,
+    tasks: TaskList | None = None,
+) -> DecodePlan:
+    """For the `chosen` among these `requests`, or for all. `shape` counts blocks in place of requests."""
+    from fp4_backend.dense.decode.plan_kernel import plan_decode
+    from fp4_backend.dense.wide.blocks import list_blocks
+
+    plan = DecodePlan(shape, tasks or TaskList.for_shape(shape, batch.kv_lens.device))
+    list_blocks(plan, batch, requests, chosen, window, exact_chunks)
+    plan_decode(plan, batch, window)
+    return plan

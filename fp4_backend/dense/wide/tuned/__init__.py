@@ -1,0 +1,1 @@
+"""The wide kernel's pass over the pages, in Gluon."""
