@@ -6,16 +6,18 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from fp4_backend.common.kernels.combine import add_splits, start_merge, store_merge
+from fp4_backend.common.kernels.combine import add_split, start_merge, store_merge
 from fp4_backend.common.kernels.rows import Rows, row_starts
-from fp4_backend.common.kernels.softmax import MINUS_INFINITY
+from fp4_backend.common.kernels.softmax import MINUS_INFINITY, SoftmaxState
 from fp4_backend.dense.decode.plan import TaskList
 from fp4_backend.dense.decode.plan_kernel import MANY_SPLITS, NUM_BLOCKS
-from fp4_backend.dense.wide.tasks import Scratch, Work, block_rows, name_rows, read_rows
+from fp4_backend.dense.wide.tasks import QueryRows, Scratch, Work, block_rows, name_rows, read_rows
+
+_SPLITS_AT_ONCE = tl.constexpr(4)  # by each thread, unrolled so that their loads overlap
 
 
 class Step(NamedTuple):
-    """The kernel's arguments, as `_finish` takes them."""
+    """The kernel's arguments, as its functions take them."""
 
     tasks: TaskList
     work: Work
@@ -45,20 +47,30 @@ def wide_merge_kernel(
     ROWS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """A program takes a row or two of a block with many splits, and many rows of any other."""
-    FLAT: tl.constexpr = min(2048 // HEAD_SIZE, ROWS)
-    DEEP: tl.constexpr = max(FLAT // 8, 1)
-    step, rows = Step(tasks, work, scratch, sinks, out, lse), block_rows(work, KV_HEADS, ROWS)
+    """A program takes one row of a block with many splits, and several rows of any other."""
+    LINES: tl.constexpr = min(2048 // HEAD_SIZE, ROWS)
+    step, size = Step(tasks, work, scratch, sinks, out, lse), block_rows(work, KV_HEADS, ROWS)
+    line, dim = tl.arange(0, LINES)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
     many, blocks = tl.load(tasks.counts + MANY_SPLITS), tl.load(tasks.counts + NUM_BLOCKS)
     if DEPENDENT_LAUNCH:
         gdc_wait()
-    for item in range(tl.program_id(0), many * (rows // DEEP), tl.num_programs(0)):
-        block = tl.load(tasks.many_splits + item // (rows // DEEP))
-        _finish(step, block, item % (rows // DEEP) * DEEP, KV_HEADS, GROUP, HEAD_SIZE, ROWS, DEEP, 32)
-    for item in range(tl.program_id(0), blocks * (rows // FLAT), tl.num_programs(0)):
-        block = item // (rows // FLAT)
-        if tl.load(tasks.first_partials + block + 1) - tl.load(tasks.first_partials + block) <= few_splits:
-            _finish(step, block, item % (rows // FLAT) * FLAT, KV_HEADS, GROUP, HEAD_SIZE, ROWS, FLAT, 4)
+    for item in range(tl.program_id(0), many * size, tl.num_programs(0)):
+        block = tl.load(tasks.many_splits + item // size)
+        first, stop = tl.load(tasks.first_partials + block), tl.load(tasks.first_partials + block + 1)
+        rows = read_rows(tasks, work, block, item % size, KV_HEADS, GROUP, ROWS)
+        if rows.first < rows.stop:  # each line takes splits of its own
+            lines = _add_partials(step, rows.in_block + 0 * line, dim, first, stop, line, LINES, size)
+            row_max = tl.max(lines.row_max, 0, keep_dims=True)
+            decay = tl.exp2(lines.row_max - row_max)
+            output, totals = tl.sum(lines.output * decay, 0, keep_dims=True), tl.sum(lines.totals * decay, 0)[None, :]
+            _finish(step, SoftmaxState(output, totals, row_max), rows, dim, KV_HEADS, GROUP)
+    for item in range(tl.program_id(0), blocks * (size // LINES), tl.num_programs(0)):
+        block = item // (size // LINES)
+        first, stop = tl.load(tasks.first_partials + block), tl.load(tasks.first_partials + block + 1)
+        rows = read_rows(tasks, work, block, item % (size // LINES) * LINES, KV_HEADS, GROUP, ROWS)
+        if (rows.first < rows.stop) & (stop - first <= few_splits):
+            merge = _add_partials(step, rows.in_block + line, dim, first, stop, 0 * line, 1, size)
+            _finish(step, merge, rows, dim, KV_HEADS, GROUP)
 
     # Later layers compute on a captured step's padding.
     for token in range(tl.load(work.query_offsets + request_stop) + tl.program_id(0), token_stop, tl.num_programs(0)):
@@ -67,31 +79,35 @@ def wide_merge_kernel(
 
 
 @triton.jit
-def _finish(
+def _add_partials(
     step: Step,
-    block: tl.tensor,
     in_block: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    ROWS_AT_ONCE: tl.constexpr,
-    SPLITS_AT_ONCE: tl.constexpr,
+    dim: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    offset: tl.tensor,
+    STRIDE: tl.constexpr,
+    block_size: tl.tensor,
+) -> SoftmaxState:
+    """For each line, those of its row from `first + offset` on."""
+    merge, partials = start_merge(in_block, dim), step.scratch.partials
+    for start in range(first, stop, STRIDE * _SPLITS_AT_ONCE):
+        for number in tl.static_range(_SPLITS_AT_ONCE):
+            split = offset + start + number * STRIDE
+            index = split.to(tl.int64) * block_size + in_block
+            outputs = tl.load(partials.outputs + index * dim.shape[1] + dim, split < stop, 0.0)
+            merge = add_split(merge, tl.load(partials.log_sums + index, split < stop, MINUS_INFINITY), outputs)
+    return merge
+
+
+@triton.jit
+def _finish(
+    step: Step, merge: SoftmaxState, rows: QueryRows, dim: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr
 ) -> None:
-    """Tensors are [row, split, dim]."""
-    first_partial, stop = tl.load(step.tasks.first_partials + block), tl.load(step.tasks.first_partials + block + 1)
-    rows = read_rows(step.tasks, step.work, block, in_block, KV_HEADS, GROUP, ROWS)
-    if rows.first < rows.stop:
-        row, dim = tl.arange(0, ROWS_AT_ONCE)[:, None, None], tl.arange(0, HEAD_SIZE)[None, None, :]
-        in_chunk, head, real = name_rows(rows, row, GROUP)
-        token, partials = rows.first_token + in_chunk, step.scratch.partials
-        over_chunk = tl.load(row_starts(step.out, token, head) + dim, real, 0.0).to(tl.float32)
-        merge = add_splits(start_merge(head, dim), tl.load(step.scratch.chunk_log_sums + rows.index + row), over_chunk)
-        for first in range(first_partial, stop, SPLITS_AT_ONCE):
-            split = first + tl.arange(0, SPLITS_AT_ONCE)[None, :, None]
-            index = split.to(tl.int64) * block_rows(step.work, KV_HEADS, ROWS) + (in_block + row)
-            outputs = tl.load(partials.outputs + index * HEAD_SIZE + dim, real & (split < stop), 0.0)
-            log_sums = tl.load(partials.log_sums + index, real & (split < stop), MINUS_INFINITY)
-            merge = add_splits(merge, log_sums, outputs.to(tl.float32))
-        sink = None if step.sinks is None else tl.load(step.sinks + head)
-        store_merge(merge, sink, step.out, step.lse, token, head, dim, KV_HEADS * GROUP, real)
+    row = tl.arange(0, merge.output.shape[0])[:, None]
+    in_chunk, head, real = name_rows(rows, row, GROUP)
+    token, log_sums = rows.first_token + in_chunk, tl.load(step.scratch.chunk_log_sums + rows.index + row)
+    over_chunk = tl.load(row_starts(step.out, token, head) + dim, real, 0.0)
+    merge = add_split(merge, log_sums, tl.where(log_sums == MINUS_INFINITY, 0.0, over_chunk))
+    sink = None if step.sinks is None else tl.load(step.sinks + head)
+    store_merge(merge, sink, step.out, step.lse, token, head, dim, KV_HEADS * GROUP, real)
