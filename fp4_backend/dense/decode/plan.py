@@ -31,6 +31,7 @@ class DecodeSettings:
     min_tiles: int
     combine_tiles: int
     wide: bool = False  # for the wide kernel, whose worker has four warps and not one
+    producers: int = 0
 
 
 @cache

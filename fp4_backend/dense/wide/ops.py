@@ -16,13 +16,15 @@ from fp4_backend.dense.wide.merge import wide_merge_kernel
 from fp4_backend.dense.wide.portable import portable_wide_kernel
 from fp4_backend.dense.wide.queries import wide_queries_kernel
 from fp4_backend.dense.wide.tasks import Scratch, Work
-from fp4_backend.dense.wide.tuned.kernel import wide_kernel
+from fp4_backend.dense.wide.tuned.direct import wide_kernel
+from fp4_backend.dense.wide.tuned.staged import staged_wide_kernel
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4  # of the first launch and the last, which loop over what the plan has listed
-_PREPARED_VALUES = 4096  # by a program at once
+_PREPARED_VALUES = 8192  # by a program at once
 
 _launch_queries, _launch_merge = Relauncher(wide_queries_kernel), Relauncher(wide_merge_kernel)
 _launch_tuned, _launch_portable = Relauncher(wide_kernel), Relauncher(portable_wide_kernel)
+_launch_staged = Relauncher(staged_wide_kernel)
 
 
 def wide_attention(
@@ -48,13 +50,16 @@ def wide_attention(
     grid = (gpu.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR,)
 
     given = as_rows(query), *(map(as_rows, chunk) if chunk else (None, None)), cache.smoothing
-    prepared = {"ROWS_AT_ONCE": min(settings.rows, _PREPARED_VALUES // cache.head_size), "IN_OPERAND_ORDER": tuned}
+    prepared = {"ROWS_AT_ONCE": min(settings.rows, 64, _PREPARED_VALUES // cache.head_size), "IN_OPERAND_ORDER": tuned}
     arguments = tasks, work, scoring.args, as_rows(out), scratch
-    _launch_queries(grid, device, *given, *arguments, **layer, **prepared, **launch, num_stages=2)
+    _launch_queries((2 * gpu.multiprocessors,), device, *given, *arguments, **layer, **prepared, **launch, num_stages=2)
 
     over_pages = (settings.workers,), device, cache_args(cache), table, tasks, work, scoring.args, scratch
-    if tuned:
-        own = {"WGMMA": gpu.capability == HOPPER, "maxnreg": settings.registers}
+    if settings.producers:
+        own = {"PRODUCERS": settings.producers, "maxnreg": settings.registers, "num_warps": 4, "launch_pdl": True}
+        _launch_staged(*over_pages, **layer, RING_DEPTH=cache.ring.depth, **own)
+    elif tuned:
+        own = {"STAGES": settings.stages, "WGMMA": gpu.capability == HOPPER, "maxnreg": settings.registers}
         _launch_tuned(*over_pages, **layer, RING_DEPTH=cache.ring.depth, **own, **launch)
     else:
         selection = selected_tiles, None if selected_tiles is None else selected_tiles.shape[2]

@@ -9,7 +9,6 @@ from fp4_backend.common.device import HOPPER, DeviceInfo
 from fp4_backend.common.tuning import registers_for, tuning_table
 from fp4_backend.dense.decode.plan import DecodePlan, DecodeSettings, DecodeShape, TaskList
 
-STAGES = 3
 _RESERVED_BYTES = 3 << 10  # of shared memory: for reductions, and what CUDA takes of each block
 _MMA_PROGRAMS = 2  # without wgmma, the right operands take registers too
 
@@ -19,13 +18,15 @@ def wide_settings(gpu: DeviceInfo, head_size: int, query_rows: int, tuned: bool)
     """For blocks with up to `query_rows` queries times heads on each KV head."""
     table = tuning_table()["wide"]
     kernels = table["tuned" if tuned else "portable"][str(head_size)]
+    kernels = [each for each in kernels if gpu.capability == HOPPER or "producers" not in each]
     kernel = next((each for each in kernels if each["rows"] >= query_rows), kernels[-1])
-    rows, programs = kernel["rows"], kernel["programs"]
-    if tuned:
-        shared_bytes = 256 * head_size + rows * (2 * head_size + 384) + _RESERVED_BYTES
+    rows, programs, producers = kernel["rows"], kernel["programs"], kernel.get("producers", 0)
+    stages = kernel.get("stages", 4) if gpu.capability == HOPPER else 2
+    if tuned and not producers:
+        shared_bytes = 80 * stages * head_size + rows * (2 * head_size + 388) + _RESERVED_BYTES
         programs = min(programs if gpu.capability == HOPPER else _MMA_PROGRAMS, gpu.shared_memory_bytes // shared_bytes)
-    workers = programs * gpu.multiprocessors
-    return DecodeSettings(rows, registers_for(4 * programs), STAGES, workers, **table["splits"], wide=True)
+    workers, registers = programs * gpu.multiprocessors, registers_for(4 * (producers + 2 if producers else programs))
+    return DecodeSettings(rows, registers, stages, workers, **table["splits"], wide=True, producers=producers)
 
 
 def block_queries(settings: DecodeSettings, group: int) -> int:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp4_backend.cache.kernels.rotation import rotate_queries
+from fp4_backend.cache.kernels.rotation import hadamard_signs, unrotate_keys, unsmooth
 from fp4_backend.cache.kernels.unpack import reorder_dims
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.launch import follow_previous_kernel
@@ -15,8 +15,8 @@ from fp4_backend.dense.decode.plan import TaskList
 from fp4_backend.dense.decode.plan_kernel import NUM_BLOCKS
 from fp4_backend.dense.wide.tasks import QueryRows, Scratch, Work, name_rows, read_rows
 
-# A row whose largest value lies between these keeps FP16's precision as it is.
-_LEAST_UNSCALED, _MOST_UNSCALED = tl.constexpr(2.0**-12), tl.constexpr(2.0**15)
+# A row keeps FP16's precision when multiplied by these. Rotated, its largest value is between 1 and 256.
+_LEAST_FACTOR, _MOST_FACTOR = tl.constexpr(2.0**-13), tl.constexpr(2.0**7)
 
 
 @triton.jit(do_not_specialize=["work", "scoring"])
@@ -41,17 +41,14 @@ def wide_queries_kernel(
     """A program reads a row before it writes it, so the output may be the query."""
     row, dim = tl.arange(0, ROWS_AT_ONCE), tl.arange(0, HEAD_SIZE)[None, :]
     parts = work.row_sets * (KV_HEADS * ROWS // ROWS_AT_ONCE)
+    signs = hadamard_signs(min(HEAD_SIZE, 128))
     follow_previous_kernel(DEPENDENT_LAUNCH)
     tl.store(scratch.drawn, 0, tl.program_id(0) == 0)
     for item in range(tl.program_id(0), tl.load(tasks.counts + NUM_BLOCKS) * parts, tl.num_programs(0)):
         rows = read_rows(tasks, work, item // parts, item % parts * ROWS_AT_ONCE, KV_HEADS, GROUP, ROWS)
         in_chunk, head, real = name_rows(rows, row[:, None], GROUP)
         queries = tl.load(row_pointers(query, rows.first_token + in_chunk, head, HEAD_SIZE), real, 0.0)
-        rotated = rotate_queries(queries, tl.broadcast_to(dim, queries.shape), smoothing, rows.kv_head) * scoring.scale
-        largest = tl.max(tl.abs(rotated), 1)
-        in_range = (largest == 0) | (largest >= _LEAST_UNSCALED) & (largest <= _MOST_UNSCALED)
-        factors = tl.where(in_range, 1.0, tl.maximum(largest, 2.0**-60))
-        rotated = (rotated * (1 / factors)[:, None]).to(tl.float16)
+        rotated, factors = _rotate(unsmooth(queries.to(tl.float32), smoothing, rows.kv_head), signs, scoring.scale)
         if IN_OPERAND_ORDER:
             rotated = reorder_dims(rotated)
         tl.store(scratch.queries + rows.index * HEAD_SIZE + (row[:, None] * HEAD_SIZE + dim), rotated)
@@ -63,6 +60,16 @@ def wide_queries_kernel(
                 output, log_sums = _attend_to_chunk(queries, key, value, rows, scoring, GROUP)
                 tl.store(row_pointers(out, rows.first_token + in_chunk, head, HEAD_SIZE), output, real)
         tl.store(scratch.chunk_log_sums + rows.index + row, log_sums)
+
+
+@triton.jit
+def _rotate(queries: tl.tensor, signs: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """To FP16, and what turns each row's products into scores: 1 if possible. The rotation is its own inverse."""
+    largest = tl.maximum(tl.max(tl.abs(queries), 1), 2.0**-60)
+    rotated = unrotate_keys((queries * (1 / largest)[:, None]).to(tl.float16), signs, None, 0)
+    factors = largest * (scale * queries.shape[1] ** -0.5)
+    unscaled = (tl.max(tl.abs(queries), 1) == 0) | (factors >= _LEAST_FACTOR) & (factors <= _MOST_FACTOR)
+    return (rotated * tl.where(unscaled, factors, 1.0)[:, None]).to(tl.float16), tl.where(unscaled, 1.0, factors)
 
 
 @triton.jit

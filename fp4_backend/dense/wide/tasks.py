@@ -128,13 +128,15 @@ def read_task(
     stop = tl.minimum(
         cached_range(rows.query_len, rows.kv_len, Mask(work.window, work.exact_chunks))[1], last_query + 1
     )
+    first_page = tl.maximum((tl.load(split + 1) + (PAGE_TILES - 1)) // PAGE_TILES, start // PAGE)
+    stop_page = tl.minimum((tl.load(split + 2) + (PAGE_TILES - 1)) // PAGE_TILES, (stop + (PAGE - 1)) // PAGE)
     return Task(
         rows,
         tl.load(split + 3).to(tl.int64) * block_rows(work, KV_HEADS, ROWS) + in_block,
         start,
         stop,
-        tl.maximum((tl.load(split + 1) + (PAGE_TILES - 1)) // PAGE_TILES, start // PAGE),
-        tl.minimum((tl.load(split + 2) + (PAGE_TILES - 1)) // PAGE_TILES, (stop + (PAGE - 1)) // PAGE),
+        first_page,
+        tl.where((rows.first < rows.stop) & (first_page < stop_page), stop_page, first_page),
         (window_start(last_query, work.window) + (PAGE - 1)) // PAGE,
         tl.maximum(tl.minimum(tl.minimum(stop, first_query + 1), rows.kv_len - RING_DEPTH), 0) // PAGE,
     )

@@ -83,8 +83,14 @@ def allocate_ring(
     WRITERS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> Ring:
+    return ring_over(gl.allocate_shared_memory(dtype, [STAGES, ROWS, HEAD_SIZE], BUFFER_LAYOUT), WRITERS, READERS)
+
+
+@gluon.jit
+def ring_over(buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    STAGES: gl.constexpr = buffers.shape[0]
     ring = Ring(
-        gl.allocate_shared_memory(dtype, [STAGES, ROWS, HEAD_SIZE], BUFFER_LAYOUT),
+        buffers,
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
@@ -110,8 +116,8 @@ def take(ring: Ring, use: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def release(ring: Ring, use: gl.tensor) -> None:
-    mbarrier.arrive(ring.emptied.index(_stage_of(ring, use)[0]))
+def release(ring: Ring, use: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.arrive(ring.emptied.index(_stage_of(ring, use)[0]), pred=wanted)
 
 
 @gluon.jit

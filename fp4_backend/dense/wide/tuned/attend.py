@@ -13,11 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from fp4_backend.cache.kernels import layout
 from fp4_backend.cache.kernels.layout import PAGE, PAGE_TILES, TILE
-from fp4_backend.cache.kernels.unpack import PLANE_UNIT, reorder_dims
+from fp4_backend.cache.kernels.unpack import PLANE_UNIT
 from fp4_backend.common.kernels import softmax, vote
 from fp4_backend.common.kernels.softmax import NO_SCORE_YET, WEIGHT_HEADROOM
 from fp4_backend.dense.wide.tuned import operands
-from fp4_backend.dense.wide.tuned.operands import CHUNK_DIMS, WARPS, Planes
+from fp4_backend.dense.wide.tuned.operands import CHUNK_DIMS, WARPS
 
 RUN_PAGES = gl.constexpr(64)  # whose anchors are scored together
 _LARGEST_WEIGHT = gl.constexpr(2.0**15)
@@ -37,22 +37,6 @@ class Sums(NamedTuple):
     totals: gl.tensor  # [warp, token % 8, row]; they are summed across threads only at the end
 
 
-class Residuals(NamedTuple):
-    """What is added to a page's own codes."""
-
-    of_keys: Planes | None  # in the page
-    of_values: Planes | None
-    ring: Planes | None
-    held: gl.tensor | None  # a bit for each token that the ring holds
-
-
-@gluon.constexpr_function
-def accumulator_layout(rows: int, wgmma: bool) -> gl.NVMMADistributedLayout:
-    """Both kinds of product keep the same numbers in the same lanes."""
-    version, shape = ([3, 0], [16, rows, 16]) if wgmma else ([2, 0], [16, 8])
-    return gl.NVMMADistributedLayout(version, [WARPS.value, 1], shape)
-
-
 @gluon.jit
 def start(shared: Shared, MMA: gl.constexpr) -> Sums:
     ROWS: gl.constexpr = shared.queries.shape[1]
@@ -67,39 +51,29 @@ def finish(state: Sums, shared: Shared) -> tuple[gl.tensor, gl.tensor]:
     references = load_rows(shared.references, 0, shared, state.output.type.layout)
     totals = gl.convert_layout(gl.sum(gl.sum(state.totals, 1), 0), references.type.layout)
     inverses, log_sums = softmax.normalize(totals, references)
-    return operands.output_rows(state.output * (inverses * PLANE_UNIT)[None, :]), log_sums
+    output = operands.in_order_of_dims((state.output * (inverses * PLANE_UNIT)[None, :]).permute(1, 0))
+    DIMS: gl.constexpr = state.output.shape[0] // 32  # of a lane
+    STORED: gl.constexpr = operands.spread(
+        output.numel, [64 * DIMS, 128 * DIMS, DIMS, 2 * DIMS, 4 * DIMS], [8 * DIMS, 16 * DIMS]
+    )
+    return gl.convert_layout(output, STORED, assert_trivial=True), log_sums
 
 
 @gluon.jit
 def score_anchors(shared: Shared, anchors: gl.tuple, MMA: gl.constexpr) -> None:
     """Of a run's, as [page, dim] in quarter rows for each chunk."""
-    products = gl.zeros((RUN_PAGES, shared.queries.shape[1]), gl.float32, MMA)
+    keys = ()
     for chunk in gl.static_range(len(anchors)):
-        left = gl.convert_layout(reorder_dims(anchors[chunk]), gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
-        products = _finish(_multiply(left, shared.queries.index(chunk).permute((1, 0)), products, True), (left,))
-    _store_rows(shared.on_anchors, products)
+        keys += (operands.as_key_operand(anchors[chunk], gl.DotOperandLayout(0, MMA, 2)),)
+    _store_rows(shared.on_anchors, await_product(start_scores(keys, shared), keys))
 
 
 @gluon.jit
-def key_products(page: Planes, residuals: Residuals, shared: Shared, MMA: gl.constexpr) -> gl.tensor:
+def start_scores(keys: gl.tuple, shared: Shared) -> gl.tensor:
     """A chunk is unpacked while the tensor cores work on the one before."""
-    HEAD_SIZE: gl.constexpr = shared.queries.shape[0] * CHUNK_DIMS
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
-    keys, lefts = operands.read_keys(page, None, HEAD_SIZE), ()
-    if residuals.of_keys is not None:
-        extra = operands.read_keys(residuals.of_keys, None, HEAD_SIZE)
-    products = gl.zeros((PAGE, shared.queries.shape[1]), gl.float32, MMA)
+    products = gl.zeros((PAGE, shared.queries.shape[1]), gl.float32, keys[0].type.layout.parent)
     for chunk in gl.static_range(len(keys)):
-        left = operands.key_operand(keys[chunk], LEFT)
-        if residuals.of_keys is not None:
-            left += operands.key_operand(extra[chunk], LEFT)
-        elif residuals.ring is not None:  # noqa: SIM102 - this test is made at compile time
-            if residuals.held != 0:
-                left += operands.key_operand(operands.read_keys(residuals.ring, residuals.held, HEAD_SIZE)[chunk], LEFT)
-        queries = shared.queries.index(chunk).permute((1, 0))
-        products, lefts = _multiply(left, queries, products, chunk > 0), lefts + (left,)  # noqa: RUF005
-        if residuals.ring is not None or chunk + 1 == len(keys):  # no product may be in flight across a branch
-            products, lefts = _finish(products, lefts), ()
+        products = _multiply(keys[chunk], shared.queries.index(chunk).permute((1, 0)), products, chunk > 0)
     return products
 
 
@@ -147,39 +121,13 @@ def share_weights(weights: gl.tensor, shared: Shared) -> gl.tensor:
 
 
 @gluon.jit
-def read_values(page: Planes, HEAD_SIZE: gl.constexpr) -> gl.tuple:
-    return operands.read_values(page, 0, HEAD_SIZE), operands.read_values(page, 1, HEAD_SIZE)
-
-
-@gluon.jit
-def add_values(
-    state: Sums,
-    weights: gl.tensor,
-    factor_inverses: gl.tensor,
-    values: gl.tuple,
-    residuals: Residuals,
-    shared: Shared,
-) -> Sums:
+def start_values(state: Sums, weights: gl.tensor, factor_inverses: gl.tensor, values: gl.tuple, shared: Shared) -> Sums:
     """The weights have V's row factors in them, and have been shared."""
-    HEAD_SIZE: gl.constexpr = state.output.shape[0]
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, state.output.type.layout, 2)
-    AT_EDGE: gl.constexpr = residuals.ring is not None
-    first, second = _by_thread(weights * factor_inverses[:, None])
-    output, totals, lefts = state.output, state.totals + first + second, ()
+    output = state.output
     for tile in gl.static_range(PAGE_TILES):
-        left = operands.value_operand(values[tile], None, tile, HEAD_SIZE, LEFT, AT_EDGE)
-        if residuals.of_values is not None:
-            extra = operands.read_values(residuals.of_values, tile, HEAD_SIZE)
-            left += operands.value_operand(extra, None, tile, HEAD_SIZE, LEFT, AT_EDGE)
-        elif AT_EDGE:  # noqa: SIM102 - this test is made at compile time
-            if residuals.held != 0:
-                recent = operands.read_values(residuals.ring, tile, HEAD_SIZE)
-                left += operands.value_operand(recent, residuals.held, tile, HEAD_SIZE, LEFT, AT_EDGE)
-        right = shared.weights.index(0).slice(tile * TILE, TILE)
-        output, lefts = _multiply(left, right, output, True), lefts + (left,)  # noqa: RUF005
-        if AT_EDGE or tile + 1 == PAGE_TILES:
-            output, lefts = _finish(output, lefts), ()
-    return Sums(output, totals)
+        output = _multiply(values[tile], shared.weights.index(0).slice(tile * TILE, TILE), output, True)
+    first, second = _by_thread(weights * factor_inverses[:, None])
+    return Sums(output, state.totals + first + second)
 
 
 @gluon.jit
@@ -192,10 +140,10 @@ def _multiply(left: gl.tensor, right: gl.shared_memory_descriptor, total: gl.ten
 
 
 @gluon.jit
-def _finish(total: gl.tensor, lefts: gl.tuple) -> gl.tensor:
+def await_product(total: gl.tensor, lefts: gl.tuple) -> gl.tensor:
     """The operands' registers must stay as they are until then."""
     if lefts[0].type.layout.parent.version[0] == 3:
-        return warpgroup_mma_wait(0, (total,) + lefts)[0]  # noqa: RUF005
+        return warpgroup_mma_wait(0, (total,) + lefts)[0]  # noqa: RUF005 - Triton cannot unpack
     else:
         return total
 

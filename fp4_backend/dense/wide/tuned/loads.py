@@ -1,4 +1,4 @@
-"""What a worker reads from global memory. Pages go to shared memory as they are, two ahead of the one in use."""
+"""What a worker reads from global memory. Pages go to shared memory as they are, ahead of the one in use."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,13 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from fp4_backend.cache.kernels import layout
 from fp4_backend.cache.kernels.layout import PAGE, TILE, CacheArgs
 from fp4_backend.cache.kernels.tiles import UNSWIZZLED
-from fp4_backend.dense.wide import plan
 from fp4_backend.dense.wide.tasks import Task
 from fp4_backend.dense.wide.tuned import operands
-from fp4_backend.dense.wide.tuned.operands import CHUNK_DIMS, WARPS, Planes, Section
+from fp4_backend.dense.wide.tuned.operands import CHUNK_DIMS, WARPS, Page, Planes, Recent, Section
 
-STAGES = gl.constexpr(plan.STAGES)
 EACH_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS.value], [0]))
 _COPIED = gl.constexpr(gl.BlockedLayout([4], [32], [WARPS.value], [0]))
+_IN_EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [WARPS.value], [0]))
 _TERM_WORDS = gl.constexpr(layout.TERMS_BYTES.value // 4)  # of a tile
 
 
@@ -28,6 +27,8 @@ class Feed(NamedTuple):
     cache: CacheArgs
     kv_head: gl.tensor
     last_page: gl.tensor  # a pointer into the page table
+    last_position: gl.tensor  # of that page's first token
+    stride: gl.tensor  # in pages
     steps: gl.tensor
     key_planes: gl.tensor | None  # how many sides the page's residual planes have, if keys are one
     value_planes: gl.tensor | None  # if values are one
@@ -39,90 +40,99 @@ def operand_layout(rows: int, columns: int) -> gl.NVMMASharedLayout:
 
 
 @gluon.jit
-def start_feed(cache: CacheArgs, pages: gl.tensor, task: Task, HEAD_SIZE: gl.constexpr) -> Feed:
+def start_feed(
+    cache: CacheArgs,
+    pages: gl.tensor,
+    task: Task,
+    HEAD_SIZE: gl.constexpr,
+    STAGES: gl.constexpr,
+    SIDES: gl.constexpr,
+    SKIPPED: gl.constexpr = 0,
+    STRIDE: gl.constexpr = 1,
+) -> Feed:
     codes = gl.allocate_shared_memory(gl.int32, [STAGES, 16 * HEAD_SIZE], UNSWIZZLED)
     rest = gl.allocate_shared_memory(gl.int32, [STAGES, 4 * HEAD_SIZE], UNSWIZZLED)
-    SIDES: gl.constexpr = cache.residual_sides
-    steps = task.stop_page - task.first_page
-    last_page = pages + gl.where(steps > 0, task.stop_page - 1, 0)
+    steps = (task.stop_page - task.first_page + (STRIDE - 1 - SKIPPED)) // STRIDE
+    last = gl.where(steps > 0, task.stop_page - 1 - SKIPPED, 0)
     planes = SIDES if SIDES > 0 else None, SIDES if SIDES > 1 else None
-    feed = Feed(codes, rest, cache, task.rows.kv_head, last_page, steps, *planes)
-    numbers = [look_up(feed, step) for step in (0, 1, 2)]
+    feed = Feed(codes, rest, cache, task.rows.kv_head, pages + last, last * PAGE, STRIDE, steps, *planes)
+    numbers = ()
     for step in gl.static_range(STAGES):
-        start_page(feed, gl.to_tensor(step), numbers[step])
+        numbers += (look_up(feed, step),)
+    for step in gl.static_range(STAGES):
+        _start_page(feed, gl.to_tensor(step), numbers[step])
     return feed
 
 
 @gluon.jit
 def look_up(feed: Feed, step: gl.tensor) -> gl.tensor:
     """Past the last step, its page stands in."""
-    return gl.load(feed.last_page - gl.minimum(step, gl.maximum(feed.steps - 1, 0)))
+    return gl.load(feed.last_page - gl.minimum(step, gl.maximum(feed.steps - 1, 0)) * feed.stride)
 
 
 @gluon.jit
-def start_page(feed: Feed, step: gl.tensor, page: gl.tensor) -> None:
-    """All but its anchor."""
+def first_position(feed: Feed, step: gl.tensor) -> gl.tensor:
+    return feed.last_position - step * feed.stride * PAGE
+
+
+@gluon.jit
+def look_ahead(feed: Feed, step: gl.tensor) -> gl.tensor:
+    """The page that is to follow this step's in its stage."""
+    return look_up(feed, step + feed.codes.shape[0])
+
+
+@gluon.jit
+def refill(feed: Feed, step: gl.tensor, ahead: gl.tensor) -> None:
+    """Once every warp has read this step's page."""
+    _start_page(feed, step + feed.codes.shape[0], ahead)
+
+
+@gluon.jit
+def _start_page(feed: Feed, step: gl.tensor, page: gl.tensor) -> None:
+    """A plane has 8 words of codes a dim and then 1 of scales. The terms and the anchor follow the second."""
     HEAD_SIZE: gl.constexpr = feed.rest.shape[1] // 4
-    block = layout.page_block(feed.cache, page, feed.kv_head)
-    if step < feed.steps:
-        # A plane has 8 words of codes a dim and then 1 of scales, and the terms follow the second plane.
-        word = gl.arange(0, 16 * HEAD_SIZE, _COPIED)
-        _copy(feed.codes.index(_stage(step)), block, word + word // (8 * HEAD_SIZE) * HEAD_SIZE, None)
-        word = gl.arange(0, 4 * HEAD_SIZE, _COPIED)
-        wanted = word // 4 < (2 * HEAD_SIZE + 2 * _TERM_WORDS) // 4
-        _copy(feed.rest.index(_stage(step)), block, word + gl.where(word < HEAD_SIZE, 8, 16) * HEAD_SIZE, wanted)
-        if feed.key_planes is not None:
-            lines = gl.arange(0, HEAD_SIZE, EACH_THREAD) * 128
-            lines = gl.minimum(lines, feed.key_planes * layout.PLANE_SIZE * HEAD_SIZE - 1)
-            lines += layout.residuals_of(block, HEAD_SIZE)
-            gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], gl.int32, False, 1)
+    block, word = layout.page_block(feed.cache, page, feed.kv_head), gl.arange(0, 16 * HEAD_SIZE, _COPIED)
+    _copy(feed.codes.index(_stage(feed, step)), block, word + word // (8 * HEAD_SIZE) * HEAD_SIZE, step < feed.steps)
+    word = gl.arange(0, 4 * HEAD_SIZE, _COPIED)
+    wanted = (word // 4 < (2 * HEAD_SIZE + 2 * _TERM_WORDS + HEAD_SIZE // 2) // 4) & (step < feed.steps)
+    _copy(feed.rest.index(_stage(feed, step)), block, word + gl.where(word < HEAD_SIZE, 8, 16) * HEAD_SIZE, wanted)
     async_copy.commit_group()
+    if feed.key_planes is not None:
+        lines = gl.minimum(
+            gl.arange(0, HEAD_SIZE, EACH_THREAD) * 128, feed.key_planes * layout.PLANE_SIZE * HEAD_SIZE - 1
+        )
+        lines += layout.residuals_of(block, HEAD_SIZE)
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], gl.int32, False, 1)
 
 
 @gluon.jit
-def await_page(feed: Feed, step: gl.tensor) -> tuple[Planes, Section]:
-    """Also its terms."""
+def await_page(feed: Feed, step: gl.tensor) -> Page:
     HEAD_SIZE: gl.constexpr = feed.rest.shape[1] // 4
-    async_copy.wait_group(STAGES - 1)
+    async_copy.wait_group(feed.codes.shape[0] - 1)
     gl.barrier()
-    codes, rest = feed.codes.index(_stage(step)), feed.rest.index(_stage(step))
-    planes = Planes(Section(codes, 0, 8 * HEAD_SIZE), Section(rest, 0, HEAD_SIZE))
-    return planes, Section(rest, 2 * HEAD_SIZE, _TERM_WORDS)
+    codes, rest = feed.codes.index(_stage(feed, step)), feed.rest.index(_stage(feed, step))
+    return Page(
+        Planes(Section(codes, 0, 8 * HEAD_SIZE), Section(rest, 0, HEAD_SIZE)),
+        Section(rest, 2 * HEAD_SIZE, _TERM_WORDS),
+        _residual_planes(feed, step, feed.key_planes),
+        _residual_planes(feed, step, feed.value_planes),
+    )
 
 
 @gluon.jit
-def residual_planes(feed: Feed, step: gl.tensor, sides: gl.tensor | None) -> Planes | None:
+def find_recent(feed: Feed, step: gl.tensor, terms: Section, kv_len: gl.tensor, depth: gl.tensor) -> Recent:
     HEAD_SIZE: gl.constexpr = feed.rest.shape[1] // 4
-    if sides is not None:
-        planes = layout.residuals_of(layout.page_block(feed.cache, look_up(feed, step), feed.kv_head), HEAD_SIZE)
-        return _planes_at(_words(planes), sides, 1, HEAD_SIZE)
-    else:
-        return None
-
-
-@gluon.jit
-def find_recent(
-    feed: Feed,
-    step: gl.tensor,
-    first_position: gl.tensor,
-    kv_len: gl.tensor,
-    key_terms: gl.tensor,
-    factor_bits: gl.tensor,
-    depth: gl.tensor,
-) -> tuple[Planes, gl.tensor]:
-    """The page's row of the ring, and a bit for each token whose residual is there."""
-    HEAD_SIZE: gl.constexpr = feed.rest.shape[1] // 4
-    token, tiles = gl.arange(0, PAGE, key_terms.type.layout), depth // TILE
+    first_recent, tiles = kv_len - depth - first_position(feed, step), depth // TILE
     ring, held = _words(feed.cache.residuals), gl.to_tensor(0).to(gl.int64)
-    if first_position + PAGE > kv_len - depth:
-        page = look_up(feed, step)
+    if first_recent < PAGE:
+        page, token = look_up(feed, step), gl.arange(0, PAGE, _IN_EVERY_WARP)
         row = layout.ring_row_of(feed.cache, page)
         ring = _words(layout.ring_block(feed.cache, row, feed.kv_head))
-        keys, factors = operands.read_terms(Section(ring, tiles * 9 * HEAD_SIZE, (tiles - 1) * _TERM_WORDS), token)
-        tagged = layout.ring_holds(feed.cache, row, page * PAGE + token, depth)
-        holds = tagged & (keys == key_terms) & (factors == factor_bits) & (first_position + token >= kv_len - depth)
-        held = gl.sum(holds.to(gl.int64) << token.to(gl.int64), 0)
-    return _planes_at(ring, 2, tiles - 1, HEAD_SIZE), held
+        keys, factors = operands.read_terms(terms, token)
+        copies = operands.read_terms(Section(ring, tiles * 9 * HEAD_SIZE, (tiles - 1) * _TERM_WORDS), token)
+        holds = layout.ring_holds(feed.cache, row, page * PAGE + token, depth) & (token >= first_recent)
+        held = gl.sum((holds & (keys == copies[0]) & (factors == copies[1])).to(gl.int64) << token.to(gl.int64), 0)
+    return Recent(_planes_at(ring, 2, tiles - 1, HEAD_SIZE), held)
 
 
 @gluon.jit
@@ -154,6 +164,16 @@ def start_queries(queries: gl.tensor, HEAD_SIZE: gl.constexpr, ROWS: gl.constexp
 
 
 @gluon.jit
+def _residual_planes(feed: Feed, step: gl.tensor, sides: gl.tensor | None) -> Planes | None:
+    HEAD_SIZE: gl.constexpr = feed.rest.shape[1] // 4
+    if sides is not None:
+        planes = layout.residuals_of(layout.page_block(feed.cache, look_up(feed, step), feed.kv_head), HEAD_SIZE)
+        return _planes_at(_words(planes), sides, 1, HEAD_SIZE)
+    else:
+        return None
+
+
+@gluon.jit
 def _planes_at(words: gl.tensor, sides: gl.tensor, tile_step: gl.tensor, HEAD_SIZE: gl.constexpr) -> Planes:
     """In a ring row of one tile, a step of 0 lets that stand for both."""
     stride = tile_step * sides * (layout.PLANE_SIZE * HEAD_SIZE // 8)
@@ -161,14 +181,14 @@ def _planes_at(words: gl.tensor, sides: gl.tensor, tile_step: gl.tensor, HEAD_SI
 
 
 @gluon.jit
-def _copy(target: gl.shared_memory_descriptor, block: gl.tensor, word: gl.tensor, mask: gl.tensor | None) -> None:
+def _copy(target: gl.shared_memory_descriptor, block: gl.tensor, word: gl.tensor, mask: gl.tensor) -> None:
     word = gl.max_contiguous(gl.multiple_of(word, 4), 4)
     async_copy.async_load(target, _words(block) + word, mask, cache_modifier=".cg")
 
 
 @gluon.jit
-def _stage(step: gl.tensor) -> gl.tensor:
-    return (step.to(gl.uint32) % STAGES).to(gl.int32)
+def _stage(feed: Feed, step: gl.tensor) -> gl.tensor:
+    return step & (feed.codes.shape[0] - 1)
 
 
 @gluon.jit

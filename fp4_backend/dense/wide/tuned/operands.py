@@ -1,7 +1,7 @@
-"""From a page's bytes to the left operands of four warps: K as [token, dim] and V as [dim, token].
+"""From a page's bytes to FP16 in the registers of four warps: K as [token, dim] and V as [dim, token].
 
-A warp takes 16 of the keys, and a quarter of every value, so each byte is unpacked once, in the registers that use it.
-Tensors of words are flat until they are read. Every layout conversion here only renames registers.
+A warp takes 16 of the keys and a quarter of every value, so each byte is unpacked once, and comes out as a left operand
+of the tensor cores. Tensors of words are flat until they are read. Every layout conversion only renames registers.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from fp4_backend.cache.kernels.operands import halves, unpack_codes
 from fp4_backend.cache.kernels.unpack import reorder_dims
 
 WARPS = gl.constexpr(4)
-CHUNK_DIMS = gl.constexpr(64)  # of the keys in one product: a group of each lane's
+CHUNK_DIMS = gl.constexpr(64)  # of the keys in one operand: a group of each lane's
 
 
 class Section(NamedTuple):
@@ -27,17 +27,22 @@ class Section(NamedTuple):
 
 
 class Planes(NamedTuple):
-    """Of a page, its residuals or a ring row. In each section, the keys come before the values."""
+    """In each section, the keys come before the values."""
 
     codes: Section
     scales: Section
 
 
-class Side(NamedTuple):
-    """One product's share of the keys or the values."""
+class Page(NamedTuple):
+    own: Planes
+    terms: Section
+    key_residuals: Planes | None
+    value_residuals: Planes | None
 
-    codes: gl.tensor
-    scales: gl.tensor
+
+class Recent(NamedTuple):
+    ring: Planes
+    held: gl.tensor  # a bit for each token whose residual is there
 
 
 @gluon.constexpr_function
@@ -45,6 +50,13 @@ def spread(size: int, lanes: list[int], warps: list[int]) -> gl.DistributedLinea
     """What each bit of a lane's and a warp's number adds to a flat index. The other bits count registers."""
     registers = [[1 << bit] for bit in range(size.bit_length() - 1) if 1 << bit not in [*lanes, *warps]]
     return gl.DistributedLinearLayout(registers, [[step] for step in lanes], [[step] for step in warps], [], [size])
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns: int, wgmma: bool) -> gl.NVMMADistributedLayout:
+    """Both kinds of product keep the same numbers in the same lanes."""
+    version, shape = ([3, 0], [16, columns, 16]) if wgmma else ([2, 0], [16, 8])
+    return gl.NVMMADistributedLayout(version, [WARPS.value, 1], shape)
 
 
 @gluon.jit
@@ -55,102 +67,53 @@ def in_quarter_rows(WIDTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def read_keys(planes: Planes, held: gl.tensor | None, HEAD_SIZE: gl.constexpr) -> gl.tuple:
-    """A `Side` for each chunk of the dims. `held` has a bit for each token that counts."""
-    WORDS: gl.constexpr = HEAD_SIZE // 8
-    GROUPS: gl.constexpr = HEAD_SIZE // GROUP_SIZE
-    word = in_quarter_rows(WORDS)
-    codes = _read(planes.codes, word // (TILE * WORDS), word % (TILE * WORDS))
-    LANES: gl.constexpr = [GROUPS // 4, GROUPS // 2, GROUPS, 2 * GROUPS, 4 * GROUPS]
-    word = gl.arange(0, 32 * GROUPS, spread(32 * GROUPS, LANES, [8 * GROUPS, 16 * GROUPS]))  # [warp, token % 8, group]
-    warp, words = word // (8 * GROUPS), _read(planes.scales, word // (16 * GROUPS), word % (8 * GROUPS))
-    first, second = _widen_scales(words, 0x4140 + warp % 2 * 0x0202, MAKE_FINITE=False)
-    if held is not None:
-        token = warp * 16 + word // GROUPS % 8
-        first, second = gl.where(_is_held(held, token), first, 0.0), gl.where(_is_held(held, token + 8), second, 0.0)
-    scales = gl.join(first, second).reshape(WARPS, 8 * GROUPS, 2).permute(0, 2, 1)
-    codes = _unstack(codes.reshape(PAGE * 4, GROUPS // 4, 2).permute(0, 2, 1))
-    scales = _unstack(gl.join(scales, scales).reshape(PAGE * 4, GROUPS // 4, 2).permute(0, 2, 1))
-    sides = ()
-    for chunk in gl.static_range(GROUPS // 4):
-        sides += (Side(codes[chunk].reshape(PAGE * 8), scales[chunk].reshape(PAGE * 8)),)
-    return sides
+def unpack_keys(
+    page: Page, recent: Recent | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
+) -> gl.tuple:
+    """For each chunk, [token, dim in operand order] worth code * scale / 64. `ratios`, in quarter rows, scale them."""
+    keys = _key_plane(page.own, None, ratios, HEAD_SIZE, LEFT)
+    if page.key_residuals is not None:
+        keys = _add(keys, _key_plane(page.key_residuals, None, ratios, HEAD_SIZE, LEFT))
+    elif recent is not None:  # noqa: SIM102 - this test is made at compile time
+        if recent.held != 0:
+            keys = _add(keys, _key_plane(recent.ring, recent.held, ratios, HEAD_SIZE, LEFT))
+    return keys
 
 
 @gluon.jit
-def key_operand(keys: Side, LEFT: gl.constexpr) -> gl.tensor:
-    """FP16 [token, dim in operand order], worth code * scale / 64."""
-    rows = unpack_codes(keys.codes, keys.scales, keys.scales).reshape(PAGE, CHUNK_DIMS)
-    return gl.convert_layout(reorder_dims(rows), LEFT, assert_trivial=True)
+def unpack_values(
+    page: Page, recent: Recent | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
+) -> gl.tuple:
+    """For each tile, [dim in output order, token]. `ratios` is [warp, token / 2], as pairs of FP16 in words.
+
+    Only a page with `recent` may have bytes that were never written. They come out finite.
+    """
+    FINITE: gl.constexpr = recent is not None
+    values = _value_plane(page.own, None, ratios, HEAD_SIZE, LEFT, FINITE)
+    if page.value_residuals is not None:
+        values = _add(values, _value_plane(page.value_residuals, None, ratios, HEAD_SIZE, LEFT, FINITE))
+    elif recent is not None:  # noqa: SIM102 - this test is made at compile time
+        if recent.held != 0:
+            values = _add(values, _value_plane(recent.ring, recent.held, ratios, HEAD_SIZE, LEFT, FINITE))
+    return values
 
 
 @gluon.jit
-def read_values(planes: Planes, tile: gl.constexpr, HEAD_SIZE: gl.constexpr) -> Side:
-    eighth_of_tile, first_dim, pair, word = _value_places(HEAD_SIZE)
-    RUN: gl.constexpr = HEAD_SIZE // 32
-    word += eighth_of_tile * HEAD_SIZE + first_dim // (4 * RUN) * (4 * RUN) + pair * RUN + first_dim // 4 % RUN
-    scale_word = first_dim // GROUP_SIZE * 8 + pair * 2 + eighth_of_tile // 2
-    return Side(
-        _read(planes.codes, tile, 4 * HEAD_SIZE + word), _read(planes.scales, tile, HEAD_SIZE // 2 + scale_word)
-    )
-
-
-@gluon.jit
-def value_operand(
-    values: Side,
-    held: gl.tensor | None,
-    tile: gl.constexpr,
-    HEAD_SIZE: gl.constexpr,
-    LEFT: gl.constexpr,
-    MAKE_FINITE: gl.constexpr,
-) -> gl.tensor:
-    """FP16 [dim in output order, token of the tile], worth code * scale / 64."""
-    eighth_of_tile, first_dim, pair, _ = _value_places(HEAD_SIZE)
-    even, odd = _widen_scales(values.scales, 0x4240 + eighth_of_tile % 2 * 0x0101, MAKE_FINITE)
-    if held is not None:
-        token = tile * TILE + eighth_of_tile * 8 + pair * 2
-        even, odd = gl.where(_is_held(held, token), even, 0.0), gl.where(_is_held(held, token + 1), odd, 0.0)
-    if HEAD_SIZE == 64:  # two lanes share a word, and each takes one byte of its halves
-        both = unpack_codes(values.codes >> first_dim % 4 * 4, even, odd)
-        unpacked = gl.split(both.permute(0, 1, 3, 2))[0]
-    else:
-        unpacked = unpack_codes(values.codes, even, odd)
-    # [token / 8, warp, lane / 4, token / 2 % 4, word, token % 2, byte, code]
-    unpacked = unpacked.reshape(4, WARPS, 8, 4, (HEAD_SIZE + 127) // 128, 2, 1 if HEAD_SIZE == 64 else 2, 2)
-    rows = unpacked.permute(4, 6, 1, 7, 2, 0, 3, 5).reshape(HEAD_SIZE, TILE)
-    return gl.convert_layout(rows, LEFT, assert_trivial=True)
+def as_key_operand(rows: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
+    """Of a chunk in quarter rows."""
+    return gl.convert_layout(reorder_dims(rows.reshape(PAGE, CHUNK_DIMS)), LEFT, assert_trivial=True)
 
 
 @gluon.jit
 def read_terms(terms: Section, token: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """Each key's word, and the bits of each value's factor."""
-    keys = _read(terms, token // TILE, token % 8 * 4 + token // 8 % 4)
-    pairs = _read(terms, token // TILE, layout.VALUE_FACTORS // 4 + token % 8 * 2 + token // 16 % 2)
+    keys = read(terms, token // TILE, token % 8 * 4 + token // 8 % 4)
+    pairs = read(terms, token // TILE, layout.VALUE_FACTORS // 4 + token % 8 * 2 + token // 16 % 2)
     return keys, gl.where(token // 8 % 2 == 0, pairs & 0xFFFF, pairs >> 16 & 0xFFFF)
 
 
 @gluon.jit
-def output_rows(accumulator: gl.tensor) -> gl.tensor:
-    """[dim in output order, row] to [row, dim], where a lane's dims lie side by side."""
-    HEAD_SIZE: gl.constexpr = accumulator.shape[0]
-    ROWS: gl.constexpr = accumulator.shape[1]
-    rows = accumulator.reshape(HEAD_SIZE // 64, WARPS, 2, 8, ROWS).permute(4, 1, 3, 0, 2).reshape(ROWS * HEAD_SIZE)
-    RUN: gl.constexpr = HEAD_SIZE // 32
-    LANES: gl.constexpr = [2 * HEAD_SIZE, 4 * HEAD_SIZE, RUN, 2 * RUN, 4 * RUN]
-    return gl.convert_layout(rows, spread(ROWS * HEAD_SIZE, LANES, [8 * RUN, 16 * RUN]), assert_trivial=True)
-
-
-@gluon.jit
-def _value_places(HEAD_SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    """For a tile's words: token / 8, the lane's first dim, token / 2 % 4, and the word among the lane's."""
-    RUN: gl.constexpr = (HEAD_SIZE + 127) // 128
-    LANES: gl.constexpr = [RUN, 2 * RUN, 4 * RUN, 8 * RUN, 16 * RUN]
-    index = gl.arange(0, 512 * RUN, spread(512 * RUN, LANES, [32 * RUN, 64 * RUN]))
-    return index // (128 * RUN), index // (4 * RUN) % 32 * (HEAD_SIZE // 32), index // RUN % 4, index % RUN
-
-
-@gluon.jit
-def _read(section: Section, tile: gl.tensor, word: gl.tensor) -> gl.tensor:
+def read(section: Section, tile: gl.tensor, word: gl.tensor) -> gl.tensor:
     word += section.first + tile * section.tile_stride
     if isinstance(section.memory, gl.tensor):
         return gl.load(section.memory + word)
@@ -159,10 +122,101 @@ def _read(section: Section, tile: gl.tensor, word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _widen_scales(words: gl.tensor, selector: gl.tensor, MAKE_FINITE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Two of each word's E4M3 bytes as FP16, times 2^8. The selector is that of `prmt`, where 4 is a zero."""
+def in_order_of_dims(output: gl.tensor) -> gl.tensor:
+    """[row, dim in output order] to flat [row, dim]."""
+    ROWS: gl.constexpr = output.shape[0]
+    return output.reshape(ROWS, output.shape[1] // 64, WARPS, 2, 8).permute(0, 2, 4, 1, 3).reshape(output.numel)
+
+
+@gluon.jit
+def _key_plane(
+    planes: Planes, held: gl.tensor | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
+) -> gl.tuple:
+    WORDS: gl.constexpr = HEAD_SIZE // 8
+    GROUPS: gl.constexpr = HEAD_SIZE // GROUP_SIZE
+    LANES: gl.constexpr = [GROUPS // 4, GROUPS // 2, GROUPS, 2 * GROUPS, 4 * GROUPS]
+    word = in_quarter_rows(WORDS)
+    codes = read(planes.codes, word // (TILE * WORDS), word % (TILE * WORDS))
+    word = gl.arange(0, 32 * GROUPS, spread(32 * GROUPS, LANES, [8 * GROUPS, 16 * GROUPS]))  # [warp, token % 8, group]
+    warp, words = word // (8 * GROUPS), read(planes.scales, word // (16 * GROUPS), word % (8 * GROUPS))
+    first, second = halves(_widen_scales(words, 0x4140 + warp % 2 * 0x0202), MAKE_FINITE=False)
+    if held is not None:
+        token = warp * 16 + word // GROUPS % 8
+        first, second = gl.where(_is_held(held, token), first, 0.0), gl.where(_is_held(held, token + 8), second, 0.0)
+    scales = gl.join(first, second).reshape(WARPS, 8 * GROUPS, 2).permute(0, 2, 1)
+    codes = _unstack(codes.reshape(PAGE * 4, GROUPS // 4, 2).permute(0, 2, 1))
+    scales, chunks = _unstack(scales.reshape(PAGE * 4, 1, GROUPS // 4)), ()
+    for chunk in gl.static_range(GROUPS // 4):
+        scale = scales[chunk].reshape(PAGE * 4)
+        if ratios is not None:
+            scale *= gl.convert_layout(ratios, scale.type.layout, assert_trivial=True)
+        scale = gl.join(scale, scale).reshape(PAGE * 8)
+        chunks += (as_key_operand(unpack_codes(codes[chunk].reshape(PAGE * 8), scale, scale), LEFT),)
+    return chunks
+
+
+@gluon.jit
+def _value_plane(
+    planes: Planes,
+    held: gl.tensor | None,
+    ratios: gl.tensor | None,
+    HEAD_SIZE: gl.constexpr,
+    LEFT: gl.constexpr,
+    MAKE_FINITE: gl.constexpr,
+) -> gl.tuple:
+    """A lane has neighbouring dims of every fourth pair of tokens."""
+    DIMS: gl.constexpr = HEAD_SIZE // 32
+    WORDS: gl.constexpr = (DIMS + 3) // 4
+    LAYOUT: gl.constexpr = spread(
+        512 * WORDS, [WORDS, 2 * WORDS, 4 * WORDS, 8 * WORDS, 16 * WORDS], [32 * WORDS, 64 * WORDS]
+    )
+    index, tiles = gl.arange(0, 512 * WORDS, LAYOUT), ()
+    octet, first_dim, pair = index // (128 * WORDS), index // (4 * WORDS) % 32 * DIMS, index // WORDS % 4
+    word = (
+        octet * HEAD_SIZE + first_dim // (4 * DIMS) * (4 * DIMS) + pair * DIMS + first_dim // 4 % DIMS + index % WORDS
+    )
+    for tile in gl.static_range(PAGE // TILE):
+        codes = read(planes.codes, tile, 4 * HEAD_SIZE + word)
+        scales = read(planes.scales, tile, HEAD_SIZE // 2 + first_dim // GROUP_SIZE * 8 + pair * 2 + octet // 2)
+        even, odd = halves(_widen_scales(scales, 0x4240 + octet % 2 * 0x0101), MAKE_FINITE)
+        token = tile * TILE + octet * 8 + pair * 2
+        if ratios is not None:
+            wanted = (token // 2).reshape(4, WARPS, 32 * WORDS).permute(1, 0, 2).reshape(WARPS, 128 * WORDS)
+            pairs = gl.gather(ratios, wanted, 1).reshape(WARPS, 4, 32 * WORDS).permute(1, 0, 2).reshape(512 * WORDS)
+            even, odd = _multiply_pairs(even, odd, gl.convert_layout(pairs, LAYOUT, assert_trivial=True))
+        if held is not None:
+            even, odd = gl.where(_is_held(held, token), even, 0.0), gl.where(_is_held(held, token + 1), odd, 0.0)
+        if DIMS == 2:  # two lanes share a word, and each takes one byte of its halves
+            values = gl.split(unpack_codes(codes >> first_dim % 4 * 4, even, odd).permute(0, 1, 3, 2))[0]
+        else:
+            values = unpack_codes(codes, even, odd)
+        # [token / 8, warp, lane / 4, token / 2 % 4, word, token % 2, byte, code]
+        values = values.reshape(4, WARPS, 8, 4, WORDS, 2, 1 if DIMS == 2 else 2, 2).permute(4, 6, 1, 7, 2, 0, 3, 5)
+        tiles += (gl.convert_layout(values.reshape(HEAD_SIZE, TILE), LEFT, assert_trivial=True),)
+    return tiles
+
+
+@gluon.jit
+def _add(operands: gl.tuple, residuals: gl.tuple) -> gl.tuple:
+    sums = ()
+    for index in gl.static_range(len(operands)):
+        sums += (operands[index] + residuals[index],)
+    return sums
+
+
+@gluon.jit
+def _widen_scales(words: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """Two of each word's E4M3 bytes as a pair of FP16, times 2^8. The selector is that of `prmt`, where 4 is a zero."""
     pairs = gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, selector], gl.int32, True, 1)
-    return halves(pairs * 128 + 0x40004000, MAKE_FINITE)
+    return pairs * 128 + 0x40004000
+
+
+@gluon.jit
+def _multiply_pairs(low: gl.tensor, high: gl.tensor, pairs: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    CODE: gl.constexpr = (
+        "{.reg .b32 pair; mov.b32 pair, {$2, $3}; mul.rn.f16x2 pair, pair, $4; mov.b32 {$0, $1}, pair;}"
+    )
+    return gl.inline_asm_elementwise(CODE, "=h,=h,h,h,r", [low, high, pairs], (gl.float16,) * 2, True, 1)
 
 
 @gluon.jit

@@ -22,9 +22,8 @@ from fp4_backend.common.scoring import ScoreArgs
 from fp4_backend.dense.decode.plan import TaskList
 from fp4_backend.dense.wide.tasks import Scratch, Task, Work, count_tasks, draw, name_rows, read_task
 from fp4_backend.dense.wide.tuned import attend, loads, operands
-from fp4_backend.dense.wide.tuned.attend import RUN_PAGES, Residuals, Shared, Sums
-from fp4_backend.dense.wide.tuned.loads import STAGES, Feed
-from fp4_backend.dense.wide.tuned.operands import Planes
+from fp4_backend.dense.wide.tuned.attend import RUN_PAGES, Shared, Sums
+from fp4_backend.dense.wide.tuned.loads import Feed
 
 
 class Context(NamedTuple):
@@ -52,17 +51,19 @@ def wide_kernel(
     HEAD_SIZE: gl.constexpr,
     ROWS: gl.constexpr,
     RING_DEPTH: gl.constexpr,
+    STAGES: gl.constexpr,
     WGMMA: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """The kernel before it only prepares queries, and has waited for the append, so pages are read at once."""
-    MMA: gl.constexpr = attend.accumulator_layout(ROWS, WGMMA)
+    MMA: gl.constexpr = operands.accumulator_layout(ROWS, WGMMA)
     vote.declare()
     number, num_tasks = gl.program_id(0), count_tasks(tasks, work, KV_HEADS)
     while number < num_tasks:
         task = read_task(tasks, work, number, KV_HEADS, GROUP, ROWS, RING_DEPTH)
         if task.rows.first < task.rows.stop:
-            feed = loads.start_feed(cache, table_row(table, task.rows.request, task.rows.kv_head), task, HEAD_SIZE)
+            pages = table_row(table, task.rows.request, task.rows.kv_head)
+            feed = loads.start_feed(cache, pages, task, HEAD_SIZE, STAGES, cache.residual_sides)
             follow_previous_kernel(DEPENDENT_LAUNCH)
             shared = _set_up_shared(scratch.queries + task.rows.index * HEAD_SIZE, HEAD_SIZE, ROWS)
             context = Context(feed, task, shared, scratch.factors + task.rows.index, scoring, GROUP, RING_DEPTH)
@@ -115,24 +116,24 @@ def _add_plain_page(state: Sums, context: Context, step: gl.tensor) -> tuple[Sum
     HEAD_SIZE: gl.constexpr = state.output.shape[0]
     MMA: gl.constexpr = state.output.type.layout
     feed, scoring, shared = context.feed, context.scoring, context.shared
-    ahead, token = loads.look_up(feed, step + STAGES), gl.arange(0, PAGE, gl.SliceLayout(1, MMA))
-    page, terms = loads.await_page(feed, step)
-    residuals = _residuals(feed, step, None, None)
-    key_terms, factor_bits = operands.read_terms(terms, token)
-    products = attend.key_products(page, residuals, shared, MMA)
+    ahead, page = loads.look_ahead(feed, step), loads.await_page(feed, step)
+    keys = operands.unpack_keys(page, None, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
+    values = operands.unpack_values(page, None, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
+    key_terms, factor_bits = operands.read_terms(page.terms, gl.arange(0, PAGE, gl.SliceLayout(1, MMA)))
+    products = attend.start_scores(keys, shared)
     logs, inverses = softmax.log_and_inverse(layout.low_bfloat16(factor_bits))
     on_anchors = attend.load_rows(shared.on_anchors, step % RUN_PAGES, shared, MMA)
     references = attend.load_rows(shared.references, 0, shared, MMA)
+    products = attend.await_product(products, keys + values)  # so that the values are unpacked meanwhile
     if scoring.soft_cap is None and scoring.slopes is None:
         log_weights = attend.add_terms(products, key_terms, on_anchors, references)
     else:
         log_weights = _adjust(attend.add_terms(products, key_terms, on_anchors, None), context, step)
         log_weights -= references[None, :]
-    weights, values = gl.exp2(log_weights + logs[:, None]), attend.read_values(page, HEAD_SIZE)
+    weights = gl.exp2(log_weights + logs[:, None])
     fitted = attend.share_weights(weights, shared)
     if fitted:
-        loads.start_page(feed, step + STAGES, ahead)
-        state = attend.add_values(state, weights, inverses, values, residuals, shared)
+        state = _add_values(state, weights, inverses, values, context, step, ahead)
     return state, fitted
 
 
@@ -142,13 +143,12 @@ def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> Sums:
     HEAD_SIZE: gl.constexpr = state.output.shape[0]
     MMA: gl.constexpr = state.output.type.layout
     feed, task, shared = context.feed, context.task, context.shared
-    ahead, token = loads.look_up(feed, step + STAGES), gl.arange(0, PAGE, gl.SliceLayout(1, MMA))
-    page, terms = loads.await_page(feed, step)
-    first = (task.stop_page - 1 - step) * PAGE
-    key_terms, factor_bits = operands.read_terms(terms, token)
-    ring, held = loads.find_recent(feed, step, first, task.rows.kv_len, key_terms, factor_bits, context.ring_depth)
-    residuals = _residuals(feed, step, ring, held)
-    products = attend.key_products(page, residuals, shared, MMA)
+    ahead, page = loads.look_ahead(feed, step), loads.await_page(feed, step)
+    first, token = loads.first_position(feed, step), gl.arange(0, PAGE, gl.SliceLayout(1, MMA))
+    key_terms, factor_bits = operands.read_terms(page.terms, token)
+    recent = loads.find_recent(feed, step, page.terms, task.rows.kv_len, context.ring_depth)
+    keys = operands.unpack_keys(page, recent, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
+    products = attend.await_product(attend.start_scores(keys, shared), keys)
     on_anchors = attend.load_rows(shared.on_anchors, step % RUN_PAGES, shared, MMA)
     scores = attend.add_terms(products, key_terms, on_anchors, None)
     scores *= gl.load(context.query_factors + gl.arange(0, scores.shape[1], gl.SliceLayout(0, MMA)))[None, :]
@@ -158,16 +158,25 @@ def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> Sums:
     visible = read[:, None] & is_visible(_ages(scores, context, step), context.scoring.window)
     scores = gl.where(visible, _adjust(scores, context, step) + logs[:, None], MINUS_INFINITY)
     state, log_weights = attend.raise_references(state, scores, shared)
-    weights, values = gl.exp2(log_weights), attend.read_values(page, HEAD_SIZE)
+    weights, values = gl.exp2(log_weights), operands.unpack_values(page, recent, None, HEAD_SIZE, keys[0].type.layout)
     attend.share_weights(weights, shared)
-    loads.start_page(feed, step + STAGES, ahead)
-    return attend.add_values(state, weights, inverses, values, residuals, shared)
+    return _add_values(state, weights, inverses, values, context, step, ahead)
 
 
 @gluon.jit
-def _residuals(feed: Feed, step: gl.tensor, ring: Planes | None, held: gl.tensor | None) -> Residuals:
-    of_keys = loads.residual_planes(feed, step, feed.key_planes)
-    return Residuals(of_keys, loads.residual_planes(feed, step, feed.value_planes), ring, held)
+def _add_values(
+    state: Sums,
+    weights: gl.tensor,
+    inverses: gl.tensor,
+    values: gl.tuple,
+    context: Context,
+    step: gl.tensor,
+    ahead: gl.tensor,
+) -> Sums:
+    """Every warp has read the page by now, so its stage takes the one `ahead`."""
+    state = attend.start_values(state, weights, inverses, values, context.shared)
+    loads.refill(context.feed, step, ahead)
+    return Sums(attend.await_product(state.output, values), state.totals)
 
 
 @gluon.jit
