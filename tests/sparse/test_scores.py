@@ -52,7 +52,8 @@ def check_scores(module, head_size, group, multiprocessors, cached):
         assert found[:, full:].isnan().all()
         expected = torch.einsum("hgd,phkd->hpgk", rows[request], keys).amax(-1)[:, table[request, :full]]
         # A rank depends on the differences between a row's scores alone.
-        torch.testing.assert_close(found[:, :full].diff(dim=1), expected.diff(dim=1), atol=0.05, rtol=0)
+        tolerance = 0.05 if module == "sign_scores" else 0.15  # the tuned kernel's queries have 8 bits
+        torch.testing.assert_close(found[:, :full].diff(dim=1), expected.diff(dim=1), atol=tolerance, rtol=0)
 
 
 @LAYERS

@@ -1,7 +1,7 @@
 """sign_scores.py, tuned for a GPU.
 
-A worker is one warp, with a run of one request's pages and up to 16 rows. A mask alone makes each sign bit a subnormal
-FP16 number, which enters the tensor cores as it is.
+A worker is one warp, with a run of one request's pages and up to 16 rows. One mask makes four sign bits 8-bit integers,
+which enter the tensor cores as they are. So the queries meet the signs in 8 bits, and the keys' means in 16.
 """
 
 from typing import NamedTuple
@@ -34,16 +34,22 @@ from fp4_backend.sparse.kernels.summaries import (
 _MIN_ROWS, _MAX_ROWS = 8, 16  # of a worker: one or two MMAs wide
 _MIN_RUN_PAGES = gl.constexpr(4)
 _LANES = gl.constexpr(32)
-_BIT_UNIT = gl.constexpr(2.0**24)  # an FP16 number whose bits are n is worth n over this
+_MEANS_AT_ONCE = gl.constexpr(16)  # the wide side of the MMA
+_FLOAT_BITS, _FLOAT = gl.constexpr(0x4B400000), gl.constexpr(1.5 * 2**23)  # adding an integer to one adds it to both
 _STAGES = gl.constexpr(3)  # pages that a worker has in flight
 
 
 class Buffers(NamedTuple):
-    """Shared memory as [stage, 16 bits]."""
+    """Shared memory, by stage."""
 
-    words: gl.shared_memory_descriptor
-    mean: gl.shared_memory_descriptor
+    signs: gl.shared_memory_descriptor
     sizes: gl.shared_memory_descriptor
+
+
+class SignQueries(NamedTuple):
+    operand: gl.tensor  # INT8 [dim in operand order, row]
+    half_sums: gl.tensor  # [row]: a sign is twice its bit less 1
+    steps: gl.tensor  # [row]: what 1 stands for
 
 
 def score_by_signs(scores: torch.Tensor, first_request: int, requests: Requests, params: AttentionParams) -> None:
@@ -101,12 +107,11 @@ def tuned_sign_scores_kernel(
     follow_previous_kernel(DEPENDENT_LAUNCH)
 
     buffers = Buffers(
-        gl.allocate_shared_memory(gl.float16, [_STAGES, WORD_ROWS * HEAD_SIZE // 4], UNSWIZZLED),
-        gl.allocate_shared_memory(gl.float16, [_STAGES, HEAD_SIZE], UNSWIZZLED),
+        gl.allocate_shared_memory(gl.int8, [_STAGES, WORD_ROWS * HEAD_SIZE // 2], UNSWIZZLED),
         gl.allocate_shared_memory(gl.float16, [_STAGES, PAGE], UNSWIZZLED),
     )
-    for ahead in gl.static_range(_STAGES):
-        _start_copy(buffers, ahead, summaries, page_of(page_in_lane, ahead), start + ahead < stop)
+    for early in gl.static_range(_STAGES):
+        _start_copy(buffers, early, summaries, page_of(page_in_lane, early), start + early < stop)
     QUARTERS: gl.constexpr = quarter_rows(HEAD_SIZE)
     dim = gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, QUARTERS))
     first_row = gl.program_id(2) * WORKER_ROWS
@@ -114,20 +119,30 @@ def tuned_sign_scores_kernel(
     rows = load_tile_queries(query, chooser, kv_head, scoring_row[:, None], dim[None, :], GROUP)
     scales = None if smoothing is None else gl.load(smoothing + kv_head * HEAD_SIZE + dim)
     queries, factors = prepare_queries(rows, scales, scale)
-    sums = _products(gl.full((HEAD_SIZE,), 1, gl.float16, dim.type.layout), queries)
+    for_signs, lane = _quantize(queries), gl.arange(0, _MEANS_AT_ONCE, gl.SliceLayout(1, QUARTERS))
     # What all keys share changes no rank, and would use up the precision of FP16.
-    origin = _products(gl.load(mean_of(summary_of(summaries, last_page, kv_head), HEAD_SIZE) + dim), queries)
+    origin = _on_means(summaries, last_page + lane * 0, queries)
 
-    row, stage = first_row + gl.arange(0, WORKER_ROWS, BY_ROW), 0
-    scores += (number * gl.num_programs(0) + kv_head).to(gl.int64) * requests.most_pages * ROWS + row
-    for first in range(start, stop, _LANES):
-        page_in_lane = look_up_pages(pages, first + _STAGES, stop - 1)
-        for index in range(first, gl.minimum(first + _LANES, stop)):
+    place, row, stage = (
+        gl.arange(0, _MEANS_AT_ONCE, BY_TOKEN)[:, None],
+        first_row + gl.arange(0, WORKER_ROWS, BY_ROW),
+        0,
+    )
+    scores += (number * gl.num_programs(0) + kv_head).to(gl.int64) * requests.most_pages * ROWS + row[None, :]
+    for first in range(start, stop, _MEANS_AT_ONCE):
+        if first > start:
+            page_in_lane = look_up_pages(pages, first, stop - 1)
+        found = _on_means(summaries, gl.gather(page_in_lane, lane, 0), queries) - origin
+        for index in range(gl.minimum(stop - first, _MEANS_AT_ONCE)):
             async_copy.wait_group(_STAGES - 1)
-            best = _best_products(buffers, stage, queries, sums, origin) * factors
-            gl.store(scores + index * ROWS, clamp_finite(best, MAX_SCORE).to(gl.float16), row < ROWS)
-            _start_copy(buffers, stage, summaries, page_of(page_in_lane, index - first), index + _STAGES < stop)
+            found += gl.where(
+                place == index, (_best_on_signs(buffers, stage, for_signs) * for_signs.steps)[None, :], 0.0
+            )
+            ahead = index + _STAGES
+            _start_copy(buffers, stage, summaries, page_of(page_in_lane, ahead), first + ahead < stop)
             stage = gl.where(stage == _STAGES - 1, 0, stage + 1)
+        found = clamp_finite(found * factors[None, :], MAX_SCORE).to(gl.float16)
+        gl.store(scores + (first + place) * ROWS, found, (first + place < stop) & (row < ROWS)[None, :])
 
 
 @gluon.jit
@@ -165,52 +180,68 @@ def _add(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 def _start_copy(buffers: Buffers, stage: gl.tensor, summaries: SummaryArgs, page: gl.tensor, wanted: gl.tensor) -> None:
     if wanted:
         summary = summary_of(summaries, page, gl.program_id(0))
-        _copy(buffers.words.index(stage), summary)
-        _copy(buffers.mean.index(stage), mean_of(summary, buffers.mean.shape[1]))
-        _copy(buffers.sizes.index(stage), sizes_of(summary, buffers.mean.shape[1]))
+        _copy(buffers.signs.index(stage), summary.to(gl.pointer_type(gl.int8)))
+        _copy(buffers.sizes.index(stage), sizes_of(summary, buffers.signs.shape[1] * 2 // WORD_ROWS))
     async_copy.commit_group()
 
 
 @gluon.jit
 def _copy(buffer: gl.shared_memory_descriptor, source: gl.tensor) -> None:
-    async_copy.async_load(buffer, source + gl.arange(0, buffer.shape[0], lane_runs(8)))
+    async_copy.async_load(
+        buffer, source + gl.arange(0, buffer.shape[0], lane_runs(128 // buffer.dtype.primitive_bitwidth))
+    )
 
 
 @gluon.jit
-def _best_products(
-    buffers: Buffers, stage: gl.tensor, queries: gl.tensor, sums: gl.tensor, origin: gl.tensor
-) -> gl.tensor:
-    """Each row's largest with the page's keys, less `origin`. A sign is twice its bit less 1, hence `sums`."""
+def _quantize(queries: gl.tensor) -> SignQueries:
+    """Of the FP16 operand. A lane keeps its dims."""
     HEAD_SIZE: gl.constexpr = queries.shape[0]
-    words = buffers.words.index(stage).load(lane_runs(HEAD_SIZE // 16)).reshape(WORD_ROWS, HEAD_SIZE // 4)
-    best = gl.full(sums.shape, -float("inf"), gl.float32, MMA)
+    rows = queries.to(gl.float32)
+    steps = gl.maximum(gl.max(gl.abs(rows), 0), 2.0**-20) / 127
+    rows = rows / steps[None, :] + _FLOAT - _FLOAT
+    # [word, byte of a half, dim of the byte, quarter, half of the word, row]
+    operand = rows.reshape(HEAD_SIZE // 32, 2, 2, 4, 2, rows.shape[1]).permute(0, 2, 3, 4, 1, 5).reshape(rows.shape)
+    operand = gl.convert_layout(operand, gl.DotOperandLayout(1, MMA, 4), assert_trivial=True).to(gl.int8)
+    return SignQueries(operand, gl.convert_layout(gl.sum(rows, 0) / 2, BY_ROW), gl.convert_layout(2 * steps, BY_ROW))
+
+
+@gluon.jit
+def _best_on_signs(buffers: Buffers, stage: gl.tensor, queries: SignQueries) -> gl.tensor:
+    """Each row's largest product with what the page's keys have beyond their mean."""
+    HEAD_SIZE: gl.constexpr = queries.operand.shape[0]
+    SHAPE: gl.constexpr = [WORD_ROWS, queries.operand.shape[1]]
+    pairs = buffers.signs.index(stage).load(lane_runs(HEAD_SIZE // 8))
+    best = gl.full(SHAPE, -float("inf"), gl.float32, MMA)
     for quarter in gl.static_range(4):
-        even = gl.join(_bit(words, quarter), _bit(words, 8 + quarter))
-        odd = gl.join(_bit(words, 4 + quarter), _bit(words, 12 + quarter))
-        bits = in_operand_order(gl.join(even, odd).reshape(WORD_ROWS, HEAD_SIZE))
-        on_signs = mma_v2(bits, queries, gl.zeros_like(sums)) * (2 * _BIT_UNIT / (1 << quarter)) - sums
+        bits = gl.join(_bit(pairs, quarter), _bit(pairs, 4 + quarter)).reshape(WORD_ROWS, 4, HEAD_SIZE // 32, 4, 2)
+        bits = bits.permute(0, 2, 4, 1, 3).reshape(WORD_ROWS, HEAD_SIZE)
+        bits = gl.convert_layout(bits, gl.DotOperandLayout(0, MMA, 4), assert_trivial=True)
+        on_bits = mma_v2(bits, queries.operand, gl.full(SHAPE, _FLOAT_BITS, gl.int32, MMA)).to(gl.float32, bitcast=True)
+        on_signs = on_bits * 0.5**quarter - (queries.half_sums + _FLOAT * 0.5**quarter)[None, :]
         sizes = buffers.sizes.index(stage).slice(quarter * WORD_ROWS, WORD_ROWS).load(BY_TOKEN)
         best = gl.maximum(best, on_signs * sizes.to(gl.float32)[:, None])
-    mean = buffers.mean.index(stage).load(gl.SliceLayout(0, quarter_rows(HEAD_SIZE)))
-    return gl.max(best + (_products(mean, queries) - origin), 0)
+    return gl.max(best, 0)
 
 
 @gluon.jit
-def _products(key: gl.tensor, queries: gl.tensor) -> gl.tensor:
-    """Of one [dim] key, as [token, row] with every token alike."""
-    keys = gl.broadcast(key[None, :], gl.zeros((WORD_ROWS, key.shape[0]), gl.float16, key.type.layout.parent))[0]
-    return mma_v2(in_operand_order(keys), queries, gl.zeros((WORD_ROWS, queries.shape[1]), gl.float32, MMA))
+def _on_means(summaries: SummaryArgs, page: gl.tensor, queries: gl.tensor) -> gl.tensor:
+    """[page, row]"""
+    means = mean_of(summary_of(summaries, page, gl.program_id(0)), queries.shape[0])
+    means = gl.load(
+        means[:, None] + gl.arange(0, queries.shape[0], gl.SliceLayout(0, page.type.layout.parent))[None, :]
+    )
+    return mma_v2(in_operand_order(means), queries, gl.zeros((page.shape[0], queries.shape[1]), gl.float32, MMA))
 
 
 @gluon.jit
-def _bit(words: gl.tensor, BIT: gl.constexpr) -> gl.tensor:
-    """One bit of each word, moved to the lowest four of the mantissa. The assembly takes two words at once."""
-    return gl.inline_asm_elementwise(_masking(BIT), "=r,r", [words], gl.float16, True, 2)
+def _bit(pairs: gl.tensor, BIT: gl.constexpr) -> gl.tensor:
+    """One bit of each byte, moved to its lower half. The assembly takes four bytes at once."""
+    return gl.inline_asm_elementwise(_masking(BIT), "=r,r", [pairs], gl.int8, True, 4)
 
 
 @gluon.constexpr_function
 def _masking(bit: int) -> str:
-    return f"shr.u32 $0, $1, {bit // 4 * 4}; and.b32 $0, $0, {0x00010001 << bit % 4};"
+    return f"shr.u32 $0, $1, {bit // 4 * 4}; and.b32 $0, $0, {0x01010101 << bit % 4};"
 
 
 _launch = Relauncher(tuned_sign_scores_kernel)

@@ -37,7 +37,9 @@ class Unpacked(NamedTuple):
 @gluon.jit
 def unpack_pages(unpacked: Unpacked, use: gl.tensor, feed: Feed, task: Task, RING_DEPTH: gl.constexpr) -> None:
     """The last few may have recent residuals, or bytes that were never written."""
-    at_edge = gl.minimum(gl.maximum(feed.last_position // PAGE - task.stop_plain + feed.stride, 0) // feed.stride, feed.steps)
+    at_edge = gl.minimum(
+        gl.maximum(feed.last_position // PAGE - task.stop_plain + feed.stride, 0) // feed.stride, feed.steps
+    )
     for step in range(at_edge):
         _unpack_page(unpacked, use + step * feed.stride, feed, step, task, RING_DEPTH)
     for step in range(at_edge, feed.steps):

@@ -110,7 +110,9 @@ def _produce(
     while number < num_tasks:
         task = read_task(me.tasks, me.work, number, KV_HEADS, GROUP, ROWS, RING_DEPTH)
         pages = table_row(me.table, task.rows.request, task.rows.kv_head)
-        feed = loads.start_feed(me.cache, pages, task, me.unpacked.value_pages.shape[1], _STAGES, SIDES, NUMBER, PRODUCERS)
+        feed = loads.start_feed(
+            me.cache, pages, task, me.unpacked.value_pages.shape[1], _STAGES, SIDES, NUMBER, PRODUCERS
+        )
         unpack_pages(me.unpacked, use + NUMBER, feed, task, RING_DEPTH)
         async_copy.wait_group(0)
         if NUMBER == 0:
