@@ -126,7 +126,7 @@ def _with_plans(batch: PagedBatch, plans: dict[Hashable, Any]) -> PlannedBatch:
 
 def _prefill_shape(layer: AttentionLayer, span: Span) -> PrefillShape:
     heads, kv_heads, head_size, _, exact_chunks, *_ = layer.kind
-    settings = prefill_settings(layer.gpu, head_size, layer.kernels.tuned_prefill)
+    settings = prefill_settings(layer.gpu, head_size, layer.kernels.tuned_prefill, layer.scoring.window)
     return PrefillShape(span, kv_heads, heads // kv_heads, head_size, layer.scoring.window, exact_chunks, settings)
 
 

@@ -18,12 +18,13 @@ from fp4_backend.paged import paged_append, paged_attention
 from fp4_backend.sparse.ops import plan_sparse, sparse_attention
 from fp4_backend.sparse.sparsity import Sparsity
 
-# Query lengths, and bounds on the KV length, that between them reach each tiling and each combine.
-_QUERY_LENS = (1, 2, MAX_SHORT_QUERIES, PAGE_TOKENS)
-_KV_BOUNDS = (PAGE_TOKENS, 16 * PAGE_TOKENS, 1 << 20)
+# Query lengths that between them reach each kernel's rows.
+_QUERY_LENS = (1, 2, 4, MAX_SHORT_QUERIES, 16, 32, PAGE_TOKENS, 2 * PAGE_TOKENS)
+_MOST_TOKENS = 1 << 20
 _PAGES_TO_CUT = 32  # a prefix that is unpacked, and long enough for its tasks to be cut
+_UNPACKING_QUERIES = _PAGES_TO_CUT * PAGE_TOKENS // 4  # too many, behind so short a prefix, for the wide kernel
 _PAGES_TO_SPLIT = (8, 128)  # prefixes whose selected pages leave few partial results, and many
-_EVERY_PAGE = Sparsity(1, dense_below=_KV_BOUNDS[-1])
+_EVERY_PAGE = Sparsity(1, dense_below=_MOST_TOKENS)
 
 
 def warm_up(layer: AttentionLayer, dtype: torch.dtype) -> None:
@@ -35,15 +36,15 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
     """On a scratch cache. The separate operations can reach kernels that so small a plan would not."""
     from fp4_backend.cache.kernels.append import MANY_VALUES
 
-    heads, kv_heads, head_size, _, exact_chunks, layer_sparsity, native, kernels = layer.kind
+    heads, kv_heads, head_size, window, exact_chunks, layer_sparsity, native, kernels = layer.kind
     device, scoring, residual_planes = layer.device, layer.scoring, layer.options.stored_planes
     ring = RingIndex.allocate(layer.max_requests, ring_tokens=layer.options.ring_tokens, device=device)
     cache = layer.allocate_cache(1, ring)
     cache = replace(cache, residuals=torch.zeros_like(cache.residuals))
-    tokens = PAGE_TOKENS if residual_planes is None else max(PAGE_TOKENS, 2 * ring.rows)
+    tokens = _UNPACKING_QUERIES if residual_planes is None else max(_UNPACKING_QUERIES, 2 * ring.rows)
     query = torch.zeros(tokens, heads, head_size, dtype=dtype, device=device)
     key = torch.zeros(tokens, kv_heads, head_size, dtype=dtype, device=device)
-    table = torch.zeros(1, _KV_BOUNDS[-1] // PAGE_TOKENS, dtype=torch.int32, device=device)
+    table = torch.zeros(1, _MOST_TOKENS // PAGE_TOKENS, dtype=torch.int32, device=device)
 
     def attend(batch: PagedBatch, sparsity: Sparsity = _EVERY_PAGE) -> None:
         queries, chunk = query[: batch.num_tokens], key[: batch.num_tokens] if exact_chunks else None
@@ -51,10 +52,10 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
         if native is not None and batch.host_lengths is not None:
             heads_of_layer = heads, kv_heads, head_size
             given["prefill_plan"] = plan_native(
-                batch, *heads_of_layer, native, exact_chunks=exact_chunks, kernels=kernels
+                batch, *heads_of_layer, native, window=window, exact_chunks=exact_chunks, kernels=kernels
             )
         if layer_sparsity is None:
-            paged_attention(queries, cache, batch, **given, alibi_slopes=scoring.slopes, kernels=kernels)
+            paged_attention(queries, cache, batch, **given, window=window, alibi_slopes=scoring.slopes, kernels=kernels)
         else:
             plan = plan_sparse(batch, heads, kv_heads, head_size, sparsity, exact_chunks=exact_chunks, kernels=kernels)
             sparse_attention(queries, cache, plan, **given)
@@ -64,12 +65,10 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
         plan_ring(ring, batch, kernels=kernels)
         paged_append(key[:query_len], key[:query_len], cache, batch, kernels=kernels)
         attend(batch)
-        for bound in _KV_BOUNDS:
-            lengths = None if layer_sparsity is None else batch.host_lengths  # a sparse step always has them
-            attend(replace(batch, max_kv_len=bound, drafts=None, host_lengths=lengths))
-            attend(replace(batch, max_kv_len=bound))
+        attend(replace(batch, max_kv_len=_MOST_TOKENS))
+        attend(replace(batch, drafts=None))
 
-    attend(PagedBatch.from_lengths([PAGE_TOKENS], [_PAGES_TO_CUT * PAGE_TOKENS], table))
+    attend(PagedBatch.from_lengths([_UNPACKING_QUERIES], [_PAGES_TO_CUT * PAGE_TOKENS], table))
     if residual_planes is not None:  # the fullest batch selects its tiles by another variant
         for query_lens in [1] * ring.rows, [2] * ring.rows:
             attend(PagedBatch.from_lengths(query_lens, query_lens, table[:, :1].expand(ring.rows, 1)))

@@ -82,7 +82,9 @@ def compiled():
 
 @pytest.mark.parametrize(("capability", "head_size"), TARGETS)
 def test_every_kernel_compiles_within_shared_memory(compiled, capability, head_size):
-    expected = {"plan_ring", "append", "streaming", "combine", "plan_decode", "decode", "decode_combine"}
+    expected = {"plan_ring", "append", "plan_decode", "decode", "decode_combine"}
+    expected |= {"list_blocks", "wide_queries", "wide", "wide_merge"}
+    expected |= {"staged_wide"} if capability == 90 and head_size <= 128 else set()
     expected |= {"queue_prefill", "assign_prefill", "unpack", "prefill_combine"}
     expected.add("prefill" if capability == 90 else "portable_prefill")
     assert set(compiled(capability, head_size)) == ONLY.get((capability, head_size), expected)
@@ -107,7 +109,7 @@ def test_the_sparse_kernels_compile_within_shared_memory(compiled, capability, h
 
 @pytest.mark.parametrize(("capability", "head_size", "planes"), REPAIR_TARGETS)
 def test_the_repair_kernels_compile_within_shared_memory(compiled, capability, head_size, planes):
-    expected = {"append", "streaming", "decode", "top_tiles", "repair", "unpack"}
+    expected = {"append", "wide", "decode", "top_tiles", "repair", "unpack"}
     expected.add("prefill" if capability == 90 else "portable_prefill")
     assert set(compiled(capability, head_size, planes)) >= expected
 
@@ -135,6 +137,12 @@ def test_hopper_fits_exactly_the_decode_workers_that_are_launched(compiled, head
         warps = 4 * (512 // kernel["register_cap"])
         assert 4 * (512 // (-(-kernel["registers"] // 8) * 8)) == warps
         assert warps * (kernel["shared"] + 1024) <= SHARED_MEMORY[90]
+
+
+@pytest.mark.parametrize("head_size", [size for capability, size in TARGETS if capability == 90])
+def test_hopper_fits_the_wide_workers_that_are_launched(compiled, head_size):
+    for kernel in compiled(90, head_size)["wide"]:
+        assert 512 // kernel["register_cap"] * (kernel["shared"] + 1024) <= 228 << 10
 
 
 @pytest.mark.parametrize(("capability", "heads"), LATENT_TARGETS)

@@ -45,7 +45,7 @@ class Prefill(AttentionBenchmark[PrefillShape]):
     kind, headings, all_peers = "bench prefill", PREFILL_HEADINGS, labels.PREFILL_PEERS
     legend = (
         "Microseconds, and FP4's speed-up over FA BF16 and over the fastest BF16 peer.\n"
-        "grid: FP4 without a schedule. streamed: FP4 straight from the pages. +append is set against FA+write."
+        "grid: FP4 without a schedule. streamed: FP4 with no plan or workspace. +append is set against FA+write."
     )
     columns: ClassVar[Sequence[Column]] = (
         Column("shape", "shape", width=12),
@@ -83,9 +83,10 @@ class Prefill(AttentionBenchmark[PrefillShape]):
     def our_entries(self, work: Workload, step: Step) -> dict[str, Entry]:
         entries = {
             OURS: step.entry(),
-            labels.PLAIN_GRID: replace(step, plan=step.make_plan(balance=False)).entry(),
             WITH_APPEND: step.entry(append=True),
         }
+        if step.plan is None or step.plan.prefill:
+            entries[labels.PLAIN_GRID] = replace(step, plan=step.make_plan(balance=False)).entry()
         if work.has_prefix and work.batch.num_tokens <= _MAX_STREAMED_TOKENS:
             entries[labels.STREAMED] = streamed(work, step).entry()
         return entries
@@ -158,7 +159,7 @@ def time_fresh_plan(make_plan: Callable[[], object]) -> tuple[float, float]:
 def _plan_cost(step: Step) -> Record:
     host, gpu = time_fresh_plan(step.make_plan)
     return {
-        "imbalance": step.plan.imbalance(),
+        "imbalance": step.plan.prefill and step.plan.prefill.imbalance(),
         "host_us": host,
         "busy_host_us": host_microseconds(step.make_plan, forget_prefill_plans, wait=False),
         "repeat_host_us": host_microseconds(step.make_plan, step.make_plan),

@@ -94,7 +94,7 @@ def plan_prefill(
             raise ValueError("plan_prefill needs the lengths on the host; pass host_kv_lens to PagedBatch.from_offsets")
         if is_capturing(batch.kv_lens.device):
             raise ValueError("plan_prefill cannot be captured in a CUDA graph; call it before, and keep the plan")
-    settings = prefill_settings(gpu, head_size, choice.tuned_prefill)
+    settings = prefill_settings(gpu, head_size, choice.tuned_prefill, reach)
     shape = PrefillShape(span, kv_heads, heads // kv_heads, head_size, reach, exact_chunks, settings)
     if span.max_query_len <= MAX_SHORT_QUERIES:
         return plan_all_wide(shape, batch, chunk_settings(shape, gpu, choice))

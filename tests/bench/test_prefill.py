@@ -62,7 +62,7 @@ def test_each_of_ours_gets_its_own_plan_and_planning_is_timed(monkeypatch, repor
 
     def plan(batch, *layer, window, balance=True):
         assert (layer, window) == ((4, 2, 64), 50)
-        return SimpleNamespace(balance=balance, imbalance=lambda: 1.25)
+        return SimpleNamespace(balance=balance, prefill=SimpleNamespace(imbalance=lambda: 1.25))
 
     def attend(query, cache, batch, *, prefill_plan, out, **_):
         log.append((prefill_plan and prefill_plan.balance, batch.host_lengths is not None))

@@ -1,4 +1,4 @@
-"""The tuned decode kernel and its combine, against the reference."""
+"""Decodes and drafts on the tuned kernels, against the reference."""
 
 import pytest
 import torch
@@ -6,20 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4_backend import PagedBatch, paged_attention, plan_decode
-from fp4_backend.common.kernels.combine import Partials, allocate_partials
+from tests.poison import poisoned_partials, poisoned_scratch
 from tests.steps import Sequences, assert_rows_close, moved, step_after_prefix
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True, scope="module")
-def only_the_decode_kernel_on_poisoned_workspaces():
+def poisoned_workspaces():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fp4_backend.dense.streaming.streaming_attention", None)
-        patch.setattr(
-            "fp4_backend.dense.decode.kernel.allocate_partials",
-            lambda *shape: Partials(*(part.fill_(torch.nan) for part in allocate_partials(*shape))),
-        )
+        patch.setattr("fp4_backend.dense.wide.ops.allocate_scratch", poisoned_scratch)
+        patch.setattr("fp4_backend.dense.decode.kernel.allocate_partials", poisoned_partials)
         yield
 
 

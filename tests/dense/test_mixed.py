@@ -9,7 +9,7 @@ from tests.steps import DEVICE, KERNELS, assert_rows_close
 
 REQUESTS, TOKENS, PAGES = 5, 192, 24
 # Each continues the requests of the one before: prompts alone, then mixed, decodes alone, and a late lone query.
-STEPS = [[70, 2, 120], [1, 1, 190], [1, 1, 1, 9], [1, 1, 1, 1], [1, 30, 1, 5, 64], [9]]
+STEPS = [[70, 2, 120], [1, 1, 190], [1, 1, 1, 9], [1, 1, 1, 1], [1, 30, 1, 5, 64], [9], [1, 1, 70]]
 
 
 class Buffers:
@@ -92,20 +92,20 @@ def test_every_step_makes_the_same_launches(preset):
             with arena.afresh():
                 layer(*buffers.given, cache, step, out=buffers.out)
             found.append(list(launches))
-    assert {"decode_kernel", "unpack_kernel", "prefill_kernel"} <= {name for name, *_ in found[0]}
+    assert {"decode_kernel", "staged_wide_kernel", "unpack_kernel", "prefill_kernel"} <= {name for name, *_ in found[0]}
     assert all(each == found[0] for each in found)
 
 
-def test_long_prefixes_and_other_presets_stay_outside_graphs():
+def test_long_chunks_behind_long_prefixes_and_other_presets_stay_outside_graphs():
     _, planner, _ = make_layer(kernels="triton")
-    assert planner.fits_graph([1, 9], [1 << 20, 1 << 18])
-    assert not planner.fits_graph([1, 9], [9, 1 << 19])
-    offsets, lens = torch.tensor([0, 9], dtype=torch.int32), torch.tensor([1 << 19], dtype=torch.int32)
-    tensors = [each.to(DEVICE) for each in (offsets, lens, torch.zeros(1, 1 << 13).int(), torch.full((9,), -1))]
+    assert planner.fits_graph([1, 600, 9], [1 << 20, 1 << 18, 1 << 20])
+    assert not planner.fits_graph([1, 600], [9, 1 << 19])
+    offsets, lens = torch.tensor([0, 600], dtype=torch.int32), torch.tensor([1 << 19], dtype=torch.int32)
+    tensors = [each.to(DEVICE) for each in (offsets, lens, torch.zeros(1, 1 << 13).int(), torch.full((600,), -1))]
     with pytest.raises(ValueError, match="do not fit a graph"):
-        planner.plan_for_graph(fp4.PagedBatch.from_offsets(offsets, *tensors, 1 << 19, host_kv_lens=lens), 9)
+        planner.plan_for_graph(fp4.PagedBatch.from_offsets(offsets, *tensors, 1 << 19, host_kv_lens=lens), 600)
     with pytest.raises(ValueError, match="lengths on the host"):
-        planner.plan_for_graph(fp4.PagedBatch.from_offsets(offsets, *tensors, 1 << 19), 9)
+        planner.plan_for_graph(fp4.PagedBatch.from_offsets(offsets, *tensors, 1 << 19), 600)
     for preset in "sparse", "native":
         _, planner, _ = make_layer(preset=preset, kernels="triton")
         assert not planner.fits_graph([9], [9])

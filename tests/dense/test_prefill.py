@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4_backend import PagedBatch, paged_attention, plan_prefill
+from fp4_backend.common.tuning import tuning_table
+from fp4_backend.dense import routing
 from fp4_backend.dense.prefill import ops, rounds
 from fp4_backend.dense.prefill.plan import prefill_settings
 from tests.poison import poisoned_partials, poisoned_workspace
@@ -19,10 +21,12 @@ ONE_HEAD = {"heads": 2, "kv_heads": 1}
 
 @pytest.fixture(autouse=True, scope="module")
 def five_workers_on_small_poisoned_workspaces():
-    """Small batches then have lists of several tasks, cut tasks and several rounds."""
+    """Small batches then have lists of several tasks, cut tasks and several rounds, and no long chunk is wide."""
     with pytest.MonkeyPatch.context() as patch:
         small = {"workers": 5, "round_bytes": 1 << 19, "head_group_bytes": 1 << 16}
-        patch.setattr(ops, "prefill_settings", lambda *given: replace(prefill_settings(*given), **small))
+        for module in ops, routing:
+            patch.setattr(module, "prefill_settings", lambda *given: replace(prefill_settings(*given), **small))
+        patch.setitem(tuning_table()["wide"], "most_rows", 0)
         patch.setattr(rounds, "allocate_workspace", poisoned_workspace)
         patch.setattr(rounds, "allocate_partials", poisoned_partials)
         yield
@@ -36,7 +40,7 @@ def attend_on_device(step, batch, kernels, **options):
 @pytest.mark.parametrize(("head_size", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.bfloat16)])
 def test_cut_tasks_over_several_rounds(kernels, head_size, dtype):
     step = step_after_prefix([20, 70], [1300, 170], head_size=head_size, dtype=dtype)
-    plan = plan_prefill(moved(step.batch, DEVICE), 4, 2, head_size, kernels=kernels)
+    plan = plan_prefill(moved(step.batch, DEVICE), 4, 2, head_size, kernels=kernels).prefill
     assert plan.layout.rounds > 1
     assert plan.cut_tasks[..., -1].max() > 1
     step.check(kernels, planned=True, sinks=torch.tensor([7.0, -2, 1, -torch.inf]), soft_cap=3.0, scale=0.3)
@@ -145,7 +149,8 @@ def test_unaligned_rows_and_an_output_that_replaces_the_query(kernels):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("group", "head_size"), [(1, 128), (4, 128), (7, 128), (8, 64), (3, 64), (2, 256)])
 def test_a_full_gpu_gives_the_same_answer_every_time(kernels, group, head_size, monkeypatch):
-    monkeypatch.setattr(ops, "prefill_settings", prefill_settings)
+    for module in ops, routing:
+        monkeypatch.setattr(module, "prefill_settings", prefill_settings)
     step = step_after_prefix([1, 700, 17, 1100], [90, 3000, 5000, 1100], heads=2 * group, head_size=head_size)
     step.check(kernels, planned=True)
     first = step.attend(kernels, DEVICE, planned=True)[0]

@@ -185,7 +185,7 @@ def test_a_few_long_tasks_are_cut_to_fill_the_gpu():
 
 def test_a_plan_is_reused_when_the_lengths_repeat():
     def plan(requests, **options):
-        return plan_prefill(batch_of(requests, DEVICE), 4, 2, 64, kernels="triton", **options)
+        return plan_prefill(batch_of(requests, DEVICE), 4, 2, 64, kernels="triton", **options).prefill
 
     first = plan([(40, 0), (20, 5)])
     assert plan([(40, 0), (20, 5)]) is first

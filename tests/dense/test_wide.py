@@ -11,12 +11,15 @@ from hypothesis import strategies as st
 from fp4_backend import PagedBatch, paged_attention, plan_decode, plan_prefill
 from fp4_backend.common.device import CPU
 from fp4_backend.common.tuning import tuning_table
+from fp4_backend.dense import routing
 from fp4_backend.dense.wide import ops
+from fp4_backend.dense.wide.plan import wide_settings
 from tests.mock_gpu import mock_gpu
 from tests.poison import poisoned_scratch
 from tests.steps import DEVICE, KERNELS, Sequences, assert_rows_close, moved, step_after_prefix
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+each_worker = pytest.mark.parametrize("queries", [16, 32])  # of four rows each
 each_kernel = pytest.mark.parametrize("kernels", KERNELS)
 
 
@@ -33,7 +36,7 @@ def blind(step):
 @each_kernel
 @pytest.mark.parametrize(("group", "head_size"), [(4, 128), (7, 64), (80, 64), (3, 256)])
 def test_chunks_and_drafts_of_any_group(kernels, group, head_size):
-    for query_lens in [8, 1, 5], [160 // group + 9, 1, 9]:
+    for query_lens in [8, 1, 5], [160 // group + 9, 1, 9], [max(64 // group, 9), 1, 9]:
         step = step_after_prefix(query_lens, [400, 66, 135], heads=group, kv_heads=1, head_size=head_size)
         step.check(kernels, planned=True)
 
@@ -41,13 +44,15 @@ def test_chunks_and_drafts_of_any_group(kernels, group, head_size):
 @each_kernel
 @pytest.mark.parametrize(("planes", "ring_tokens"), [("keys", 32), ("both", 64), (None, 64)])
 def test_a_chunk_reads_every_residual(kernels, planes, ring_tokens):
-    step = step_after_prefix([9, 12], [330, 97], head_size=128, residual_planes=planes, ring_tokens=ring_tokens)
-    step.check(kernels, planned=True)
+    for heads in 4, 16:
+        shape = {"heads": heads, "head_size": 128, "residual_planes": planes, "ring_tokens": ring_tokens}
+        step_after_prefix([9, 12], [330, 97], **shape).check(kernels, planned=True)
 
 
 @each_kernel
-def test_every_way_of_scoring(kernels):
-    step, slopes = step_after_prefix([40, 9], [700, 90]), torch.tensor([0.7, 0.1, 0.004, 0])
+@each_worker
+def test_every_way_of_scoring(kernels, queries):
+    step, slopes = step_after_prefix([queries, 9], [700, 90], kv_heads=1), torch.tensor([0.7, 0.1, 0.004, 0])
     step.check(kernels, planned=True, alibi_slopes=slopes, window=400)
     step.check(kernels, planned=True, sinks=torch.tensor([4.0, -2, 1, -torch.inf]), soft_cap=3.0, scale=0.3)
 
@@ -66,28 +71,30 @@ def test_any_batch(kernels, requests, window, exact):
 
 
 @each_kernel
+@each_worker
 @pytest.mark.parametrize("growth", [-2, -0.05, 1])
-def test_scores_that_keep_rising_or_falling(kernels, growth, monkeypatch):
+def test_scores_that_keep_rising_or_falling(kernels, queries, growth, monkeypatch):
     """A page is done again if its weights are too large, so try that always, now and then, and never."""
     monkeypatch.setattr("fp4_backend.dense.decode.plan.DecodeShape.splits_at_once", 1)
     length = 4500 if DEVICE == "cuda" else 600  # beyond one run of anchors
     sequences, direction = Sequences([length], heads=4, kv_heads=1), torch.randn(64)
     ramp = growth * (torch.arange(sequences.keys.shape[1]) % 600)[:, None, None] / 64
     sequences.keys = (sequences.keys + ramp * direction).bfloat16()
-    sequences.step([length - 16])
-    step = sequences.step([16])
+    sequences.step([length - queries])
+    step = sequences.step([queries])
     step.query = (direction + 0.1 * step.query).bfloat16()
     assert_rows_close(step.attend(kernels, DEVICE, planned=True)[0], step.attend()[0], 5e-2)
 
 
 @each_kernel
+@each_worker
 @pytest.mark.parametrize(("query_size", "key_size", "value_size"), [(1e7, 1e-7, 1e5), (1e-5, 1e5, 1e-6), (0, 0, 0)])
-def test_extreme_magnitudes(kernels, query_size, key_size, value_size):
-    sequences = Sequences([300])
+def test_extreme_magnitudes(kernels, queries, query_size, key_size, value_size):
+    sequences = Sequences([300], kv_heads=1)
     sequences.keys *= key_size
     sequences.values *= value_size
-    sequences.step([290])
-    step = sequences.step([10])
+    sequences.step([300 - queries])
+    step = sequences.step([queries])
     step.query *= query_size
     step.query[3] *= 1e-9
     step.check(kernels, planned=True)
@@ -116,6 +123,9 @@ def test_the_output_may_replace_the_query(kernels):
 @pytest.mark.parametrize(("head_size", "queries"), [(64, 40), (128, 8), (128, 40), (256, 40)])
 def test_without_wgmma(head_size, queries, monkeypatch):
     monkeypatch.setattr(ops, "HOPPER", None)
+    monkeypatch.setattr(
+        routing, "wide_settings", lambda gpu, *rest: wide_settings(replace(gpu, capability=(8, 0)), *rest)
+    )
     step = step_after_prefix([queries] * 2, [3000, 200], heads=8, head_size=head_size)
     step.check("auto", planned=True)
 

@@ -1,5 +1,7 @@
 """Sessions with `LLM(...)`, each run in its own process by test_engine.py, which checks what they report."""
 
+from unittest import mock
+
 import torch
 from vllm import LLM, SamplingParams
 
@@ -45,26 +47,20 @@ class CacheProbe:
         pages.read = counting_read
 
     def count_prefills(self):
-        """From now on: the plans that prefills run, and those that were streamed with none."""
-        from fp4_backend.dense import streaming
+        """From now on: the plans that the prefill kernel runs, and the calls with no plan."""
+        from fp4_backend.dense import ops
         from fp4_backend.dense.prefill import rounds
 
-        planned, streamed = rounds.prefill_attention, streaming.streaming_attention
-        self.plans, self.unplanned = [], 0
-
-        def count_planned(params, plan):
-            self.plans.append(plan)
-            planned(params, plan)
-
-        def count_streamed(params, span, **options):
-            self.unplanned += span.max_query_len > 8
-            streamed(params, span, **options)
-
-        rounds.prefill_attention, streaming.streaming_attention = count_planned, count_streamed
+        self.prefills = mock.patch.object(rounds, "prefill_attention", wraps=rounds.prefill_attention).start()
+        self.unplanned = mock.patch.object(ops, "_plan_for_call", wraps=ops._plan_for_call).start()
 
     def report_prefills(self):
-        unpacked = sum(plan.layout.workspace_pages > 0 for plan in self.plans)
-        return {"planned": len(self.plans), "unpacked": unpacked, "unplanned": self.unplanned}
+        plans = [call.args[1] for call in self.prefills.call_args_list]
+        return {
+            "planned": len(plans),
+            "unpacked": sum(plan.layout.workspace_pages > 0 for plan in plans),
+            "unplanned": self.unplanned.call_count,
+        }
 
     def watch_native_prefills(self):
         """From now on, compare what the all-FP4 kernel is launched with against the builder's and the CSR's."""

@@ -6,7 +6,10 @@ A reduction to a scalar would go through shared memory, so the result is handed 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-_VOTE = gl.constexpr("setp.gt.f32 above, $1, $2; barrier.red.or.aligned.pred above, 0, above;")
+# The second vote shows the assembler that all lanes agree, so that it keeps addresses in uniform registers.
+_VOTE = gl.constexpr(
+    "setp.gt.f32 above, $1, $2; barrier.red.or.aligned.pred above, 0, above; vote.sync.any.pred above, above, -1;"
+)
 
 
 @gluon.jit

@@ -31,7 +31,7 @@ class DecodeSettings:
     min_tiles: int
     combine_tiles: int
     wide: bool = False  # for the wide kernel, whose worker has four warps and not one
-    producers: int = 0
+    staged: bool = False  # for its worker on Hopper that unpacks into shared memory
 
 
 @cache

@@ -16,7 +16,9 @@ def prefill_shape(params: AttentionParams, settings: PrefillSettings | None = No
     """That of a plan which serves this call, by default with the dense kernel's settings."""
     cache, span = params.cache, split_batch(params.batch)[1]
     layer = cache.kv_heads, params.group, cache.head_size, params.scoring.window, params.exact_chunks
-    settings = settings or prefill_settings(params.gpu, cache.head_size, params.kernels.tuned_prefill)
+    settings = settings or prefill_settings(
+        params.gpu, cache.head_size, params.kernels.tuned_prefill, params.scoring.window
+    )
     return PrefillShape(span, *layer, settings)
 
 

@@ -14,6 +14,7 @@ import torch
 
 from fp4_backend.common.batch import PAGE_TOKENS, HostLengths, Span
 from fp4_backend.common.device import DeviceInfo
+from fp4_backend.common.scoring import NO_WINDOW
 from fp4_backend.common.tuning import tuning_table
 
 TILE_COST, TASK_COST = 4, 3  # of a tile of keys; of loading a task's queries and storing its output
@@ -35,10 +36,12 @@ class PrefillSettings:
 
 
 @cache
-def prefill_settings(gpu: DeviceInfo, head_size: int, tuned: bool) -> PrefillSettings:
-    return prefill_settings_from(
-        gpu, tuning_table()["prefill"]["hopper" if tuned else "portable"][str(head_size)], tuned
-    )
+def prefill_settings(gpu: DeviceInfo, head_size: int, tuned: bool, window: int = NO_WINDOW) -> PrefillSettings:
+    table = tuning_table()["prefill"]
+    entry = table["hopper" if tuned else "portable"][str(head_size)]
+    if tuned and window <= table["short_window"]:
+        entry = entry | table["hopper_short_window"].get(str(head_size), {})
+    return prefill_settings_from(gpu, entry, tuned)
 
 
 def prefill_settings_from(gpu: DeviceInfo, entry: dict[str, Any], tuned: bool) -> PrefillSettings:

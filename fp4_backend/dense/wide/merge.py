@@ -11,7 +11,7 @@ from fp4_backend.common.kernels.rows import Rows, row_starts
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, SoftmaxState
 from fp4_backend.dense.decode.plan import TaskList
 from fp4_backend.dense.decode.plan_kernel import MANY_SPLITS, NUM_BLOCKS
-from fp4_backend.dense.wide.tasks import QueryRows, Scratch, Work, block_rows, name_rows, read_rows
+from fp4_backend.dense.wide.tasks import QueryRows, Scratch, Work, name_rows, read_rows
 
 _SPLITS_AT_ONCE = tl.constexpr(4)  # by each thread, unrolled so that their loads overlap
 
@@ -44,12 +44,11 @@ def wide_merge_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """A program takes one row of a block with many splits, and several rows of any other."""
-    LINES: tl.constexpr = min(2048 // HEAD_SIZE, ROWS)
-    step, size = Step(tasks, work, scratch, sinks, out, lse), block_rows(work, KV_HEADS, ROWS)
+    LINES: tl.constexpr = min(2048 // HEAD_SIZE, 16)
+    step, size = Step(tasks, work, scratch, sinks, out, lse), KV_HEADS * work.head_rows
     line, dim = tl.arange(0, LINES)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
     many, blocks = tl.load(tasks.counts + MANY_SPLITS), tl.load(tasks.counts + NUM_BLOCKS)
     if DEPENDENT_LAUNCH:
@@ -57,7 +56,7 @@ def wide_merge_kernel(
     for item in range(tl.program_id(0), many * size, tl.num_programs(0)):
         block = tl.load(tasks.many_splits + item // size)
         first, stop = tl.load(tasks.first_partials + block), tl.load(tasks.first_partials + block + 1)
-        rows = read_rows(tasks, work, block, item % size, KV_HEADS, GROUP, ROWS)
+        rows = read_rows(tasks, work, block, item % size, KV_HEADS, GROUP)
         if rows.first < rows.stop:  # each line takes splits of its own
             lines = _add_partials(step, rows.in_block + 0 * line, dim, first, stop, line, LINES, size)
             row_max = tl.max(lines.row_max, 0, keep_dims=True)
@@ -67,7 +66,7 @@ def wide_merge_kernel(
     for item in range(tl.program_id(0), blocks * (size // LINES), tl.num_programs(0)):
         block = item // (size // LINES)
         first, stop = tl.load(tasks.first_partials + block), tl.load(tasks.first_partials + block + 1)
-        rows = read_rows(tasks, work, block, item % (size // LINES) * LINES, KV_HEADS, GROUP, ROWS)
+        rows = read_rows(tasks, work, block, item % (size // LINES) * LINES, KV_HEADS, GROUP)
         if (rows.first < rows.stop) & (stop - first <= few_splits):
             merge = _add_partials(step, rows.in_block + line, dim, first, stop, 0 * line, 1, size)
             _finish(step, merge, rows, dim, KV_HEADS, GROUP)

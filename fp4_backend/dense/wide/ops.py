@@ -19,12 +19,12 @@ from fp4_backend.dense.wide.tasks import Scratch, Work
 from fp4_backend.dense.wide.tuned.direct import wide_kernel
 from fp4_backend.dense.wide.tuned.staged import staged_wide_kernel
 
-_PROGRAMS_PER_MULTIPROCESSOR = 4  # of the first launch and the last, which loop over what the plan has listed
-_PREPARED_VALUES = 8192  # by a program at once
+# Programs on each multiprocessor, all resident at once. They loop over what the plan has listed.
+_QUERY_PROGRAMS, _MERGE_PROGRAMS = 2, 4
 
 _launch_queries, _launch_merge = Relauncher(wide_queries_kernel), Relauncher(wide_merge_kernel)
-_launch_tuned, _launch_portable = Relauncher(wide_kernel), Relauncher(portable_wide_kernel)
-_launch_staged = Relauncher(staged_wide_kernel)
+_launch_direct, _launch_staged = Relauncher(wide_kernel), Relauncher(staged_wide_kernel)
+_launch_portable = Relauncher(portable_wide_kernel)
 
 
 def wide_attention(
@@ -40,44 +40,52 @@ def wide_attention(
     `selected_tiles`; otherwise every residual plane is read.
     """
     query, chunk, cache, batch, scoring, out, lse, gpu, kernels = params
-    (shape, tasks), tuned = (plan.shape, plan.tasks), kernels.decode == "gluon"
-    settings, device, dependent = shape.settings, query.device, gpu.has_dependent_launch
-    scratch, table = allocate_scratch(shape, query), table_args(batch, head_tables)
-    lengths = batch.query_offsets, batch.kv_lens, scoring.window, int(params.exact_chunks)
-    work = Work(*lengths, shape.queries, shape.row_sets)
-    layer = {"KV_HEADS": cache.kv_heads, "GROUP": shape.group, "HEAD_SIZE": cache.head_size, "ROWS": settings.rows}
-    launch: dict[str, Any] = {"DEPENDENT_LAUNCH": dependent, "num_warps": 4, "launch_pdl": dependent}
-    grid = (gpu.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR,)
+    shape, tasks, settings, device = plan.shape, plan.tasks, plan.shape.settings, query.device
+    tuned, is_hopper, dependent = kernels.decode == "gluon", gpu.capability == HOPPER, gpu.has_dependent_launch
+    scratch, mask = allocate_scratch(shape, query), (scoring.window, int(params.exact_chunks))
+    work = Work(batch.query_offsets, batch.kv_lens, *mask, shape.queries, shape.row_sets * settings.rows)
+    common: dict[str, Any] = {"KV_HEADS": cache.kv_heads, "GROUP": shape.group, "HEAD_SIZE": cache.head_size}
+    common |= {"DEPENDENT_LAUNCH": dependent, "num_warps": 4, "launch_pdl": dependent}
 
-    given = as_rows(query), *(map(as_rows, chunk) if chunk else (None, None)), cache.smoothing
-    prepared = {"ROWS_AT_ONCE": min(settings.rows, 64, _PREPARED_VALUES // cache.head_size), "IN_OPERAND_ORDER": tuned}
-    arguments = tasks, work, scoring.args, as_rows(out), scratch
-    _launch_queries((2 * gpu.multiprocessors,), device, *given, *arguments, **layer, **prepared, **launch, num_stages=2)
+    _launch_queries(
+        (_QUERY_PROGRAMS * gpu.multiprocessors,),
+        device,
+        as_rows(query),
+        *(map(as_rows, chunk) if chunk else (None, None)),
+        cache.smoothing,
+        tasks,
+        work,
+        scoring.args,
+        as_rows(out),
+        scratch,
+        ROWS_AT_ONCE=min(settings.rows, 64 if cache.head_size <= 128 else 32),
+        IN_OPERAND_ORDER=tuned,
+        num_stages=2 if is_hopper else 1,
+        **common,
+    )
 
-    over_pages = (settings.workers,), device, cache_args(cache), table, tasks, work, scoring.args, scratch
-    if settings.producers:
-        own = {"PRODUCERS": settings.producers, "maxnreg": settings.registers, "num_warps": 4, "launch_pdl": True}
-        _launch_staged(*over_pages, **layer, RING_DEPTH=cache.ring.depth, **own)
+    over_pages = cache_args(cache), table_args(batch, head_tables), tasks, work, scoring.args, scratch
+    worker = common | {"ROWS": settings.rows, "RING_DEPTH": cache.ring.depth}
+    if settings.staged:
+        del worker["DEPENDENT_LAUNCH"]  # Hopper always has it
+        _launch_staged((settings.workers,), device, *over_pages, **worker, maxnreg=settings.registers)
     elif tuned:
-        own = {"STAGES": settings.stages, "WGMMA": gpu.capability == HOPPER, "maxnreg": settings.registers}
-        _launch_tuned(*over_pages, **layer, RING_DEPTH=cache.ring.depth, **own, **launch)
+        own = {"STAGES": settings.stages, "WGMMA": is_hopper, "maxnreg": settings.registers}
+        _launch_direct((settings.workers,), device, *over_pages, **worker, **own)
     else:
         selection = selected_tiles, None if selected_tiles is None else selected_tiles.shape[2]
-        _launch_portable(*over_pages, *selection, **layer, RING_DEPTH=cache.ring.depth, **launch)
+        _launch_portable((settings.workers,), device, *over_pages, *selection, **worker)
 
-    ends = shape.few_splits, span.requests.stop, span.tokens.stop
-    _launch_merge(grid, device, tasks, work, scratch, *ends, scoring.sinks, as_rows(out), lse, **layer, **launch)
+    ends, grid = (shape.few_splits, span.requests.stop, span.tokens.stop), (_MERGE_PROGRAMS * gpu.multiprocessors,)
+    _launch_merge(grid, device, tasks, work, scratch, *ends, scoring.sinks, as_rows(out), lse, **common)
 
 
 def allocate_scratch(shape: DecodeShape, query: torch.Tensor) -> Scratch:
-    rows, head_size = shape.kv_heads * shape.row_sets * shape.settings.rows, query.shape[2]
-    prepared, partial = shape.requests * rows, shape.max_splits * rows
-    return Scratch(
-        query.new_empty(prepared, head_size, dtype=torch.float16),
-        query.new_empty(prepared, dtype=torch.float32),
-        query.new_empty(prepared, dtype=torch.float32),
-        Partials(
-            query.new_empty(partial, head_size, dtype=torch.bfloat16), query.new_empty(partial, dtype=torch.float32)
-        ),
-        query.new_empty(1, dtype=torch.int32),
-    )
+    def empty(*size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return query.new_empty(size, dtype=dtype)
+
+    block_rows, head_size = shape.kv_heads * shape.row_sets * shape.settings.rows, query.shape[2]
+    rows, partial_rows = shape.requests * block_rows, shape.max_splits * block_rows
+    partials = Partials(empty(partial_rows, head_size, dtype=torch.bfloat16), empty(partial_rows))
+    queries = empty(rows, head_size, dtype=torch.float16)
+    return Scratch(queries, empty(rows), empty(rows), partials, empty(1, dtype=torch.int32))

@@ -18,15 +18,19 @@ def wide_settings(gpu: DeviceInfo, head_size: int, query_rows: int, tuned: bool)
     """For blocks with up to `query_rows` queries times heads on each KV head."""
     table = tuning_table()["wide"]
     kernels = table["tuned" if tuned else "portable"][str(head_size)]
-    kernels = [each for each in kernels if gpu.capability == HOPPER or "producers" not in each]
+    kernels = [each for each in kernels if gpu.capability == HOPPER or not each.get("staged")]
     kernel = next((each for each in kernels if each["rows"] >= query_rows), kernels[-1])
-    rows, programs, producers = kernel["rows"], kernel["programs"], kernel.get("producers", 0)
-    stages = kernel.get("stages", 4) if gpu.capability == HOPPER else 2
-    if tuned and not producers:
-        shared_bytes = 80 * stages * head_size + rows * (2 * head_size + 388) + _RESERVED_BYTES
-        programs = min(programs if gpu.capability == HOPPER else _MMA_PROGRAMS, gpu.shared_memory_bytes // shared_bytes)
-    workers, registers = programs * gpu.multiprocessors, registers_for(4 * (producers + 2 if producers else programs))
-    return DecodeSettings(rows, registers, stages, workers, **table["splits"], wide=True, producers=producers)
+    rows, programs, stages, staged = (
+        kernel["rows"],
+        kernel.get("programs", 1),
+        kernel.get("stages", 2),
+        "staged" in kernel,
+    )
+    if tuned and gpu.capability != HOPPER:
+        stages, shared_bytes = 2, 160 * head_size + rows * (2 * head_size + 388) + _RESERVED_BYTES
+        programs = min(_MMA_PROGRAMS, gpu.shared_memory_bytes // shared_bytes)
+    workers, registers = programs * gpu.multiprocessors, registers_for(16 if staged else 4 * programs)
+    return DecodeSettings(rows, registers, stages, workers, **table["splits"], wide=True, staged=staged)
 
 
 def block_queries(settings: DecodeSettings, group: int) -> int:

@@ -34,7 +34,7 @@ def portable_wide_kernel(
 ) -> None:
     """`selected_tiles`, as [request, KV head, tile], marks the only tiles to repair."""
     follow_previous_kernel(DEPENDENT_LAUNCH)
-    number, num_tasks = tl.program_id(0), count_tasks(tasks, work, KV_HEADS)
+    number, num_tasks = tl.program_id(0), count_tasks(tasks, work, KV_HEADS, ROWS)
     while number < num_tasks:
         task = read_task(tasks, work, number, KV_HEADS, GROUP, ROWS, RING_DEPTH)
         if task.rows.first < task.rows.stop:

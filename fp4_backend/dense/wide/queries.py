@@ -33,19 +33,18 @@ def wide_queries_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
     ROWS_AT_ONCE: tl.constexpr,
     IN_OPERAND_ORDER: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """A program reads a row before it writes it, so the output may be the query."""
     row, dim = tl.arange(0, ROWS_AT_ONCE), tl.arange(0, HEAD_SIZE)[None, :]
-    parts = work.row_sets * (KV_HEADS * ROWS // ROWS_AT_ONCE)
+    parts = KV_HEADS * work.head_rows // ROWS_AT_ONCE
     signs = hadamard_signs(min(HEAD_SIZE, 128))
     follow_previous_kernel(DEPENDENT_LAUNCH)
     tl.store(scratch.drawn, 0, tl.program_id(0) == 0)
     for item in range(tl.program_id(0), tl.load(tasks.counts + NUM_BLOCKS) * parts, tl.num_programs(0)):
-        rows = read_rows(tasks, work, item // parts, item % parts * ROWS_AT_ONCE, KV_HEADS, GROUP, ROWS)
+        rows = read_rows(tasks, work, item // parts, item % parts * ROWS_AT_ONCE, KV_HEADS, GROUP)
         in_chunk, head, real = name_rows(rows, row[:, None], GROUP)
         queries = tl.load(row_pointers(query, rows.first_token + in_chunk, head, HEAD_SIZE), real, 0.0)
         rotated, factors = _rotate(unsmooth(queries.to(tl.float32), smoothing, rows.kv_head), signs, scoring.scale)

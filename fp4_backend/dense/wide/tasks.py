@@ -21,11 +21,11 @@ class Work(NamedTuple):
     window: int
     exact_chunks: int
     block_queries: int
-    row_sets: int  # of a block and KV head
+    head_rows: int  # of a block and KV head, in whole tasks
 
 
 class Scratch(NamedTuple):
-    """What one call's kernels hand on. Rows lie by block, or by split, and then by KV head and set."""
+    """What one call's kernels hand on. Rows lie by block, or by split, and then by KV head."""
 
     queries: torch.Tensor  # rotated FP16 [row, dim]
     factors: torch.Tensor  # [row]: what turns its products into scores
@@ -62,11 +62,6 @@ class Task(NamedTuple):
 
 
 @triton.jit
-def block_rows(work: Work, KV_HEADS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    return work.row_sets * (KV_HEADS * ROWS)
-
-
-@triton.jit
 def read_rows(
     tasks: TaskList,
     work: Work,
@@ -74,7 +69,6 @@ def read_rows(
     in_block: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> QueryRows:
     request, first_query = (
         tl.load(tasks.blocks + block * BLOCK_FIELDS),
@@ -82,17 +76,17 @@ def read_rows(
     )
     first_token = tl.load(work.query_offsets + request)
     query_len = tl.load(work.query_offsets + request + 1) - first_token
-    kv_head = in_block // (work.row_sets * ROWS)
+    kv_head = in_block // work.head_rows
     return QueryRows(
         request,
         kv_head,
-        first_query * GROUP + in_block - kv_head * work.row_sets * ROWS,
+        first_query * GROUP + in_block - kv_head * work.head_rows,
         tl.minimum(first_query + work.block_queries, query_len) * GROUP,
         first_token,
         query_len,
         tl.load(work.kv_lens + request),
         in_block,
-        block.to(tl.int64) * block_rows(work, KV_HEADS, ROWS) + in_block,
+        block.to(tl.int64) * (KV_HEADS * work.head_rows) + in_block,
     )
 
 
@@ -104,8 +98,8 @@ def name_rows(rows: QueryRows, row: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.
 
 
 @triton.jit
-def count_tasks(tasks: TaskList, work: Work, KV_HEADS: tl.constexpr) -> tl.tensor:
-    return tl.load(tasks.counts + NUM_SPLITS) * (KV_HEADS * work.row_sets)
+def count_tasks(tasks: TaskList, work: Work, KV_HEADS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    return tl.load(tasks.counts + NUM_SPLITS) * (KV_HEADS * work.head_rows // ROWS)
 
 
 @triton.jit
@@ -119,9 +113,10 @@ def read_task(
     RING_DEPTH: tl.constexpr,
 ) -> Task:
     """Splits are planned in tiles. A page goes with its first."""
-    place = number // (KV_HEADS * work.row_sets)
-    split, in_block = tasks.splits + place * SPLIT_FIELDS, (number - place * KV_HEADS * work.row_sets) * ROWS
-    rows = read_rows(tasks, work, tl.load(split), in_block, KV_HEADS, GROUP, ROWS)
+    of_split = KV_HEADS * work.head_rows // ROWS
+    place = number // of_split
+    split, in_block = tasks.splits + place * SPLIT_FIELDS, (number - place * of_split) * ROWS
+    rows = read_rows(tasks, work, tl.load(split), in_block, KV_HEADS, GROUP)
     first_query = rows.kv_len - rows.query_len + rows.first // GROUP
     last_query = rows.kv_len - rows.query_len + (tl.minimum(rows.first + ROWS, rows.stop) - 1) // GROUP
     start = window_start(first_query, work.window)
@@ -132,7 +127,7 @@ def read_task(
     stop_page = tl.minimum((tl.load(split + 2) + (PAGE_TILES - 1)) // PAGE_TILES, (stop + (PAGE - 1)) // PAGE)
     return Task(
         rows,
-        tl.load(split + 3).to(tl.int64) * block_rows(work, KV_HEADS, ROWS) + in_block,
+        tl.load(split + 3).to(tl.int64) * (KV_HEADS * work.head_rows) + in_block,
         start,
         stop,
         first_page,

@@ -1,7 +1,8 @@
 """Online softmax on a warp group's [row, key] accumulator. Scores times `unit` are exponents of 2.
 
 A row's reference score need not be its largest: any will do while the weights stay in range. So a
-tile is first weighed against the reference as it stands, with no search for a maximum.
+tile is first weighed against the reference as it stands, with no search for a maximum. A tile's keys end at its last
+column, and a lane holds two columns in every eight.
 
 That saves a third of the softmax's instructions, and the kernel is limited by power.
 """
@@ -46,9 +47,15 @@ def cap_scores(scores: gl.tensor, scale: gl.tensor, soft_cap: gl.tensor) -> gl.t
 def mask_scores(
     scores: gl.tensor, task: Task, tile: KeyTile, first_row: gl.tensor, window: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tensor:
-    own, origin, column = _positions(scores, task, tile, first_row, GROUP)
-    # One word says which columns a lane sees, and each column's bit is a constant.
-    visible = _bits_below(own + 1 - origin) & ~_bits_below(gl.maximum(own - window + 1, tile.start) - origin)
+    own, first = _own_positions(scores, task, first_row, GROUP), tile.stop - scores.shape[1]
+    return keep_columns(scores, gl.maximum(own - window + 1, tile.start) - first, own + 1 - first)
+
+
+@gluon.jit
+def keep_columns(scores: gl.tensor, start: gl.tensor, stop: gl.tensor) -> gl.tensor:
+    """Each row's own range. One word says which columns a lane sees, and each column's bit is a constant."""
+    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    visible = _bits_below(stop - (column & 6)) & ~_bits_below(start - (column & 6))
     return gl.where(visible & 1 << (column >> 3 << 1 | column & 1) != 0, scores, MINUS_INFINITY)
 
 
@@ -57,22 +64,15 @@ def subtract_ages(
     scores: gl.tensor, slopes: gl.tensor, task: Task, tile: KeyTile, first_row: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tensor:
     """ALiBi, by each row's slope. A column's distance from its lane's first is a constant, and takes no register."""
-    own, origin, column = _positions(scores, task, tile, first_row, GROUP)
-    return scores + slopes[:, None] * (origin - own) + slopes[:, None] * (column & ~6)
+    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    ahead = tile.stop - scores.shape[1] + (column & 6) - _own_positions(scores, task, first_row, GROUP)
+    return scores + slopes[:, None] * ahead + slopes[:, None] * (column & ~6)
 
 
 @gluon.jit
-def _positions(
-    scores: gl.tensor, task: Task, tile: KeyTile, first_row: gl.tensor, GROUP: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """Of each row's query and of each lane's first key, and the columns.
-
-    A tile's keys end at its last column, and a lane holds two columns in every eight.
-    """
-    LAYOUT: gl.constexpr = scores.type.layout
-    row = first_row + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
-    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    return task.prefix_len + name_rows(task, row, GROUP)[0], tile.stop - scores.shape[1] + (column & 6), column
+def _own_positions(scores: gl.tensor, task: Task, first_row: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    row = first_row + gl.arange(0, scores.shape[0], gl.SliceLayout(1, scores.type.layout))[:, None]
+    return task.prefix_len + name_rows(task, row, GROUP)[0]
 
 
 @gluon.jit

@@ -20,7 +20,7 @@ from fp4_backend.dense.wide.tuned import operands
 from fp4_backend.dense.wide.tuned.operands import CHUNK_DIMS, WARPS
 
 RUN_PAGES = gl.constexpr(64)  # whose anchors are scored together
-_LARGEST_WEIGHT = gl.constexpr(2.0**15)
+_LARGEST_LOG_WEIGHT = gl.constexpr(15.0)  # FP16 ends just below 2^16
 
 
 class Shared(NamedTuple):
@@ -106,28 +106,30 @@ def raise_references(state: Sums, scores: gl.tensor, shared: Shared) -> tuple[Su
 
 
 @gluon.jit
-def share_weights(weights: gl.tensor, shared: Shared) -> gl.tensor:
-    """Leave them in shared memory, behind a barrier. Returns whether they all fit."""
-    ROWS: gl.constexpr = weights.shape[1]
-    narrowed = weights.to(gl.float16)
-    shared.weights.index(0).store(narrowed)
-    if weights.type.layout.version[0] == 3:
-        fence_async_shared()
-    by_thread = narrowed.reshape(WARPS, 2, 8, ROWS // 8, 4, 2)
-    largest = gl.reduce(gl.reduce(gl.reduce(by_thread, 1, _larger), 2, _larger), 3, _larger)
-    too_heavy = vote.any_above(largest.to(gl.float32), _LARGEST_WEIGHT)
-    gl.barrier()
-    return ~too_heavy
+def all_fit(log_weights: gl.tensor) -> gl.tensor:
+    """As integers, positive numbers keep their order, and compare three at a time."""
+    by_thread = log_weights.to(gl.int32, bitcast=True).reshape(WARPS, 2, 8, log_weights.shape[1] // 8, 4, 2)
+    largest = gl.max(gl.max(gl.max(by_thread, 5), 1), 2).to(gl.float32, bitcast=True)
+    return ~vote.any_above(largest, _LARGEST_LOG_WEIGHT)
 
 
 @gluon.jit
-def start_values(state: Sums, weights: gl.tensor, factor_inverses: gl.tensor, values: gl.tuple, shared: Shared) -> Sums:
-    """The weights have V's row factors in them, and have been shared."""
-    output = state.output
+def share_weights(state: Sums, log_weights: gl.tensor, factor_inverses: gl.tensor, shared: Shared) -> Sums:
+    """They have V's row factors in them. They go to shared memory, and into the totals."""
+    weights = gl.exp2(log_weights)
+    shared.weights.index(0).store(weights.to(gl.float16))
+    first, second = _by_thread(weights * factor_inverses[:, None])
+    return Sums(state.output, state.totals + first + second)
+
+
+@gluon.jit
+def start_values(output: gl.tensor, values: gl.tuple, shared: Shared) -> gl.tensor:
+    if output.type.layout.version[0] == 3:
+        fence_async_shared()
+    gl.barrier()
     for tile in gl.static_range(PAGE_TILES):
         output = _multiply(values[tile], shared.weights.index(0).slice(tile * TILE, TILE), output, True)
-    first, second = _by_thread(weights * factor_inverses[:, None])
-    return Sums(output, state.totals + first + second)
+    return output
 
 
 @gluon.jit
@@ -158,8 +160,3 @@ def _store_rows(table: gl.shared_memory_descriptor, lines: gl.tensor) -> None:
 def _by_thread(tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """[token, row] as each thread's first token and its second."""
     return gl.split(tile.reshape(WARPS, 2, 8, tile.shape[1]).permute(0, 2, 3, 1))
-
-
-@gluon.jit
-def _larger(left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    return gl.maximum(left, right)

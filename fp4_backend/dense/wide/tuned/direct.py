@@ -20,10 +20,12 @@ from fp4_backend.common.kernels.mask import is_visible
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY
 from fp4_backend.common.scoring import ScoreArgs
 from fp4_backend.dense.decode.plan import TaskList
+from fp4_backend.dense.prefill.hopper.barriers import as_uniform
 from fp4_backend.dense.wide.tasks import Scratch, Task, Work, count_tasks, draw, name_rows, read_task
 from fp4_backend.dense.wide.tuned import attend, loads, operands
 from fp4_backend.dense.wide.tuned.attend import RUN_PAGES, Shared, Sums
 from fp4_backend.dense.wide.tuned.loads import Feed
+from fp4_backend.dense.wide.tuned.operands import Page, Recent
 
 
 class Context(NamedTuple):
@@ -58,7 +60,7 @@ def wide_kernel(
     """The kernel before it only prepares queries, and has waited for the append, so pages are read at once."""
     MMA: gl.constexpr = operands.accumulator_layout(ROWS, WGMMA)
     vote.declare()
-    number, num_tasks = gl.program_id(0), count_tasks(tasks, work, KV_HEADS)
+    number, num_tasks = gl.program_id(0), count_tasks(tasks, work, KV_HEADS, ROWS)
     while number < num_tasks:
         task = read_task(tasks, work, number, KV_HEADS, GROUP, ROWS, RING_DEPTH)
         if task.rows.first < task.rows.stop:
@@ -69,7 +71,7 @@ def wide_kernel(
             context = Context(feed, task, shared, scratch.factors + task.rows.index, scoring, GROUP, RING_DEPTH)
             _store_partial(_attend(attend.start(shared, MMA), context), context, scratch)
         follow_previous_kernel(DEPENDENT_LAUNCH)
-        number = draw(scratch, num_tasks)
+        number = as_uniform(draw(scratch, num_tasks))
     follow_previous_kernel(DEPENDENT_LAUNCH)  # the merge waits for this kernel alone
 
 
@@ -90,7 +92,7 @@ def _attend(state: Sums, context: Context) -> Sums:
     task, step = context.task, gl.to_tensor(0)
     steps, first_plain = task.stop_page - task.first_page, task.stop_page - task.stop_plain
     factors = gl.load(context.query_factors + gl.arange(0, state.output.shape[1], loads.EACH_THREAD))
-    unscaled = gl.max((factors != 1).to(gl.int32), 0) == 0
+    unscaled = as_uniform(gl.max((factors != 1).to(gl.int32), 0)) == 0
     stop_plain = gl.where(unscaled, gl.minimum(task.stop_page - task.first_plain, steps), 0)
     while step < steps:
         if step % RUN_PAGES == 0:
@@ -118,22 +120,23 @@ def _add_plain_page(state: Sums, context: Context, step: gl.tensor) -> tuple[Sum
     feed, scoring, shared = context.feed, context.scoring, context.shared
     ahead, page = loads.look_ahead(feed, step), loads.await_page(feed, step)
     keys = operands.unpack_keys(page, None, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
-    values = operands.unpack_values(page, None, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
     key_terms, factor_bits = operands.read_terms(page.terms, gl.arange(0, PAGE, gl.SliceLayout(1, MMA)))
     products = attend.start_scores(keys, shared)
     logs, inverses = softmax.log_and_inverse(layout.low_bfloat16(factor_bits))
     on_anchors = attend.load_rows(shared.on_anchors, step % RUN_PAGES, shared, MMA)
     references = attend.load_rows(shared.references, 0, shared, MMA)
-    products = attend.await_product(products, keys + values)  # so that the values are unpacked meanwhile
+    products = attend.await_product(products, keys)
     if scoring.soft_cap is None and scoring.slopes is None:
         log_weights = attend.add_terms(products, key_terms, on_anchors, references)
     else:
         log_weights = _adjust(attend.add_terms(products, key_terms, on_anchors, None), context, step)
         log_weights -= references[None, :]
-    weights = gl.exp2(log_weights + logs[:, None])
-    fitted = attend.share_weights(weights, shared)
+    log_weights += logs[:, None]
+    fitted = attend.all_fit(log_weights)
     if fitted:
-        state = _add_values(state, weights, inverses, values, context, step, ahead)
+        state = _add_values(
+            attend.share_weights(state, log_weights, inverses, shared), page, None, context, step, ahead
+        )
     return state, fitted
 
 
@@ -158,25 +161,19 @@ def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> Sums:
     visible = read[:, None] & is_visible(_ages(scores, context, step), context.scoring.window)
     scores = gl.where(visible, _adjust(scores, context, step) + logs[:, None], MINUS_INFINITY)
     state, log_weights = attend.raise_references(state, scores, shared)
-    weights, values = gl.exp2(log_weights), operands.unpack_values(page, recent, None, HEAD_SIZE, keys[0].type.layout)
-    attend.share_weights(weights, shared)
-    return _add_values(state, weights, inverses, values, context, step, ahead)
+    return _add_values(attend.share_weights(state, log_weights, inverses, shared), page, recent, context, step, ahead)
 
 
 @gluon.jit
 def _add_values(
-    state: Sums,
-    weights: gl.tensor,
-    inverses: gl.tensor,
-    values: gl.tuple,
-    context: Context,
-    step: gl.tensor,
-    ahead: gl.tensor,
+    state: Sums, page: Page, recent: Recent | None, context: Context, step: gl.tensor, ahead: gl.tensor
 ) -> Sums:
-    """Every warp has read the page by now, so its stage takes the one `ahead`."""
-    state = attend.start_values(state, weights, inverses, values, context.shared)
+    """Then the page's stage takes the one `ahead`."""
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, state.output.type.layout, 2)
+    values = operands.unpack_values(page, recent, None, state.output.shape[0], LEFT)
+    output = attend.start_values(state.output, values, context.shared)
     loads.refill(context.feed, step, ahead)
-    return Sums(attend.await_product(state.output, values), state.totals)
+    return Sums(attend.await_product(output, values), state.totals)
 
 
 @gluon.jit

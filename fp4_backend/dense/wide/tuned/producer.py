@@ -20,6 +20,7 @@ from fp4_backend.dense.wide.tuned import loads, operands
 from fp4_backend.dense.wide.tuned.loads import Feed
 from fp4_backend.dense.wide.tuned.operands import CHUNK_DIMS, WARPS, Page, Section
 
+TILE_PAGES = gl.constexpr(2)  # each has a producer of its own
 _BY_LANE = gl.constexpr(operands.spread(32 * WARPS.value, [1, 2, 4, 8, 16], [32, 64]))
 _LEFT = gl.constexpr(gl.DotOperandLayout(0, operands.accumulator_layout(PAGE.value, True), 2))
 _EXPONENT, _INFINITY = gl.constexpr(0x7F800000), gl.constexpr(float("inf"))
@@ -27,45 +28,84 @@ _ANCHOR_ROOM = gl.constexpr(2.0**-13)  # an anchor's values are below 2, and FP1
 
 
 class Unpacked(NamedTuple):
-    """Pages for the consumers. The keys' barriers serve all three."""
+    """Tiles for the consumers."""
 
-    key_pages: Ring  # [stage, token, dim in operand order]
-    value_pages: gl.shared_memory_descriptor  # [stage, dim in output order, token]
-    units: gl.shared_memory_descriptor  # [stage, warp and side]: what the keys and the values were divided by
+    key_ring: Ring  # [stage, token, dim in operand order]
+    value_ring: Ring  # [stage, dim in output order, token]
+    units: gl.shared_memory_descriptor  # [stage and page, warp and side]: the powers of two. They go with the keys
 
 
 @gluon.jit
-def unpack_pages(unpacked: Unpacked, use: gl.tensor, feed: Feed, task: Task, RING_DEPTH: gl.constexpr) -> None:
-    """The last few may have recent residuals, or bytes that were never written."""
-    at_edge = gl.minimum(
-        gl.maximum(feed.last_position // PAGE - task.stop_plain + feed.stride, 0) // feed.stride, feed.steps
-    )
-    for step in range(at_edge):
-        _unpack_page(unpacked, use + step * feed.stride, feed, step, task, RING_DEPTH)
+def count_tiles(task: Task) -> gl.tensor:
+    """They go from its last page backwards, so the final tile may lack its first page."""
+    return (task.stop_page - task.first_page + (TILE_PAGES - 1)) // TILE_PAGES
+
+
+@gluon.jit
+def units_of(unpacked: Unpacked, use: gl.tensor, PAGE_OF_TILE: gl.constexpr, like: gl.tensor) -> gl.tuple:
+    """Of the keys and of the values, in every element."""
+    units = unpacked.units.index((use & (unpacked.key_ring.buffers.shape[0] - 1)) * TILE_PAGES + PAGE_OF_TILE)
+    return units.gather(like * 0, 0), units.gather(like * 0 + 1, 0)
+
+
+@gluon.jit
+def unpack_pages(
+    unpacked: Unpacked, use: gl.tensor, feed: Feed, task: Task, PAGE_OF_TILE: gl.constexpr, RING_DEPTH: gl.constexpr
+) -> None:
+    """The first few steps may have recent residuals, or bytes that were never written."""
+    at_edge = gl.maximum(feed.last_position // PAGE - task.stop_plain + TILE_PAGES, 0) // TILE_PAGES
+    for step in range(gl.minimum(at_edge, feed.steps)):
+        _unpack_page(unpacked, use + step, feed, step, task, PAGE_OF_TILE, RING_DEPTH)
     for step in range(at_edge, feed.steps):
-        _unpack_page(unpacked, use + step * feed.stride, feed, step, task, None)
+        _unpack_page(unpacked, use + step, feed, step, task, PAGE_OF_TILE, None)
+    if feed.steps < count_tiles(task):
+        HEAD_SIZE: gl.constexpr = unpacked.key_ring.buffers.shape[2]
+        stage = await_empty(unpacked.key_ring, use + feed.steps)
+        ones = gl.full((2 * WARPS,), 1, gl.float32, loads.EACH_THREAD)
+        _give_keys(unpacked, stage, gl.zeros((PAGE, HEAD_SIZE), gl.float16, _LEFT), ones, PAGE_OF_TILE)
+        stage = await_empty(unpacked.value_ring, use + feed.steps)
+        _give_values(unpacked, stage, gl.zeros((HEAD_SIZE, PAGE), gl.float16, _LEFT), PAGE_OF_TILE)
 
 
 @gluon.jit
 def _unpack_page(
-    unpacked: Unpacked, use: gl.tensor, feed: Feed, step: gl.tensor, task: Task, RING_DEPTH: gl.constexpr
+    unpacked: Unpacked,
+    use: gl.tensor,
+    feed: Feed,
+    step: gl.tensor,
+    task: Task,
+    PAGE_OF_TILE: gl.constexpr,
+    RING_DEPTH: gl.constexpr,
 ) -> None:
-    HEAD_SIZE: gl.constexpr = unpacked.value_pages.shape[1]
-    ahead = loads.look_ahead(feed, step)
-    page = loads.await_page(feed, step)
+    HEAD_SIZE: gl.constexpr = unpacked.key_ring.buffers.shape[2]
+    ahead, page = loads.look_ahead(feed, step), loads.await_page(feed, step)
     key_words, value_ratios, units = _scale_tokens(page.terms, task, loads.first_position(feed, step))
     recent = None if RING_DEPTH is None else loads.find_recent(feed, step, page.terms, task.rows.kv_len, RING_DEPTH)
     token = (operands.in_quarter_rows(4) // 4).reshape(WARPS, PAGE)
     key_ratios, weights = halves(gl.gather(key_words, token, 1).reshape(PAGE * 4), MAKE_FINITE=False)
-    keys = _add_anchor(operands.unpack_keys(page, recent, key_ratios, HEAD_SIZE, _LEFT), page, weights)
 
-    stage = await_empty(unpacked.key_pages, use)
-    unpacked.key_pages.buffers.index(stage).store(_side_by_side(keys))
+    stage = await_empty(unpacked.key_ring, use)
+    keys = _add_anchor(operands.unpack_keys(page, recent, key_ratios, HEAD_SIZE, _LEFT), page, weights)
+    _give_keys(unpacked, stage, _side_by_side(keys), units, PAGE_OF_TILE)
+    stage = await_empty(unpacked.value_ring, use)
     values = operands.unpack_values(page, recent, value_ratios, HEAD_SIZE, _LEFT)
-    unpacked.value_pages.index(stage).store(_side_by_side(values))
-    unpacked.units.index(stage).store(units)
-    mbarrier.arrive(unpacked.key_pages.filled.index(stage))
+    _give_values(unpacked, stage, _side_by_side(values), PAGE_OF_TILE)
     loads.refill(feed, step, ahead)
+
+
+@gluon.jit
+def _give_keys(
+    unpacked: Unpacked, stage: gl.tensor, keys: gl.tensor, units: gl.tensor, PAGE_OF_TILE: gl.constexpr
+) -> None:
+    unpacked.key_ring.buffers.index(stage).slice(PAGE_OF_TILE * PAGE, PAGE).store(keys)
+    unpacked.units.index(stage * TILE_PAGES + PAGE_OF_TILE).store(units)
+    mbarrier.arrive(unpacked.key_ring.filled.index(stage))
+
+
+@gluon.jit
+def _give_values(unpacked: Unpacked, stage: gl.tensor, values: gl.tensor, PAGE_OF_TILE: gl.constexpr) -> None:
+    unpacked.value_ring.buffers.index(stage).slice(PAGE_OF_TILE * PAGE, PAGE, 1).store(values)
+    mbarrier.arrive(unpacked.value_ring.filled.index(stage))
 
 
 @gluon.jit

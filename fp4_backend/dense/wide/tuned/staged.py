@@ -1,4 +1,4 @@
-"""Hopper's worker for 128 query rows: a producer unpacks each page into shared memory, for two consumers.
+"""Hopper's worker for 128 query rows: two producers unpack pages into shared memory, for two consumers.
 
 The output of that many rows leaves a warp group no registers to unpack in.
 """
@@ -18,7 +18,6 @@ from fp4_backend.common.scoring import ScoreArgs
 from fp4_backend.dense.decode.plan import TaskList
 from fp4_backend.dense.prefill.hopper import barriers, mainloop
 from fp4_backend.dense.prefill.hopper.producer import (
-    BUFFER_LAYOUT,
     CONSUMER_ROWS,
     Ring,
     allocate_ring,
@@ -31,9 +30,10 @@ from fp4_backend.dense.wide.tasks import Scratch, Work, count_tasks, draw, read_
 from fp4_backend.dense.wide.tuned import consumer, loads
 from fp4_backend.dense.wide.tuned.loads import EACH_THREAD
 from fp4_backend.dense.wide.tuned.operands import WARPS
-from fp4_backend.dense.wide.tuned.producer import Unpacked, unpack_pages
+from fp4_backend.dense.wide.tuned.producer import TILE_PAGES, Unpacked, count_tiles, unpack_pages
 
-_CONSUMERS, _STAGES, _UNPACKED_PAGES = gl.constexpr(2), gl.constexpr(4), gl.constexpr(4)
+_CONSUMERS = gl.constexpr(2)
+_STAGES = gl.constexpr(2)  # of tiles, and of each producer's pages
 
 
 class Worker(NamedTuple):
@@ -60,60 +60,46 @@ def staged_wide_kernel(
     HEAD_SIZE: gl.constexpr,
     ROWS: gl.constexpr,
     RING_DEPTH: gl.constexpr,
-    PRODUCERS: gl.constexpr,
 ) -> None:
     """The kernel before it only prepares queries, and has waited for the append, so pages are read at once."""
     unpacked = Unpacked(
-        allocate_ring(gl.float16, _UNPACKED_PAGES, PAGE, HEAD_SIZE, 1, _CONSUMERS),
-        gl.allocate_shared_memory(gl.float16, [_UNPACKED_PAGES, HEAD_SIZE, PAGE], BUFFER_LAYOUT),
-        gl.allocate_shared_memory(gl.float32, [_UNPACKED_PAGES, 2 * WARPS], UNSWIZZLED),
+        allocate_ring(gl.float16, _STAGES, TILE_PAGES * PAGE, HEAD_SIZE, TILE_PAGES, _CONSUMERS),
+        allocate_ring(gl.float16, _STAGES, HEAD_SIZE, TILE_PAGES * PAGE, TILE_PAGES, _CONSUMERS),
+        gl.allocate_shared_memory(gl.float32, [_STAGES * TILE_PAGES, 2 * WARPS], UNSWIZZLED),
     )
-    drawn = ring_over(gl.allocate_shared_memory(gl.int32, [2, 1], UNSWIZZLED), 1, _CONSUMERS + PRODUCERS - 1)
+    drawn = ring_over(gl.allocate_shared_memory(gl.int32, [2, 1], UNSWIZZLED), 1, _CONSUMERS + TILE_PAGES - 1)
     me = Worker(cache, table, tasks, work, scoring, scratch, unpacked, drawn)
     SIDES: gl.constexpr = cache.residual_sides
-    if PRODUCERS == 1:
-        gl.warp_specialize(
-            [
-                (_consume, (me, 0, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
-                (_consume, (me, 1, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
-                (_produce, (me, 0, PRODUCERS, SIDES, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
-            ],
-            worker_num_warps=[4, 4],
-            worker_num_regs=[184, 136],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (me, 0, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
-                (_consume, (me, 1, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
-                (_produce, (me, 0, PRODUCERS, SIDES, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
-                (_produce, (me, 1, PRODUCERS, SIDES, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
-            ],
-            worker_num_warps=[4, 4, 4],
-            worker_num_regs=[184, 72, 72],
-        )
+    gl.warp_specialize(
+        [
+            (_consume, (me, 0, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
+            (_consume, (me, 1, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
+            (_produce, (me, 0, SIDES, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
+            (_produce, (me, 1, SIDES, KV_HEADS, GROUP, ROWS, RING_DEPTH)),
+        ],
+        worker_num_warps=[4, 4, 4],
+        worker_num_regs=[192, 64, 64],
+    )
 
 
 @gluon.jit
 def _produce(
     me: Worker,
     NUMBER: gl.constexpr,
-    PRODUCERS: gl.constexpr,
     SIDES: gl.constexpr,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     ROWS: gl.constexpr,
     RING_DEPTH: gl.constexpr,
 ) -> None:
-    number, num_tasks = gl.program_id(0), count_tasks(me.tasks, me.work, KV_HEADS)
+    HEAD_SIZE: gl.constexpr = me.unpacked.key_ring.buffers.shape[2]
+    number, num_tasks = gl.program_id(0), count_tasks(me.tasks, me.work, KV_HEADS, ROWS)
     turn, use = gl.to_tensor(0), gl.to_tensor(0)
     while number < num_tasks:
         task = read_task(me.tasks, me.work, number, KV_HEADS, GROUP, ROWS, RING_DEPTH)
         pages = table_row(me.table, task.rows.request, task.rows.kv_head)
-        feed = loads.start_feed(
-            me.cache, pages, task, me.unpacked.value_pages.shape[1], _STAGES, SIDES, NUMBER, PRODUCERS
-        )
-        unpack_pages(me.unpacked, use + NUMBER, feed, task, RING_DEPTH)
+        feed = loads.start_feed(me.cache, pages, task, HEAD_SIZE, _STAGES, SIDES, NUMBER, TILE_PAGES)
+        unpack_pages(me.unpacked, use, feed, task, TILE_PAGES - 1 - NUMBER, RING_DEPTH)
         async_copy.wait_group(0)
         if NUMBER == 0:
             gdc_wait()
@@ -122,7 +108,7 @@ def _produce(
             mbarrier.arrive(me.drawn.filled.index(stage))
         else:
             number = _next_task(me.drawn, turn)
-        turn, use = turn + 1, use + task.stop_page - task.first_page
+        turn, use = turn + 1, use + count_tiles(task)
 
 
 @gluon.jit
@@ -135,7 +121,7 @@ def _consume(
     RING_DEPTH: gl.constexpr,
 ) -> None:
     mainloop.begin_pingpong(NUMBER, _CONSUMERS)
-    number, num_tasks = gl.program_id(0), count_tasks(me.tasks, me.work, KV_HEADS)
+    number, num_tasks = gl.program_id(0), count_tasks(me.tasks, me.work, KV_HEADS, ROWS)
     turn, use = gl.to_tensor(0), gl.to_tensor(0)
     follow_previous_kernel(DEPENDENT_LAUNCH=True)
     while number < num_tasks:
@@ -147,9 +133,9 @@ def _consume(
                 smoothing += task.rows.kv_head * state.output.shape[1]
             consumer.store_partial(state, task.partial + NUMBER * CONSUMER_ROWS, smoothing, me.scratch)
         else:
-            consumer.let_pass(me.unpacked, use, task.stop_page - task.first_page, NUMBER)
+            consumer.let_pass(me.unpacked, use, task, NUMBER)
         number = _next_task(me.drawn, turn)
-        turn, use = turn + 1, use + task.stop_page - task.first_page
+        turn, use = turn + 1, use + count_tiles(task)
     mainloop.end_pingpong(NUMBER)
 
 
