@@ -1,4 +1,4 @@
-"""One request's 1 to 2,048 new tokens behind cached prefixes, against FlashAttention in BF16. Both write their cache."""
+"""One request's 1 to 2,048 new tokens behind a prefix, against FlashAttention in BF16. Both write their cache."""
 
 import argparse
 import json

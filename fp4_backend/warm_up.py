@@ -60,10 +60,11 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
             plan = plan_sparse(batch, heads, kv_heads, head_size, sparsity, exact_chunks=exact_chunks, kernels=kernels)
             sparse_attention(queries, cache, plan, **given)
 
+    batch = PagedBatch.from_lengths([1], [1], table)
+    plan_ring(ring, batch, kernels=kernels)
+    paged_append(key[:1], key[:1], cache, batch, kernels=kernels)
     for query_len in _QUERY_LENS:
         batch = PagedBatch.from_lengths([query_len], [query_len], table)
-        plan_ring(ring, batch, kernels=kernels)
-        paged_append(key[:query_len], key[:query_len], cache, batch, kernels=kernels)
         attend(batch)
         attend(replace(batch, max_kv_len=_MOST_TOKENS))
         attend(replace(batch, drafts=None))

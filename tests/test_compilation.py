@@ -15,19 +15,20 @@ from fp4_backend.mla.fused_a.settings import fused_a_settings
 from tests.compile_kernels import SHARED_MEMORY
 
 CORES = len(os.sched_getaffinity(0))
-TARGETS = SPARSE_TARGETS = list(product(SHARED_MEMORY, HEAD_SIZES))
-REPAIR_TARGETS = [(*target, planes) for target in TARGETS for planes in ("keys", "both")]
+TARGETS, SPARSE_TARGETS = (list(product(SHARED_MEMORY, sizes)) for sizes in (HEAD_SIZES, HEAD_SIZES[:3]))
+REPAIR_TARGETS = [(*target, planes) for target in SPARSE_TARGETS for planes in ("keys", "both")]
 NATIVE_TARGETS = list(product((90, 100, 120), (64, 128)))
 LATENT_TARGETS = list(product(SHARED_MEMORY, (16, 128)))
 ONLY = {}
 # A whole target takes 40 s. Between them, these keep every kernel, every GPU, every head size and the tightest fits.
 if CORES < 4:
-    TARGETS, SPARSE_TARGETS = [(80, 64), (90, 128), (90, 256)], [(89, 128), (90, 128)]
+    TARGETS, SPARSE_TARGETS = [(80, 64), (90, 128), (90, 256), (90, 512)], [(89, 128), (90, 128)]
     REPAIR_TARGETS, NATIVE_TARGETS = [(89, 256, "both")], [(100, 128), (120, 128)]
     LATENT_TARGETS = [(89, 20), (90, 32)]
     # What these add to the others: a kernel of their own, or a tighter fit.
     ONLY = {
-        (90, 256): {"decode", "prefill"},
+        (90, 256): {"decode", "prefill", "wide"},
+        (90, 512): {"wide"},
         (89, 128, "sparse"): {
             "decode",
             "portable_prefill",
@@ -86,7 +87,10 @@ def test_every_kernel_compiles_within_shared_memory(compiled, capability, head_s
     expected |= {"list_blocks", "wide_queries", "wide", "wide_merge"}
     expected |= {"staged_wide"} if capability == 90 and head_size <= 128 else set()
     expected |= {"queue_prefill", "assign_prefill", "unpack", "prefill_combine"}
-    expected.add("prefill" if capability == 90 else "portable_prefill")
+    expected.add("prefill" if capability == 90 and head_size < 512 else "portable_prefill")
+    if head_size == 512:
+        expected -= {"decode", "decode_combine"}
+        expected ^= {"wide", "portable_wide"} if SHARED_MEMORY[capability] < 100 << 10 else set()
     assert set(compiled(capability, head_size)) == ONLY.get((capability, head_size), expected)
 
 
@@ -128,7 +132,7 @@ def test_all_fp4_attention_compiles_to_block_scaled_mmas(compiled, record_proper
         assert all(BLOCK_SCALED_MMA.get(capability, "bf16") in product for product in attention["products"])
 
 
-@pytest.mark.parametrize("head_size", [size for capability, size in TARGETS if capability == 90])
+@pytest.mark.parametrize("head_size", [size for capability, size in TARGETS if capability == 90 and size < 512])
 def test_hopper_fits_exactly_the_decode_workers_that_are_launched(compiled, head_size):
     """With room for more, workers crowd onto the multiprocessors that the append frees first."""
     decodes = compiled(90, head_size)["decode"]

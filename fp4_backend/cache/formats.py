@@ -12,7 +12,8 @@ from fp4_backend.options import Options, ResidualPlanes, check_choice
 FORMAT_VERSION = 1
 SUMMARY_VERSION = 2
 
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256, 512)
+MAX_PRESET_HEAD_SIZE = 256  # with residual planes or summaries
 TILE_TOKENS = 32
 GROUP_SIZE = 16  # values that share one E4M3 scale
 
@@ -87,6 +88,10 @@ class PageFormat:
         check_head_size(self.head_size)
         if self.residual_planes is not None:
             check_choice("residual_planes", self.residual_planes)
+        if (self.residual_planes or self.summaries) and self.head_size > MAX_PRESET_HEAD_SIZE:
+            raise ValueError(
+                f"repair and sparse attention take heads up to {MAX_PRESET_HEAD_SIZE}; use the default preset"
+            )
 
     @classmethod
     def for_heads(cls, head_size: int, options: Options) -> Self:

@@ -108,7 +108,7 @@ def decode_shape(
     short, group, tuned = batch.short, heads // kv_heads, choice.decode == "gluon"
     rows = short.max_query_len * group
     settings = decode_settings(gpu, head_size, rows)
-    if not tuned or (rows > settings.rows and not repairs):
+    if not tuned or settings is None or (rows > settings.rows and not repairs):
         settings = wide_settings(gpu, head_size, rows, tuned)
     return DecodeShape(len(short.requests), short.max_query_len, kv_heads, group, settings)
 
@@ -141,7 +141,9 @@ def choose_wide(shape: PrefillShape, settings: DecodeSettings, lengths: HostLeng
     """Which of the batch's requests take the wide kernel, and their blocks."""
     (query_lens, kv_lens), table = lengths, tuning_table()["wide"]
     seen = np.minimum(kv_lens - query_lens, shape.window)
-    pays = (query_lens * shape.group <= table["most_rows"]) & (seen >= table["least_prefix"] * query_lens)
+    pays = (query_lens * shape.group <= table["most_unpackings"] * settings.rows) & (
+        seen >= table["least_prefix"] * query_lens
+    )
     is_wide = (pays | (query_lens <= MAX_SHORT_QUERIES)) & (query_lens > 0)
     is_wide[: shape.span.requests.start] = False
     if not is_wide.any():

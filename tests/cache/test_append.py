@@ -27,7 +27,13 @@ def assert_same_bytes(sequences, steps):
 @pytest.mark.usefixtures("both_tilings")
 @pytest.mark.parametrize(
     ("head_size", "dtype", "ring_tokens"),
-    [(64, torch.bfloat16, 32), (128, torch.bfloat16, 32), (128, torch.float16, 64), (256, torch.float16, 32)],
+    [
+        (64, torch.bfloat16, 32),
+        (128, torch.bfloat16, 32),
+        (128, torch.float16, 64),
+        (256, torch.float16, 32),
+        (512, torch.bfloat16, 32),
+    ],
 )
 def test_writes_the_bytes_of_the_reference(head_size, dtype, ring_tokens):
     sequences = Sequences([200] * 3, head_size=head_size, dtype=dtype, ring_tokens=ring_tokens)
@@ -35,7 +41,7 @@ def test_writes_the_bytes_of_the_reference(head_size, dtype, ring_tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
 def test_a_long_chunk_writes_the_same_bytes(head_size):
     assert_same_bytes(Sequences([2200, 200], head_size=head_size), [[30, 1], [2100, 150]])
 

@@ -24,8 +24,10 @@ def test_every_byte_belongs_to_exactly_one_token(head_size, tokens):
 
 @pytest.mark.parametrize(("planes", "sizes"), [("keys", [116, 226, 446]), ("both", [152, 298, 590])])
 def test_residual_planes_fill_the_rest_of_a_larger_page(planes, sizes):
-    assert [PageFormat(head_size, planes).token_bytes for head_size in formats.HEAD_SIZES] == sizes
-    for head_size, size in zip(formats.HEAD_SIZES, sizes, strict=True):
+    assert [PageFormat(head_size, planes).token_bytes for head_size in formats.HEAD_SIZES[:3]] == sizes
+    with pytest.raises(ValueError, match="heads up to 256"):
+        PageFormat(512, planes)
+    for head_size, size in zip(formats.HEAD_SIZES[:3], sizes, strict=True):
         sides = PageFormat(head_size, planes).residual_offsets(torch.device("cpu"))
         offsets = torch.cat([section.flatten() for side in sides for section in (side.codes, side.scales)])
         assert offsets.sort().values.tolist() == list(range(PageFormat(head_size).page_bytes, 64 * size))

@@ -13,7 +13,7 @@ GPUS = [
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("head_size", HEAD_SIZES[:3])
 def test_every_worker_is_resident(gpu, head_size):
     for query_rows in 1, 8, 9, 128:
         settings = decode_settings(gpu, head_size, query_rows)

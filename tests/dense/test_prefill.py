@@ -26,7 +26,7 @@ def five_workers_on_small_poisoned_workspaces():
         small = {"workers": 5, "round_bytes": 1 << 19, "head_group_bytes": 1 << 16}
         for module in ops, routing:
             patch.setattr(module, "prefill_settings", lambda *given: replace(prefill_settings(*given), **small))
-        patch.setitem(tuning_table()["wide"], "most_rows", 0)
+        patch.setitem(tuning_table()["wide"], "most_unpackings", 0)
         patch.setattr(rounds, "allocate_workspace", poisoned_workspace)
         patch.setattr(rounds, "allocate_partials", poisoned_partials)
         yield
@@ -37,7 +37,9 @@ def attend_on_device(step, batch, kernels, **options):
     return paged_attention(query, cache, batch, key=key, value=value, kernels=kernels, **options)
 
 
-@pytest.mark.parametrize(("head_size", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("head_size", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.bfloat16), (512, torch.bfloat16)]
+)
 def test_cut_tasks_over_several_rounds(kernels, head_size, dtype):
     step = step_after_prefix([20, 70], [1300, 170], head_size=head_size, dtype=dtype)
     plan = plan_prefill(moved(step.batch, DEVICE), 4, 2, head_size, kernels=kernels).prefill

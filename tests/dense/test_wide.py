@@ -34,7 +34,7 @@ def blind(step):
 
 
 @each_kernel
-@pytest.mark.parametrize(("group", "head_size"), [(4, 128), (7, 64), (80, 64), (3, 256)])
+@pytest.mark.parametrize(("group", "head_size"), [(4, 128), (7, 64), (80, 64), (3, 256), (8, 512)])
 def test_chunks_and_drafts_of_any_group(kernels, group, head_size):
     for query_lens in [8, 1, 5], [160 // group + 9, 1, 9], [max(64 // group, 9), 1, 9]:
         step = step_after_prefix(query_lens, [400, 66, 135], heads=group, kv_heads=1, head_size=head_size)
@@ -120,7 +120,7 @@ def test_the_output_may_replace_the_query(kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("head_size", "queries"), [(64, 40), (128, 8), (128, 40), (256, 40)])
+@pytest.mark.parametrize(("head_size", "queries"), [(64, 40), (128, 8), (128, 40), (256, 40), (512, 1)])
 def test_without_wgmma(head_size, queries, monkeypatch):
     monkeypatch.setattr(ops, "HOPPER", None)
     monkeypatch.setattr(
@@ -150,7 +150,7 @@ def batch_of(query_lens, kv_lens):
 
 
 def test_each_request_takes_the_kernel_that_suits_it():
-    most = tuning_table()["wide"]["most_rows"] // 4
+    most = tuning_table()["wide"]["most_unpackings"] * 32
     batch = batch_of([1, 16, most, most + 1, 100, 1, 0], [900, 16384, 32768, 32768, 120, 5, 0])
     with mock_gpu():
         plans, windowed = (plan_prefill(batch, 32, 8, 128, window=window) for window in (None, 128))

@@ -18,12 +18,12 @@ def test_generate_prints_only_the_answer_and_says_where_it_runs():
 
 
 def test_generate_refuses_an_unsupported_model_at_start_up(tmp_path):
-    BloomForCausalLM(BloomConfig(vocab_size=64, hidden_size=512, n_layer=1, n_head=1)).save_pretrained(tmp_path)
+    BloomForCausalLM(BloomConfig(vocab_size=64, hidden_size=640, n_layer=1, n_head=1)).save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path)
     process = run_command("generate", "Hello", "--model", str(tmp_path))
     assert process.returncode == 1
     assert process.stderr.splitlines()[-1].startswith("fp4-backend: ")
-    assert "FP4_STREAM does not support head size 512" in process.stderr.splitlines()[-1]
+    assert "FP4_STREAM does not support head size 640" in process.stderr.splitlines()[-1]
 
 
 # In one process, which spares importing vLLM again. Starting an engine is what would reset the loggers.

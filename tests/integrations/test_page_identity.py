@@ -36,7 +36,7 @@ def test_every_way_of_writing_pages_has_its_own_name(monkeypatch):
 
 
 def test_every_way_of_leaving_layers_to_a_stock_backend_has_its_own_name():
-    wide = {"get_head_size": lambda: 512}
+    wide = {"get_head_size": lambda: 1024}
     changes = [
         {},
         *({"cache_config": {"kv_cache_dtype_skip_layers": [layer]}} for layer in "01"),

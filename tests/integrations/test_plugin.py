@@ -97,7 +97,7 @@ def test_another_vllm_is_refused_by_name_only_when_the_backend_is_used(monkeypat
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"head_size": 512}, "head size 512, only up to 256"),
+        ({"head_size": 640}, "head size 640, only up to 512"),
         ({"dtype": torch.float32}, "--dtype bfloat16"),
         ({"use_rswa": True}, "R-SWA"),
         ({"use_batch_invariant": True}, "unset VLLM_BATCH_INVARIANT"),

@@ -61,7 +61,7 @@ def test_selecting_every_page_equals_dense_attention():
     assert_rows_close(attend_sparsely(step, Sparsity(1, 0, min_chunk=1))[0], step.attend()[0], 1e-6)
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("head_size", HEAD_SIZES[:3])
 def test_a_summary_keeps_most_of_what_tells_a_pages_keys_apart(head_size):
     """One bit leaves 1 - 2 / pi of a Gaussian's variance, whatever the keys share."""
     sequences = Sequences([64], head_size=head_size, sparse=True, plain=True)

@@ -75,12 +75,18 @@ def hadamard_columns(columns: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def unrotate_keys(keys: tl.tensor, signs: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
     """FP16 [row, dim] back to FP32 keys like the model's, times the root of the head size."""
-    ROWS: tl.constexpr = keys.shape[0]
-    SIZE: tl.constexpr = keys.shape[1]
+    return unsmooth(times_hadamard(keys, signs), smoothing, kv_head)
+
+
+@triton.jit
+def times_hadamard(rows: tl.tensor, signs: tl.tensor) -> tl.tensor:
+    """Of FP16 [row, dim], in FP32. `signs` may be a smaller matrix, where the whole would not fit shared memory."""
+    ROWS: tl.constexpr = rows.shape[0]
+    SIZE: tl.constexpr = rows.shape[1]
     if signs.shape[0] == SIZE:
-        rows = tl.dot(keys, signs)
-    else:  # half the size, where the whole matrix would not fit shared memory
-        low, high = tl.split(keys.reshape(ROWS, 2, SIZE // 2).permute(0, 2, 1))
-        low, high = tl.dot(low, signs), tl.dot(high, signs)
-        rows = tl.join(low + high, low - high).permute(0, 2, 1).reshape(ROWS, SIZE)
-    return unsmooth(rows, smoothing, kv_head)
+        product = tl.dot(rows, signs)
+    else:
+        low, high = tl.split(rows.reshape(ROWS, 2, SIZE // 2).permute(0, 2, 1))
+        low, high = times_hadamard(low, signs), times_hadamard(high, signs)
+        product = tl.join(low + high, low - high).permute(0, 2, 1).reshape(ROWS, SIZE)
+    return product

@@ -5,7 +5,7 @@ Splits are few, since each task rotates its queries and waits for memory before 
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -20,6 +20,8 @@ MAX_CUTS = 1 << 14  # a step has at most this many splits beyond one a request
 SPLITS_PER_SHARE = 4  # at most, of one worker's even share of the step
 SPLIT_FIELDS, BLOCK_FIELDS = 5, 4
 
+Worker = Literal["narrow", "direct", "staged", "portable"]
+
 
 @dataclass(frozen=True)
 class DecodeSettings:
@@ -30,17 +32,21 @@ class DecodeSettings:
     short_tiles: int
     min_tiles: int
     combine_tiles: int
-    wide: bool = False  # for the wide kernel, whose worker has four warps and not one
-    staged: bool = False  # for its worker on Hopper that unpacks into shared memory
+    worker: Worker = "narrow"  # the decode kernel's, or a wide one
+
+    @property
+    def wide(self) -> bool:
+        return self.worker != "narrow"
 
 
 @cache
-def decode_settings(gpu: DeviceInfo, head_size: int, query_rows: int) -> DecodeSettings:
-    """For requests with up to `query_rows` queries times heads on each KV head."""
+def decode_settings(gpu: DeviceInfo, head_size: int, query_rows: int) -> DecodeSettings | None:
+    """For requests with up to `query_rows` queries times heads on each KV head. None if a warp cannot hold a head."""
     table = tuning_table()
     tuned = table["gpus"][next((name for name in table["gpus"] if name in gpu.name.split()), table["other_gpus"])]
     rows = _WIDE_ROWS if query_rows > _NARROW_ROWS and f"{head_size}x{_WIDE_ROWS}" in tuned["kernels"] else _NARROW_ROWS
-    kernel = tuned["kernels"][f"{head_size}x{rows}"]
+    if (kernel := tuned["kernels"].get(f"{head_size}x{rows}")) is None:
+        return None
     tile_bytes = formats.PageFormat(head_size).tiles_bytes(formats.TILE_TOKENS)
     shared_bytes = kernel["stages"] * tile_bytes + _SHARED_BYTES_BESIDE_TILES
     warps = max(1, min(kernel["warps"], gpu.shared_memory_bytes // shared_bytes))

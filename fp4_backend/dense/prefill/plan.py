@@ -48,7 +48,7 @@ def prefill_settings_from(gpu: DeviceInfo, entry: dict[str, Any], tuned: bool) -
     table, kernel = tuning_table()["prefill"], dict(entry)
     workers = kernel.pop("programs") * gpu.multiprocessors
     sizes = {"round_bytes": table["round_mib"] << 20, "head_group_bytes": table["head_group_mib"] << 20}
-    return PrefillSettings(tuned, workers=workers, **kernel, **sizes)
+    return PrefillSettings(kernel.pop("tuned", tuned), workers=workers, **kernel, **sizes)
 
 
 class Table(NamedTuple):

@@ -32,7 +32,7 @@ def allocate_workspace(pages: int, query: torch.Tensor) -> torch.Tensor:
 
 def unpack_tiling(head_size: int) -> tuple[int, int, int]:
     """Measured on an H200: tokens at once, programs on a multiprocessor, and the registers that leave them room."""
-    return (PAGE_TOKENS, 3, 168) if head_size <= 128 else (PAGE_TOKENS // 2, 2, 255)
+    return (PAGE_TOKENS, 3, 168) if head_size <= 128 else (PAGE_TOKENS * 128 // head_size, 2, 255)
 
 
 def unpack_prefixes(

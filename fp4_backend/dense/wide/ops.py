@@ -39,9 +39,9 @@ def wide_attention(
     `head_tables`, as [request, KV head, page], replaces the batch's page table. The portable kernel can also take
     `selected_tiles`; otherwise every residual plane is read.
     """
-    query, chunk, cache, batch, scoring, out, lse, gpu, kernels = params
+    query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
     shape, tasks, settings, device = plan.shape, plan.tasks, plan.shape.settings, query.device
-    tuned, is_hopper, dependent = kernels.decode == "gluon", gpu.capability == HOPPER, gpu.has_dependent_launch
+    tuned, is_hopper, dependent = settings.worker != "portable", gpu.capability == HOPPER, gpu.has_dependent_launch
     scratch, mask = allocate_scratch(shape, query), (scoring.window, int(params.exact_chunks))
     work = Work(batch.query_offsets, batch.kv_lens, *mask, shape.queries, shape.row_sets * settings.rows)
     common: dict[str, Any] = {"KV_HEADS": cache.kv_heads, "GROUP": shape.group, "HEAD_SIZE": cache.head_size}
@@ -58,7 +58,7 @@ def wide_attention(
         scoring.args,
         as_rows(out),
         scratch,
-        ROWS_AT_ONCE=min(settings.rows, 64 if cache.head_size <= 128 else 32),
+        ROWS_AT_ONCE=min(settings.rows, 8192 // cache.head_size, 64),
         IN_OPERAND_ORDER=tuned,
         num_stages=2 if is_hopper else 1,
         **common,
@@ -66,7 +66,7 @@ def wide_attention(
 
     over_pages = cache_args(cache), table_args(batch, head_tables), tasks, work, scoring.args, scratch
     worker = common | {"ROWS": settings.rows, "RING_DEPTH": cache.ring.depth}
-    if settings.staged:
+    if settings.worker == "staged":
         del worker["DEPENDENT_LAUNCH"]  # Hopper always has it
         _launch_staged((settings.workers,), device, *over_pages, **worker, maxnreg=settings.registers)
     elif tuned:

@@ -7,7 +7,7 @@ import torch
 from fp4_backend.common.batch import PagedBatch
 from fp4_backend.common.device import HOPPER, DeviceInfo
 from fp4_backend.common.tuning import registers_for, tuning_table
-from fp4_backend.dense.decode.plan import DecodePlan, DecodeSettings, DecodeShape, TaskList
+from fp4_backend.dense.decode.plan import DecodePlan, DecodeSettings, DecodeShape, TaskList, Worker
 
 _RESERVED_BYTES = 3 << 10  # of shared memory: for reductions, and what CUDA takes of each block
 _MMA_PROGRAMS = 2  # without wgmma, the right operands take registers too
@@ -16,21 +16,18 @@ _MMA_PROGRAMS = 2  # without wgmma, the right operands take registers too
 @cache
 def wide_settings(gpu: DeviceInfo, head_size: int, query_rows: int, tuned: bool) -> DecodeSettings:
     """For blocks with up to `query_rows` queries times heads on each KV head."""
-    table = tuning_table()["wide"]
+    table, is_hopper = tuning_table()["wide"], gpu.capability == HOPPER
     kernels = table["tuned" if tuned else "portable"][str(head_size)]
-    kernels = [each for each in kernels if gpu.capability == HOPPER or not each.get("staged")]
+    kernels = [each for each in kernels if is_hopper or each.get("worker") != "staged"]
     kernel = next((each for each in kernels if each["rows"] >= query_rows), kernels[-1])
-    rows, programs, stages, staged = (
-        kernel["rows"],
-        kernel.get("programs", 1),
-        kernel.get("stages", 2),
-        "staged" in kernel,
-    )
-    if tuned and gpu.capability != HOPPER:
+    rows, programs, stages = kernel["rows"], kernel.get("programs", 1), kernel.get("stages", 2)
+    if tuned and not is_hopper:
         stages, shared_bytes = 2, 160 * head_size + rows * (2 * head_size + 388) + _RESERVED_BYTES
-        programs = min(_MMA_PROGRAMS, gpu.shared_memory_bytes // shared_bytes)
-    workers, registers = programs * gpu.multiprocessors, registers_for(16 if staged else 4 * programs)
-    return DecodeSettings(rows, registers, stages, workers, **table["splits"], wide=True, staged=staged)
+        if not (programs := min(_MMA_PROGRAMS, gpu.shared_memory_bytes // shared_bytes)):
+            return wide_settings(gpu, head_size, query_rows, tuned=False)
+    worker: Worker = kernel.get("worker", "direct") if tuned else "portable"
+    workers, registers = programs * gpu.multiprocessors, registers_for(16 if worker == "staged" else 4 * programs)
+    return DecodeSettings(rows, registers, stages, workers, **table["splits"], worker=worker)
 
 
 def block_queries(settings: DecodeSettings, group: int) -> int:

@@ -57,7 +57,7 @@ def _attend(
     ROWS: tl.constexpr,
     RING_DEPTH: tl.constexpr,
 ) -> None:
-    TOKENS: tl.constexpr = TILE if HEAD_SIZE > 128 else PAGE
+    TOKENS: tl.constexpr = min(8192 // HEAD_SIZE, PAGE)
     rows, row, dim = task.rows, tl.arange(0, ROWS), tl.arange(0, HEAD_SIZE)[None, :]
     queries = tl.load(scratch.queries + (rows.index + row[:, None]) * HEAD_SIZE + dim)
     query_factors = tl.load(scratch.factors + rows.index + row)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp4_backend.cache.kernels.rotation import hadamard_signs, unrotate_keys, unsmooth
+from fp4_backend.cache.kernels.rotation import hadamard_signs, times_hadamard, unsmooth
 from fp4_backend.cache.kernels.unpack import reorder_dims
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.launch import follow_previous_kernel
@@ -15,8 +15,8 @@ from fp4_backend.dense.decode.plan import TaskList
 from fp4_backend.dense.decode.plan_kernel import NUM_BLOCKS
 from fp4_backend.dense.wide.tasks import QueryRows, Scratch, Work, name_rows, read_rows
 
-# A row keeps FP16's precision when multiplied by these. Rotated, its largest value is between 1 and 256.
-_LEAST_FACTOR, _MOST_FACTOR = tl.constexpr(2.0**-13), tl.constexpr(2.0**7)
+# A row keeps FP16's precision when multiplied by these. Rotated, its largest value is between 1 and 512.
+_LEAST_FACTOR, _MOST_FACTOR = tl.constexpr(2.0**-13), tl.constexpr(2.0**6)
 
 
 @triton.jit(do_not_specialize=["work", "scoring"])
@@ -63,9 +63,9 @@ def wide_queries_kernel(
 
 @triton.jit
 def _rotate(queries: tl.tensor, signs: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """To FP16, and what turns each row's products into scores: 1 if possible. The rotation is its own inverse."""
+    """To FP16, and what turns each row's products into scores: 1 if possible."""
     largest = tl.maximum(tl.max(tl.abs(queries), 1), 2.0**-60)
-    rotated = unrotate_keys((queries * (1 / largest)[:, None]).to(tl.float16), signs, None, 0)
+    rotated = times_hadamard((queries * (1 / largest)[:, None]).to(tl.float16), signs)
     factors = largest * (scale * queries.shape[1] ** -0.5)
     unscaled = (tl.max(tl.abs(queries), 1) == 0) | (factors >= _LEAST_FACTOR) & (factors <= _MOST_FACTOR)
     return (rotated * tl.where(unscaled, factors, 1.0)[:, None]).to(tl.float16), tl.where(unscaled, 1.0, factors)
@@ -78,7 +78,7 @@ def _attend_to_chunk(
     """The normalised output and the log-sum-exp. Positions count from the chunk's start."""
     ROWS: tl.constexpr = queries.shape[0]
     HEAD_SIZE: tl.constexpr = queries.shape[1]
-    TOKENS: tl.constexpr = 32 if HEAD_SIZE > 128 else 64
+    TOKENS: tl.constexpr = min(8192 // HEAD_SIZE, 64)
     in_chunk, head, _ = name_rows(rows, tl.arange(0, ROWS)[:, None], GROUP)
     last_query = (tl.minimum(rows.first + ROWS, rows.stop) - 1) // GROUP
     unit = scoring.scale if scoring.soft_cap is None else 1.0

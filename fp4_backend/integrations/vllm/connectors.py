@@ -94,7 +94,7 @@ def _stock_layers(config: Any) -> dict[str, Any]:
     backends = named_backends(config)
     all_ours = is_ours(config.attention_config.backend) and set(backends.values()) <= {BACKEND_NAME}
     factors = {
-        "obstacles": [obstacle.cause for obstacle in map(model_obstacle, models) if obstacle],
+        "obstacles": [obstacle.cause for model in models if (obstacle := model_obstacle(config, model))],
         "skipped": sorted(set(cache.kv_cache_dtype_skip_layers)),
         "windows": getattr(cache, "sliding_window_cache_dtype", None),
         "backends": None if all_ours else backends,

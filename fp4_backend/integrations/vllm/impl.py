@@ -7,6 +7,7 @@ import torch
 from fp4_backend.cache import formats
 from fp4_backend.common.batch import PlannedBatch
 from fp4_backend.common.device import describe, is_capturing
+from fp4_backend.dense.prefill.plan import prefill_settings
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.announce import announce_replaced_cache, describe_dense, logger
 from fp4_backend.integrations.vllm.layers import LayerHolder
@@ -67,7 +68,7 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
             else LayerSmoothing(self.options, self.num_kv_heads, head_size, stored_size, self.device)
         )
         self.description = describe_dense(head_size, self.options, gpu)
-        if not model_obstacle(config.model_config):  # or the type may be the command's, kept for the stock layers
+        if not model_obstacle(config):  # or the type may be the command's, kept for the stock layers
             announce_replaced_cache(kv_cache_dtype)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
@@ -92,7 +93,8 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         layer = self.layer = self._make_layer()
         # Layers that agree on what their kernels are compiled for warm up once.
         sinks = None if self.sinks is None else self.sinks.dtype
-        traits = layer.kind._replace(window=None), act_dtype, self.soft_cap, sinks, self.slopes is None
+        tiles = prefill_settings(layer.gpu, layer.kind.head_size, layer.kernels.tuned_prefill, layer.scoring.window)
+        traits = layer.kind._replace(window=None), tiles, act_dtype, self.soft_cap, sinks, self.slopes is None
         if layer.gpu.is_gpu and is_first(self.config, traits):
             warm_up(layer, act_dtype)
 

@@ -36,7 +36,7 @@ def _provide_for_stock_layers(config: Any, cache_type: str) -> None:
     """They keep an FP8 cache that the command asked for. Their pages pack beside ours only in blocks of one page."""
     from fp4_backend.integrations.vllm.placement import model_obstacle
 
-    cache, obstacle = config.cache_config, model_obstacle(config.model_config)
+    cache, obstacle = config.cache_config, model_obstacle(config)
     if recipe := names.cache_recipe(cache_type):
         cache.sliding_window_cache_dtype = recipe[1]
     if obstacle and cache_type.startswith("fp8"):

@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from fp4_backend.cache.formats import HEAD_SIZES
+from fp4_backend.cache.formats import HEAD_SIZES, MAX_PRESET_HEAD_SIZE
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.refusals import USE_ANOTHER_BACKEND, refusal
 from fp4_backend.integrations.vllm.selection import is_ours
@@ -21,6 +21,7 @@ class Traits(NamedTuple):
     head_size: int
     value_size: int | None = None  # of a V head; None where it is K's
     attends_both_ways: bool = False  # among the tokens of an image
+    goes_beyond_dense: bool = False  # by the options
 
 
 class Obstacle(NamedTuple):
@@ -32,9 +33,12 @@ class Obstacle(NamedTuple):
 
 def obstacle_in(layer: Traits) -> Obstacle | None:
     """The one place that knows our kernels' limits. A layer becomes ours when its line here stops applying."""
-    head_size, value_size, both_ways = layer
+    head_size, value_size, both_ways, beyond_dense = layer
     obstacles = {
         Obstacle(f"head size {head_size}, only up to {HEAD_SIZES[-1]}"): head_size > HEAD_SIZES[-1],
+        Obstacle(f"head size {head_size} with this preset", "use the default preset"): (
+            beyond_dense and head_size > MAX_PRESET_HEAD_SIZE
+        ),
         Obstacle(f"V heads of {value_size} beside K heads of {head_size}"): (value_size or 0) > head_size,
         Obstacle(
             "multimodal tokens that attend both ways",
@@ -44,9 +48,12 @@ def obstacle_in(layer: Traits) -> Obstacle | None:
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
 
-def model_obstacle(model: Any) -> Obstacle | None:
-    """What keeps some of a model's layers from us, as far as its configuration shows."""
-    return None if model.use_mla else obstacle_in(Traits(model.get_head_size(), None, model.is_mm_prefix_lm))
+def model_obstacle(config: Any, model: Any = None) -> Obstacle | None:
+    """What keeps some layers of an engine's model from us, as far as its configuration shows."""
+    model = model or config.model_config
+    if model.use_mla:
+        return None
+    return obstacle_in(Traits(model.get_head_size(), None, model.is_mm_prefix_lm, _goes_beyond_dense(config)))
 
 
 def obstacle_of(layer: Any) -> Obstacle | None:
@@ -91,7 +98,15 @@ def _is_meant_for_us(config: Any, layer: Any, given: Mapping[str, Any]) -> bool:
 def _traits(config: Any, given: Mapping[str, Any]) -> Traits:
     has_images = config.model_config is not None and config.model_config.is_mm_prefix_lm
     both_ways = has_images and given.get("use_mm_prefix", True)
-    return Traits(given["head_size"], given.get("head_size_v"), both_ways)
+    return Traits(given["head_size"], given.get("head_size_v"), both_ways, _goes_beyond_dense(config))
+
+
+def _goes_beyond_dense(config: Any) -> bool:
+    from fp4_backend.integrations.vllm.support import engine_options
+
+    with suppress(ValueError):  # bad options are refused with all else
+        return engine_options(config).goes_beyond_dense
+    return False
 
 
 def _obstacle(config: Any, given: Mapping[str, Any]) -> Obstacle | None:

@@ -55,7 +55,7 @@ REFUSED = {
     ),
     "no file": (options(smoothing="none.safetensors"), ["cannot use the calibration file"]),
     "dummies": (in_files("pages") | {"load_format": "dummy"}, ['set the option "smoothing" to "off"']),
-    "wide heads": ({"model": "wide"}, ["head size 512"]),
+    "wide heads": ({"model": "wide"}, ["head size 640"]),
     "odd chunks": ({"model": "chunked"}, ["chunks of 96, only multiples of 64"]),
     "skipped MLA": ({"model": "mla", "kv_cache_dtype_skip_layers": ["0"]}, ["skip-layers for MLA"]),
     "DFlash": (
@@ -88,7 +88,7 @@ def configured(engines, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launches")
     shutil.copytree(save_model(folder / "model"), folder / "copy")
     with_large_values(save_model(folder / "stretched"))
-    save_config(folder / "wide", head_dim=512)
+    save_config(folder / "wide", head_dim=640)
     save_config(folder / "chunked", "llama4_text", attention_chunk_size=96)
     masked = {"dflash_config": {"mask_token_id": 3, "target_layer_ids": [0]}}
     save_config(folder / "dflash", "qwen3", architectures=["DFlashDraftModel"], **masked)

@@ -26,23 +26,25 @@ def start_up_line(report):
     return next(line for line in report["log"].splitlines() if "FP4_STREAM: preset" in line)
 
 
-def test_gemma_4s_wide_heads_stay_stock_in_the_commands_fp8(beside_transformers, tmp_path):
-    report = beside_transformers(save_model(tmp_path, "gemma4_text", **GEMMA_4), {"kv_cache_dtype": "fp8"})
+def test_gemma_4s_wide_heads_stay_stock_with_another_preset(beside_transformers, tmp_path):
+    engine = {"kv_cache_dtype": "fp8", "additional_config": {"fp4_backend": {"preset": "accurate"}}}
+    report = beside_transformers(save_model(tmp_path, "gemma4_text", **GEMMA_4), engine)
     assert "3 of 5 attention layers" in start_up_line(report)
-    assert "keeps model.layers.{2,4}.self_attn.attn in fp8: head size 512, only up to 256." in start_up_line(report)
+    assert "keeps model.layers.{2,4}.self_attn.attn in fp8: head size 512 with this preset." in start_up_line(report)
     assert "loses capacity" not in report["log"]
     assert_fast_path(report)
 
 
 @needs_0_36
-def test_gemma_4s_drafter_reads_both_caches(engines, agrees_with_transformers, tmp_path):
+def test_gemma_4s_drafter_reads_heads_of_256_and_512(engines, agrees_with_transformers, tmp_path):
     model = save_with_gemma4_assistant(tmp_path)
     engine = {"speculative_config": {"model": model / "assistant", "num_speculative_tokens": 2}}
     ours, stock = (
         engines.run(scenarios.answer_watching_drafts, model=model, engine=engine | backend)
         for backend in ({}, {"attention_backend": scenarios.STOCK})
     )
-    assert "4 of 7 attention layers" in start_up_line(ours)
+    assert "keeps" not in start_up_line(ours)
+    assert "loses capacity" not in ours["log"]
     agrees_with_transformers(ours, model)
     assert_fast_path(ours, width=3)
     found, expected = (torch.tensor(report["drafted"]) for report in (ours, stock))

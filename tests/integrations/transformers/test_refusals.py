@@ -72,7 +72,7 @@ def seq2seq():
     [
         (lambda: make(attention="sdpa"), 'load the model with attn_implementation="fp4_stream"'),
         (lambda: make().float(), "torch.float32 with FP4Cache; load the model with dtype=torch.bfloat16"),
-        (lambda: make(head_dim=320), "head size 320 is not supported"),
+        (lambda: make(head_dim=640), "head size 640 is not supported"),
         (lambda: make(is_causal=False), "not causal"),
         (lambda: make(attention_chunk_size=32), "chunked local attention"),
         (lambda: make("bloom"), "computes with its"),

@@ -62,7 +62,7 @@ def finish(state: Sums, shared: Shared) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def score_anchors(shared: Shared, anchors: gl.tuple, MMA: gl.constexpr) -> None:
     """Of a run's, as [page, dim] in quarter rows for each chunk."""
-    keys = ()
+    keys: gl.tuple = ()
     for chunk in gl.static_range(len(anchors)):
         keys += (operands.as_key_operand(anchors[chunk], gl.DotOperandLayout(0, MMA, 2)),)
     _store_rows(shared.on_anchors, await_product(start_scores(keys, shared), keys))

@@ -56,7 +56,7 @@ def start_feed(
     last = gl.where(steps > 0, task.stop_page - 1 - SKIPPED, 0)
     planes = SIDES if SIDES > 0 else None, SIDES if SIDES > 1 else None
     feed = Feed(codes, rest, cache, task.rows.kv_head, pages + last, last * PAGE, STRIDE, steps, *planes)
-    numbers = ()
+    numbers: gl.tuple = ()
     for step in gl.static_range(STAGES):
         numbers += (look_up(feed, step),)
     for step in gl.static_range(STAGES):
@@ -143,7 +143,8 @@ def load_anchors(feed: Feed, first_step: gl.tensor, PAGES: gl.constexpr) -> gl.t
     page = look_up(feed, first_step + gl.arange(0, PAGES, gl.SliceLayout(1, index.type.layout)))
     dim = gl.arange(0, CHUNK_DIMS, gl.SliceLayout(0, index.type.layout))
     dim = gl.max_contiguous(gl.multiple_of(dim // 16 * (HEAD_SIZE // 4) + dim % 16, 16), 16)
-    anchors, chunks = layout.anchor_of(layout.page_block(feed.cache, page, feed.kv_head), HEAD_SIZE), ()
+    anchors = layout.anchor_of(layout.page_block(feed.cache, page, feed.kv_head), HEAD_SIZE)
+    chunks: gl.tuple = ()
     for chunk in gl.static_range(HEAD_SIZE // CHUNK_DIMS):
         chunks += (gl.load(anchors[:, None] + (chunk * 16 + dim)[None, :]),)
     return chunks

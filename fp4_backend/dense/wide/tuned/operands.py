@@ -145,7 +145,8 @@ def _key_plane(
         first, second = gl.where(_is_held(held, token), first, 0.0), gl.where(_is_held(held, token + 8), second, 0.0)
     scales = gl.join(first, second).reshape(WARPS, 8 * GROUPS, 2).permute(0, 2, 1)
     codes = _unstack(codes.reshape(PAGE * 4, GROUPS // 4, 2).permute(0, 2, 1))
-    scales, chunks = _unstack(scales.reshape(PAGE * 4, 1, GROUPS // 4)), ()
+    scales = _unstack(scales.reshape(PAGE * 4, 1, GROUPS // 4))
+    chunks: gl.tuple = ()
     for chunk in gl.static_range(GROUPS // 4):
         scale = scales[chunk].reshape(PAGE * 4)
         if ratios is not None:
@@ -170,7 +171,8 @@ def _value_plane(
     LAYOUT: gl.constexpr = spread(
         512 * WORDS, [WORDS, 2 * WORDS, 4 * WORDS, 8 * WORDS, 16 * WORDS], [32 * WORDS, 64 * WORDS]
     )
-    index, tiles = gl.arange(0, 512 * WORDS, LAYOUT), ()
+    index = gl.arange(0, 512 * WORDS, LAYOUT)
+    tiles: gl.tuple = ()
     octet, first_dim, pair = index // (128 * WORDS), index // (4 * WORDS) % 32 * DIMS, index // WORDS % 4
     word = (
         octet * HEAD_SIZE + first_dim // (4 * DIMS) * (4 * DIMS) + pair * DIMS + first_dim // 4 % DIMS + index % WORDS
@@ -198,7 +200,7 @@ def _value_plane(
 
 @gluon.jit
 def _add(operands: gl.tuple, residuals: gl.tuple) -> gl.tuple:
-    sums = ()
+    sums: gl.tuple = ()
     for index in gl.static_range(len(operands)):
         sums += (operands[index] + residuals[index],)
     return sums

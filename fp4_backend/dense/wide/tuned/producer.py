@@ -147,7 +147,8 @@ def _add_anchor(keys: gl.tuple, page: Page, weights: gl.tensor) -> gl.tuple:
     HEAD_SIZE: gl.constexpr = len(keys) * CHUNK_DIMS
     for _ in gl.static_range(4):
         weights = gl.join(weights, weights)
-    weights, sums = operands.as_key_operand(weights, _LEFT), ()
+    weights = operands.as_key_operand(weights, _LEFT)
+    sums: gl.tuple = ()
     word = gl.arange(0, 1024, operands.spread(1024, [8, 16, 32, 64, 128], [256, 512])) % 32  # [warp, token % 8, word]
     for chunk in gl.static_range(len(keys)):
         words = operands.read(page.terms, 2, word // 8 * (HEAD_SIZE // 8) + chunk * 8 + word % 8)  # behind both tiles'

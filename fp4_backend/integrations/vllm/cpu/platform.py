@@ -128,7 +128,7 @@ def _longest_request_bytes(vllm_config: Any) -> int:
     plain, head_size = _is_plain(vllm_config.attention_config.backend), model.get_head_size()
     from fp4_backend.integrations.vllm import placement, support  # they need vLLM's config, which imports this platform
 
-    if plain or placement.model_obstacle(model) or vllm_config.cache_config.kv_cache_dtype_skip_layers:
+    if plain or placement.model_obstacle(vllm_config) or vllm_config.cache_config.kv_cache_dtype_skip_layers:
         return int(1.1 * rows * 4 * head_size)
     head_size = min(head_size, formats.HEAD_SIZES[-1])
     pages = formats.PageFormat(formats.stored_head_size(head_size))
