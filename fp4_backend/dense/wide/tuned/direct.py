@@ -25,7 +25,7 @@ from fp4_backend.dense.wide.tasks import Scratch, Task, Work, count_tasks, draw,
 from fp4_backend.dense.wide.tuned import attend, loads, operands
 from fp4_backend.dense.wide.tuned.attend import RUN_PAGES, Shared, Sums
 from fp4_backend.dense.wide.tuned.loads import Feed
-from fp4_backend.dense.wide.tuned.operands import Page, Recent
+from fp4_backend.dense.wide.tuned.operands import Page, Recent, Words
 
 
 class Context(NamedTuple):
@@ -102,24 +102,24 @@ def _attend(state: Sums, context: Context) -> Sums:
                 fence_async_shared()
             gl.barrier()
             attend.score_anchors(context.shared, anchors, MMA)
-        state = _add_page_with_care(state, context, step)
+        state, keys = _add_page_with_care(state, context, step)
         step += 1
         stop = gl.where(step >= first_plain, gl.minimum(stop_plain, (step + RUN_PAGES - 1) // RUN_PAGES * RUN_PAGES), 0)
         while step < stop:
-            state, done = _add_plain_page(state, context, step)
+            state, keys, done = _add_plain_page(state, keys, context, step)
             step, stop = gl.where(done, step + 1, step), gl.where(done, stop, 0)
     async_copy.wait_group(0)  # a task with no pages has not yet waited for its queries
     return state
 
 
 @gluon.jit
-def _add_plain_page(state: Sums, context: Context, step: gl.tensor) -> tuple[Sums, gl.tensor]:
-    """Also whether its weights fitted. If not, nothing has changed."""
+def _add_plain_page(state: Sums, words: Words, context: Context, step: gl.tensor) -> tuple[Sums, Words, gl.tensor]:
+    """Given the words of its keys, and returns the next page's. Also whether its weights fitted, or nothing changed."""
     HEAD_SIZE: gl.constexpr = state.output.shape[0]
     MMA: gl.constexpr = state.output.type.layout
     feed, scoring, shared = context.feed, context.scoring, context.shared
-    ahead, page = loads.look_ahead(feed, step), loads.await_page(feed, step)
-    keys = operands.unpack_keys(page, None, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
+    ahead, page = loads.look_ahead(feed, step), loads.page_at(feed, step)
+    keys = operands.unpack_keys(words, page, None, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
     key_terms, factor_bits = operands.read_terms(page.terms, gl.arange(0, PAGE, gl.SliceLayout(1, MMA)))
     products = attend.start_scores(keys, shared)
     logs, inverses = softmax.log_and_inverse(layout.low_bfloat16(factor_bits))
@@ -132,25 +132,27 @@ def _add_plain_page(state: Sums, context: Context, step: gl.tensor) -> tuple[Sum
         log_weights = _adjust(attend.add_terms(products, key_terms, on_anchors, None), context, step)
         log_weights -= references[None, :]
     log_weights += logs[:, None]
+    values = operands.read_values(page.own, HEAD_SIZE)
     fitted = attend.all_fit(log_weights)
     if fitted:
-        state = _add_values(
-            attend.share_weights(state, log_weights, inverses, shared), page, None, context, step, ahead
-        )
-    return state, fitted
+        loads.refill(feed, step, ahead)
+        state = attend.share_weights(state, log_weights, inverses, shared)
+        state, words = _add_values(state, values, page, None, context, step)
+    return state, words, fitted
 
 
 @gluon.jit
-def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> Sums:
+def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> tuple[Sums, Words]:
     """Value factors are masked too, since bytes that no query sees may never have been written."""
     HEAD_SIZE: gl.constexpr = state.output.shape[0]
     MMA: gl.constexpr = state.output.type.layout
     feed, task, shared = context.feed, context.task, context.shared
-    ahead, page = loads.look_ahead(feed, step), loads.await_page(feed, step)
+    ahead, page = loads.look_ahead(feed, step), loads.page_at(feed, step)
     first, token = loads.first_position(feed, step), gl.arange(0, PAGE, gl.SliceLayout(1, MMA))
     key_terms, factor_bits = operands.read_terms(page.terms, token)
     recent = loads.find_recent(feed, step, page.terms, task.rows.kv_len, context.ring_depth)
-    keys = operands.unpack_keys(page, recent, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
+    words = operands.read_keys(page.own, HEAD_SIZE)
+    keys = operands.unpack_keys(words, page, recent, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
     products = attend.await_product(attend.start_scores(keys, shared), keys)
     on_anchors = attend.load_rows(shared.on_anchors, step % RUN_PAGES, shared, MMA)
     scores = attend.add_terms(products, key_terms, on_anchors, None)
@@ -161,19 +163,23 @@ def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> Sums:
     visible = read[:, None] & is_visible(_ages(scores, context, step), context.scoring.window)
     scores = gl.where(visible, _adjust(scores, context, step) + logs[:, None], MINUS_INFINITY)
     state, log_weights = attend.raise_references(state, scores, shared)
-    return _add_values(attend.share_weights(state, log_weights, inverses, shared), page, recent, context, step, ahead)
+    values = operands.read_values(page.own, HEAD_SIZE)
+    loads.refill(feed, step, ahead)
+    return _add_values(attend.share_weights(state, log_weights, inverses, shared), values, page, recent, context, step)
 
 
 @gluon.jit
 def _add_values(
-    state: Sums, page: Page, recent: Recent | None, context: Context, step: gl.tensor, ahead: gl.tensor
-) -> Sums:
-    """Then the page's stage takes the one `ahead`."""
+    state: Sums, words: gl.tuple, page: Page, recent: Recent | None, context: Context, step: gl.tensor
+) -> tuple[Sums, Words]:
+    """Meanwhile it reads the next page's keys, which the weights' barrier makes visible too."""
+    HEAD_SIZE: gl.constexpr = state.output.shape[0]
     LEFT: gl.constexpr = gl.DotOperandLayout(0, state.output.type.layout, 2)
-    values = operands.unpack_values(page, recent, None, state.output.shape[0], LEFT)
+    values = operands.unpack_values(words, page, recent, None, HEAD_SIZE, LEFT)
+    loads.await_next(context.feed)
     output = attend.start_values(state.output, values, context.shared)
-    loads.refill(context.feed, step, ahead)
-    return Sums(attend.await_product(output, values), state.totals)
+    keys = operands.read_keys(loads.page_at(context.feed, step + 1).own, HEAD_SIZE)
+    return Sums(attend.await_product(output, values), state.totals), keys
 
 
 @gluon.jit

@@ -98,18 +98,18 @@ def _start_page(feed: Feed, step: gl.tensor, page: gl.tensor) -> None:
     _copy(feed.rest.index(_stage(feed, step)), block, word + gl.where(word < HEAD_SIZE, 8, 16) * HEAD_SIZE, wanted)
     async_copy.commit_group()
     if feed.key_planes is not None:
-        lines = gl.minimum(
-            gl.arange(0, HEAD_SIZE, EACH_THREAD) * 128, feed.key_planes * layout.PLANE_SIZE * HEAD_SIZE - 1
-        )
-        lines += layout.residuals_of(block, HEAD_SIZE)
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], gl.int32, False, 1)
+        _prefetch(layout.residuals_of(block, HEAD_SIZE), feed.key_planes * layout.PLANE_SIZE * HEAD_SIZE, HEAD_SIZE)
 
 
 @gluon.jit
-def await_page(feed: Feed, step: gl.tensor) -> Page:
-    HEAD_SIZE: gl.constexpr = feed.rest.shape[1] // 4
+def await_next(feed: Feed) -> None:
+    """After a refill, for the next step's page. A barrier must follow."""
     async_copy.wait_group(feed.codes.shape[0] - 1)
-    gl.barrier()
+
+
+@gluon.jit
+def page_at(feed: Feed, step: gl.tensor) -> Page:
+    HEAD_SIZE: gl.constexpr = feed.rest.shape[1] // 4
     codes, rest = feed.codes.index(_stage(feed, step)), feed.rest.index(_stage(feed, step))
     return Page(
         Planes(Section(codes, 0, 8 * HEAD_SIZE), Section(rest, 0, HEAD_SIZE)),
@@ -179,6 +179,13 @@ def _planes_at(words: gl.tensor, sides: gl.tensor, tile_step: gl.tensor, HEAD_SI
     """In a ring row of one tile, a step of 0 lets that stand for both."""
     stride = tile_step * sides * (layout.PLANE_SIZE * HEAD_SIZE // 8)
     return Planes(Section(words, 0, stride), Section(words, sides * 4 * HEAD_SIZE, stride))
+
+
+@gluon.jit
+def _prefetch(start: gl.tensor, size: gl.tensor, HEAD_SIZE: gl.constexpr) -> None:
+    """To L2, of up to 128 bytes a dim."""
+    lines = start + gl.minimum(gl.arange(0, HEAD_SIZE, EACH_THREAD) * 128, size - 1)
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], gl.int32, False, 1)
 
 
 @gluon.jit

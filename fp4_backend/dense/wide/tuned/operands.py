@@ -40,6 +40,13 @@ class Page(NamedTuple):
     value_residuals: Planes | None
 
 
+class Words(NamedTuple):
+    """A plane's keys, or one tile's values, as each thread has read them."""
+
+    codes: gl.tensor
+    scales: gl.tensor
+
+
 class Recent(NamedTuple):
     ring: Planes
     held: gl.tensor  # a bit for each token whose residual is there
@@ -67,34 +74,67 @@ def in_quarter_rows(WIDTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def read_keys(planes: Planes, HEAD_SIZE: gl.constexpr) -> Words:
+    """The scales' words are [warp, token % 8, group]."""
+    WORDS: gl.constexpr = HEAD_SIZE // 8
+    GROUPS: gl.constexpr = HEAD_SIZE // GROUP_SIZE
+    LANES: gl.constexpr = [GROUPS // 4, GROUPS // 2, GROUPS, 2 * GROUPS, 4 * GROUPS]
+    word, scale = (
+        in_quarter_rows(WORDS),
+        gl.arange(0, 32 * GROUPS, spread(32 * GROUPS, LANES, [8 * GROUPS, 16 * GROUPS])),
+    )
+    codes = read(planes.codes, word // (TILE * WORDS), word % (TILE * WORDS))
+    return Words(codes, read(planes.scales, scale // (16 * GROUPS), scale % (8 * GROUPS)))
+
+
+@gluon.jit
+def read_values(planes: Planes, HEAD_SIZE: gl.constexpr) -> tuple[Words, Words]:
+    DIMS: gl.constexpr = HEAD_SIZE // 32
+    octet, first_dim, pair, word = _value_places(HEAD_SIZE)
+    word += (
+        4 * HEAD_SIZE + octet * HEAD_SIZE + first_dim // (4 * DIMS) * (4 * DIMS) + pair * DIMS + first_dim // 4 % DIMS
+    )
+    scale = HEAD_SIZE // 2 + first_dim // GROUP_SIZE * 8 + pair * 2 + octet // 2
+    first = Words(read(planes.codes, 0, word), read(planes.scales, 0, scale))
+    return first, Words(read(planes.codes, 1, word), read(planes.scales, 1, scale))
+
+
+@gluon.jit
 def unpack_keys(
-    page: Page, recent: Recent | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
+    own: Words, page: Page, recent: Recent | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
 ) -> gl.tuple:
     """For each chunk, [token, dim in operand order] worth code * scale / 64. `ratios`, in quarter rows, scale them."""
-    keys = _key_plane(page.own, None, ratios, HEAD_SIZE, LEFT)
+    keys = _key_plane(own, None, ratios, HEAD_SIZE, LEFT)
     if page.key_residuals is not None:
-        keys = _add(keys, _key_plane(page.key_residuals, None, ratios, HEAD_SIZE, LEFT))
+        keys = _add(keys, _key_plane(read_keys(page.key_residuals, HEAD_SIZE), None, ratios, HEAD_SIZE, LEFT))
     elif recent is not None:  # noqa: SIM102 - this test is made at compile time
         if recent.held != 0:
-            keys = _add(keys, _key_plane(recent.ring, recent.held, ratios, HEAD_SIZE, LEFT))
+            keys = _add(keys, _key_plane(read_keys(recent.ring, HEAD_SIZE), recent.held, ratios, HEAD_SIZE, LEFT))
     return keys
 
 
 @gluon.jit
 def unpack_values(
-    page: Page, recent: Recent | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
+    own: gl.tuple,
+    page: Page,
+    recent: Recent | None,
+    ratios: gl.tensor | None,
+    HEAD_SIZE: gl.constexpr,
+    LEFT: gl.constexpr,
 ) -> gl.tuple:
     """For each tile, [dim in output order, token]. `ratios` is [warp, token / 2], as pairs of FP16 in words.
 
     Only a page with `recent` may have bytes that were never written. They come out finite.
     """
     FINITE: gl.constexpr = recent is not None
-    values = _value_plane(page.own, None, ratios, HEAD_SIZE, LEFT, FINITE)
+    values = _value_plane(own, None, ratios, HEAD_SIZE, LEFT, FINITE)
     if page.value_residuals is not None:
-        values = _add(values, _value_plane(page.value_residuals, None, ratios, HEAD_SIZE, LEFT, FINITE))
+        residuals = read_values(page.value_residuals, HEAD_SIZE)
+        values = _add(values, _value_plane(residuals, None, ratios, HEAD_SIZE, LEFT, FINITE))
     elif recent is not None:  # noqa: SIM102 - this test is made at compile time
         if recent.held != 0:
-            values = _add(values, _value_plane(recent.ring, recent.held, ratios, HEAD_SIZE, LEFT, FINITE))
+            residuals = read_values(recent.ring, HEAD_SIZE)
+            values = _add(values, _value_plane(residuals, recent.held, ratios, HEAD_SIZE, LEFT, FINITE))
     return values
 
 
@@ -130,21 +170,17 @@ def in_order_of_dims(output: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _key_plane(
-    planes: Planes, held: gl.tensor | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
+    words: Words, held: gl.tensor | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
 ) -> gl.tuple:
-    WORDS: gl.constexpr = HEAD_SIZE // 8
     GROUPS: gl.constexpr = HEAD_SIZE // GROUP_SIZE
-    LANES: gl.constexpr = [GROUPS // 4, GROUPS // 2, GROUPS, 2 * GROUPS, 4 * GROUPS]
-    word = in_quarter_rows(WORDS)
-    codes = read(planes.codes, word // (TILE * WORDS), word % (TILE * WORDS))
-    word = gl.arange(0, 32 * GROUPS, spread(32 * GROUPS, LANES, [8 * GROUPS, 16 * GROUPS]))  # [warp, token % 8, group]
-    warp, words = word // (8 * GROUPS), read(planes.scales, word // (16 * GROUPS), word % (8 * GROUPS))
-    first, second = halves(_widen_scales(words, 0x4140 + warp % 2 * 0x0202), MAKE_FINITE=False)
+    word = gl.arange(0, 32 * GROUPS, words.scales.type.layout)
+    warp = word // (8 * GROUPS)
+    first, second = halves(_widen_scales(words.scales, 0x4140 + warp % 2 * 0x0202), MAKE_FINITE=False)
     if held is not None:
         token = warp * 16 + word // GROUPS % 8
         first, second = gl.where(_is_held(held, token), first, 0.0), gl.where(_is_held(held, token + 8), second, 0.0)
     scales = gl.join(first, second).reshape(WARPS, 8 * GROUPS, 2).permute(0, 2, 1)
-    codes = _unstack(codes.reshape(PAGE * 4, GROUPS // 4, 2).permute(0, 2, 1))
+    codes = _unstack(words.codes.reshape(PAGE * 4, GROUPS // 4, 2).permute(0, 2, 1))
     scales = _unstack(scales.reshape(PAGE * 4, 1, GROUPS // 4))
     chunks: gl.tuple = ()
     for chunk in gl.static_range(GROUPS // 4):
@@ -158,34 +194,25 @@ def _key_plane(
 
 @gluon.jit
 def _value_plane(
-    planes: Planes,
+    words: gl.tuple,
     held: gl.tensor | None,
     ratios: gl.tensor | None,
     HEAD_SIZE: gl.constexpr,
     LEFT: gl.constexpr,
     MAKE_FINITE: gl.constexpr,
 ) -> gl.tuple:
-    """A lane has neighbouring dims of every fourth pair of tokens."""
     DIMS: gl.constexpr = HEAD_SIZE // 32
     WORDS: gl.constexpr = (DIMS + 3) // 4
-    LAYOUT: gl.constexpr = spread(
-        512 * WORDS, [WORDS, 2 * WORDS, 4 * WORDS, 8 * WORDS, 16 * WORDS], [32 * WORDS, 64 * WORDS]
-    )
-    index = gl.arange(0, 512 * WORDS, LAYOUT)
+    octet, first_dim, pair, _ = _value_places(HEAD_SIZE)
     tiles: gl.tuple = ()
-    octet, first_dim, pair = index // (128 * WORDS), index // (4 * WORDS) % 32 * DIMS, index // WORDS % 4
-    word = (
-        octet * HEAD_SIZE + first_dim // (4 * DIMS) * (4 * DIMS) + pair * DIMS + first_dim // 4 % DIMS + index % WORDS
-    )
     for tile in gl.static_range(PAGE // TILE):
-        codes = read(planes.codes, tile, 4 * HEAD_SIZE + word)
-        scales = read(planes.scales, tile, HEAD_SIZE // 2 + first_dim // GROUP_SIZE * 8 + pair * 2 + octet // 2)
+        codes, scales = words[tile]
         even, odd = halves(_widen_scales(scales, 0x4240 + octet % 2 * 0x0101), MAKE_FINITE)
         token = tile * TILE + octet * 8 + pair * 2
         if ratios is not None:
             wanted = (token // 2).reshape(4, WARPS, 32 * WORDS).permute(1, 0, 2).reshape(WARPS, 128 * WORDS)
             pairs = gl.gather(ratios, wanted, 1).reshape(WARPS, 4, 32 * WORDS).permute(1, 0, 2).reshape(512 * WORDS)
-            even, odd = _multiply_pairs(even, odd, gl.convert_layout(pairs, LAYOUT, assert_trivial=True))
+            even, odd = _multiply_pairs(even, odd, gl.convert_layout(pairs, codes.type.layout, assert_trivial=True))
         if held is not None:
             even, odd = gl.where(_is_held(held, token), even, 0.0), gl.where(_is_held(held, token + 1), odd, 0.0)
         if DIMS == 2:  # two lanes share a word, and each takes one byte of its halves
@@ -196,6 +223,15 @@ def _value_plane(
         values = values.reshape(4, WARPS, 8, 4, WORDS, 2, 1 if DIMS == 2 else 2, 2).permute(4, 6, 1, 7, 2, 0, 3, 5)
         tiles += (gl.convert_layout(values.reshape(HEAD_SIZE, TILE), LEFT, assert_trivial=True),)
     return tiles
+
+
+@gluon.jit
+def _value_places(HEAD_SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """For a tile's words: token / 8, the first of its lane's dims, token / 2 % 4, and which of the lane's words."""
+    WORDS: gl.constexpr = (HEAD_SIZE + 127) // 128
+    LANES: gl.constexpr = [WORDS, 2 * WORDS, 4 * WORDS, 8 * WORDS, 16 * WORDS]
+    index = gl.arange(0, 512 * WORDS, spread(512 * WORDS, LANES, [32 * WORDS, 64 * WORDS]))
+    return index // (128 * WORDS), index // (4 * WORDS) % 32 * (HEAD_SIZE // 32), index // WORDS % 4, index % WORDS
 
 
 @gluon.jit

@@ -78,17 +78,19 @@ def _unpack_page(
     RING_DEPTH: gl.constexpr,
 ) -> None:
     HEAD_SIZE: gl.constexpr = unpacked.key_ring.buffers.shape[2]
-    ahead, page = loads.look_ahead(feed, step), loads.await_page(feed, step)
+    ahead, page = loads.look_ahead(feed, step), loads.page_at(feed, step)
+    loads.await_next(feed)
+    gl.barrier()
     key_words, value_ratios, units = _scale_tokens(page.terms, task, loads.first_position(feed, step))
     recent = None if RING_DEPTH is None else loads.find_recent(feed, step, page.terms, task.rows.kv_len, RING_DEPTH)
     token = (operands.in_quarter_rows(4) // 4).reshape(WARPS, PAGE)
     key_ratios, weights = halves(gl.gather(key_words, token, 1).reshape(PAGE * 4), MAKE_FINITE=False)
 
     stage = await_empty(unpacked.key_ring, use)
-    keys = _add_anchor(operands.unpack_keys(page, recent, key_ratios, HEAD_SIZE, _LEFT), page, weights)
-    _give_keys(unpacked, stage, _side_by_side(keys), units, PAGE_OF_TILE)
-    stage = await_empty(unpacked.value_ring, use)
-    values = operands.unpack_values(page, recent, value_ratios, HEAD_SIZE, _LEFT)
+    keys = operands.unpack_keys(operands.read_keys(page.own, HEAD_SIZE), page, recent, key_ratios, HEAD_SIZE, _LEFT)
+    _give_keys(unpacked, stage, _side_by_side(_add_anchor(keys, page, weights)), units, PAGE_OF_TILE)
+    words, stage = operands.read_values(page.own, HEAD_SIZE), await_empty(unpacked.value_ring, use)
+    values = operands.unpack_values(words, page, recent, value_ratios, HEAD_SIZE, _LEFT)
     _give_values(unpacked, stage, _side_by_side(values), PAGE_OF_TILE)
     loads.refill(feed, step, ahead)
 
