@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from fp4_backend.integrations.vllm.refusals import USE_ANOTHER_BACKEND
+from fp4_backend.integrations.shared.refusals import USE_ANOTHER_BACKEND
 from fp4_backend.integrations.vllm.tools.planning import gpus, stand_ins
 from fp4_backend.integrations.vllm.tools.planning.report import Plan
 from fp4_backend.options import BACKEND_NAME

@@ -24,7 +24,8 @@ TOOLS = ("fp4_backend.bench", "fp4_backend.cli", "fp4_backend.evals", "fp4_backe
 MODULES = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts) for path in ROOT.glob("fp4_backend/**/[!_]*.py")
 )
-SERVING_MODULES = [name for name in MODULES if not name.startswith(TOOLS)]
+SGLANG = "fp4_backend.integrations.sglang"
+SERVING_MODULES = [name for name in MODULES if not name.startswith((*TOOLS, SGLANG))]
 CUTE_MODULE = "fp4_backend.mla.fused_a.kernel"
 
 

@@ -21,7 +21,7 @@ from fp4_backend.cli import (
 )
 from fp4_backend.cli.arguments import add_report_flag, positive, write_report
 from fp4_backend.cli.endings import run_to_an_end
-from fp4_backend.integrations.vllm.names import installed_version
+from fp4_backend.integrations.shared.releases import installed_version
 from fp4_backend.integrations.vllm.tools.redaction import Redactor
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,4 +1,4 @@
-"""Runs each engine in a process of its own, forked from one that has already spent the time to import vLLM."""
+"""Runs each engine in a process of its own, forked from one that has already spent the time to import it."""
 
 import gc
 import json
@@ -21,10 +21,10 @@ _CPU_MODULES = [
 
 
 class Engines:
-    def __init__(self, folder, environment):
+    def __init__(self, folder, environment, engine="vllm"):
         self.folder, self.count = folder, 0
         self.server = subprocess.Popen(
-            [sys.executable, "-m", __spec__.name],
+            [sys.executable, "-m", __spec__.name, engine],
             env=environment,
             cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
@@ -46,15 +46,19 @@ class Engines:
         self.server.communicate()
 
 
-def serve():
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+def _import_vllm():
     import_module("vllm.entrypoints.llm")
     if os.environ["FP4_BACKEND_CPU"] == "1":  # on a GPU these could start CUDA, which does not survive a fork
         for module in _CPU_MODULES:
             import_module(module)
         import_module("tests.quick_interpreter").install()
         gc.unfreeze = lambda: None  # a shutdown calls it to free GPU memory, and then collects for seconds
+
+
+def serve(engine):
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    _import_vllm() if engine == "vllm" else import_module("tests.integrations.sglang.serving")
     gc.freeze()  # or each of vLLM's collections walks through all of that
     for line in sys.stdin:
         if not (child := os.fork()):
@@ -81,4 +85,4 @@ def _run_and_exit(module, session, arguments, variables, report, log):
 
 
 if __name__ == "__main__":
-    serve()
+    serve(sys.argv[1])

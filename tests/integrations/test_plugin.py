@@ -86,7 +86,7 @@ def test_the_cpu_platform_stays_out_of_the_way_unless_asked(monkeypatch):
 
 @pytest.mark.parametrize("version", ["0.34.2", "0.37.0", "1.35.0"])
 def test_another_vllm_is_refused_by_name_only_when_the_backend_is_used(monkeypatch, caplog, version):
-    monkeypatch.setattr(names.metadata, "version", lambda _: version)
+    monkeypatch.setattr(names, "installed_version", lambda _: version)
     monkeypatch.delitem(vars(names), "AttentionBackend", raising=False)  # resolved names are kept
     plugin.register_backend()
     assert f"needs vLLM 0.35 or 0.36, but vLLM {version} is installed" in caplog.text

@@ -5,13 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from fp4_backend.cache import formats
-from fp4_backend.cache.formats import PageFormat
-from fp4_backend.common.device import DeviceInfo, choose_general, choose_kernels
+from fp4_backend.integrations.shared.descriptions import LayerDescription, describe_layers, describe_options
+from fp4_backend.integrations.shared.descriptions import describe_dense as describe_dense
 from fp4_backend.integrations.vllm.names import init_logger
 from fp4_backend.integrations.vllm.placement import Obstacle
-from fp4_backend.mla import formats as mla_formats
-from fp4_backend.mla.ops import decode_kernel
 from fp4_backend.options import BACKEND_NAME, Options
 
 logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its handlers print it
@@ -19,34 +16,10 @@ logger = init_logger("vllm.fp4_backend")  # under vLLM's logger, so that its han
 _LEAST_USE = 0.6  # of the cache's memory
 
 
-class LayerDescription(NamedTuple):
-    pages: str
-    kernels: str
-
-
 class StockLayer(NamedTuple):
     backend: str
     cache_type: str
     obstacle: Obstacle | None  # None where the command named the backend
-
-
-def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> LayerDescription:
-    page_format = PageFormat.for_heads(head_size, options)
-    stored_size, token_bytes = page_format.head_size, page_format.token_bytes
-    choice = choose_kernels(device, options.kernels)
-    padding = f", heads of {head_size} padded to {stored_size}" if stored_size != head_size else ""
-    return LayerDescription(
-        f"cache format {formats.FORMAT_VERSION}{padding}, {token_bytes} bytes a token and KV head",
-        f"{choice.decode} decode, {'all-FP4' if options.native_prefill else choice.prefill} prefill",
-    )
-
-
-def describe_latent(size: int, sparse: bool, options: Options, device: DeviceInfo) -> LayerDescription:
-    choice = choose_general(device, options.kernels) if sparse else decode_kernel(device, size, options.kernels)
-    return LayerDescription(
-        f"latent cache format {mla_formats.FORMAT_VERSION}, {mla_formats.LatentFormat(size).token_bytes} bytes a token",
-        f"{choice} {'sparse attention' if sparse else 'decode'}",
-    )
 
 
 def announce_engine(
@@ -57,18 +30,13 @@ def announce_engine(
     if not ours:
         logger.warning("%s%s: no layer of this model keeps keys in a cache of ours.", BACKEND_NAME, share)
         return
-    pages, kernels = (" and ".join(dict.fromkeys(parts)) for parts in zip(*ours, strict=True))
+    pages, kernels = describe_layers(ours)
     _say(
         f"{share}; {pages} ({gain:.2f}x BF16's tokens) for the whole model at {length:,} tokens a request; "
         f"a ring of {options.ring_tokens} tokens; {kernels}.{_describe_stock(stock)}"
     )
-    if options.sparse_share != "off":
-        _say(f" reads {100 * options.sparse_share:g}% of a request's pages, and at least {options.dense_below} tokens.")
-    if options.repair_share != "off":
-        sides = "keys" if options.stored_planes == "keys" else "keys and values"
-        _say(f" repairs the {sides} of {100 * options.repair_share:g}% of a decode's tiles.")
-    if options.calibration_file:
-        _say(f" smooths keys with {options.smoothing}.")
+    for note in describe_options(options):
+        _say(f" {note}.")
 
 
 def _describe_stock(stock: Mapping[str, StockLayer]) -> str:

@@ -9,11 +9,11 @@ import torch
 from fp4_backend.cache import formats
 from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.integrations.shared.refusals import refusal
 from fp4_backend.integrations.vllm import placement, support
 from fp4_backend.integrations.vllm.builder import Fp4ChunkedBuilder, Fp4StreamBuilder
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionSpec, KVCacheLayout, KVQuantMode
-from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.options import BACKEND_NAME
 
 

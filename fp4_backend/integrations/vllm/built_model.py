@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from fp4_backend.integrations.shared.refusals import refusal, refuse
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.mla.kimi import WritesThroughBackend
 from fp4_backend.integrations.vllm.placement import Obstacle, obstacle_of
-from fp4_backend.integrations.vllm.refusals import refusal, refuse
 from fp4_backend.integrations.vllm.selection import is_ours, named_backends
 from fp4_backend.options import BACKEND_NAME
 

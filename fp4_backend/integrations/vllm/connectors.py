@@ -12,10 +12,10 @@ from dataclasses import asdict
 from typing import Any
 
 from fp4_backend.cache import formats
+from fp4_backend.integrations.shared.refusals import refusal
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.packing import PACKED
 from fp4_backend.integrations.vllm.placement import model_obstacle
-from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.integrations.vllm.scales import probe
 from fp4_backend.integrations.vllm.scales.checkpoint import weights_digest
 from fp4_backend.integrations.vllm.selection import is_ours, named_backends

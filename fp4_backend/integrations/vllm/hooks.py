@@ -4,11 +4,11 @@ They import what they need when they run, so that loading the plugin loads no ke
 every patch.
 """
 
-from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from importlib import import_module
 from typing import Any
 
+from fp4_backend.integrations.shared.patching import patch
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.relay import raising_refusals, relaying_refusals
 from fp4_backend.integrations.vllm.selection import selects_backend
@@ -44,16 +44,6 @@ def count_as_weight_access(owner: type, method: str) -> None:
 def weight_accesses() -> int:
     """How many calls in this process may have changed weights, or show that something else has."""
     return _weight_accesses
-
-
-def patch(owner: object, method: str, around: Callable[..., Any], *, static: bool = False) -> None:
-    original = getattr(owner, method)
-
-    @wraps(original)
-    def patched(*arguments: Any, **keywords: Any) -> Any:
-        return around(original, *arguments, **keywords)
-
-    setattr(owner, method, staticmethod(patched) if static else patched)
 
 
 def _create_engine_config(create: Any, given: Any, *arguments: Any, **keywords: Any) -> Any:

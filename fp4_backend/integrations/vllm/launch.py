@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.integrations.shared.refusals import refuse
 from fp4_backend.integrations.vllm import names
-from fp4_backend.integrations.vllm.refusals import refuse
 from fp4_backend.integrations.vllm.selection import is_ours, selects_backend
 
 

@@ -5,10 +5,10 @@ another version fail with a message instead of an ImportError. They resolve lazi
 platform plugin loads while vLLM is still importing itself.
 """
 
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any
 
-from packaging.version import Version
+from fp4_backend.integrations.shared.releases import installed_version, release_problem
 
 SUPPORTED_RELEASES = ("0.35", "0.36")
 
@@ -178,26 +178,13 @@ REACHED_INDIRECTLY = (
 )
 
 
-def installed_version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def cache_recipe(cache_type: str) -> tuple[str, str] | None:
     """The types that it gives to full and to windowed layers. vLLM 0.35 has no recipes."""
     return getattr(import_module(MODULES["CacheDType"]), "KV_CACHE_DTYPE_RECIPES", {}).get(cache_type)
 
 
 def version_problem() -> str | None:
-    """Why the installed vLLM cannot run the backend, with the remedy."""
-    installed = installed_version("vllm")
-    if installed and "{0.major}.{0.minor}".format(Version(installed)) in SUPPORTED_RELEASES:
-        return None
-    found = f"vLLM {installed} is installed" if installed else "vLLM is not installed"
-    remedy = f"Run: pip install 'vllm=={SUPPORTED_RELEASES[-1]}.*'"
-    return f"FP4_STREAM needs vLLM {' or '.join(SUPPORTED_RELEASES)}, but {found}. {remedy}"
+    return release_problem("vLLM", installed_version("vllm"), SUPPORTED_RELEASES)
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from fp4_backend.cache.formats import HEAD_SIZES
+from fp4_backend.integrations.shared.refusals import USE_ANOTHER_BACKEND, refusal
 from fp4_backend.integrations.vllm import names
-from fp4_backend.integrations.vllm.refusals import USE_ANOTHER_BACKEND, refusal
 from fp4_backend.integrations.vllm.selection import is_ours
 from fp4_backend.options import BACKEND_NAME, cpu_mode_requested
 

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from fp4_backend.integrations.shared.descriptions import LayerDescription
+from fp4_backend.integrations.shared.refusals import refuse
 from fp4_backend.integrations.vllm import announce, hybrids, packing, support
-from fp4_backend.integrations.vllm.announce import LayerDescription, StockLayer
+from fp4_backend.integrations.vllm.announce import StockLayer
 from fp4_backend.integrations.vllm.built_model import check_model, is_served, keeps_keys, refusals_without_layers
 from fp4_backend.integrations.vllm.capacity import gain_over_16_bits
 from fp4_backend.integrations.vllm.graphs import capture_mixed_steps
 from fp4_backend.integrations.vllm.placement import obstacle_of
-from fp4_backend.integrations.vllm.refusals import refuse
 from fp4_backend.integrations.vllm.scales.keeper import ScaleKeeper
 
 

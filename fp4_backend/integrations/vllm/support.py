@@ -2,22 +2,22 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
 
 from fp4_backend.cache.tensors import MAX_RING_ROWS
 from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.integrations.shared.limits import MAX_DRAFT_TOKENS, head_refusals, with_room_for_drafts
+from fp4_backend.integrations.shared.refusals import USE_ANOTHER_BACKEND, refusal
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.mla.support import latent_kind_refusals, latent_model_refusals
 from fp4_backend.integrations.vllm.names import VllmConfig
 from fp4_backend.integrations.vllm.per_engine import once_per_engine
 from fp4_backend.integrations.vllm.placement import WINDOWS, Traits, obstacle_in
-from fp4_backend.integrations.vllm.refusals import USE_ANOTHER_BACKEND, refusal
 from fp4_backend.integrations.vllm.selection import is_ours
-from fp4_backend.options import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, RING_DEPTHS, Options
+from fp4_backend.options import BACKEND_NAME, MAX_SHORT_QUERIES, OPTIONS_KEY, Options
 from fp4_backend.smoothing.calibration import Calibration
-from fp4_backend.sparse.sparsity import MAX_GROUP
 
 # By vLLM's name for each: what it is, and the remedy.
 _UNSUPPORTED_FEATURES = {
@@ -30,19 +30,6 @@ _UNSUPPORTED_FEATURES = {
     "use_adaptive_verification": ("adaptive verification of drafts", "leave out enable_adaptive_verification"),
     "use_rswa": ("a sliding window that keeps the prompt in view (R-SWA)", USE_ANOTHER_BACKEND),
 }
-_RECENT_TOKENS = 16  # the ring keeps at least these, however many drafts are rejected
-_MAX_DRAFT_TOKENS = RING_DEPTHS[-1] - _RECENT_TOKENS
-
-
-def head_refusals(options: Options, group: int, has_alibi: bool) -> list[str]:
-    """`group` is the number of query heads on one KV head."""
-    reasons = []
-    if has_alibi and options.goes_beyond_dense:
-        reasons.append(refusal("sparse attention, repair or all-FP4 prefill with ALiBi", "use the default preset"))
-    if options.sparse_share != "off" and group > MAX_GROUP:
-        what = f"sparse attention for more than {MAX_GROUP} query heads on one KV head"
-        reasons.append(refusal(what, 'use the default preset, or set sparse_share to "off"'))
-    return reasons
 
 
 def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
@@ -156,7 +143,7 @@ def _setting_refusals(config: VllmConfig, options: Options) -> list[str]:
         ): config.kernel_config.monokernel,
         refusal("micro-batching", "leave out --enable-dbo and --ubatch-size"): config.parallel_config.use_ubatching,
         refusal(f"--max-num-seqs {most_requests}", f"pass at most {MAX_RING_ROWS}"): most_requests > MAX_RING_ROWS,
-        refusal(f"{drafts} speculative tokens", f"use at most {_MAX_DRAFT_TOKENS}"): drafts > _MAX_DRAFT_TOKENS,
+        refusal(f"{drafts} speculative tokens", f"use at most {MAX_DRAFT_TOKENS}"): drafts > MAX_DRAFT_TOKENS,
         refusal(f"sparse attention with {drafts} speculative tokens", f"use at most {most_sparse_drafts}"): (
             drafts > most_sparse_drafts and options.sparse_share != "off"
         ),
@@ -165,11 +152,7 @@ def _setting_refusals(config: VllmConfig, options: Options) -> list[str]:
 
 
 def engine_options(config: VllmConfig) -> Options:
-    """The user's options, with the ring deepened where draft tokens need it."""
-    options = _given_options(config)
-    if options.ring_tokens < _RECENT_TOKENS + config.num_speculative_tokens:
-        return replace(options, ring_tokens=RING_DEPTHS[-1])
-    return options
+    return with_room_for_drafts(_given_options(config), config.num_speculative_tokens)
 
 
 @once_per_engine

@@ -4,8 +4,9 @@ import random
 from importlib import import_module
 from typing import Protocol, TypedDict
 
-# Each module has a context manager `start(folder)`, which gives an `Engine`. True runs it in a process of its own.
-ADAPTERS = {"transformers": False, "vllm": True}
+# Each module has a context manager `start(folder)`, which gives an `Engine`. It runs in the test's process, or in one
+# of its own from the fixture that is named here.
+ADAPTERS = {"sglang": "sglang_engines", "transformers": None, "vllm": "engines"}
 NEW_TOKENS = 10
 # Their answers cross the edges of pages, and the first is longer than a step.
 PROMPTS = [random.Random(length).choices(range(5, 128), k=length) for length in (186, 60, 1, 121)]

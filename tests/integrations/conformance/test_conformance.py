@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.integrations.conformance import transformers_adapter
 from tests.integrations.conformance.session import ADAPTERS, NEW_TOKENS, PROMPTS, run_session
 from tests.integrations.features.checkpoints import _config, _randomized
 
@@ -17,7 +16,8 @@ CLOSE = 0.08  # the mean error of a log-probability, which is about 0.03, and 0.
 @torch.no_grad()
 def with_outliers(channels, seed):
     """Powers of two, which the query and the output projection undo."""
-    model = _randomized(AutoModelForCausalLM.from_config(_config("gemma2"), attn_implementation="eager")).eval()
+    config = _config("gemma2", hidden_act="gelu_pytorch_tanh")  # published checkpoints have it, and SGLang reads it
+    model = _randomized(AutoModelForCausalLM.from_config(config, attn_implementation="eager")).eval()
     factors = torch.ones(32).index_fill(0, torch.tensor(channels), 32).repeat(8)  # RoPE pairs are 32 apart
     for attention in (layer.self_attn for layer in model.model.layers):
         attention.o_proj.weight.copy_(attention.o_proj.weight.roll(seed, 0) / factors)
@@ -42,11 +42,11 @@ def folders(models, tmp_path_factory):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.engine] * apart) for name, apart in ADAPTERS.items()],
+    params=[pytest.param(name, marks=[pytest.mark.engine] * bool(apart)) for name, apart in ADAPTERS.items()],
 )
 def report(request, folders):
-    if ADAPTERS[request.param]:
-        return request.getfixturevalue("engines").run(run_session, adapter=request.param, **folders)
+    if apart := ADAPTERS[request.param]:
+        return request.getfixturevalue(apart).run(run_session, adapter=request.param, **folders)
     torch.manual_seed(0)
     return run_session(request.param, **folders)
 
@@ -90,5 +90,7 @@ def test_a_token_takes_the_bytes_of_the_format(report):
 
 
 def test_the_bound_tells_a_cache_without_smoothing(models, folders):
+    from tests.integrations.conformance import transformers_adapter  # SGLang pins a Transformers that it cannot use
+
     with transformers_adapter.start(folders["first"], {"smoothing": "off"}) as engine:
         assert min(error(models["first"], answer) for answer in engine.generate(PROMPTS[:2])) > CLOSE

@@ -6,8 +6,8 @@ vLLM has no way to carry a plugin's figures between them, so ours ride in the st
 from functools import cache
 from typing import Any
 
+from fp4_backend.integrations.shared.patching import patch
 from fp4_backend.integrations.vllm import names
-from fp4_backend.integrations.vllm.hooks import patch
 from fp4_backend.integrations.vllm.selection import selects_backend
 
 _KEY = "fp4_backend"  # in `kv_connector_stats`, whose values may be of any type

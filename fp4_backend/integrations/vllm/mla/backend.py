@@ -7,8 +7,11 @@ import torch
 
 from fp4_backend.common.batch import PagedBatch, PlannedBatch
 from fp4_backend.common.device import describe
+from fp4_backend.integrations.shared.descriptions import describe_latent
+from fp4_backend.integrations.shared.refusals import refusal, refuse
+from fp4_backend.integrations.shared.scales import LatentSmoothing
 from fp4_backend.integrations.vllm import names, support
-from fp4_backend.integrations.vllm.announce import announce_replaced_cache, describe_latent
+from fp4_backend.integrations.vllm.announce import announce_replaced_cache
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.builder import step_batch
 from fp4_backend.integrations.vllm.layers import LayerHolder, make_planner
@@ -28,8 +31,6 @@ from fp4_backend.integrations.vllm.names import (
 )
 from fp4_backend.integrations.vllm.parents import parent_of
 from fp4_backend.integrations.vllm.per_engine import is_first
-from fp4_backend.integrations.vllm.refusals import refusal, refuse
-from fp4_backend.integrations.vllm.scales.latent import LatentSmoothing
 from fp4_backend.mla.formats import LATENT_SIZES, ROPE_SIZE, LatentFormat
 from fp4_backend.mla.layer import LatentAttentionLayer
 from fp4_backend.mla.ops import gather_latents
@@ -166,12 +167,7 @@ class Fp4LatentImpl(LayerHolder, MLACommonImpl):
         super().forward_mha(q, kv_c_normed, *others, **keywords)
 
     def observe(self, latents: torch.Tensor) -> None:
-        """The latent is both key and value. A channel's weight in either is its column of the up-projection."""
-        if self.smoothing.sequence_tokens:
-            units = torch.eye(self.kv_lora_rank, dtype=latents.dtype, device=latents.device)
-            columns = self.kv_b_proj.quant_method.apply(self.kv_b_proj, units, None)
-            weights = columns.float().square().mean(1).sqrt().expand(len(latents), 1, -1)
-            self.smoothing.observe(queries=weights, keys=latents[:, None])
+        self.smoothing.observe_latents(latents, self.kv_b_proj)
 
     def forward_mqa(
         self, q: Any, kv_cache: torch.Tensor, attn_metadata: MLACommonMetadata, layer: Any

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp4_backend.integrations.shared.refusals import refusal
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.announce import logger
 from fp4_backend.integrations.vllm.names import DequantLinearMethod, UnquantizedLinearMethod
-from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.mla.fused_a.ops import fused_a_gemm, warm_up_fused_a, why_matmul
 from fp4_backend.options import BACKEND_NAME, MAX_FUSED_A_TOKENS, OPTIONS_KEY, Options
 

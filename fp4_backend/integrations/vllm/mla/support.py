@@ -6,14 +6,13 @@ from typing import Any
 from packaging.version import Version
 
 from fp4_backend.common.batch import PAGE_TOKENS
+from fp4_backend.integrations.shared.limits import MLA_SIZES, latent_refusals, latent_size_refusals
+from fp4_backend.integrations.shared.refusals import refusal
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.mla import kimi
-from fp4_backend.integrations.vllm.refusals import refusal
 from fp4_backend.mla.formats import LATENT_SIZES, ROPE_SIZE
 from fp4_backend.mla.shards import Shard
 from fp4_backend.options import Options
-
-_SIZES = " or ".join(f"{size} + {ROPE_SIZE}" for size in LATENT_SIZES)
 
 
 def latent_kind_refusals(layer: Mapping[str, Any]) -> list[str]:
@@ -21,30 +20,28 @@ def latent_kind_refusals(layer: Mapping[str, Any]) -> list[str]:
     unsupported = {
         "sparse MLA with decode context parallelism (DCP)": layer["use_sparse"] and layer.get("use_dcp"),
         "MLA with sliding windows or sinks": layer["has_sliding_window"] or layer["has_sink"],
-        f"MLA with {size} dims a token, only {_SIZES}": size - ROPE_SIZE not in LATENT_SIZES,
+        f"MLA with {size} dims a token, only {MLA_SIZES}": size - ROPE_SIZE not in LATENT_SIZES,
     }
     return [refusal(what) for what, applies in unsupported.items() if applies]
 
 
 def latent_layer_refusals(layer: Mapping[str, Any], block: object) -> list[str]:
     """For the arguments of an MLA layer's implementation, and the module that holds its projections."""
-    latent, rope = layer["kv_lora_rank"], layer["qk_rope_head_dim"]
     unsupported = {
         f"{type(block).__name__}, whose own code writes the MLA cache": (
             isinstance(block, names.AttentionLayerBase) and not kimi.is_kimis(block)
         ),
-        f"MLA with {latent} + {rope} dims a token, only {_SIZES}": latent not in LATENT_SIZES or rope != ROPE_SIZE,
         "MLA layers that share a cache": layer["kv_sharing_target_layer_name"] is not None,
     }
-    return [refusal(what) for what, applies in unsupported.items() if applies]
+    sizes = latent_size_refusals(layer["kv_lora_rank"], layer["qk_rope_head_dim"])
+    return [refusal(what) for what, applies in unsupported.items() if applies] + sizes
 
 
 def latent_model_refusals(config: Any, model: Any, options: Options) -> list[str]:
     reasons = _shard_refusals(config) if config.parallel_config.decode_context_parallel_size > 1 else []
     if _is_sparse(model) and model.architecture not in names.GENERIC_SPARSE_MLA:
         reasons.append(refusal(f"the sparse MLA of {model.architecture}, only DeepSeek-V3.2's and GLM-5's"))
-    if options.goes_beyond_dense:
-        reasons.append(refusal("sparse attention, repair or all-FP4 prefill for MLA", "use the default preset"))
+    reasons += latent_refusals(options)
     if options.calibration_file:
         reasons.append(refusal("calibration files for MLA", 'set smoothing to "weights"'))
     if model.is_hybrid and Version(names.installed_version("vllm") or "0").release < (0, 36):

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from fp4_backend.integrations.shared.scales import adopt_measured, pooled_powers
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.announce import logger
-from fp4_backend.options import BACKEND_NAME
-from fp4_backend.smoothing.meter import Powers, are_finite, pool_ranks
+from fp4_backend.smoothing.meter import Powers
 from fp4_backend.smoothing.probe import probe_sequences
 
 _REQUEST = "_fp4_probe_"
@@ -65,16 +65,7 @@ def run_sequence(worker: Any, tokens: list[int]) -> None:
 
 
 def finish(worker: Any) -> None:
-    layers, usable = our_layers(worker), measured_powers(worker)
-    for name, powers in usable.items():
-        layers[name].smoothing.adopt(powers)
-    if missed := [name for name in layers if name not in usable]:
-        logger.warning(
-            "%s leaves %d layers unsmoothed, such as %s: the probe's keys did not reach them, or were not finite.",
-            BACKEND_NAME,
-            len(missed),
-            missed[0],
-        )
+    adopt_measured(_scales(worker), measured_powers(worker), logger)
 
 
 @contextmanager
@@ -93,20 +84,11 @@ def measure(worker: Any, sequence_tokens: int) -> None:
 
 
 def measured_powers(worker: Any) -> dict[str, Powers]:
-    """By layer, and the same however many ranks share a KV head."""
-    own = {name: impl.smoothing.meter.powers() for name, impl in our_layers(worker).items()}
-    own = {name: powers for name, powers in own.items() if "keys" in powers}
-    ranks = of_all_ranks(own)
-    pooled = {name: pool_ranks(own[name], [rank[name] for rank in ranks if name in rank]) for name in own}
-    return {name: powers for name, powers in pooled.items() if are_finite(powers)}
+    return pooled_powers(_scales(worker), names.get_tp_group())
 
 
-def of_all_ranks(value: Any) -> list[Any]:
-    group = names.get_tp_group()
-    values = [value] * group.world_size
-    if group.world_size > 1:
-        torch.distributed.all_gather_object(values, value, group.cpu_group)
-    return values
+def _scales(worker: Any) -> dict[str, Any]:
+    return {name: impl.smoothing for name, impl in our_layers(worker).items()}
 
 
 def _request(runner: Any, tokens: list[int]) -> Any:

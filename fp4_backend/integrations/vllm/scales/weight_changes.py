@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from fp4_backend.integrations.vllm import hooks
-from fp4_backend.integrations.vllm.scales.probe import of_all_ranks
+from fp4_backend.integrations.shared.scales import of_all_ranks
+from fp4_backend.integrations.vllm import hooks, names
 from fp4_backend.smoothing.model import sample_weights
 
 
@@ -19,7 +19,7 @@ def watch(worker: Any) -> None:
 def have_changed(worker: Any) -> bool:
     """Since the last call, on any rank."""
     before, worker.fp4_weights_sample = worker.fp4_weights_sample, sample_weights(_models(worker))
-    return any(of_all_ranks(not torch.equal(before, worker.fp4_weights_sample)))
+    return any(of_all_ranks(not torch.equal(before, worker.fp4_weights_sample), names.get_tp_group()))
 
 
 def _models(worker: Any) -> list[Any]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from fp4_backend.integrations.shared.refusals import refuse
 from fp4_backend.integrations.vllm.names import CudaPlatformBase, DeviceCapability
-from fp4_backend.integrations.vllm.refusals import refuse
 from fp4_backend.integrations.vllm.selection import is_ours
 from fp4_backend.integrations.vllm.tools.planning import stand_ins
 

@@ -1,0 +1,50 @@
+"""What a start-up line says of the cache and the kernels."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from fp4_backend.cache import formats
+from fp4_backend.cache.formats import PageFormat
+from fp4_backend.common.device import DeviceInfo, choose_general, choose_kernels
+from fp4_backend.mla import formats as mla_formats
+from fp4_backend.mla.ops import decode_kernel
+from fp4_backend.options import Options
+
+
+class LayerDescription(NamedTuple):
+    pages: str
+    kernels: str
+
+
+def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> LayerDescription:
+    page_format = PageFormat.for_heads(head_size, options)
+    stored_size, token_bytes = page_format.head_size, page_format.token_bytes
+    choice = choose_kernels(device, options.kernels)
+    padding = f", heads of {head_size} padded to {stored_size}" if stored_size != head_size else ""
+    return LayerDescription(
+        f"cache format {formats.FORMAT_VERSION}{padding}, {token_bytes} bytes a token and KV head",
+        f"{choice.decode} decode, {'all-FP4' if options.native_prefill else choice.prefill} prefill",
+    )
+
+
+def describe_latent(size: int, sparse: bool, options: Options, device: DeviceInfo) -> LayerDescription:
+    choice = choose_general(device, options.kernels) if sparse else decode_kernel(device, size, options.kernels)
+    return LayerDescription(
+        f"latent cache format {mla_formats.FORMAT_VERSION}, {mla_formats.LatentFormat(size).token_bytes} bytes a token",
+        f"{choice} {'sparse attention' if sparse else 'decode'}",
+    )
+
+
+def describe_layers(layers: Iterable[LayerDescription]) -> LayerDescription:
+    return LayerDescription(*(" and ".join(dict.fromkeys(parts)) for parts in zip(*layers, strict=True)))
+
+
+def describe_options(options: Options) -> Iterator[str]:
+    """Each goes on from the backend's name."""
+    if options.sparse_share != "off":
+        yield f"reads {100 * options.sparse_share:g}% of a request's pages, and at least {options.dense_below} tokens"
+    if options.repair_share != "off":
+        sides = "keys" if options.stored_planes == "keys" else "keys and values"
+        yield f"repairs the {sides} of {100 * options.repair_share:g}% of a decode's tiles"
+    if options.calibration_file:
+        yield f"smooths keys with {options.smoothing}"

@@ -1,0 +1,15 @@
+"""Wrapping an engine's functions, where it has no extension point."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+
+def patch(owner: object, method: str, around: Callable[..., Any], *, static: bool = False) -> None:
+    original = getattr(owner, method)
+
+    @wraps(original)
+    def patched(*arguments: Any, **keywords: Any) -> Any:
+        return around(original, *arguments, **keywords)
+
+    setattr(owner, method, staticmethod(patched) if static else patched)
