@@ -16,6 +16,7 @@ from fp4_backend.cli import (
     bench_sparse,
     bench_traffic,
     calibrate,
+    engines,
     evaluate,
     plan,
 )
@@ -25,7 +26,11 @@ from fp4_backend.integrations.shared.releases import installed_version
 from fp4_backend.integrations.vllm.tools.redaction import Redactor
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXTRAS = {"vllm": ("vllm",), "tools": ("matplotlib", "pyarrow", "scipy", "tabulate", "tqdm", "webencodings")}
+EXTRAS = {
+    "vllm": ("vllm",),
+    "sglang": ("sglang",),
+    "tools": ("matplotlib", "pyarrow", "scipy", "tabulate", "tqdm", "webencodings"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,9 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     try:
-        # vLLM is imported late, where its absence would pass for the fault of a model or a peer.
-        if arguments.run is not _doctor and not find_spec("vllm"):
-            raise ModuleNotFoundError("No module named 'vllm'", name="vllm")
+        # The engine is imported late, where its absence would pass for the fault of a model or a peer.
+        if arguments.run is not _doctor and not find_spec(engine := getattr(arguments, "engine", engines.VLLM)):
+            raise ModuleNotFoundError(f"No module named {engine!r}", name=engine)
         return arguments.run(arguments)
     except BrokenPipeError:
         raise
@@ -61,7 +66,9 @@ def _import_remedy(error: ImportError) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fp4-backend", description="A 4-bit KV cache for vLLM.")
+    parser = argparse.ArgumentParser(
+        prog="fp4-backend", description="A 4-bit KV cache for vLLM, SGLang and Transformers."
+    )
     version = installed_version("fp4-backend") or "(not installed)"
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -79,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     calibrate.add_command(commands)
 
     doctor = commands.add_parser("doctor", parents=[reporting], help="show versions, kernels and what to fix")
+    engines.add_choice(doctor)
     doctor.set_defaults(run=_doctor)
 
     bench = commands.add_parser("bench", help="time FP4_STREAM beside its peers")
@@ -103,9 +111,10 @@ def _generate(arguments: argparse.Namespace) -> int:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
+    from fp4_backend.integrations.sglang.plugin import PLUGIN
     from fp4_backend.integrations.vllm.tools.doctor import diagnose
 
-    diagnosis = diagnose()
+    diagnosis = diagnose(PLUGIN if arguments.engine == engines.SGLANG else None)
     write_report(arguments.json, "doctor", asdict(diagnosis))
     print(diagnosis.render())
     return 1 if diagnosis.problems else 0

@@ -8,7 +8,7 @@ from typing import Any
 from fp4_backend.bench.serve.backends import TRAFFIC_BACKENDS
 from fp4_backend.bench.traffic import workloads
 from fp4_backend.cli import arguments as kinds
-from fp4_backend.cli import bench_engines
+from fp4_backend.cli import bench_engines, engines
 from fp4_backend.integrations.vllm.tools.messages import printable
 from fp4_backend.integrations.vllm.tools.redaction import Redactor
 from fp4_backend.options import user_path
@@ -29,6 +29,7 @@ def add_command(benchmarks: Any) -> None:
     meaning = "leave out a server that takes longer to start, or overruns a point by more (default: %(default)s)"
     parser.add_argument("--timeout", type=_above_zero, default=900, metavar="SECONDS", help=meaning)
     parser.add_argument("--logs", type=_folder, metavar="FOLDER", help="keep the servers' logs there")
+    engines.add_choice(parser)
     kinds.add_plot_flag(parser)
     bench_engines.add_flags(parser, TRAFFIC_BACKENDS, "for a built-in shape, what fits")
     parser.set_defaults(run=_run)
@@ -42,14 +43,25 @@ def _run(arguments: argparse.Namespace) -> int:
     from fp4_backend.bench.traffic.run import Timing, Traffic
 
     lineup = bench_engines.read_lineup(arguments)
-    traffic = Traffic(lineup, chosen, Timing(arguments.seconds, arguments.timeout, arguments.logs))
+    kind: type[Traffic] = Traffic
+    if arguments.engine == engines.SGLANG:
+        from fp4_backend.bench.traffic.sglang import SglangTraffic as kind
+
+        if not arguments.workloads:  # the drafts of a built-in one are vLLM's
+            chosen = {name: workload for name, workload in chosen.items() if not workload.engine_args}
+    traffic = kind(lineup, chosen, Timing(arguments.seconds, arguments.timeout, arguments.logs))
     redactor = Redactor(arguments.engine_args, arguments.model or "")
     described = {name: workload.model_dump() for name, workload in chosen.items()}
     own = Redactor({"workloads": [workload.engine_args for workload in chosen.values()]})
     for fields, hidden in zip(described.values(), own.arguments["workloads"], strict=True):
         fields["engine_args"] = hidden
     setup = bench_engines.describe(lineup, redactor)
-    setup |= {"cache_bytes": traffic.cache_bytes, "seconds": arguments.seconds, "workloads": described}
+    setup |= {
+        "engine": arguments.engine,
+        "cache_bytes": traffic.cache_bytes,
+        "seconds": arguments.seconds,
+        "workloads": described,
+    }
     title = f"{printable(setup['model'])} on {setup['device']}, with caches of {traffic.cache_bytes / 2**30:.3g} GiB"
     print(f"{title}\n{LEGEND}", flush=True)
     points: dict[str, dict[str, Any]] = {}

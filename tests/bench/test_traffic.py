@@ -57,7 +57,7 @@ def h200(monkeypatch, tmp_path):
     monkeypatch.setattr(local, "uses_gpu", lambda: True)
     monkeypatch.setattr(local, "prepare", lambda *_: {})
     monkeypatch.setattr(local, "model_config", lambda *_: LLAMA)
-    monkeypatch.setattr(server, "_COMMAND", TOY)
+    monkeypatch.setattr(server.Server, "COMMAND", TOY)
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     monkeypatch.setenv("no_proxy", "")
     yield
@@ -184,7 +184,7 @@ def test_a_server_ends_with_a_caller_that_is_killed(tmp_path):
     script = f"""
 import os, pathlib
 from fp4_backend.bench.traffic import server
-server._COMMAND = {TOY}
+server.Server.COMMAND = {TOY}
 with server.serving("any", ["--attention-backend", "FP4_STREAM"], pathlib.Path("{tmp_path}/log"), os.environ) as toy:
     toy.wait_until_ready()
     os.kill(os.getpid(), 9)

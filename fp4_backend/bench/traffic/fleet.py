@@ -7,17 +7,17 @@ from http.client import HTTPException
 
 from fp4_backend.bench.harness.tables import Record
 from fp4_backend.bench.serve.backends import OURS
-from fp4_backend.bench.traffic import figures, load
+from fp4_backend.bench.traffic import figures
 from fp4_backend.bench.traffic.points import Point, Request
-from fp4_backend.bench.traffic.server import Server, ServerError
+from fp4_backend.bench.traffic.server import Send, Server, ServerError
 
 _UNREACHABLE = (OSError, HTTPException, ServerError)
 _COUNTERS = ("prompt_tokens_cached", "num_preemptions")
 
 
 class Fleet:
-    def __init__(self, servers: Mapping[str, Server], timeout: float) -> None:
-        self.servers, self.timeout = dict(servers), timeout
+    def __init__(self, servers: Mapping[str, Server], timeout: float, send: Send) -> None:
+        self.servers, self.timeout, self.send = dict(servers), timeout, send
         self.failures: dict[str, str] = {}
 
     def wait(self, launched: float) -> None:
@@ -42,7 +42,7 @@ class Fleet:
     def warm_up(self, point: Point) -> None:
         """All at once, as nothing is timed."""
         requests = point.requests()
-        for label, outcome in load.send(self.servers, point, requests, point.seconds + self.timeout).items():
+        for label, outcome in self.send(self.servers, point, requests, point.seconds + self.timeout).items():
             if outcome is None:
                 self._drop(label, f"did not warm up for {point.name} within --timeout, {self.timeout:g} s")
             elif errors := figures.summarize(outcome, requests)["errors"]:
@@ -53,7 +53,7 @@ class Fleet:
         server, found = self.servers[label], None
         try:
             cache_tokens, before = server.cache_tokens(), [server.counter(name) for name in _COUNTERS]
-            if (outcome := load.send({label: server}, point, requests, point.seconds + self.timeout)[label]) is None:
+            if (outcome := self.send({label: server}, point, requests, point.seconds + self.timeout)[label]) is None:
                 self._drop(label, f"did not finish {point}, within --timeout, {self.timeout:g} s")
                 return None
             found = figures.summarize(outcome, requests)

@@ -19,9 +19,7 @@ from vllm.benchmarks.datasets import SampleRequest
 from vllm.benchmarks.serve import TaskType, benchmark
 
 from fp4_backend.bench.traffic.points import Point, Request
-from fp4_backend.bench.traffic.server import HOST, Server
-
-Outcome = dict[str, Any] | None  # vLLM's result, or None if it took too long
+from fp4_backend.bench.traffic.server import HOST, Outcome, Server
 
 
 def send(

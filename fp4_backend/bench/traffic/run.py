@@ -5,11 +5,11 @@ import re
 import sys
 import time
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fp4_backend.bench.harness.tables import Record
 from fp4_backend.bench.serve.backends import TRAFFIC_BACKENDS, warn_of_compilation
@@ -17,14 +17,12 @@ from fp4_backend.bench.serve.lineup import Lineup
 from fp4_backend.bench.serve.models import DEFAULT_MODEL, loadable
 from fp4_backend.bench.traffic import sizing
 from fp4_backend.bench.traffic.figures import against_best
+from fp4_backend.bench.traffic.fleet import Fleet
 from fp4_backend.bench.traffic.points import Point, points_of
-from fp4_backend.bench.traffic.server import as_flags, serving
+from fp4_backend.bench.traffic.server import Send, Server, as_flags, serving
 from fp4_backend.bench.traffic.workloads import Workload
 from fp4_backend.integrations.vllm.tools import local
 from fp4_backend.options import CPU_MODE_VARIABLE
-
-if TYPE_CHECKING:
-    from fp4_backend.bench.traffic.fleet import Fleet
 
 # Given a cache's size, vLLM measures no memory, and only checks that this share is free as it starts.
 _SHARE_THE_GPU = {"gpu_memory_utilization": 0.05}
@@ -40,7 +38,7 @@ class Timing:
 
 
 class Traffic:
-    """Checks what it can as it is made, before a server starts."""
+    """On vLLM's servers. Checks what it can as it is made, before a server starts."""
 
     def __init__(self, lineup: Lineup, workloads: Mapping[str, Workload], timing: Timing) -> None:
         lineup.check(_RESERVED, "smollm2-135m --workloads chat --rates 1 --seconds 1")
@@ -64,10 +62,24 @@ class Traffic:
             self.defaults["skip_tokenizer_init"] = True
         if tokens - _SPARE_TOKENS < self.config.max_model_len:  # or vLLM refuses the 16-bit cache
             self.defaults["max_model_len"] = tokens - _SPARE_TOKENS
+        self.lay_out(workloads, self.config.max_model_len, self.config.get_vocab_size(), tokens)
+
+    def lay_out(self, workloads: Mapping[str, Workload], model_length: int, vocabulary: int, tokens: int) -> None:
+        """A 16-bit cache holds `tokens`."""
         for name, workload in workloads.items():
-            _check_length(name, workload, self.config.max_model_len, tokens - _SPARE_TOKENS)
-        vocabulary = self.config.get_vocab_size()
-        self.points = [points_of(*named, timing.seconds, vocabulary, tokens) for named in workloads.items()]
+            _check_length(name, workload, model_length, tokens - _SPARE_TOKENS)
+        self.points = [points_of(*named, self.timing.seconds, vocabulary, tokens) for named in workloads.items()]
+
+    def start(self, label: str, extra: dict[str, Any], log: Path) -> AbstractContextManager[Server]:
+        arguments = self.lineup.arguments(label, self.defaults | extra, self.config)
+        if arguments["kv_cache_dtype"] == "auto":  # ours gets no flag but the backend
+            del arguments["kv_cache_dtype"]
+        return serving(self.location, as_flags(arguments), log, self.environment)
+
+    def sender(self) -> Send:
+        from fp4_backend.bench.traffic.load import send  # imports vLLM's load generator, while the servers start
+
+        return send
 
     def run(self) -> Generator[Record, None, None]:
         """Each point's record, again whenever a server has been added to it. Closing this stops the servers."""
@@ -84,24 +96,19 @@ class Traffic:
                         yield from self._measure(fleet, point)
 
     @contextmanager
-    def _fleet(self, name: str, extra: dict[str, Any]) -> Iterator["Fleet"]:
+    def _fleet(self, name: str, extra: dict[str, Any]) -> Iterator[Fleet]:
         with ExitStack() as stack:
             folder = self.timing.logs or Path(stack.enter_context(TemporaryDirectory()))
             print(f"Starting {', '.join(self.labels)} for {name}.", file=sys.stderr)
             servers, launched = {}, time.monotonic()
             for number, label in enumerate(self.labels, 1):
-                arguments = self.lineup.arguments(label, self.defaults | extra, self.config)
-                if arguments["kv_cache_dtype"] == "auto":  # ours gets no flag but the backend
-                    del arguments["kv_cache_dtype"]
                 log = folder / (re.sub(r"\W+", "-", f"{name} {number} {label}")[:100] + ".log")
-                servers[label] = stack.enter_context(serving(self.location, as_flags(arguments), log, self.environment))
-            from fp4_backend.bench.traffic.fleet import Fleet  # imports vLLM's load generator while they start
-
-            fleet = Fleet(servers, self.timing.timeout)
+                servers[label] = stack.enter_context(self.start(label, extra, log))
+            fleet = Fleet(servers, self.timing.timeout, self.sender())
             fleet.wait(launched)
             yield fleet
 
-    def _measure(self, fleet: "Fleet", point: Point) -> Iterator[Record]:
+    def _measure(self, fleet: Fleet, point: Point) -> Iterator[Record]:
         requests, measured = point.requests(), dict[str, Record]()
         for label in self.labels:
             if label in fleet.servers and (found := fleet.measure(label, point, requests)):

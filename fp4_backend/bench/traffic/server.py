@@ -1,4 +1,4 @@
-"""A `vllm serve` of our own on a free local port, for benchmarks and tests."""
+"""An engine's server of our own on a free local port, for benchmarks and tests."""
 
 import json
 import os
@@ -10,15 +10,16 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+from fp4_backend.bench.traffic.points import Point, Request
 
 HOST = "127.0.0.1"
 _START_SECONDS, _ANSWER_SECONDS = 900, 300
-_COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 # Leads the server's process group, and ends it when our end of the pipe closes: also if we are killed.
 _GUARD = ("sh", "-c", "read _; kill -KILL 0")
 _ERROR = re.compile(r"(?:\w+(?:Error|Exception)|\berror): .+")
@@ -32,6 +33,11 @@ class ServerError(Exception):
 
 @dataclass(frozen=True)
 class Server:
+    """vLLM's."""
+
+    COMMAND: ClassVar[tuple[str, ...]] = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+    COUNTERS: ClassVar[dict[str, str]] = {}  # its own names, where they are not vLLM's
+
     process: subprocess.Popen[bytes]
     group: int
     address: str
@@ -72,8 +78,8 @@ class Server:
             return json.load(response)
 
     def counter(self, name: str) -> float:
-        lines = self._metrics().splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}_total"))
+        lines, metric = self._metrics().splitlines(), self.COUNTERS.get(name, f"vllm:{name}")
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{metric}_total"))
 
     def cache_tokens(self) -> int | None:
         found = re.search(r'\bkv_cache_size_tokens="(\d+)"', self._metrics())
@@ -92,6 +98,10 @@ class Server:
         return self.log.read_text(errors="replace")
 
 
+Outcome = dict[str, Any] | None  # a load generator's result in vLLM's form, or None if it took too long
+Send = Callable[[Mapping[str, Server], Point, Sequence[Request], float], dict[str, Outcome]]
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))
@@ -99,7 +109,7 @@ def free_port() -> int:
 
 
 def as_flags(arguments: Mapping[str, Any]) -> list[str]:
-    """The arguments of vLLM's LLM(...), as `vllm serve` takes them."""
+    """The arguments of an engine's class, as its server takes them."""
     flags = []
     for name, value in arguments.items():
         flag = name.replace("_", "-")
@@ -112,19 +122,21 @@ def as_flags(arguments: Mapping[str, Any]) -> list[str]:
 
 
 @contextmanager
-def serving(model: str, flags: Sequence[str], log: Path, environment: Mapping[str, str]) -> Iterator[Server]:
+def serving(
+    model: str, flags: Sequence[str], log: Path, environment: Mapping[str, str], kind: type[Server] = Server
+) -> Iterator[Server]:
     """It is still starting when this yields, so that several can start together."""
     port = free_port()
     with log.open("w") as output, subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0) as guard:
         process = subprocess.Popen(
-            [*_COMMAND, model, "--host", HOST, "--port", str(port), *flags],
+            [*kind.COMMAND, model, "--host", HOST, "--port", str(port), *flags],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
             process_group=guard.pid,
         )
-        server = Server(process, guard.pid, f"http://{HOST}:{port}", log)
+        server = kind(process, guard.pid, f"http://{HOST}:{port}", log)
         try:
             yield server
         finally:

@@ -8,8 +8,17 @@ from typing import Any
 
 from fp4_backend.integrations.sglang import names
 from fp4_backend.integrations.sglang.settings import NAME
-from fp4_backend.options import cpu_mode_requested
+from fp4_backend.integrations.shared.releases import Plugin
+from fp4_backend.options import BACKEND_NAME, cpu_mode_requested
 
+PLUGIN = Plugin(
+    "SGLang",
+    names.version_problem,
+    __name__,
+    ("sglang.srt.plugins", "sglang.srt.platforms"),
+    "SGLANG_PLUGINS",
+    {"triton": "Triton", names.MODULES["Scheduler"]: "SGLang", f"{__package__}.hooks": BACKEND_NAME},
+)
 # SGLang's steps that resolve its arguments, and the function of `launch` that goes around each.
 _RESOLUTION_STEPS = {
     "handle_cuda_graph_config": "adapt",

@@ -6,6 +6,8 @@ from unittest.mock import patch
 
 from tests.integrations.conformance.session import PROMPTS
 
+FREE_BYTES = 8 << 20  # what a scheduler on the CPU is told that it has for its cache
+
 
 def serve(folder, **arguments):
     """A batch, and then a turn that goes on from its longest answer."""

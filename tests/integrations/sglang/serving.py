@@ -7,12 +7,19 @@ from pathlib import Path
 
 from sglang.srt.entrypoints import engine as entry
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 
 from tests.integrations.conformance.session import NEW_TOKENS
+from tests.integrations.sglang.runs import FREE_BYTES
 from tests.models import HAS_GPU
 
-SMALL = {"max_total_tokens": 4096, "max_running_requests": 8, "chunked_prefill_size": 64, "context_length": 512}
-SMALL |= {"cuda_graph_bs_decode": [1, 2, 8], "cuda_graph_bs_prefill": [16, 64], "mem_fraction_static": 0.9}
+SMALL = {
+    "max_total_tokens": 4096 if HAS_GPU else 1 << 30,
+    "max_running_requests": 8,
+    "chunked_prefill_size": 64,
+    "context_length": 512,
+}
+SMALL |= {"cuda_graph_bs_decode": [1, 2, 8], "cuda_graph_bs_prefill": [16, 64], "mem_fraction_static": 0.99}
 SMALL |= {"skip_tokenizer_init": True, "log_level": "info", "random_seed": 0, "sampling_backend": "pytorch"}
 
 
@@ -27,6 +34,9 @@ def _inspect(scheduler, file):
             found["ring_hits"].append(int(find_entries(ring, latest[latest >= 0])[0].sum()))
     runner = scheduler.tp_worker.model_runner
     found["token_bytes"] = max(layer.cache.pages[0, 0].nbytes for layer in BUILT[runner.model].owners.values()) / 64
+    found["cache_bytes"] = sum(
+        each.cache.pages.untyped_storage().nbytes() for built in BUILT.values() for each in built.owners.values()
+    )
     found["graphs"] = runner.decode_cuda_graph_capture_bs
     Path(file).write_text(json.dumps(found))
 
@@ -36,6 +46,7 @@ def _run_scheduler(*arguments, **keywords):
         from tests import quick_interpreter
 
         quick_interpreter.install()
+        KVCacheConfigurator._profile_available_bytes = lambda *_: FREE_BYTES
     Scheduler.inspect = _inspect
     run_scheduler_process(*arguments, **keywords)
 

@@ -10,7 +10,6 @@ import torch
 
 from fp4_backend.integrations.shared.scales import adopt_measured, pooled_powers
 from fp4_backend.integrations.vllm import names
-from fp4_backend.integrations.vllm.announce import logger
 from fp4_backend.smoothing.meter import Powers
 from fp4_backend.smoothing.probe import probe_sequences
 
@@ -65,6 +64,8 @@ def run_sequence(worker: Any, tokens: list[int]) -> None:
 
 
 def finish(worker: Any) -> None:
+    from fp4_backend.integrations.vllm.announce import logger  # commands import this module without vLLM too
+
     adopt_measured(_scales(worker), measured_powers(worker), logger)
 
 

@@ -23,6 +23,7 @@ from fp4_backend.common.device import (
     choose_latent_decode,
     describe,
 )
+from fp4_backend.integrations.shared.releases import Plugin
 from fp4_backend.integrations.vllm import names, plugin
 from fp4_backend.integrations.vllm.tools import logs
 from fp4_backend.integrations.vllm.tools.local import uses_gpu
@@ -31,7 +32,7 @@ from fp4_backend.options import BACKEND_NAME, CPU_MODE_VARIABLE, cpu_mode_reques
 
 MIN_TRITON = (3, 8)
 _MODULES = {"triton": "Triton", names.LLM_MODULE: "vLLM", f"{plugin.__package__}.impl": BACKEND_NAME}
-_PACKAGES = ("fp4-backend", "vllm", "transformers", "torch", "triton")
+_PACKAGES = ("fp4-backend", "vllm", "sglang", "transformers", "torch", "triton")
 
 
 @dataclass
@@ -66,7 +67,10 @@ def describe_installation() -> tuple[dict[str, str | None], DeviceInfo]:
     return _versions(), device
 
 
-def diagnose() -> Diagnosis:
+def diagnose(other: Plugin | None = None) -> Diagnosis:
+    """For vLLM, or for the `other` engine."""
+    groups = "vllm.general_plugins", "vllm.platform_plugins"
+    ours = other or Plugin("vLLM", names.version_problem, plugin.__name__, groups, "VLLM_PLUGINS", _MODULES)
     found = Diagnosis(_versions(), CPU)
     try:
         _, found.device = describe_installation()
@@ -80,10 +84,14 @@ def diagnose() -> Diagnosis:
             found.advice.append(f"{CPU_MODE_VARIABLE} is set, so the GPU goes unused. Unset it for speed.")
     except (ValueError, RuntimeError) as unusable:
         found.problems.append(cause_of(unusable))
-    found.problems += [*_packages(), *_plugins(found.device), *(_build_tools() if found.device.is_gpu else ())]
-    if found.versions["transformers"] and not found.versions["vllm"]:
+    found.problems += [
+        *_packages(ours),
+        *_plugins(ours, found.device),
+        *(_build_tools() if found.device.is_gpu else ()),
+    ]
+    if found.versions["transformers"] and not found.versions["vllm"] and other is None:
         found.advice.append("FP4Cache in Transformers needs no vLLM. What follows about vLLM is only for serving.")
-    if not found.problems and (problem := _start_up_problem(found.device)):
+    if not found.problems and (problem := _start_up_problem(ours, found.device)):
         found.problems.append(problem)
     return found
 
@@ -93,16 +101,16 @@ def _versions() -> dict[str, str | None]:
     return {"python": platform.python_version(), **packages, "cuda": torch.version.cuda}
 
 
-def _start_up_problem(device: DeviceInfo) -> str | None:
+def _start_up_problem(ours: Plugin, device: DeviceInfo) -> str | None:
     """Takes an engine's first steps, since a package can be there and still not load."""
     logs.quieten()
     if not device.is_gpu:
         plugin.prepare_cpu_mode()
-    for module, name in _MODULES.items():
+    for module, name in ours.first_imports.items():
         try:
             import_module(module)
         except Exception as error:  # a broken package raises all kinds
-            remedy = "Install this package with its vllm extra in a fresh environment."
+            remedy = f"Install this package with its {ours.engine.lower()} extra in a fresh environment."
             return f"{name} cannot be imported: {cause_of(error)}. {remedy}"
     try:
         if device.is_gpu:
@@ -114,23 +122,23 @@ def _start_up_problem(device: DeviceInfo) -> str | None:
     return None
 
 
-def _packages() -> Iterator[str]:
-    if problem := names.version_problem():
+def _packages(ours: Plugin) -> Iterator[str]:
+    if problem := ours.version_problem():
         yield problem
     if not (triton := names.installed_version("triton")) or Version(triton).release < MIN_TRITON:
         wanted, found = ".".join(map(str, MIN_TRITON)), triton or "none"
         yield f"{BACKEND_NAME} needs Triton {wanted} or later, and finds {found}. Run: pip install 'triton>={wanted}'"
 
 
-def _plugins(device: DeviceInfo) -> Iterator[str]:
-    groups = ["vllm.general_plugins"] if device.is_gpu else ["vllm.general_plugins", "vllm.platform_plugins"]
+def _plugins(ours: Plugin, device: DeviceInfo) -> Iterator[str]:
+    groups = ours.groups[:1] if device.is_gpu else ours.groups
     entries = [entry for group in groups for entry in metadata.entry_points(group=group)]
-    needed = {entry.name for entry in entries if entry.module == plugin.__name__}
+    needed = {entry.name for entry in entries if entry.module == ours.module}
     if not needed:
-        yield f"vLLM cannot see {BACKEND_NAME}. Install the package with pip; PYTHONPATH is not enough."
-    allowed = os.environ.get("VLLM_PLUGINS")
+        yield f"{ours.engine} cannot see {BACKEND_NAME}. Install the package with pip; PYTHONPATH is not enough."
+    allowed = os.environ.get(ours.allow_list)
     if allowed is not None and (missing := needed - set(allowed.split(","))):
-        yield f"VLLM_PLUGINS leaves the backend out. Add {','.join(sorted(missing))} to it, or unset it."
+        yield f"{ours.allow_list} leaves the backend out. Add {','.join(sorted(missing))} to it, or unset it."
 
 
 def _build_tools() -> Iterator[str]:
