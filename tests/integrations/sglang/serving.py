@@ -10,6 +10,7 @@ from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 
 from tests.integrations.conformance.session import NEW_TOKENS
+from tests.integrations.sglang import graphs
 from tests.integrations.sglang.runs import FREE_BYTES
 from tests.models import HAS_GPU
 
@@ -37,7 +38,7 @@ def _inspect(scheduler, file):
     found["cache_bytes"] = sum(
         each.cache.pages.untyped_storage().nbytes() for built in BUILT.values() for each in built.owners.values()
     )
-    found["graphs"] = runner.decode_cuda_graph_capture_bs
+    found["graphs"], found["replayed"] = runner.decode_cuda_graph_capture_bs, graphs.REPLAYS
     Path(file).write_text(json.dumps(found))
 
 
@@ -46,6 +47,7 @@ def _run_scheduler(*arguments, **keywords):
         from tests import quick_interpreter
 
         quick_interpreter.install()
+        graphs.install()
         KVCacheConfigurator._profile_available_bytes = lambda *_: FREE_BYTES
     Scheduler.inspect = _inspect
     run_scheduler_process(*arguments, **keywords)

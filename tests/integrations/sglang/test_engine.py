@@ -28,7 +28,8 @@ def serve(engines, folder, variables=None, bound=CLOSE, **arguments):
     assert max(report["errors"]) < bound
     assert report["answers"][-1]["cached"] >= 128
     assert min(report["ring_hits"]) == 32
-    assert report["graphs"] == ([1, 2, 8] if HAS_GPU else [])
+    assert report["graphs"] == [1, 2, 8]
+    assert HAS_GPU or {1, 8} <= set(report["replayed"])
     assert HAS_GPU or report["cache_bytes"] == pytest.approx(runs.FREE_BYTES, rel=0.02)
     return report
 
