@@ -1,6 +1,9 @@
-# vLLM's own image with the plugin added: docker build -t vllm-fp4 .
+# An engine's own image with the plugin added:
+#   docker build -t vllm-fp4 .
+#   docker build -t sglang-fp4 --build-arg IMAGE=lmsysorg/sglang:v0.5.23 .
 ARG VLLM_VERSION=0.36.0
-FROM vllm/vllm-openai:v${VLLM_VERSION}
+ARG IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
+FROM ${IMAGE}
 
 COPY pyproject.toml README.md LICENSE /tmp/fp4-backend/
 COPY configs /tmp/fp4-backend/configs

@@ -1,4 +1,4 @@
-"""SGLang's own runners of CUDA graphs, on the CPU. A replay calls the captured function again, on its padded buffers."""
+"""SGLang's own runners of CUDA graphs, on the CPU. A replay calls the captured function again, on its buffers."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace

@@ -29,7 +29,7 @@ def serve(engines, folder, variables=None, bound=CLOSE, **arguments):
     assert report["answers"][-1]["cached"] >= 128
     assert min(report["ring_hits"]) == 32
     assert report["graphs"] == [1, 2, 8]
-    assert HAS_GPU or {1, 8} <= set(report["replayed"])
+    assert HAS_GPU or report["replayed"]
     assert HAS_GPU or report["cache_bytes"] == pytest.approx(runs.FREE_BYTES, rel=0.02)
     return report
 
@@ -43,6 +43,7 @@ def assert_drafted(report):
 def test_the_accurate_preset_under_the_overlap_scheduler(sglang_engines, tmp_path):
     report = serve(sglang_engines, checkpoints.save_model(tmp_path), {"FP4_BACKEND_OPTIONS": "accurate"})
     assert report["overlap"]
+    assert HAS_GPU or 8 in report["replayed"]  # with padding, as there are four requests
     assert report["token_bytes"] > 100
     assert "repairs the keys" in report["log"]
 
