@@ -21,7 +21,6 @@ class Latent:
     """For a block's two `RadixAttention`s: `attn_mqa` reads the cache, and `attn_mha` is given projected keys."""
 
     cache: Any = None
-    is_owner = True
 
     def __init__(self, block: Any, options: Options, **common: Any) -> None:
         gpu = describe(common["device"])
@@ -90,10 +89,8 @@ def _attend_to_projected(q: Any, k: Any, v: Any, scale: float, batch: Any, step:
 def choose_method(block: Any, batch: Any) -> Any:
     """A prefill projects its whole prefix, which costs more than decoding as many queries as the ring holds."""
     layer, _ = names.get_attn_backend().step_of(block.attn_mqa)
-    is_prompt = batch.forward_mode.is_extend() and not batch.forward_mode.is_target_verify()
-    is_long = (is_prompt or batch.forward_mode.is_draft_extend_v2()) and (
-        max(batch.extend_seq_lens_cpu) > layer.layer.options.ring_tokens
-    )
+    is_prompt = batch.forward_mode.is_extend_without_speculative()
+    is_long = is_prompt and max(batch.extend_seq_lens_cpu) > layer.layer.options.ring_tokens
     return names.AttnForwardMethod.MHA_CHUNKED_KV if is_long else names.AttnForwardMethod.MLA
 
 
@@ -108,5 +105,5 @@ def read_cache(block: Any, _: torch.Tensor, dtype: torch.dtype, batch: Any) -> t
 
 
 def project(_: Any, tokens: torch.Tensor, weight: torch.Tensor, output: Any = None, **__: Any) -> torch.Tensor:
-    """In place of SGLang's GEMM for the down-projection of a few tokens."""
+    """In place of SGLang's GEMM for a few tokens' down-projection, and for the queries' up-projection."""
     return fused_a_gemm(tokens, weight, output, constant_b=True)
