@@ -25,6 +25,7 @@ from fp4_backend.dense import reference
 from fp4_backend.dense.decode.plan import DecodePlan
 from fp4_backend.dense.decode.repair.counters import RepairCounters
 from fp4_backend.dense.decode.repair.plan import repair_workspace_bytes
+from fp4_backend.dense.lookahead.ops import LookaheadPlan, look_ahead
 from fp4_backend.dense.mixed import MixedPlans
 from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
 from fp4_backend.dense.prefill.plan import prefill_settings, workspace_bound
@@ -63,6 +64,7 @@ class AttentionLayer:
 
     `options` are those of docs/serving.md, but for `smoothing`: give the scales themselves, as FP32
     [KV head, stored head size]. A layer that `shares_with` another reads that one's cache, and writes none.
+    With `both_ways`, a query also sees the later tokens of its range, among those that the planner was given.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class AttentionLayer:
         smoothing: torch.Tensor | None = None,
         value_smoothing: torch.Tensor | None = None,
         shares_with: "AttentionLayer | None" = None,
+        both_ways: bool = False,
     ) -> None:
         self.options = options = options if isinstance(options, Options) else Options.parse(options or {})
         self.device = torch.empty(0, device=device).device  # with its index, as tensors report it
@@ -101,11 +104,16 @@ class AttentionLayer:
         self.kind = LayerKind(heads, kv_heads, stored_size, window, not shares_with, sparsity, native, options.kernels)
         if alibi_slopes is not None and (sparsity or native or options.stored_planes):
             raise ValueError("alibi_slopes work only with plain dense attention; use the default preset")
+        if alibi_slopes is not None and both_ways:
+            raise ValueError("alibi_slopes work only with causal attention; leave out both_ways")
         if native is not None:
             check_support(stored_size, self.gpu, "use the default preset, or set native_prefill to false")
 
         self._operands = fixed_operands(self.kind, self.scoring, self.repair)
         self.owner: AttentionLayer = shares_with or self  # of the cache
+        self.both_ways, self._keeps_chunk = both_ways, False
+        self._chunk: tuple[torch.Tensor, torch.Tensor] | None = None  # for readers of the cache that look ahead
+        self.owner._keeps_chunk |= both_ways and shares_with is not None
         self.smoothing, self.value_smoothing = smoothing, value_smoothing
         if shares_with is None:
             if options.calibration_file and smoothing is None:
@@ -154,10 +162,23 @@ class AttentionLayer:
         if self.padding:
             query, key, value = widen_heads(query, key, value, self.kernels)
             out = query.new_empty(query.shape)
+        if self.both_ways:
+            query = query.clone() if query.data_ptr() == out.data_ptr() else query
+            lse = query.new_empty(query.shape[:2], dtype=torch.float32) if lse is None else lse
         call = partial(self._attend, query, key, value, cache, step, out, lse, appended)
         fixed, given = (cache.operands, self._operands), (query, key, value, out, lse)
         step.replays.run(call, fixed, given, appended, is_capturing(self.device))
+        if self.both_ways or self._keeps_chunk:
+            chunk = None if key is None or value is None else (key, value)
+            params = AttentionParams(query, chunk, cache, step, self.scoring, out, lse, self.gpu, self.kernels)
+            self._look_ahead(params, step.plans.get(LookaheadPlan))
         return result.copy_(out[..., : self.head_size]) if self.padding else result
+
+    def _look_ahead(self, params: AttentionParams, plan: LookaheadPlan | None) -> None:
+        if self._keeps_chunk and params.chunk:  # as copies, since an engine reuses their memory
+            self._chunk = plan and (params.chunk[0].clone(), params.chunk[1].clone())
+        if self.both_ways and plan:
+            look_ahead(params._replace(chunk=params.chunk or self.owner._chunk), plan)
 
     def _attend(
         self,

@@ -10,6 +10,7 @@ from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.batch import HostLengths, PagedBatch, PlannedBatch, Span
 from fp4_backend.common.device import is_capturing
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
+from fp4_backend.dense.lookahead.ops import LookaheadPlan, Ranges, plan_lookahead
 from fp4_backend.dense.mixed import MixedBuffers, fits_graph, whole_graph
 from fp4_backend.dense.prefill.plan import PrefillShape, prefill_settings
 from fp4_backend.dense.routing import ChunkPlans, plan_decode, plan_prefill
@@ -59,10 +60,13 @@ class StepPlanner:
     def ring(self) -> RingIndex:
         return self.rings[0]
 
-    def plan(self, batch: PagedBatch) -> PlannedBatch:
-        """Call it when the batch's tensors are final, before any layer runs. It never waits for the GPU."""
+    def plan(self, batch: PagedBatch, both_ways: Ranges | None = None) -> PlannedBatch:
+        """Call it when the batch's tensors are final, before any layer runs. It never waits for the GPU.
+
+        `both_ways` gives, by request, the first and last position of each range whose tokens all see each other.
+        """
         self.plan_rings(batch)
-        return self.plan_attention(batch)
+        return self.plan_attention(batch, both_ways)
 
     def replan(self, step: PlannedBatch) -> None:
         """After the tensors of a step of decodes have changed in place. A CUDA graph can capture it."""
@@ -76,7 +80,7 @@ class StepPlanner:
         for ring in self.rings:
             plan_ring(ring, batch, kernels=self.kernels)
 
-    def plan_attention(self, batch: PagedBatch) -> PlannedBatch:
+    def plan_attention(self, batch: PagedBatch, both_ways: Ranges | None = None) -> PlannedBatch:
         """After `plan_rings`, for an engine that gives the layers only the leading requests of a step."""
         self._count_repairs(batch)
         plans: dict[Hashable, Any] = {
@@ -85,6 +89,8 @@ class StepPlanner:
         }
         plans |= {kind: _plan_sparse(batch, *owners) for kind, owners in self._sparse.items()}
         plans |= {kind: layer.plan(batch, self.ring, shares) for kind, (layer, shares) in self._latent.items()}
+        if both_ways:
+            plans[LookaheadPlan] = plan_lookahead(batch, both_ways)
         return _with_plans(batch, plans)
 
     def fits_graph(self, query_lens: Sequence[int] | np.ndarray, kv_lens: Sequence[int] | np.ndarray) -> bool:

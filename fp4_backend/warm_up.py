@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from fp4_backend.cache.ops import plan_ring
+from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.background import compile_kernels_of
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch, Span
+from fp4_backend.dense.lookahead.ops import LookaheadPlan, look_ahead
 from fp4_backend.dense.prefill.ops import forget_prefill_plans
 from fp4_backend.layer import AttentionLayer, append
 from fp4_backend.native.ops import plan_native
@@ -44,11 +46,14 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
     tokens = _UNPACKING_QUERIES if residual_planes is None else max(_UNPACKING_QUERIES, 2 * ring.rows)
     query = torch.zeros(tokens, heads, head_size, dtype=dtype, device=device)
     key = torch.zeros(tokens, kv_heads, head_size, dtype=dtype, device=device)
+    lse = torch.zeros(tokens, heads, dtype=torch.float32, device=device)
     table = torch.zeros(1, _MOST_TOKENS // PAGE_TOKENS, dtype=torch.int32, device=device)
 
     def attend(batch: PagedBatch, sparsity: Sparsity = _EVERY_PAGE) -> None:
         queries, chunk = query[: batch.num_tokens], key[: batch.num_tokens] if exact_chunks else None
         given: dict[str, Any] = {"key": chunk, "value": chunk, "soft_cap": scoring.soft_cap, "sinks": scoring.sinks}
+        if layer.both_ways:
+            given["lse"] = lse[: batch.num_tokens]
         if native is not None and batch.host_lengths is not None:
             heads_of_layer = heads, kv_heads, head_size
             given["prefill_plan"] = plan_native(
@@ -78,6 +83,10 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
             batch = PagedBatch.from_lengths([1], [pages * PAGE_TOKENS], table)
             as_prefill = replace(batch, decodes=Span(range(0), range(0), 1), prefills=batch.decodes, drafts=None)
             attend(as_prefill, Sparsity(1, 0, min_chunk=1))
+    if layer.both_ways:
+        batch = PagedBatch.from_lengths([2], [2], table)
+        params = AttentionParams(query, (key, key), cache, batch, scoring, query, lse, layer.gpu, layer.kernels)
+        look_ahead(params, LookaheadPlan([range(2)], batch.query_offsets[None]))
     forget_prefill_plans()  # their kernel has not run
     many = key.new_zeros(-(-MANY_VALUES // (kv_heads * head_size)), kv_heads, head_size)
     append(many, many, cache, torch.full((len(many),), -1, device=device), layer.gpu, layer.kernels, quarantine=False)

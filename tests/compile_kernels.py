@@ -57,6 +57,8 @@ def compile_all(
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
     if not (plain or sparse or residual_planes or native):
         features["alibi_slopes"] = torch.ones(32)
+    elif sparse:  # the variants that give a log-sum-exp
+        features["both_ways"] = True
     options = {"preset": "sparse" if sparse else "native" if native else "accurate" if residual_planes else "default"}
     options |= {"residual_planes": residual_planes} if residual_planes else {}
     scales = dict.fromkeys(("smoothing", "value_smoothing"), torch.ones(8, size))

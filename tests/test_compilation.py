@@ -36,6 +36,7 @@ if CORES < 4:
             "unpack_selected",
             "key_scores",
             "query_pass",
+            "lookahead",
         },
         (100, 128, "native", "plain"): {"native_attention"},
         (89, 20, "latent"): {"portable_latent", "latent_gather"},
@@ -106,7 +107,7 @@ def test_the_append_keeps_its_rows_in_registers(compiled, capability, head_size)
 def test_the_sparse_kernels_compile_within_shared_memory(compiled, capability, head_size):
     target = capability, head_size, "sparse"
     expected = {"summarize", "shorten", "top_pages", "decode", "block_csr_locate", "block_csr_sort"}
-    expected |= {"tuned_sign_scores", "quantize_rows", "key_scores", "unpack_selected", "combine"}
+    expected |= {"tuned_sign_scores", "quantize_rows", "key_scores", "unpack_selected", "combine", "lookahead"}
     expected |= {"selected_pages" if capability == 90 and head_size <= 128 else "query_pass"}
     assert set(compiled(*target)) >= ONLY.get(target, expected)
 

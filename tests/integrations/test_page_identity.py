@@ -13,7 +13,7 @@ def engine(connector="OffloadingConnector", settings=None, backend="FP4_STREAM",
     """Unsmoothed: test_launch.py has the identities that depend on weights."""
     return SimpleNamespace(
         kv_transfer_config=SimpleNamespace(kv_connector=connector, kv_connector_extra_config=settings or {}),
-        model_config=SimpleNamespace(model="org/model", use_mla=False, get_head_size=lambda: 64, is_mm_prefix_lm=False),
+        model_config=SimpleNamespace(model="org/model", use_mla=False, get_head_size=lambda: 64),
         cache_config=SimpleNamespace(kv_cache_dtype_skip_layers=[], kv_cache_layout="LBHNC", cache_dtype="auto"),
         attention_config=SimpleNamespace(backend=SimpleNamespace(name=backend), backend_per_kind={}),
         scheduler_config=SimpleNamespace(disable_hybrid_kv_cache_manager=True),
@@ -42,7 +42,6 @@ def test_every_way_of_leaving_layers_to_a_stock_backend_has_its_own_name():
         *({"cache_config": {"kv_cache_dtype_skip_layers": [layer]}} for layer in "01"),
         {"cache_config": {"sliding_window_cache_dtype": "fp8"}},
         {"cache_config": {"kv_cache_layout": "BLHNC"}},
-        {"model_config": {"is_mm_prefix_lm": True}},
         {"model_config": wide},
         {"model_config": wide, "cache_config": {"cache_dtype": "fp8"}},
         {"attention_config": {"backend_per_kind": {"sliding_window": SimpleNamespace(name="FLASH_ATTN")}}},

@@ -38,7 +38,7 @@ COMMANDS = {kind: [kind, *SIZED] for kind in KINDS} | {
         "--additional-config",
         '{"fp4_backend": {"preset": "accurate"}}',
     ],
-    "images without a tokenizer": ["images", *SIZED, "--max-num-batched-tokens", "4096"],
+    "images without a tokenizer": ["images", "--gpu", "H200", "--max-model-len", "32k"],
     "too long": ["dense", *SIZED, "--kv-cache-memory-bytes", "1M"],
     "fitted": ["dense", *SIZED, "--kv-cache-memory-bytes", "1M", "--max-model-len", "auto"],
     "too heavy": ["8B", "--gpu", "H100", "--gpu-memory-utilization", "0.2"],
@@ -129,6 +129,11 @@ class TestPlans:
         assert "4 of 4 attention layers" in plans["drafts"]["text"]
         assert "replaces --kv-cache-dtype fp8 with FP4" in plans["recipe"]["text"]
 
+    def test_gemma_4_with_images_is_planned_without_a_tokenizer(self, plans):
+        plan = plans["images without a tokenizer"]
+        assert plan["problems"] == []
+        assert plan["tokens"]["fp4"] > 3 * plan["tokens"]["bf16"] > 0
+
     def test_a_shell_reads_the_command_as_it_was_given(self, plans, tmp_path):
         plan = plans["texts"]
         script = ["bash", "-c", f"""vllm() {{ printf '%s\\0' "$@"; }}; {plan["command"]}"""]
@@ -144,7 +149,6 @@ class TestPlans:
         ("label", "causes"),
         [
             ("refused", ["--kv-sharing-fast-prefill; leave it out", "have a mask or a cache of their own; serve"]),
-            ("images without a tokenizer", ["attend both ways, and no other layer is left", "head size 512"]),
             ("too long", ["cannot hold one request of 4,096 tokens; lower --max-model-len"]),
             ("too heavy", ["with 15.0 of weights, more than it gets of the H100's 79.6; raise --tensor-parallel-size"]),
             ("too few states", ["lower max_num_seqs to at most"]),

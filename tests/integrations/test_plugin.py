@@ -102,7 +102,10 @@ def test_another_vllm_is_refused_by_name_only_when_the_backend_is_used(monkeypat
         ({"use_rswa": True}, "R-SWA"),
         ({"use_batch_invariant": True}, "unset VLLM_BATCH_INVARIANT"),
         ({"attn_type": "encoder_decoder"}, "cross attention"),
-        ({"use_mm_prefix": True}, "pass --language-model-only"),
+        (
+            {"use_mm_prefix": True, "use_mla": True, "head_size": 576, "has_sink": False, "has_sliding_window": False},
+            "pass --language-model-only",
+        ),
         ({"use_dcp": True}, "leave out --decode-context-parallel-size"),
         ({"use_pcp": True}, "leave out --prefill-context-parallel-size"),
         ({"use_non_causal": True}, "use a causal method"),

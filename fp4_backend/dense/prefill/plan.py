@@ -5,7 +5,7 @@ and, within a token, over the heads of the group. A unit's cached keys and value
 its segment of the workspace, and a round is as many units as the workspace holds.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from fp4_backend.common.batch import PAGE_TOKENS, HostLengths, Span
-from fp4_backend.common.device import DeviceInfo
+from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels
 from fp4_backend.common.scoring import NO_WINDOW
 from fp4_backend.common.tuning import tuning_table
+from fp4_backend.options import Kernels
 
 TILE_COST, TASK_COST = 4, 3  # of a tile of keys; of loading a task's queries and storing its output
 MIN_SPLIT_TILES = 4  # a shorter split would not pay for its partial result
@@ -42,6 +43,12 @@ def prefill_settings(gpu: DeviceInfo, head_size: int, tuned: bool, window: int =
     if tuned and window <= table["short_window"]:
         entry = entry | table["hopper_short_window"].get(str(head_size), {})
     return prefill_settings_from(gpu, entry, tuned)
+
+
+def kernels_for_heads(gpu: DeviceInfo, head_size: int, kernels: Kernels = "auto") -> KernelChoice:
+    """To report. The largest heads take the portable prefill on Hopper too."""
+    choice = choose_kernels(gpu, kernels)
+    return replace(choice, tuned_prefill=prefill_settings(gpu, head_size, choice.tuned_prefill).tuned)
 
 
 def prefill_settings_from(gpu: DeviceInfo, entry: dict[str, Any], tuned: bool) -> PrefillSettings:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from fp4_backend.cache import formats
 from fp4_backend.cache.formats import PageFormat
-from fp4_backend.common.device import DeviceInfo, choose_general, choose_kernels
+from fp4_backend.common.device import DeviceInfo, choose_general
+from fp4_backend.dense.prefill.plan import kernels_for_heads
 from fp4_backend.mla import formats as mla_formats
 from fp4_backend.mla.ops import decode_kernel
 from fp4_backend.options import Options
@@ -19,7 +20,7 @@ class LayerDescription(NamedTuple):
 def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> LayerDescription:
     page_format = PageFormat.for_heads(head_size, options)
     stored_size, token_bytes = page_format.head_size, page_format.token_bytes
-    choice = choose_kernels(device, options.kernels)
+    choice = kernels_for_heads(device, stored_size, options.kernels)
     padding = f", heads of {head_size} padded to {stored_size}" if stored_size != head_size else ""
     return LayerDescription(
         f"cache format {formats.FORMAT_VERSION}{padding}, {token_bytes} bytes a token and KV head",

@@ -43,12 +43,12 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         return self._plan(common_attn_metadata, self.has_mixed_graphs and common_attn_metadata.max_query_len > 1)
 
     def _plan(self, step: CommonAttentionMetadata, for_mixed_graph: bool) -> PlannedBatch:
-        if self.has_images:  # the layers in which they attend both ways are not ours
+        if (both_ways := step.mm_req_doc_ranges if self.has_images else None) is not None:
             step = step.replace(mm_req_doc_ranges=None)
         batch = step_batch(step, needs_host_lengths=self.planner.needs_host_lengths)
-        return (
-            self.planner.plan_for_graph(batch, step.num_actual_tokens) if for_mixed_graph else self.planner.plan(batch)
-        )
+        if for_mixed_graph:  # which a model with images never has
+            return self.planner.plan_for_graph(batch, step.num_actual_tokens)
+        return self.planner.plan(batch, both_ways)
 
     def update_draft_decode_metadata(self, metadata: PlannedBatch) -> None:
         """Between a draft model's steps, which one CUDA graph then holds. The batch's tensors have changed in place."""

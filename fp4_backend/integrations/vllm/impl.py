@@ -11,7 +11,7 @@ from fp4_backend.dense.prefill.plan import prefill_settings
 from fp4_backend.integrations.vllm import support
 from fp4_backend.integrations.vllm.announce import announce_replaced_cache, describe_dense, logger
 from fp4_backend.integrations.vllm.layers import LayerHolder
-from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config
+from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config, is_older_than
 from fp4_backend.integrations.vllm.per_engine import is_first
 from fp4_backend.integrations.vllm.placement import model_obstacle
 from fp4_backend.integrations.vllm.refusals import refusal, refuse
@@ -90,15 +90,15 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
                 self.smoothing.calibrate(self.config, self.options.calibration_file, name)
         else:
             self.shares_with.process_weights_after_loading(act_dtype)
-        layer = self.layer = self._make_layer()
+        layer = self.layer = self._make_layer(_attends_both_ways(module, self.config.model_config))
         # Layers that agree on what their kernels are compiled for warm up once.
         sinks = None if self.sinks is None else self.sinks.dtype
         tiles = prefill_settings(layer.gpu, layer.kind.head_size, layer.kernels.tuned_prefill, layer.scoring.window)
         traits = layer.kind._replace(window=None), tiles, act_dtype, self.soft_cap, sinks, self.slopes is None
-        if layer.gpu.is_gpu and is_first(self.config, traits):
+        if layer.gpu.is_gpu and is_first(self.config, (*traits, layer.both_ways)):
             warm_up(layer, act_dtype)
 
-    def _make_layer(self) -> AttentionLayer:
+    def _make_layer(self, both_ways: bool) -> AttentionLayer:
         slopes = None if self.slopes is None else torch.tensor(self.slopes, dtype=torch.float32, device=self.device)
         return AttentionLayer(
             self.num_heads,
@@ -115,6 +115,7 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
             smoothing=self.smoothing.key_scales,
             value_smoothing=self.smoothing.value_scales,
             shares_with=self.shares_with.layer if self.shares_with else None,
+            both_ways=both_ways,
         )
 
     def do_kv_cache_update(
@@ -164,6 +165,13 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
     def as_pages(self, kv_cache: torch.Tensor) -> torch.Tensor:
         """From vLLM's [blocks, heads, tokens, bytes a token]."""
         return kv_cache.view(*kv_cache.shape[:2], -1)
+
+
+def _attends_both_ways(module: Any, model: Any) -> bool:
+    """Among an image's tokens. vLLM 0.35 does not tell Gemma 4's full layers that they are causal."""
+    if model.hf_config.model_type.startswith("gemma4") and is_older_than("0.36") and module.sliding_window is None:
+        return False
+    return bool(model.is_mm_prefix_lm and module.use_mm_prefix)
 
 
 def _unit_head_size(config: Any) -> int | None:

@@ -8,6 +8,8 @@ platform plugin loads while vLLM is still importing itself.
 from importlib import import_module
 from typing import Any
 
+from packaging.version import Version
+
 from fp4_backend.integrations.shared.releases import installed_version, release_problem
 
 SUPPORTED_RELEASES = ("0.35", "0.36")
@@ -181,6 +183,10 @@ REACHED_INDIRECTLY = (
 def cache_recipe(cache_type: str) -> tuple[str, str] | None:
     """The types that it gives to full and to windowed layers. vLLM 0.35 has no recipes."""
     return getattr(import_module(MODULES["CacheDType"]), "KV_CACHE_DTYPE_RECIPES", {}).get(cache_type)
+
+
+def is_older_than(release: str) -> bool:
+    return Version(installed_version("vllm") or "0").release < Version(release).release
 
 
 def version_problem() -> str | None:

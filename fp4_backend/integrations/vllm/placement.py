@@ -20,7 +20,6 @@ class Traits(NamedTuple):
 
     head_size: int
     value_size: int | None = None  # of a V head; None where it is K's
-    attends_both_ways: bool = False  # among the tokens of an image
     goes_beyond_dense: bool = False  # by the options
 
 
@@ -33,17 +32,13 @@ class Obstacle(NamedTuple):
 
 def obstacle_in(layer: Traits) -> Obstacle | None:
     """The one place that knows our kernels' limits. A layer becomes ours when its line here stops applying."""
-    head_size, value_size, both_ways, beyond_dense = layer
+    head_size, value_size, beyond_dense = layer
     obstacles = {
         Obstacle(f"head size {head_size}, only up to {HEAD_SIZES[-1]}"): head_size > HEAD_SIZES[-1],
         Obstacle(f"head size {head_size} with this preset", "use the default preset"): (
             beyond_dense and head_size > MAX_PRESET_HEAD_SIZE
         ),
         Obstacle(f"V heads of {value_size} beside K heads of {head_size}"): (value_size or 0) > head_size,
-        Obstacle(
-            "multimodal tokens that attend both ways",
-            f"pass --language-model-only for text alone, or {USE_ANOTHER_BACKEND}",
-        ): both_ways,
     }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
@@ -53,7 +48,7 @@ def model_obstacle(config: Any, model: Any = None) -> Obstacle | None:
     model = model or config.model_config
     if model.use_mla:
         return None
-    return obstacle_in(Traits(model.get_head_size(), None, model.is_mm_prefix_lm, _goes_beyond_dense(config)))
+    return obstacle_in(Traits(model.get_head_size(), None, _goes_beyond_dense(config)))
 
 
 def obstacle_of(layer: Any) -> Obstacle | None:
@@ -95,12 +90,6 @@ def _is_meant_for_us(config: Any, layer: Any, given: Mapping[str, Any]) -> bool:
     return is_ours(attention.backend_per_kind.get(kind, attention.backend))
 
 
-def _traits(config: Any, given: Mapping[str, Any]) -> Traits:
-    has_images = config.model_config is not None and config.model_config.is_mm_prefix_lm
-    both_ways = has_images and given.get("use_mm_prefix", True)
-    return Traits(given["head_size"], given.get("head_size_v"), both_ways, _goes_beyond_dense(config))
-
-
 def _goes_beyond_dense(config: Any) -> bool:
     from fp4_backend.integrations.vllm.support import engine_options
 
@@ -114,7 +103,8 @@ def _obstacle(config: Any, given: Mapping[str, Any]) -> Obstacle | None:
     if target := config.compilation_config.static_forward_context.get(given["kv_sharing_target_layer_name"]):
         is_stock = target.get_attn_backend().get_name() != BACKEND_NAME
         return obstacle_of(target) or (Obstacle("layers that read a stock layer's cache") if is_stock else None)
-    return obstacle_in(_traits(config, given)) or _named_by_flags(config.cache_config, given)
+    traits = Traits(given["head_size"], given.get("head_size_v"), _goes_beyond_dense(config))
+    return obstacle_in(traits) or _named_by_flags(config.cache_config, given)
 
 
 def _named_by_flags(cache: Any, given: Mapping[str, Any]) -> Obstacle | None:

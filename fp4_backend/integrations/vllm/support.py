@@ -35,8 +35,7 @@ _UNSUPPORTED_FEATURES = {
 def layer_refusals(layer: Mapping[str, Any]) -> list[str]:
     """Fuller reasons than vLLM's, for the arguments of `validate_configuration` that users meet most."""
     reasons = latent_kind_refusals(layer) if layer["use_mla"] else []
-    traits = Traits(0 if layer["use_mla"] else layer["head_size"], attends_both_ways=layer["use_mm_prefix"])
-    if obstacle := obstacle_in(traits):
+    if not layer["use_mla"] and (obstacle := obstacle_in(Traits(layer["head_size"]))):
         reasons.append(refusal(*obstacle))
     if layer["attn_type"] == "encoder_decoder":
         reasons.append(refusal("the cross attention of encoder-decoder models"))
@@ -99,7 +98,7 @@ def _model_refusals(config: VllmConfig, model: Any, options: Options) -> list[st
         "attn_type": model.attn_type,
         "use_mla": model.use_mla,
         "use_sparse": getattr(model.hf_text_config, "index_topk", None),
-        "use_mm_prefix": model.is_mm_prefix_lm and model.use_mla,  # a dense model's code says in which layers
+        "use_mm_prefix": model.is_mm_prefix_lm,
         "use_rswa": model.rswa_window,
         "use_non_causal": config.attention_config.use_non_causal or model.is_diffusion or projects_context,
         "use_batch_invariant": names.envs.VLLM_BATCH_INVARIANT,

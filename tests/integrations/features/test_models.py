@@ -9,6 +9,7 @@ from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import (
     save_config,
     save_encoder,
+    save_gemma4_vision_model,
     save_in_awq,
     save_in_fp8,
     save_looped_model,
@@ -148,13 +149,16 @@ def test_a_vision_tower(beside_stock, tmp_path):
     assert_fast_path(beside_stock(save_vision_model(tmp_path), both=both, request={"image": True}))
 
 
-def test_bidirectional_image_tokens_are_refused_and_the_remedy_works(engines, beside_stock, tmp_path):
-    model = save_vision_model(tmp_path, "gemma3")
-    assert (
-        "pass --language-model-only"
-        in engines.run(scenarios.start, model=model, engine={"skip_tokenizer_init": False})["refusal"]
-    )
-    assert_fast_path(beside_stock(model, both={"language_model_only": True}))
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_image_tokens_attend_both_ways(beside_stock, tmp_path, family):
+    """In Gemma 4, only in its windows."""
+    model = save_vision_model(tmp_path, family) if family == "gemma3" else save_gemma4_vision_model(tmp_path)
+    both = {"skip_tokenizer_init": False, "max_model_len": 320}
+    both["limit_mm_per_prompt"] = {"image": 1, "video": 0, "audio": 0}
+    stock = {"attention_backend": "TRITON_ATTN"} if HAS_GPU else {}
+    report = beside_stock(model, both=both, stock=stock, request={"image": True})
+    assert " keeps " not in report["log"].split("attention layers;")[1].splitlines()[0]
+    assert_fast_path(report)
 
 
 def test_an_encoder_is_left_to_a_stock_backend(engines, tmp_path):

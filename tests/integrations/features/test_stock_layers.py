@@ -8,13 +8,11 @@ from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import (
     GEMMA_4,
     save_config,
-    save_gemma4_vision_model,
     save_model,
     save_with_gemma4_assistant,
 )
 from tests.integrations.features.checks import assert_fast_path
 from tests.integrations.features.test_serving import COMPILED
-from tests.models import HAS_GPU
 
 pytestmark = pytest.mark.engine
 
@@ -74,19 +72,6 @@ def test_padding_that_cannot_be_avoided_is_announced(engines, tmp_path):
 def test_a_recipe_keeps_its_type_for_windows(beside_transformers, tmp_path):
     report = beside_transformers(save_model(tmp_path, "gemma3_text", **WINDOWS), {"kv_cache_dtype": "nvfp4_swa_fp8"})
     assert "layers.{0,2,4}.self_attn.attn in fp8: windows for which" in start_up_line(report)
-    assert_fast_path(report)
-
-
-@needs_0_36
-def test_layers_in_which_images_attend_both_ways_stay_stock(beside_stock, tmp_path):
-    both = {
-        "skip_tokenizer_init": False,
-        "max_model_len": 320,
-        "limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0},
-    }
-    stock = {"attention_backend": "TRITON_ATTN"} if HAS_GPU else {}
-    report = beside_stock(save_gemma4_vision_model(tmp_path), both=both, stock=stock, request={"image": True})
-    assert "in 16 bits: multimodal tokens that attend both ways." in start_up_line(report)
     assert_fast_path(report)
 
 

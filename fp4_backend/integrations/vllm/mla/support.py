@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from packaging.version import Version
-
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.shared.limits import MLA_SIZES, latent_refusals, latent_size_refusals
 from fp4_backend.integrations.shared.refusals import refusal
@@ -22,7 +20,8 @@ def latent_kind_refusals(layer: Mapping[str, Any]) -> list[str]:
         "MLA with sliding windows or sinks": layer["has_sliding_window"] or layer["has_sink"],
         f"MLA with {size} dims a token, only {MLA_SIZES}": size - ROPE_SIZE not in LATENT_SIZES,
     }
-    return [refusal(what) for what, applies in unsupported.items() if applies]
+    images = [refusal("MLA with image tokens that attend both ways", "pass --language-model-only")]
+    return [refusal(what) for what, applies in unsupported.items() if applies] + images * layer["use_mm_prefix"]
 
 
 def latent_layer_refusals(layer: Mapping[str, Any], block: object) -> list[str]:
@@ -44,7 +43,7 @@ def latent_model_refusals(config: Any, model: Any, options: Options) -> list[str
     reasons += latent_refusals(options)
     if options.calibration_file:
         reasons.append(refusal("calibration files for MLA", 'set smoothing to "weights"'))
-    if model.is_hybrid and Version(names.installed_version("vllm") or "0").release < (0, 36):
+    if model.is_hybrid and names.is_older_than("0.36"):
         reasons.append(refusal("MLA hybrids on vLLM 0.35, which sizes their blocks for 16 bits", "upgrade vLLM"))
     return reasons
 

@@ -19,10 +19,10 @@ from fp4_backend.common.device import (
     DeviceInfo,
     Implementation,
     KernelChoice,
-    choose_kernels,
     choose_latent_decode,
     describe,
 )
+from fp4_backend.dense.prefill.plan import kernels_for_heads
 from fp4_backend.integrations.shared.releases import Plugin
 from fp4_backend.integrations.vllm import names, plugin
 from fp4_backend.integrations.vllm.tools import logs
@@ -74,7 +74,7 @@ def diagnose(other: Plugin | None = None) -> Diagnosis:
     found = Diagnosis(_versions(), CPU)
     try:
         _, found.device = describe_installation()
-        found.kernels = {size: choose_kernels(found.device) for size in formats.HEAD_SIZES}
+        found.kernels = {size: kernels_for_heads(found.device, size) for size in formats.HEAD_SIZES}
         found.latent_decode = choose_latent_decode(found.device)
         if not found.device.is_gpu and not cpu_mode_requested():
             raise ValueError(
