@@ -132,7 +132,7 @@ class TestPlans:
     def test_gemma_4_with_images_is_planned_without_a_tokenizer(self, plans):
         plan = plans["images without a tokenizer"]
         assert plan["problems"] == []
-        assert plan["tokens"]["fp4"] > 3 * plan["tokens"]["bf16"] > 0
+        assert plan["tokens"]["fp4"] > 2.9 * plan["tokens"]["bf16"] > 0  # 3.4, less the ring
 
     def test_a_shell_reads_the_command_as_it_was_given(self, plans, tmp_path):
         plan = plans["texts"]

@@ -53,9 +53,9 @@ def look_ahead(params: AttentionParams, plan: LookaheadPlan) -> None:
     for span in plan.spans:
         # Backwards and shifted by one, it is causal attention.
         rows, later = slice(span.start, span.stop - 1), slice(span.start + 1, span.stop)
-        backwards = [each.float().flip(0) for each in (query[rows], chunk[0][later], chunk[1][later])]
-        ahead, log_sums = torch.empty_like(backwards[0]), torch.empty_like(lse[rows])
-        reference.attend_in_blocks(*backwards, scoring, ahead, log_sums)
+        queries, keys, values = (each.float().flip(0) for each in (query[rows], chunk[0][later], chunk[1][later]))
+        ahead, log_sums = torch.empty_like(queries), torch.empty_like(lse[rows])
+        reference.attend_in_blocks(queries, keys, values, scoring, ahead, log_sums)
         total = lse[rows].logaddexp(log_sums.flip(0))
         out[rows] = ahead.flip(0).lerp(out[rows].float(), (lse[rows] - total).exp()[..., None])
         lse[rows] = total

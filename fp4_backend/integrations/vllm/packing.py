@@ -13,7 +13,7 @@ from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 
 PACKED = "BLHNC"
-_MOST_GROUPS = 8  # the host builds each one's metadata in every step
+_MOST_GROUPS = 12  # the host builds each one's metadata in every step
 _GROUP_COST = 0.02  # a further group must save this share of the memory
 
 Layers = Mapping[str, Any]  # vLLM's `KVCacheLayerConfig`, by the layer's name
