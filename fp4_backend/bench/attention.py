@@ -34,7 +34,7 @@ class AttentionBenchmark(Benchmark[AnyShape]):
             attention.sinks and "sinks",
             attention.soft_cap and f"soft cap {attention.soft_cap:g}",
         ]
-        peer = f"FlashAttention-{flash_attention.flash_attention_version()}"
+        peer = f"FlashAttention-{flash_attention.flash_attention_version(heads.size)}"
         fields = {"heads": asdict(heads), "attention": asdict(attention), "peer": peer, "peers": self.peers}
         return f"{', '.join(str(trait) for trait in traits if trait)}; FA is {peer}", fields
 

@@ -13,6 +13,7 @@ from fp4_backend.bench.workload import Workload, keys_and_values
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 
+_MOST_DIMS_OF_3 = 256
 _GRAPH_SPLITS = 32  # vLLM's limit under CUDA graphs
 
 
@@ -30,8 +31,9 @@ PREFILL_SETTINGS = _with_and_without_schedule("automatic splits", 0) | _with_and
 DECODE_SETTINGS = PREFILL_SETTINGS | _with_and_without_schedule(f"{_GRAPH_SPLITS} splits", _GRAPH_SPLITS)
 
 
-def flash_attention_version() -> int:
-    return 3 if torch.cuda.get_device_capability()[0] == 9 else 2
+def flash_attention_version(head_size: int = 0) -> int:
+    """On Hopper, vLLM takes version 4 for the heads that 3 cannot."""
+    return 2 if torch.cuda.get_device_capability()[0] != 9 else 4 if head_size > _MOST_DIMS_OF_3 else 3
 
 
 def exact_output(work: Workload) -> torch.Tensor:
@@ -50,7 +52,9 @@ def enter_prefill(work: Workload, dtype: torch.dtype, settings: Mapping[str, Set
 def enter_unpaged(work: Workload, settings: Mapping[str, Setting]) -> Entry:
     """On the keys and values that the queries see, gathered beforehand."""
     seen = PagedBatch.from_lengths(work.tokens_seen, work.lengths, work.batch.page_table)
-    calls = {name: _attention(work, work.query, setting, seen.query_offsets) for name, setting in _usable(settings)}
+    calls = {
+        name: _attention(work, work.query, setting, seen.query_offsets) for name, setting in _usable(settings, work)
+    }
     bytes_read = _bytes_read(work, torch.bfloat16)
     return Entry(calls, [work.rows_at(seen.slots) for _ in range(work.prefill_copies(bytes_read))], bytes_read)
 
@@ -72,14 +76,17 @@ def _enter_paged(
     work: Workload, dtype: torch.dtype, settings: Mapping[str, Setting], copies: Callable[[int], int]
 ) -> Entry:
     query = work.query.to(dtype)  # an engine can fuse this cast into RoPE
-    calls = {name: _attention(work, query, setting) for name, setting in _usable(settings)}
+    calls = {name: _attention(work, query, setting) for name, setting in _usable(settings, work)}
     bytes_read = _bytes_read(work, dtype)
     return Entry(calls, [work.pages.to(dtype, copy=copy > 0) for copy in range(copies(bytes_read))], bytes_read)
 
 
-def _usable(settings: Mapping[str, Setting]) -> list[tuple[str, Setting]]:
+def _usable(settings: Mapping[str, Setting], work: Workload) -> list[tuple[str, Setting]]:
+    version = flash_attention_version(work.heads.size)
     return [
-        (name, setting) for name, setting in settings.items() if setting == _PLAIN or flash_attention_version() == 3
+        (name, setting)
+        for name, setting in settings.items()
+        if setting == _PLAIN or version == 3 or (version == 4 and not setting.scheduled)
     ]
 
 
@@ -89,7 +96,7 @@ def _bytes_read(work: Workload, dtype: torch.dtype) -> int:
 
 def _attention(work: Workload, query: torch.Tensor, setting: Setting, key_offsets: torch.Tensor | None = None) -> Call:
     """The call takes pages, or with `key_offsets` a pair of contiguous keys and values."""
-    batch, heads, attention, version = work.batch, work.heads, work.attention, flash_attention_version()
+    batch, heads, attention, version = work.batch, work.heads, work.attention, flash_attention_version(work.heads.size)
     if version < 3 and (query.dtype != torch.bfloat16 or attention.sinks):
         raise UnsupportedError("FP8 and sinks need FlashAttention-3, which runs on Hopper only")
     paged = key_offsets is None
