@@ -45,7 +45,7 @@ class Prefill(AttentionBenchmark[PrefillShape]):
     kind, headings, all_peers = "bench prefill", PREFILL_HEADINGS, labels.PREFILL_PEERS
     legend = (
         "Microseconds, and FP4's speed-up over FA BF16 and over the fastest BF16 peer.\n"
-        "grid: FP4 without a schedule. streamed: FP4 with no plan or workspace. +append is set against FA+write."
+        "grid: FP4 without a schedule. streamed: FP4's wide kernel alone. +append is set against FA+write."
     )
     columns: ClassVar[Sequence[Column]] = (
         Column("shape", "shape", width=12),
@@ -81,12 +81,10 @@ class Prefill(AttentionBenchmark[PrefillShape]):
         return title, fields
 
     def our_entries(self, work: Workload, step: Step) -> dict[str, Entry]:
-        entries = {
-            OURS: step.entry(),
-            WITH_APPEND: step.entry(append=True),
-        }
+        entries = {OURS: step.entry()}
         if step.plan is None or step.plan.prefill:
             entries[labels.PLAIN_GRID] = replace(step, plan=step.make_plan(balance=False)).entry()
+        entries[WITH_APPEND] = step.entry(append=True)
         if work.has_prefix and work.batch.num_tokens <= _MAX_STREAMED_TOKENS:
             entries[labels.STREAMED] = streamed(work, step).entry()
         return entries

@@ -219,7 +219,7 @@ def test_unsupported_layers_are_refused():
     own.__abstractmethods__ = frozenset()
     layer = {"kv_lora_rank": 448, "qk_rope_head_dim": 128, "kv_sharing_target_layer_name": "first"}
     reasons = latent_layer_refusals(layer, own())
-    for reason, message in zip(reasons, ("OwnAttention, whose own", "448 + 128 dims", "share a cache"), strict=True):
+    for reason, message in zip(reasons, ("OwnAttention, whose own", "share a cache", "448 + 128 dims"), strict=True):
         assert message in reason
 
 
