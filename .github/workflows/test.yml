@@ -17,6 +17,10 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        script: [test, test-sglang] # the engines cannot share an environment
     steps:
       # vLLM and its CUDA libraries take about 10 GB, and a runner is only promised 14.
       - name: Free disk space
@@ -29,4 +33,4 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: scripts/test --durations=10
+      - run: scripts/${{ matrix.script }} --durations=10
