@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fp4_backend.integrations.shared.descriptions import LayerDescription, describe_layers, describe_options
-from fp4_backend.integrations.shared.descriptions import describe_dense as describe_dense
 from fp4_backend.integrations.vllm.names import init_logger
 from fp4_backend.integrations.vllm.placement import Obstacle
 from fp4_backend.options import BACKEND_NAME, Options

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from fp4_backend.common.batch import PagedBatch, PlannedBatch
+from fp4_backend.integrations.shared.refusals import refusal
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.chunks import LocalChunks
 from fp4_backend.integrations.vllm.layers import make_planner
@@ -17,7 +18,6 @@ from fp4_backend.integrations.vllm.names import (
     CommonAttentionMetadata,
     VllmConfig,
 )
-from fp4_backend.integrations.vllm.refusals import refusal
 
 
 class Fp4StreamBuilder(AttentionMetadataBuilder):

@@ -8,13 +8,14 @@ from fp4_backend.cache import formats
 from fp4_backend.common.batch import PlannedBatch
 from fp4_backend.common.device import describe, is_capturing
 from fp4_backend.dense.prefill.plan import prefill_settings
+from fp4_backend.integrations.shared.descriptions import describe_dense
+from fp4_backend.integrations.shared.refusals import refusal, refuse
 from fp4_backend.integrations.vllm import support
-from fp4_backend.integrations.vllm.announce import announce_replaced_cache, describe_dense, logger
+from fp4_backend.integrations.vllm.announce import announce_replaced_cache, logger
 from fp4_backend.integrations.vllm.layers import LayerHolder
 from fp4_backend.integrations.vllm.names import AttentionImpl, get_current_vllm_config, is_older_than
 from fp4_backend.integrations.vllm.per_engine import is_first
 from fp4_backend.integrations.vllm.placement import model_obstacle
-from fp4_backend.integrations.vllm.refusals import refusal, refuse
 from fp4_backend.integrations.vllm.scales.layer import LayerSmoothing
 from fp4_backend.integrations.vllm.scales.rope import find_rope
 from fp4_backend.layer import AttentionLayer
