@@ -19,6 +19,10 @@ TARGETS, SPARSE_TARGETS = (list(product(SHARED_MEMORY, sizes)) for sizes in (HEA
 REPAIR_TARGETS = [(*target, planes) for target in SPARSE_TARGETS for planes in ("keys", "both")]
 NATIVE_TARGETS = list(product((90, 100, 120), (64, 128)))
 LATENT_TARGETS = list(product(SHARED_MEMORY, (16, 128)))
+SPARSE_KERNELS = {"summarize", "shorten", "top_pages", "decode", "block_csr_locate", "block_csr_sort", "combine"}
+SPARSE_KERNELS |= {"tuned_sign_scores", "quantize_rows", "key_scores", "unpack_selected", "lookahead"}
+REPAIR_KERNELS = {"append", "wide", "decode", "top_tiles", "repair", "unpack"}
+NATIVE_KERNELS = {"native_smoothing", "pack_queries", "pack_tiles", "select_tiles", "block_csr_sort"}
 ONLY = {}
 # A whole target takes 40 s. Between them, these keep every kernel, every GPU, every head size and the tightest fits.
 if CORES < 4:
@@ -38,6 +42,9 @@ if CORES < 4:
             "query_pass",
             "lookahead",
         },
+        (90, 128, "sparse"): SPARSE_KERNELS | {"selected_pages"},
+        (89, 256, "both"): REPAIR_KERNELS | {"portable_prefill", "wide_queries"},
+        (120, 128, "native", "plain"): NATIVE_KERNELS | {"native_attention", "append", "decode"},
         (100, 128, "native", "plain"): {"native_attention"},
         (89, 20, "latent"): {"portable_latent", "latent_gather"},
     }
@@ -106,16 +113,13 @@ def test_the_append_keeps_its_rows_in_registers(compiled, capability, head_size)
 @pytest.mark.parametrize(("capability", "head_size"), SPARSE_TARGETS)
 def test_the_sparse_kernels_compile_within_shared_memory(compiled, capability, head_size):
     target = capability, head_size, "sparse"
-    expected = {"summarize", "shorten", "top_pages", "decode", "block_csr_locate", "block_csr_sort"}
-    expected |= {"tuned_sign_scores", "quantize_rows", "key_scores", "unpack_selected", "combine", "lookahead"}
-    expected |= {"selected_pages" if capability == 90 and head_size <= 128 else "query_pass"}
+    expected = SPARSE_KERNELS | {"selected_pages" if capability == 90 and head_size <= 128 else "query_pass"}
     assert set(compiled(*target)) >= ONLY.get(target, expected)
 
 
 @pytest.mark.parametrize(("capability", "head_size", "planes"), REPAIR_TARGETS)
 def test_the_repair_kernels_compile_within_shared_memory(compiled, capability, head_size, planes):
-    expected = {"append", "wide", "decode", "top_tiles", "repair", "unpack"}
-    expected.add("prefill" if capability == 90 else "portable_prefill")
+    expected = REPAIR_KERNELS | {"prefill" if capability == 90 else "portable_prefill"}
     assert set(compiled(capability, head_size, planes)) >= expected
 
 
@@ -123,8 +127,7 @@ def test_the_repair_kernels_compile_within_shared_memory(compiled, capability, h
 def test_all_fp4_attention_compiles_to_block_scaled_mmas(compiled, record_property, capability, head_size):
     target = capability, head_size, "native", "plain"
     kernels = compiled(*target)
-    expected = {"native_smoothing", "pack_queries", "pack_tiles", "select_tiles", "block_csr_sort"}
-    assert set(kernels) >= ONLY.get(target, expected)
+    assert set(kernels) >= ONLY.get(target, NATIVE_KERNELS)
     for attention in kernels["native_attention"]:
         record_property("registers", attention["registers"])
         record_property("spilled_bytes", attention["stack"])
