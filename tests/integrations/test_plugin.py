@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fp4_backend.integrations.vllm import names, plugin, support
+from fp4_backend.integrations.vllm import impl, names, plugin, support
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
 from fp4_backend.integrations.vllm.builder import step_batch
 from fp4_backend.integrations.vllm.cpu import linear, sampling
@@ -119,6 +119,15 @@ def test_unsupported_layers_are_refused_by_name(change, message):
     assert Fp4StreamBackend.validate_configuration(**layer) == []
     (reason,) = Fp4StreamBackend.validate_configuration(**layer | change)
     assert message in reason
+
+
+@pytest.mark.parametrize(
+    ("family", "window", "expected"), [("gemma4", None, False), ("gemma4", 1024, True), ("gemma3", None, True)]
+)
+def test_on_vllm_0_35_gemma_4s_images_attend_both_ways_only_in_windows(monkeypatch, family, window, expected):
+    monkeypatch.setattr(names, "installed_version", lambda _: "0.35.0")
+    model = SimpleNamespace(is_mm_prefix_lm=True, hf_config=SimpleNamespace(model_type=family))
+    assert impl._attends_both_ways(SimpleNamespace(use_mm_prefix=True, sliding_window=window), model) == expected
 
 
 def test_features_that_vllm_does_not_check_are_refused():

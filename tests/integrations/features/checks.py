@@ -1,4 +1,9 @@
+import pytest
+
+from fp4_backend.integrations.vllm import names
 from tests.models import HAS_GPU
+
+needs_0_36 = pytest.mark.skipif(names.is_older_than("0.36"), reason="needs vLLM 0.36")
 
 
 def acceptance(report):

@@ -17,7 +17,7 @@ from tests.integrations.features.checkpoints import (
     save_vision_model,
     with_large_values,
 )
-from tests.integrations.features.checks import assert_fast_path
+from tests.integrations.features.checks import assert_fast_path, needs_0_36
 from tests.models import HAS_GPU
 
 pytestmark = pytest.mark.engine
@@ -149,7 +149,7 @@ def test_a_vision_tower(beside_stock, tmp_path):
     assert_fast_path(beside_stock(save_vision_model(tmp_path), both=both, request={"image": True}))
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+@pytest.mark.parametrize("family", ["gemma3", pytest.param("gemma4", marks=needs_0_36)])
 def test_image_tokens_attend_both_ways(beside_stock, tmp_path, family):
     """In Gemma 4, only in its windows."""
     model = save_vision_model(tmp_path, family) if family == "gemma3" else save_gemma4_vision_model(tmp_path)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from fp4_backend.integrations.vllm import names
 from tests.integrations.features import scenarios
 from tests.integrations.features.checkpoints import (
     GEMMA_4,
@@ -11,12 +10,11 @@ from tests.integrations.features.checkpoints import (
     save_model,
     save_with_gemma4_assistant,
 )
-from tests.integrations.features.checks import assert_fast_path
+from tests.integrations.features.checks import assert_fast_path, needs_0_36
 from tests.integrations.features.test_serving import COMPILED
 
 pytestmark = pytest.mark.engine
 
-needs_0_36 = pytest.mark.skipif(names.installed_version("vllm").startswith("0.35"), reason="needs vLLM 0.36")
 WINDOWS = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
 
 
