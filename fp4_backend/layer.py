@@ -3,7 +3,7 @@
 Kernel modules are imported on first use, so that CPU tensors need no Triton.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -85,6 +85,7 @@ class AttentionLayer:
         value_smoothing: torch.Tensor | None = None,
         shares_with: "AttentionLayer | None" = None,
         both_ways: bool = False,
+        value_size: int | None = None,
     ) -> None:
         self.options = options = options if isinstance(options, Options) else Options.parse(options or {})
         self.device = torch.empty(0, device=device).device  # with its index, as tensors report it
@@ -95,7 +96,10 @@ class AttentionLayer:
         check_heads(heads, kv_heads, stored_size)
         self.scoring = make_scoring(heads, head_size, self.device, scale, window, soft_cap, sinks, alibi_slopes)
         self.repair = REPAIR_SHARE if options.repair_share == "off" else options.repair_share
-        self.padding = stored_size - head_size
+        self.value_size = head_size if value_size is None else value_size
+        if not 0 < self.value_size <= head_size:
+            raise ValueError(f"value_size must be between 1 and the head size, {head_size}, not {value_size}")
+        self.pads = self.value_size < stored_size  # smaller V heads are stored at the size of K's
         self.counters: PageCounters | None = None  # an evaluation or an engine's metrics may set these
         self.repair_counters: RepairCounters | None = None
 
@@ -122,6 +126,13 @@ class AttentionLayer:
                 if scales is not None:
                     formats.check_smoothing(scales)
             self.residuals = allocate_residuals(max_requests, options.ring_tokens, kv_heads, self.format, self.device)
+
+    @property
+    def variant(self) -> Hashable:
+        """Layers that agree on this launch the same kernels, so only one of them needs to warm up."""
+        scoring, sinks = self.scoring, None if self.scoring.sinks is None else self.scoring.sinks.dtype
+        tiles = prefill_settings(self.gpu, self.kind.head_size, self.kernels.tuned_prefill, scoring.window)
+        return self.kind._replace(window=None), tiles, scoring.soft_cap, sinks, scoring.slopes is None, self.both_ways
 
     def allocate_cache(self, num_pages: int, ring: RingIndex) -> PagedCache:
         size = self.format.page_bytes + self.format.summary_bytes
@@ -156,11 +167,16 @@ class AttentionLayer:
             raise ValueError("this cache is another layer's; make one with this layer's allocate_cache or view_cache")
         if self.owner is not self:
             key = value = None  # the cache holds another layer's
-        result = out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
-        if query.shape[1:] != (self.kind.heads, self.head_size) or out.shape[1:] != query.shape[1:]:
-            raise ValueError(f"query and out must be [tokens, {self.kind.heads}, {self.head_size}]")
-        if self.padding:
-            query, key, value = widen_heads(query, key, value, self.kernels)
+        heads = self.kind.heads
+        result = out = query.new_empty(len(query), heads, self.value_size) if out is None else out
+        for name, rows, size in ("query", query, self.head_size), ("out", out, self.value_size):
+            if rows.shape[1:] != (heads, size):
+                raise ValueError(f"{name} must be [tokens, {heads}, {size}]")
+        if self.pads:
+            if value is not None and self.value_size < self.head_size:
+                value = torch.nn.functional.pad(value, (0, self.head_size - self.value_size))
+            if self.head_size < self.kind.head_size:
+                query, key, value = widen_heads(query, key, value, self.kernels)
             out = query.new_empty(query.shape)
         if self.both_ways:
             query = query.clone() if query.data_ptr() == out.data_ptr() else query
@@ -172,7 +188,7 @@ class AttentionLayer:
             chunk = None if key is None or value is None else (key, value)
             params = AttentionParams(query, chunk, cache, step, self.scoring, out, lse, self.gpu, self.kernels)
             self._look_ahead(params, step.plans.get(LookaheadPlan))
-        return result.copy_(out[..., : self.head_size]) if self.padding else result
+        return result.copy_(out[..., : self.value_size]) if self.pads else result
 
     def _look_ahead(self, params: AttentionParams, plan: LookaheadPlan | None) -> None:
         if self._keeps_chunk and params.chunk:  # as copies, since an engine reuses their memory
@@ -216,8 +232,9 @@ class AttentionLayer:
 
     def append(self, key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
         """For an engine that writes its cache in a call of its own. A negative slot is skipped."""
-        if self.padding:
-            key, value = (torch.nn.functional.pad(rows, (0, self.padding)) for rows in (key, value))
+        if self.pads:
+            key = torch.nn.functional.pad(key, (0, self.kind.head_size - self.head_size))
+            value = torch.nn.functional.pad(value, (0, self.kind.head_size - self.value_size))
         call = partial(append, key, value, cache, slots, self.gpu, self.kernels, quarantine=True)
         APPENDS.run(call, (cache.operands,), (key, value, slots))
 

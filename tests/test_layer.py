@@ -7,6 +7,7 @@ import fp4_backend as fp4
 from fp4_backend.native.ops import plan_native
 from fp4_backend.native.plan import Recipe
 from fp4_backend.options import Options
+from tests.mock_gpu import mock_gpu
 from tests.steps import DEVICE
 
 HEADS = 4, 2, 64
@@ -82,6 +83,29 @@ def test_one_plan_serves_windows_and_a_layer_that_shares_a_cache():
         assert torch.equal(long.pages, written)
 
 
+@pytest.mark.parametrize("head_size", [64, 80])
+@pytest.mark.parametrize("appended", [False, True])
+def test_smaller_v_heads_equal_padded_ones(head_size, appended):
+    layers = [
+        fp4.AttentionLayer(4, 2, head_size, max_requests=2, device=DEVICE, value_size=size) for size in (48, None)
+    ]
+    planner = fp4.StepPlanner(layers)
+    caches = [layer.allocate_cache(8, planner.ring) for layer in layers]
+    for batch in batches(STEPS[:2]):
+        step, (query, key, value) = planner.plan(batch), rows(batch, 4, 2, 2, size=head_size)
+        value[..., 48:] = 0
+        if appended:
+            layers[0].append(key, value[..., :48], caches[0], step.slots)
+        out = layers[0](query, key, value[..., :48], caches[0], step, appended=appended)
+        assert torch.equal(out, layers[1](query, key, value, caches[1], step)[..., :48])
+
+
+def test_a_short_window_warms_up_its_own_tiles():
+    with mock_gpu():
+        short, long, full = (fp4.AttentionLayer(*HEADS, max_requests=2, window=size) for size in (128, 4096, None))
+    assert short.variant != long.variant == full.variant
+
+
 def test_a_latent_layer_equals_the_separate_operations():
     layers = [fp4.LatentAttentionLayer(4, scale=0.1, max_requests=2, device=DEVICE) for _ in "ab"]
     planner = fp4.StepPlanner(layers)
@@ -105,6 +129,7 @@ def test_a_latent_layer_equals_the_separate_operations():
     [
         ({"options": {"preset": "fast"}}, "preset"),
         ({"window": 0}, "window must be positive"),
+        ({"value_size": 65}, "value_size must be between 1 and the head size"),
         ({"max_requests": 0}, "1 to 16384 requests"),
         ({"smoothing": torch.zeros(2, 64)}, "between 1/256 and 256"),
         ({"options": {"smoothing": "scales.safetensors"}}, "pass them as smoothing"),

@@ -27,7 +27,7 @@ class Dense:
     ) -> None:
         heads, kv_heads, head_size = module.tp_q_head_num, module.tp_k_head_num, module.qk_head_dim
         refuse(module_refusals(module) + head_refusals(options, heads // kv_heads, has_alibi=False))
-        self.is_owner, self.value_size = owner is None, module.v_head_dim
+        self.is_owner = owner is None
         sizes = kv_heads, head_size, stored_head_size(head_size)
         self.scales: MeteredScales = owner.scales if owner else MeteredScales(options, *sizes, common["device"])
         if owner is None:
@@ -46,11 +46,12 @@ class Dense:
             smoothing=self.scales.key_scales,
             value_smoothing=self.scales.value_scales,
             shares_with=owner.layer if owner else None,
+            value_size=module.v_head_dim,
             **common,
         )
         self.description = describe_dense(head_size, options, self.layer.gpu)
-        self.shrinkage = (head_size + self.value_size) / self.layer.format.token_bytes
-        self.variant = self.layer.kind._replace(window=None), module.logit_cap, self.sinks is None
+        self.shrinkage = (head_size + module.v_head_dim) / self.layer.format.token_bytes
+        self.variant = self.layer.variant
 
     def warm_up(self, dtype: torch.dtype) -> None:
         warm_up(self.layer, dtype)
@@ -69,9 +70,6 @@ class Dense:
         key, value = (k, v) if self.is_owner else (None, None)
         if self.scales.sequence_tokens:
             self.scales.observe(queries=query, keys=key, values=value)
-        if padding := self.layer.head_size - self.value_size:  # V heads are stored at the size of K's
-            value = None if value is None else nn.functional.pad(value, (0, padding))
-            return self.layer(query, key, value, self.cache, step)[..., :-padding].flatten(1)
         # A graph of prompts has an output of its own, and would copy ours there.
-        out = None if batch._attn_output is None else batch._attn_output.view_as(query)
+        out = None if batch._attn_output is None else batch._attn_output.view(*query.shape[:2], -1)
         return self.layer(query, key, value, self.cache, step, out=out).flatten(1)

@@ -2,7 +2,13 @@
 
 from collections.abc import Callable
 from functools import wraps
+from pkgutil import resolve_name
 from typing import Any
+
+
+def replace_name(qualified_name: str, value: object) -> None:
+    owner, name = qualified_name.rsplit(".", 1)
+    setattr(resolve_name(owner), name, value)
 
 
 def patch(owner: object, method: str, around: Callable[..., Any], *, static: bool = False) -> None:

@@ -7,7 +7,6 @@ import torch
 from fp4_backend.cache import formats
 from fp4_backend.common.batch import PlannedBatch
 from fp4_backend.common.device import describe, is_capturing
-from fp4_backend.dense.prefill.plan import prefill_settings
 from fp4_backend.integrations.shared.descriptions import describe_dense
 from fp4_backend.integrations.shared.refusals import refusal, refuse
 from fp4_backend.integrations.vllm import support
@@ -59,7 +58,6 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
                     "%s emulates all-FP4 prefill on this GPU, which is slow; it needs Blackwell.", BACKEND_NAME
                 )
 
-        self.value_padding = 0  # V heads that are smaller than K's are stored at K's size
         self.modules = config.compilation_config.static_forward_context
         target = self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.shares_with: Fp4StreamImpl | None = None if target is None else self.modules[target].impl
@@ -79,7 +77,6 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         if self.layer is not None:
             return
         name, module = next(entry for entry in self.modules.items() if getattr(entry[1], "impl", None) is self)
-        self.value_padding = self.head_size - module.head_size_v
         # A chunk is a request to the kernels, which as a window stays dense and bounds the workspace.
         self.window = getattr(module, "attention_chunk_size", self.window)
         # A window's pages have space for summaries too, so that all are one size.
@@ -91,15 +88,11 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
                 self.smoothing.calibrate(self.config, self.options.calibration_file, name)
         else:
             self.shares_with.process_weights_after_loading(act_dtype)
-        layer = self.layer = self._make_layer(_attends_both_ways(module, self.config.model_config))
-        # Layers that agree on what their kernels are compiled for warm up once.
-        sinks = None if self.sinks is None else self.sinks.dtype
-        tiles = prefill_settings(layer.gpu, layer.kind.head_size, layer.kernels.tuned_prefill, layer.scoring.window)
-        traits = layer.kind._replace(window=None), tiles, act_dtype, self.soft_cap, sinks, self.slopes is None
-        if layer.gpu.is_gpu and is_first(self.config, (*traits, layer.both_ways)):
+        layer = self.layer = self._make_layer(module)
+        if layer.gpu.is_gpu and is_first(self.config, (layer.variant, act_dtype)):
             warm_up(layer, act_dtype)
 
-    def _make_layer(self, both_ways: bool) -> AttentionLayer:
+    def _make_layer(self, module: Any) -> AttentionLayer:
         slopes = None if self.slopes is None else torch.tensor(self.slopes, dtype=torch.float32, device=self.device)
         return AttentionLayer(
             self.num_heads,
@@ -116,7 +109,8 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
             smoothing=self.smoothing.key_scales,
             value_smoothing=self.smoothing.value_scales,
             shares_with=self.shares_with.layer if self.shares_with else None,
-            both_ways=both_ways,
+            both_ways=_attends_both_ways(module, self.config.model_config),
+            value_size=module.head_size_v,
         )
 
     def do_kv_cache_update(
@@ -128,7 +122,7 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         slot_mapping: torch.Tensor,
     ) -> None:
         # The cache is empty while vLLM profiles. Padded heads are appended in `forward`, which pads them once.
-        if kv_cache.numel() and not (self.layer.padding or self.value_padding):
+        if kv_cache.numel() and not self.layer.pads:
             self.layer.append(key, value, self.cache_in(kv_cache), slot_mapping[: key.shape[0]])
 
     def forward(
@@ -154,10 +148,7 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
                 query.new_empty(self.workspace_bytes(), dtype=torch.uint8)
             return output.zero_()
         cache = self.cache_in(kv_cache)
-        if self.value_padding:
-            value = None if value is None else torch.nn.functional.pad(value, (0, self.value_padding))
-            return output.copy_(self.layer(query, key, value, cache, attn_metadata)[..., : -self.value_padding])
-        return self.layer(query, key, value, cache, attn_metadata, out=output, appended=not self.layer.padding)
+        return self.layer(query, key, value, cache, attn_metadata, out=output, appended=not self.layer.pads)
 
     def workspace_bytes(self) -> int:
         limits = self.config.scheduler_config.max_num_batched_tokens, self.config.model_config.max_model_len

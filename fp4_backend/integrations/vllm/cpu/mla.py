@@ -1,11 +1,11 @@
 """PyTorch for what vLLM runs beside MLA attention on a GPU: merging context-parallel shards, and the sparse indexer."""
 
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
 from fp4_backend.cache.reference.pages import slots_at
+from fp4_backend.integrations.shared.patching import replace_name
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.cpu.attention import PlainBuilder
 
@@ -20,8 +20,7 @@ def install() -> None:
         names.SELECT_TOKENS: _select_tokens,
     }
     for qualified_name, stand_in in stand_ins.items():
-        owner, name = qualified_name.rsplit(".", 1)
-        setattr(resolve_name(owner), name, stand_in)
+        replace_name(qualified_name, stand_in)
 
 
 def _weigh_shard(

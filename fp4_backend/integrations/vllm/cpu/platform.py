@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fp4_backend.cache import formats
+from fp4_backend.integrations.shared.patching import replace_name
 from fp4_backend.integrations.vllm import names, plugin
 from fp4_backend.integrations.vllm.cpu import convolution, delta_net, experts, linear, sampling
 from fp4_backend.integrations.vllm.names import CPU_BACKEND, CpuPlatform
@@ -93,13 +94,13 @@ class Fp4CpuPlatform(CpuPlatform):
 
         vLLM calls this before it builds layers, so the stand-in for their matrix product goes in here too.
         """
-        _replace(names.TOP_K_TOP_P_SWITCH, False)
-        _replace(names.CPU_TOP_K_TOP_P, names.apply_top_k_top_p_pytorch)  # vLLM's needs its build for CPUs
+        replace_name(names.TOP_K_TOP_P_SWITCH, False)
+        replace_name(names.CPU_TOP_K_TOP_P, names.apply_top_k_top_p_pytorch)  # vLLM's needs its build for CPUs
         for step in names.CPU_DELTA_NET:
-            _replace(step, delta_net.run_layer)
-        _replace(names.CPU_CONVOLUTION_PACKING, torch.clone)
+            replace_name(step, delta_net.run_layer)
+        replace_name(names.CPU_CONVOLUTION_PACKING, torch.clone)
         if linear.is_needed():
-            _replace(names.CPU_LINEAR, linear.linear)
+            replace_name(names.CPU_LINEAR, linear.linear)
         names.register_kernels(
             {
                 names.GUMBEL_SAMPLE: sampling.gumbel_sample,
@@ -107,11 +108,6 @@ class Fp4CpuPlatform(CpuPlatform):
                 names.TOKEN_RANKS: sampling.token_ranks,
             }
         )
-
-
-def _replace(qualified_name: str, value: object) -> None:
-    module, name = qualified_name.rsplit(".", 1)
-    setattr(import_module(module), name, value)
 
 
 def _is_true_here(record: logging.LogRecord) -> bool:
