@@ -22,6 +22,8 @@ from typing import Any
 
 import fp4_backend
 from fp4_backend.bench.traffic.server import Server, ServerError, serving
+from fp4_backend.common.cascade.planner import CascadePlanner
+from fp4_backend.common.tuning import tuning_table
 
 CLIENTS, WAVES = 64, 4
 KINDS = {"short": 0.45, "long": 0.25, "sampled": 0.15, "cancelled": 0.15}
@@ -36,7 +38,7 @@ _WORDS = (
 )
 
 
-class MemoryProbe:
+class Probe:
     """Joins vLLM's worker."""
 
     def memory_in_mib(self) -> dict[str, float]:
@@ -48,6 +50,22 @@ class MemoryProbe:
             name: round(size / 2**20, 1)
             for name, size in (sizes | {"host": psutil.Process().memory_info().rss}).items()
         }
+
+    def share_any_prefix(self) -> None:
+        """These prefixes are too short to pay for a cascade, which `share_prefixes` then takes all the same."""
+        tuning_table()["cascade"]["least_saving_us"] = 1e-6
+
+    def count_cascades(self) -> int:
+        """The steps that were planned with one, since this was first called."""
+        if not hasattr(self, "cascades"):
+            self.cascades, plan = 0, CascadePlanner.plan
+
+            def counting(*arguments: Any) -> Any:
+                self.cascades += (found := plan(*arguments)) is not None
+                return found
+
+            CascadePlanner.plan = counting
+        return self.cascades
 
 
 @dataclass(frozen=True)
@@ -95,6 +113,8 @@ def soak(server: Server, requests: int, most_sentences: int) -> dict[str, Any]:
     documents = write_documents(max(requests // 8, 2), most_sentences, rng)
     alone = {document: ask(server, document, "short") for document in documents}
     server.post("reset_prefix_cache")
+    for method in "share_any_prefix", "count_cascades":
+        server.post("collective_rpc", method=method)
     loaded, errors, memory, started = defaultdict(list), [], [], time.monotonic()
     traffic = list(
         zip(rng.choices(documents, k=requests), rng.choices([*KINDS], [*KINDS.values()], k=requests), strict=True)
@@ -119,6 +139,7 @@ def soak(server: Server, requests: int, most_sentences: int) -> dict[str, Any]:
         "errors": errors,
         "preemptions": server.counter("num_preemptions"),
         "prefix_hit_tokens": server.counter("prefix_cache_hits"),
+        "cascade_steps": server.post("collective_rpc", method="count_cascades")["results"][0],
         "memory_mib_after_each_wave": memory,
         "documents": len(loaded),
         "recall_alone": statistics.fmean(bool(alone[document]) for document in loaded),
@@ -164,7 +185,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path)
     arguments, flags = parser.parse_known_args()
     # The server's development routes give the worker's memory.
-    flags = [*FLAGS, "--jit-monitor-mode", "warn", "--worker-extension-cls", "soak.MemoryProbe", *flags]
+    flags = [*FLAGS, "--jit-monitor-mode", "warn", "--worker-extension-cls", "soak.Probe", *flags]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1"}
     with serving(arguments.model, flags, arguments.log, environment) as server:

@@ -17,11 +17,13 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.reference import pages as reference_pages
 from fp4_backend.cache.tensors import PagedCache, RingIndex, allocate_residuals
 from fp4_backend.common.batch import PlannedBatch, split_batch
+from fp4_backend.common.cascade.planner import CascadePlan
 from fp4_backend.common.checks import check_rows, check_vector
 from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing
 from fp4_backend.common.replay import APPENDS, fixed_operands
 from fp4_backend.common.scoring import make_scoring
 from fp4_backend.dense import reference
+from fp4_backend.dense.cascade import DenseCascadePlanner, attend_in_cascade
 from fp4_backend.dense.decode.plan import DecodePlan
 from fp4_backend.dense.decode.repair.counters import RepairCounters
 from fp4_backend.dense.decode.repair.plan import repair_workspace_bytes
@@ -52,11 +54,13 @@ class LayerKind(NamedTuple):
     sparsity: Sparsity | None
     native: Recipe | None
     kernels: Kernels
+    shares_prefixes: bool
 
 
 class DensePlans(NamedTuple):
     decode: DecodePlan | None = None
     prefill: ChunkPlans | NativePlan | None = None
+    cascade: CascadePlan | None = None  # which the decodes then take
 
 
 class AttentionLayer:
@@ -105,7 +109,12 @@ class AttentionLayer:
 
         # A window reads few pages as it is.
         sparsity, native = Sparsity.from_options(options) if window is None else None, Recipe.from_options(options)
-        self.kind = LayerKind(heads, kv_heads, stored_size, window, not shares_with, sparsity, native, options.kernels)
+        # Each of these tells a group's queries apart, by their positions or by the pages that they weigh most.
+        reads_apart = window is not None or alibi_slopes is not None or sparsity or options.stored_planes
+        shares_prefixes = options.share_prefixes and not reads_apart and self.kernels.general != "reference"
+        self.kind = LayerKind(
+            heads, kv_heads, stored_size, window, not shares_with, sparsity, native, options.kernels, shares_prefixes
+        )
         if alibi_slopes is not None and (sparsity or native or options.stored_planes):
             raise ValueError("alibi_slopes work only with plain dense attention; use the default preset")
         if alibi_slopes is not None and both_ways:
@@ -146,6 +155,12 @@ class AttentionLayer:
         summaries = memory[..., size : size + self.format.summary_bytes] if owner.kind.sparsity else None
         recipe = owner.smoothing, self.options.refit_keys, summaries, planes, owner.value_smoothing
         return PagedCache(memory[..., :size], owner.residuals, ring, head_size, *recipe)
+
+    def make_cascade_planner(self) -> DenseCascadePlanner | None:
+        if not self.kind.shares_prefixes:
+            return None
+        sizes = self.kind[:3], self.max_requests, self.options.ring_tokens
+        return DenseCascadePlanner(*sizes, self.device, self.gpu, self.kernels)
 
     def __call__(
         self,
@@ -219,7 +234,7 @@ class AttentionLayer:
         as_planned = params.exact_chunks == self.kind.exact_chunks  # a looped model calls again with queries alone
         if isinstance(plans, MixedPlans):
             params = params.keeping_query()  # the decodes' combine clears the rows that it takes for padding
-            attend(params._replace(batch=plans.decodes), DensePlans(plans.decode), self.repair)
+            attend(params._replace(batch=plans.decodes), DensePlans(plans.decode, None, plans.cascade), self.repair)
             attend(params, DensePlans(None, plans.prefill if as_planned else None), self.repair)
         elif isinstance(plans, SparsePlan) and as_planned:
             attend_sparsely(params, plans)
@@ -228,7 +243,7 @@ class AttentionLayer:
         elif plans.prefill is None or (as_planned and not is_capturing(self.device)):  # replays have other lengths
             attend(params, plans, self.repair)
         else:
-            attend(params, DensePlans(plans.decode), self.repair)
+            attend(params, plans._replace(prefill=None), self.repair)
 
     def append(self, key: torch.Tensor, value: torch.Tensor, cache: PagedCache, slots: torch.Tensor) -> None:
         """For an engine that writes its cache in a call of its own. A negative slot is skipped."""
@@ -242,7 +257,7 @@ class AttentionLayer:
         """The most that a call allocates, in steps of `max_tokens` on requests of `max_len`."""
         if self.kernels.prefill == "reference":
             return 0
-        heads, kv_heads, head_size, window, _, sparsity, native, _ = self.kind
+        heads, kv_heads, head_size, window, _, sparsity, native, *_ = self.kind
         seen = min(max_len, (window or max_len) + max_tokens)
         needs = [workspace_bound(prefill_settings(self.gpu, head_size, self.kernels.tuned_prefill), head_size, seen)]
         wide = wide_settings(self.gpu, head_size, max_tokens * heads, self.kernels.decode == "gluon")
@@ -294,6 +309,8 @@ def attend(params: AttentionParams, plans: DensePlans, repair: float) -> None:
     by_reference = params.kernels.general == "reference"
     if by_reference:
         reference.paged_attention(params, repair, decodes.requests if isinstance(plans.prefill, NativePlan) else None)
+    elif plans.cascade is not None:
+        attend_in_cascade(params, plans.cascade)
     elif decodes.tokens:
         attend_to_decodes(params, plans.decode, repair)
     if isinstance(plans.prefill, NativePlan):

@@ -69,6 +69,8 @@ class Options:
     refit_keys: bool = True
     """Whether a key's row factor and anchor weight are chosen again after its codes,
     which lowers the error of its scores"""
+    share_prefixes: bool = False
+    """Whether decodes that begin with the same pages read them once for all"""
     sparse_share: Literal["off"] | _Share = "off"
     """The share of a request's cached pages that a query reads, selected by summaries that the pages then carry"""
     dense_below: Annotated[int, Field(title=f"a whole number from 0 to {1 << 30}", ge=0, le=1 << 30)] = DENSE_BELOW

@@ -8,6 +8,7 @@ import numpy as np
 from fp4_backend.cache.ops import plan_ring
 from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.batch import HostLengths, PagedBatch, PlannedBatch, Span
+from fp4_backend.common.cascade.planner import CascadePlan, CascadePlanner
 from fp4_backend.common.device import is_capturing
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.lookahead.ops import LookaheadPlan, Ranges, plan_lookahead
@@ -15,7 +16,7 @@ from fp4_backend.dense.mixed import MixedBuffers, fits_graph, whole_graph
 from fp4_backend.dense.prefill.plan import PrefillShape, prefill_settings
 from fp4_backend.dense.routing import ChunkPlans, plan_decode, plan_prefill
 from fp4_backend.layer import AttentionLayer, DensePlans
-from fp4_backend.mla.layer import LatentAttentionLayer
+from fp4_backend.mla.layer import LatentAttentionLayer, LatentPlans
 from fp4_backend.mla.plan import LatentShares
 from fp4_backend.native.ops import plan_native
 from fp4_backend.native.plan import NativePlan
@@ -41,7 +42,10 @@ class StepPlanner:
         self._dense: dict[Hashable, tuple[AttentionLayer, TaskList]] = {}
         self._sparse: dict[Hashable, tuple[AttentionLayer, SparseBuffers]] = {}
         self._latent: dict[Hashable, tuple[LatentAttentionLayer, LatentShares]] = {}
+        self._cascades: dict[Hashable, CascadePlanner] = {}
         for kind, layer in {layer.kind: layer for layer in layers}.items():
+            if cascades := layer.make_cascade_planner():
+                self._cascades[kind] = cascades
             if isinstance(layer, LatentAttentionLayer):
                 self._latent[kind] = layer, LatentShares.allocate(layer.max_requests, device=layer.device)
             elif layer.kind.sparsity is not None:
@@ -60,35 +64,54 @@ class StepPlanner:
     def ring(self) -> RingIndex:
         return self.rings[0]
 
-    def plan(self, batch: PagedBatch, both_ways: Ranges | None = None) -> PlannedBatch:
+    @property
+    def sharing_pays(self) -> bool:
+        """Whether the steps that were last watched had enough in common for `share_prefixes`."""
+        return any(cascades.pays for cascades in self._cascades.values())
+
+    def can_share(self, requests: int, queries: int) -> bool:
+        """Whether `share_prefixes` changes the launches of so many decodes, with so many queries each."""
+        return any(cascades.serves(requests, queries) for cascades in self._cascades.values())
+
+    def watch_prefixes(self, batch: PagedBatch) -> None:
+        """Call it before each `plan`, outside any graph. It waits only for what the GPU was given 8 calls earlier."""
+        for cascades in self._cascades.values():
+            cascades.watch(batch)
+
+    def plan(self, batch: PagedBatch, both_ways: Ranges | None = None, *, share_prefixes: bool = False) -> PlannedBatch:
         """Call it when the batch's tensors are final, before any layer runs. It never waits for the GPU.
 
         `both_ways` gives, by request, the first and last position of each range whose tokens all see each other.
+        A graph that was captured with `share_prefixes` needs it in every plan. Other graphs replay with either.
         """
         self.plan_rings(batch)
-        return self.plan_attention(batch, both_ways)
+        return self.plan_attention(batch, both_ways, share_prefixes=share_prefixes)
 
     def replan(self, step: PlannedBatch) -> None:
         """After the tensors of a step of decodes have changed in place. A CUDA graph can capture it."""
         if not self.can_replan:
             raise ValueError("sparse and latent steps cannot be replanned in place; call plan")
         self.plan_rings(step)
-        for layer, tasks in self._dense.values():
+        for kind, (layer, tasks) in self._dense.items():
             _plan_decode(step, layer, tasks)
+            self._plan_cascade(kind, step, step.plans_for(kind).cascade is not None)
 
     def plan_rings(self, batch: PagedBatch) -> None:
         for ring in self.rings:
             plan_ring(ring, batch, kernels=self.kernels)
 
-    def plan_attention(self, batch: PagedBatch, both_ways: Ranges | None = None) -> PlannedBatch:
+    def plan_attention(
+        self, batch: PagedBatch, both_ways: Ranges | None = None, *, share_prefixes: bool = False
+    ) -> PlannedBatch:
         """After `plan_rings`, for an engine that gives the layers only the leading requests of a step."""
         self._count_repairs(batch)
-        plans: dict[Hashable, Any] = {
-            kind: DensePlans(_plan_decode(batch, layer, tasks), _plan_prefill(batch, layer))
-            for kind, (layer, tasks) in self._dense.items()
-        }
-        plans |= {kind: _plan_sparse(batch, *owners) for kind, owners in self._sparse.items()}
-        plans |= {kind: layer.plan(batch, self.ring, shares) for kind, (layer, shares) in self._latent.items()}
+        plans: dict[Hashable, Any] = {kind: _plan_sparse(batch, *owners) for kind, owners in self._sparse.items()}
+        for kind, (layer, tasks) in self._dense.items():
+            cascade = self._plan_cascade(kind, batch, share_prefixes)
+            plans[kind] = DensePlans(_plan_decode(batch, layer, tasks), _plan_prefill(batch, layer), cascade)
+        for kind, (latent_layer, shares) in self._latent.items():
+            cascade = self._plan_cascade(kind, batch, share_prefixes)
+            plans[kind] = LatentPlans(latent_layer.plan(batch, self.ring, shares), cascade)
         if both_ways:
             plans[LookaheadPlan] = plan_lookahead(batch, both_ways)
         return _with_plans(batch, plans)
@@ -102,7 +125,7 @@ class StepPlanner:
             for layer, _ in self._dense.values()
         )
 
-    def plan_for_graph(self, batch: PagedBatch, tokens: int) -> PlannedBatch:
+    def plan_for_graph(self, batch: PagedBatch, tokens: int, *, share_prefixes: bool = False) -> PlannedBatch:
         """`plan`, such that one captured step serves every batch that is padded to as many requests and `tokens`."""
         if not self.mixes_in_graphs:
             raise ValueError("only the default and accurate presets' kernels can share a graph among mixed steps")
@@ -117,8 +140,12 @@ class StepPlanner:
             if (graph := (kind, batch.num_requests, tokens)) not in self._mixed:
                 shape = _prefill_shape(layer, whole_graph(batch.num_requests, tokens))
                 self._mixed[graph] = MixedBuffers(shape, layer.device, layer.gpu, layer.kernels)
-            plans[kind] = self._mixed[graph].plan(batch, tasks, layer.options.stored_planes is not None)
+            mixed = self._mixed[graph].plan(batch, tasks, layer.options.stored_planes is not None)
+            plans[kind] = mixed._replace(cascade=self._plan_cascade(kind, mixed.decodes, share_prefixes))
         return _with_plans(batch, plans)
+
+    def _plan_cascade(self, kind: Hashable, batch: PagedBatch, wanted: bool) -> CascadePlan | None:
+        return self._cascades[kind].plan(batch) if wanted and kind in self._cascades else None
 
     def _count_repairs(self, batch: PagedBatch) -> None:
         for layer, _ in self._dense.values():

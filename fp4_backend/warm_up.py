@@ -11,6 +11,7 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.background import compile_kernels_of
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch, Span
+from fp4_backend.dense.cascade import attend_in_cascade
 from fp4_backend.dense.lookahead.ops import LookaheadPlan, look_ahead
 from fp4_backend.dense.prefill.ops import forget_prefill_plans
 from fp4_backend.layer import AttentionLayer, append
@@ -38,7 +39,7 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
     """On a scratch cache. The separate operations can reach kernels that so small a plan would not."""
     from fp4_backend.cache.kernels.append import MANY_VALUES
 
-    heads, kv_heads, head_size, window, exact_chunks, layer_sparsity, native, kernels = layer.kind
+    heads, kv_heads, head_size, window, exact_chunks, layer_sparsity, native, kernels, _ = layer.kind
     device, scoring, residual_planes = layer.device, layer.scoring, layer.options.stored_planes
     ring = RingIndex.allocate(layer.max_requests, ring_tokens=layer.options.ring_tokens, device=device)
     cache = layer.allocate_cache(1, ring)
@@ -83,6 +84,15 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
             batch = PagedBatch.from_lengths([1], [pages * PAGE_TOKENS], table)
             as_prefill = replace(batch, decodes=Span(range(0), range(0), 1), prefills=batch.decodes, drafts=None)
             attend(as_prefill, Sparsity(1, 0, min_chunk=1))
+    if cascades := layer.make_cascade_planner():
+        requests = min(layer.max_requests, cascades.wide.rows)
+        for query_len in _QUERY_LENS[: _QUERY_LENS.index(MAX_SHORT_QUERIES) + 1]:
+            lengths = [query_len] * requests
+            batch = PagedBatch.from_lengths(lengths, lengths, table[:, :1].expand(requests, 1))
+            if cascade := cascades.plan(batch):
+                chunk = (key, key) if exact_chunks else None
+                params = AttentionParams(query, chunk, cache, batch, scoring, query, None, layer.gpu, layer.kernels)
+                attend_in_cascade(params, cascade)
     if layer.both_ways:
         batch = PagedBatch.from_lengths([2], [2], table)
         params = AttentionParams(query, (key, key), cache, batch, scoring, query, lse, layer.gpu, layer.kernels)

@@ -1,7 +1,7 @@
 """Compiles every kernel for a named GPU, with none present, and prints what each one needs as JSON.
 
-    python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain] [sparse | keys | both | native]
-    python -m tests.compile_kernels CAPABILITY HEADS latent [sparse | shard]
+    python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain] [sparse | keys | both | native | cascade]
+    python -m tests.compile_kernels CAPABILITY HEADS latent [sparse | shard | cascade]
 
 The real launchers run, through the warm-up, so the variants are those that serving would use.
 Further arguments such as decode_kernel name the only kernels to compile.
@@ -40,9 +40,7 @@ def resources(kernel):
     return {"name": kernel.name, **needs, "products": products, "register_cap": kernel.metadata.maxnreg}
 
 
-def compile_all(
-    capability, size, plain, sparse=False, residual_planes=None, native=False, latent=False, shard=False, only=()
-):
+def compile_all(capability, size, *, plain, sparse, residual_planes, native, latent, shard, cascade, only):
     device = DeviceInfo(f"sm_{capability}", divmod(capability, 10), 132, SHARED_MEMORY[capability])
     driver = mock.Mock()
     driver.get_current_device.return_value = 0
@@ -55,12 +53,13 @@ def compile_all(
             compiled.append(run(self, *args, grid=grid, warmup=warmup, **options))
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
-    if not (plain or sparse or residual_planes or native):
+    if not (plain or sparse or residual_planes or native or cascade):
         features["alibi_slopes"] = torch.ones(32)
     elif sparse:  # the variants that give a log-sum-exp
         features["both_ways"] = True
     options = {"preset": "sparse" if sparse else "native" if native else "accurate" if residual_planes else "default"}
     options |= {"residual_planes": residual_planes} if residual_planes else {}
+    options["share_prefixes"] = cascade
     scales = dict.fromkeys(("smoothing", "value_smoothing"), torch.ones(8, size))
     with (
         mock.patch.object(JITFunction, "run", compile_only),
@@ -69,6 +68,7 @@ def compile_all(
         if latent:
             dims, kind = 256 if shard else 512, SparseLatentLayer if sparse else LatentAttentionLayer
             latents = {"latent_size": dims, "smoothing": torch.ones(dims), "mean": torch.ones(dims)}
+            latents["options"] = {"share_prefixes": cascade}
             kind(size, scale=1, max_requests=256, shard=Shard(0, 1 + shard), **latents).warm_up(torch.bfloat16)
         else:
             layer = AttentionLayer(32, 8, size, max_requests=256, options=options, **scales, **features)
@@ -79,7 +79,7 @@ def compile_all(
 
 if __name__ == "__main__":
     planes = next((planes for planes in ("keys", "both") if planes in sys.argv), None)
-    modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native", "latent", "shard")}
+    modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native", "latent", "shard", "cascade")}
     only = [name for name in sys.argv if name.endswith("_kernel")]
     kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), residual_planes=planes, only=only, **modes)
     print(json.dumps([resources(kernel) for kernel in kernels]))

@@ -23,12 +23,14 @@ SPARSE_KERNELS = {"summarize", "shorten", "top_pages", "decode", "block_csr_loca
 SPARSE_KERNELS |= {"tuned_sign_scores", "quantize_rows", "key_scores", "unpack_selected", "lookahead"}
 REPAIR_KERNELS = {"append", "wide", "decode", "top_tiles", "repair", "unpack"}
 NATIVE_KERNELS = {"native_smoothing", "pack_queries", "pack_tiles", "select_tiles", "block_csr_sort"}
+CASCADE_KERNELS = {"choose_prefix", "join_group", "list_groups", "gather_queries", "merge_prefixes"}
+CASCADE_TARGETS = [(capability, 128, "cascade") for capability in SHARED_MEMORY] + [(90, 16, "latent", "cascade")]
 ONLY = {}
 # A whole target takes 40 s. Between them, these keep every kernel, every GPU, every head size and the tightest fits.
 if CORES < 4:
     TARGETS, SPARSE_TARGETS = [(80, 64), (90, 128), (90, 256), (90, 512)], [(89, 128), (90, 128)]
     REPAIR_TARGETS, NATIVE_TARGETS = [(89, 256, "both")], [(100, 128), (120, 128)]
-    LATENT_TARGETS = [(89, 20), (90, 32)]
+    LATENT_TARGETS, CASCADE_TARGETS = [(89, 20), (90, 32)], [(90, 128, "cascade")]
     # What these add to the others: a kernel of their own, or a tighter fit.
     ONLY = {
         (90, 256): {"decode", "prefill", "wide"},
@@ -46,6 +48,7 @@ if CORES < 4:
         (89, 256, "both"): REPAIR_KERNELS | {"portable_prefill", "wide_queries"},
         (120, 128, "native", "plain"): NATIVE_KERNELS | {"native_attention", "append", "decode"},
         (100, 128, "native", "plain"): {"native_attention"},
+        (90, 128, "cascade"): CASCADE_KERNELS,
         (89, 20, "latent"): {"portable_latent", "latent_gather"},
     }
 WORKERS_THAT_FIT = {16: [3, 2, 1], 32: [2, 1], 128: [1]}  # a multiprocessor, for each width of the latent decode
@@ -74,7 +77,7 @@ def compiled():
     pool = ThreadPoolExecutor(min(CORES, 8))
     targets = [*TARGETS, *((*target, "sparse") for target in SPARSE_TARGETS)]
     targets += [*REPAIR_TARGETS, *((*target, "native", "plain") for target in NATIVE_TARGETS)]
-    targets += [(*target, "latent") for target in LATENT_TARGETS]
+    targets += [(*target, "latent") for target in LATENT_TARGETS] + CASCADE_TARGETS
     jobs = {target: pool.submit(compile_in_a_process, target) for target in targets}
 
     def kernels_of(*target):
@@ -162,6 +165,12 @@ def test_the_latent_kernels_compile_and_their_workers_fit(compiled, capability, 
     assert set(kernels) == ONLY.get(target, expected)
     shared = sorted(kernel["shared"] + 1024 for kernel in kernels.get("latent_decode", []))
     assert [(228 << 10) // size for size in shared] == (WORKERS_THAT_FIT[heads] if capability == 90 else [])
+
+
+@pytest.mark.parametrize("target", CASCADE_TARGETS, ids=str)
+def test_the_cascade_kernels_compile_without_spills(compiled, target):
+    kernels = compiled(*target)
+    assert {kernel["stack"] for name in CASCADE_KERNELS for kernel in kernels[name]} == {0}
 
 
 @pytest.mark.parametrize("capability", [90, 100, 120])

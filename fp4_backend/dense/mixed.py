@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fp4_backend.common.batch import PAGE_TOKENS, HostLengths, PagedBatch, Span
+from fp4_backend.common.cascade.planner import CascadePlan
 from fp4_backend.common.device import DeviceInfo, KernelChoice, upload
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
 from fp4_backend.dense.prefill.ops import make_plan
@@ -41,6 +42,7 @@ class MixedPlans(NamedTuple):
     decode: DecodePlan
     prefills: PagedBatch  # it spans all of the graph's tokens
     prefill: ChunkPlans
+    cascade: CascadePlan | None = None
 
 
 def whole_graph(requests: int, tokens: int) -> Span:

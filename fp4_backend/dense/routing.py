@@ -104,13 +104,17 @@ def plan_prefill(
 def decode_shape(
     batch: PagedBatch, heads: int, kv_heads: int, head_size: int, gpu: DeviceInfo, choice: KernelChoice, repairs: bool
 ) -> DecodeShape:
-    """Only the decode kernel weighs tiles for a repair, so it then takes any number of rows."""
-    short, group, tuned = batch.short, heads // kv_heads, choice.decode == "gluon"
-    rows = short.max_query_len * group
-    settings = decode_settings(gpu, head_size, rows)
-    if not tuned or settings is None or (rows > settings.rows and not repairs):
-        settings = wide_settings(gpu, head_size, rows, tuned)
+    short, group = batch.short, heads // kv_heads
+    settings = short_settings(gpu, head_size, short.max_query_len * group, choice, repairs)
     return DecodeShape(len(short.requests), short.max_query_len, kv_heads, group, settings)
+
+
+def short_settings(gpu: DeviceInfo, head_size: int, rows: int, choice: KernelChoice, repairs: bool) -> DecodeSettings:
+    """Only the decode kernel weighs tiles for a repair, so it then takes any number of rows."""
+    settings, tuned = decode_settings(gpu, head_size, rows), choice.decode == "gluon"
+    if not tuned or settings is None or (rows > settings.rows and not repairs):
+        return wide_settings(gpu, head_size, rows, tuned)
+    return settings
 
 
 def plan_short(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,12 +11,16 @@ from fp4_backend.cache.ops import plan_ring
 from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.background import compile_kernels_of
 from fp4_backend.common.batch import PagedBatch, PlannedBatch
+from fp4_backend.common.cascade.planner import CascadePlan
 from fp4_backend.common.checks import check_positive
+from fp4_backend.common.device import choose_general, device_for
 from fp4_backend.common.replay import APPENDS
 from fp4_backend.mla.cache import LatentCache, check_statistics
+from fp4_backend.mla.cascade import LatentCascadePlanner, decode_in_cascade
 from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, LatentFormat
 from fp4_backend.mla.ops import (
     append_latents_to_slots,
+    check_queries,
     gather_latents,
     latent_append,
     latent_decode,
@@ -25,6 +29,11 @@ from fp4_backend.mla.ops import (
 from fp4_backend.mla.plan import LatentPlan, LatentShares
 from fp4_backend.mla.shards import WHOLE, Shard
 from fp4_backend.options import Options
+
+
+class LatentPlans(NamedTuple):
+    decode: LatentPlan | None
+    cascade: CascadePlan | None = None
 
 
 class LatentAttentionLayer:
@@ -52,10 +61,8 @@ class LatentAttentionLayer:
         self.format, self.smoothing, self.mean = LatentFormat(latent_size), smoothing, mean
         ring_bytes = self.format.ring_bytes(options.ring_tokens)
         self.residuals = torch.zeros(max_requests, ring_bytes, dtype=torch.uint8, device=device)
-        self.device, self.kind = (
-            self.residuals.device,
-            (type(self).__name__, heads, latent_size, shard, options.kernels),
-        )
+        self.device = self.residuals.device
+        self.kind = type(self).__name__, heads, latent_size, shard, options.kernels, options.share_prefixes
 
     def allocate_cache(self, num_pages: int, ring: RingIndex) -> LatentCache:
         return self.view_cache(self.residuals.new_zeros(num_pages, self.format.page_bytes), ring)
@@ -69,6 +76,13 @@ class LatentAttentionLayer:
             return None
         size, kernels = self.format.size, self.options.kernels
         return plan_latent_decode(batch, self.heads, ring, latent_size=size, shares=shares, kernels=kernels)
+
+    def make_cascade_planner(self) -> LatentCascadePlanner | None:
+        options, gpu = self.options, device_for(self.device, self.options.kernels)
+        if not options.share_prefixes or self.shard != WHOLE or choose_general(gpu, options.kernels) == "reference":
+            return None
+        sizes = self.heads, self.format.size, self.max_requests, options.ring_tokens
+        return LatentCascadePlanner(*sizes, self.device, options.kernels)
 
     def __call__(
         self,
@@ -91,10 +105,16 @@ class LatentAttentionLayer:
         out = torch.empty_like(query[0], memory_format=torch.contiguous_format) if out is None else out
 
         def call() -> None:
-            kernels, plan = self.options.kernels, step.plans_for(self.kind)
+            kernels, (plan, cascade) = self.options.kernels, step.plans_for(self.kind)
             if latent is not None and rope_key is not None:
                 latent_append(latent, rope_key, cache, step, quarantine=True, kernels=kernels)
-            latent_decode(*query, cache, step, scale=self.scale, out=out, lse=lse, plan=plan, kernels=kernels)
+            if cascade is None:
+                latent_decode(*query, cache, step, scale=self.scale, out=out, lse=lse, plan=plan, kernels=kernels)
+                return
+            check_queries(*query, cache, step, out, lse)
+            if out.shape[1] != self.heads:
+                raise ValueError(f"the queries must have this layer's {self.heads} heads, not {out.shape[1]}")
+            decode_in_cascade(query, cache, cascade, self.scale, out, lse, device_for(self.device, kernels))
 
         step.replays.run(call, (cache.operands,), (*query, latent, rope_key, out, lse), self.kind, self.scale)
         return out
@@ -120,6 +140,7 @@ class LatentAttentionLayer:
         cache, kernels, is_shard = self._tiny_cache(), self.options.kernels, self.shard.ranks > 1
         ring, size = cache.ring, self.format.size
         most = ring.rows * ring.depth if is_shard else ring.rows  # to a shard, each query is a request
+        cascades = self.make_cascade_planner()
         table = torch.arange(most, dtype=torch.int32, device=self.device)[:, None] % 2  # two requests have tokens
         # Query lengths reach each width of the kernel, and numbers of requests each combine.
         query_lens = [1] if is_shard else [1 << power for power in range(ring.depth.bit_length())]
@@ -133,4 +154,6 @@ class LatentAttentionLayer:
             self._append(latent[:, 0], rope[:, 0], cache, batch.slots)
             lse = rows.new_empty(rows.shape[:2], dtype=torch.float32) if is_shard else None
             latent_decode(latent, rope, cache, batch, scale=1, lse=lse, kernels=kernels)
+            if cascades and (plan := cascades.plan(batch)):
+                decode_in_cascade((latent, rope), cache, plan, 1, latent.clone(), None, cascades.gpu)
         gather_latents(cache, table, table[0], batch.query_offsets, rows[:, 0], kernels=kernels)

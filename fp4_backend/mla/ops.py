@@ -98,7 +98,7 @@ def plan_latent_decode(
     from fp4_backend.mla.kernels.plan import plan_decode
 
     shares = shares or LatentShares.allocate(batch.num_requests, device=device)
-    plan = LatentPlan(_decode_shape(batch, heads, latent_size, gpu, choice), shares)
+    plan = LatentPlan(decode_shape(batch, heads, latent_size, gpu, choice), shares)
     plan_decode(plan, batch)
     return plan
 
@@ -122,35 +122,46 @@ def latent_decode(
     `lse` is FP32 [token, head], and gets the natural log-sum-exp of the scores.
     """
     gpu, tokens, size = device_for(cache.device, kernels), batch.num_tokens, cache.format.size
-    out = check_queries(latent_query, rope_query, cache, batch, out)
+    out = check_queries(latent_query, rope_query, cache, batch, out, lse)
     heads = out.shape[1]
     _check_decodes(batch, heads, cache.ring)
     check_positive("scale", scale)
-    if lse is not None:
-        check_whole("lse", lse, torch.float32, (len(out), heads), cache.device)
     choice = decode_kernel(gpu, size, kernels)
     if choice == "reference":
         reference.decode(torch.cat([latent_query[:tokens], rope_query[:tokens]], -1), cache, batch, scale, out, lse)
     if choice == "reference" or not tokens:
         return out
+    plan = plan or plan_latent_decode(batch, heads, cache.ring, latent_size=size, kernels=kernels)
+    shape = decode_shape(batch, heads, size, gpu, choice)
+    if plan is None or plan.shape != shape or plan.shares.tokens.device != cache.device:
+        raise ValueError("plan was made for another batch, heads or latent_size; call plan_latent_decode for this step")
+    run_decode((latent_query, rope_query), cache, batch, plan, scale, out, lse, gpu)
+    return out
 
+
+def run_decode(
+    query: tuple[torch.Tensor, torch.Tensor],
+    cache: LatentCache,
+    batch: PagedBatch,
+    plan: LatentPlan,
+    scale: float,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    gpu: DeviceInfo,
+) -> None:
+    """The launches of `latent_decode`, whose arguments have been checked. The output may be the latent query."""
     from fp4_backend.mla.kernels import combine, portable, queries
     from fp4_backend.mla.kernels.workspace import LatentStep, Workspace
 
-    plan = plan or plan_latent_decode(batch, heads, cache.ring, latent_size=size, kernels=kernels)
-    shape = _decode_shape(batch, heads, size, gpu, choice)
-    if plan is None or plan.shape != shape or plan.shares.tokens.device != cache.device:
-        raise ValueError("plan was made for another batch, heads or latent_size; call plan_latent_decode for this step")
-    step = LatentStep(cache, batch, plan, Workspace.allocate(tokens, shape, cache.device), gpu)
-    queries.prepare(step, latent_query, rope_query, scale * math.log2(math.e), lse)
-    if choice == "gluon":
+    step = LatentStep(cache, batch, plan, Workspace.allocate(batch.num_tokens, plan.shape, cache.device), gpu)
+    queries.prepare(step, *query, scale * math.log2(math.e), lse)
+    if plan.shape.settings.tuned:
         from fp4_backend.mla.hopper import kernel
 
         kernel.attend_to_pages(step)
     else:
         portable.attend_to_pages(step)
     combine.combine(step, out, lse)
-    return out
 
 
 def gather_latents(
@@ -192,6 +203,7 @@ def check_queries(
     cache: LatentCache,
     batch: PagedBatch,
     out: torch.Tensor | None,
+    lse: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Returns `out`, or a new tensor for it."""
     heads, size = latent_query.shape[1] if latent_query.dim() == 3 else 1, cache.format.size
@@ -199,6 +211,8 @@ def check_queries(
     sized = ("latent_query", latent_query, size), ("rope_query", rope_query, ROPE_SIZE), ("out", out, size)
     for name, rows, dims in sized:
         check_rows(name, rows, batch.num_tokens, heads, dims, cache.device)
+    if lse is not None:
+        check_whole("lse", lse, torch.float32, (len(out), heads), cache.device)
     check_pages(batch, cache.pages)
     check_no_stray_rows(batch, latent_query=latent_query, rope_query=rope_query)
     return out
@@ -215,7 +229,7 @@ def _check_decodes(batch: PagedBatch, heads: int, ring: RingIndex) -> None:
         )
 
 
-def _decode_shape(batch: PagedBatch, heads: int, size: int, gpu: DeviceInfo, choice: Implementation) -> LatentShape:
+def decode_shape(batch: PagedBatch, heads: int, size: int, gpu: DeviceInfo, choice: Implementation) -> LatentShape:
     """A few drafts among many decodes take several passes, and do not widen the kernel."""
     mostly_single = 2 * len(batch.decodes.requests) > batch.num_requests
     queries = 1 if mostly_single else max(batch.prefills.max_query_len, 1)

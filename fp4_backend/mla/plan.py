@@ -25,6 +25,7 @@ class LatentSettings:
     step_tokens: int  # that a worker attends to at once
     registers: int
     programs: int  # on the whole GPU, all resident at once
+    tuned: bool  # Hopper's kernel, or the portable one
 
 
 @cache
@@ -34,7 +35,7 @@ def latent_settings(gpu: DeviceInfo, query_rows: int, tuned: bool) -> LatentSett
     kernel = next((kernel for kernel in kernels if kernel["rows"] >= query_rows), kernels[-1])
     rows, warps, programs = kernel["rows"], kernel["warps"], kernel["programs"]
     return LatentSettings(
-        rows, warps, kernel["step_tokens"], registers_for(warps * programs), programs * gpu.multiprocessors
+        rows, warps, kernel["step_tokens"], registers_for(warps * programs), programs * gpu.multiprocessors, tuned
     )
 
 
@@ -84,3 +85,4 @@ class LatentShape:
 class LatentPlan:
     shape: LatentShape
     shares: LatentShares
+    unread: int = 0  # of each request's last tokens. What is read must then be whole steps

@@ -70,6 +70,9 @@ class SparseLatentLayer(LatentAttentionLayer):
     def plan(self, batch: PagedBatch, ring: RingIndex, shares: LatentShares) -> None:
         """Every query has as much work as any other."""
 
+    def make_cascade_planner(self) -> None:
+        """Each query reads other tokens of a prefix."""
+
     def attend(
         self,
         query: Halves,

@@ -85,7 +85,7 @@ class CacheProbe:
 
         def launch(grid, device, step, queries, tiles, marks, splits, offsets, *rest, **constants):
             batch = latest["batch"]
-            ((_, plan),) = batch.plans.values()
+            ((_, plan, _),) = batch.plans.values()
             rows = latest["csr"].offsets.diff().view(-1, 2)
             scales = [planes.residual.scales.view(len(rows), -1) for planes in (tiles.of_keys, tiles.of_values)]
             launches.append(

@@ -123,3 +123,4 @@ class DecodeShape:
 class DecodePlan:
     shape: DecodeShape
     tasks: TaskList
+    unread: int = 0  # of each request's last tokens, by the wide kernel

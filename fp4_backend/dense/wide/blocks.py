@@ -32,10 +32,11 @@ def list_blocks(
         plan.shape.requests,
         window,
         int(exact_chunks),
+        plan.unread,
     )
 
 
-@triton.jit(do_not_specialize=range(1, 11))  # all but the list
+@triton.jit(do_not_specialize=range(1, 12))  # all but the list
 def list_blocks_kernel(
     tasks: TaskList,
     query_offsets: tl.tensor,
@@ -48,6 +49,7 @@ def list_blocks_kernel(
     max_blocks: tl.tensor,
     window: tl.tensor,
     exact_chunks: tl.tensor,
+    unread: tl.tensor,
 ) -> None:
     listed = 0
     for first in range(first_request, request_stop, _REQUESTS_AT_ONCE):
@@ -56,7 +58,7 @@ def list_blocks_kernel(
         real &= tl.load(chosen + request - first_request, real & (choosing != 0), 1) != 0
         query_len = tl.load(query_offsets + request + 1, real, 0) - tl.load(query_offsets + request, real, 0)
         kv_len = tl.load(kv_lens + request, real, 0)
-        cached_stop = cached_range(query_len, kv_len, Mask(window, exact_chunks))[1]
+        cached_stop = tl.minimum(cached_range(query_len, kv_len, Mask(window, exact_chunks))[1], kv_len - unread)
         count = tl.where(real, tl.maximum(tl.cdiv(query_len, block_queries), 1), 0)
         block = listed + tl.cumsum(count, 0) - count
         for number in range(tl.max(count)):

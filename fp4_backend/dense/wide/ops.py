@@ -43,7 +43,7 @@ def wide_attention(
     shape, tasks, settings, device = plan.shape, plan.tasks, plan.shape.settings, query.device
     tuned, is_hopper, dependent = settings.worker != "portable", gpu.capability == HOPPER, gpu.has_dependent_launch
     scratch, mask = allocate_scratch(shape, query), (scoring.window, int(params.exact_chunks))
-    work = Work(batch.query_offsets, batch.kv_lens, *mask, shape.queries, shape.row_sets * settings.rows)
+    work = Work(batch.query_offsets, batch.kv_lens, *mask, plan.unread, shape.queries, shape.row_sets * settings.rows)
     common: dict[str, Any] = {"KV_HEADS": cache.kv_heads, "GROUP": shape.group, "HEAD_SIZE": cache.head_size}
     common |= {"DEPENDENT_LAUNCH": dependent, "num_warps": 4, "launch_pdl": dependent}
 

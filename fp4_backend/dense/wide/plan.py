@@ -55,12 +55,13 @@ def plan_wide(
     exact_chunks: bool,
     chosen: torch.Tensor | None = None,
     tasks: TaskList | None = None,
+    unread: int = 0,
 ) -> DecodePlan:
     """For the `chosen` among these `requests`, or for all. `shape` counts blocks in place of requests."""
     from fp4_backend.dense.decode.plan_kernel import plan_decode
     from fp4_backend.dense.wide.blocks import list_blocks
 
-    plan = DecodePlan(shape, tasks or TaskList.for_shape(shape, batch.kv_lens.device))
+    plan = DecodePlan(shape, tasks or TaskList.for_shape(shape, batch.kv_lens.device), unread)
     list_blocks(plan, batch, requests, chosen, window, exact_chunks)
     plan_decode(plan, batch, window)
     return plan

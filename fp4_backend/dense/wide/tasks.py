@@ -20,6 +20,7 @@ class Work(NamedTuple):
     kv_lens: torch.Tensor
     window: int
     exact_chunks: int
+    unread: int  # of each request's last tokens
     block_queries: int
     head_rows: int  # of a block and KV head, in whole tasks
 
@@ -120,9 +121,8 @@ def read_task(
     first_query = rows.kv_len - rows.query_len + rows.first // GROUP
     last_query = rows.kv_len - rows.query_len + (tl.minimum(rows.first + ROWS, rows.stop) - 1) // GROUP
     start = window_start(first_query, work.window)
-    stop = tl.minimum(
-        cached_range(rows.query_len, rows.kv_len, Mask(work.window, work.exact_chunks))[1], last_query + 1
-    )
+    cached_stop = cached_range(rows.query_len, rows.kv_len, Mask(work.window, work.exact_chunks))[1]
+    stop = tl.minimum(tl.minimum(cached_stop, rows.kv_len - work.unread), last_query + 1)
     first_page = tl.maximum((tl.load(split + 1) + (PAGE_TILES - 1)) // PAGE_TILES, start // PAGE)
     stop_page = tl.minimum((tl.load(split + 2) + (PAGE_TILES - 1)) // PAGE_TILES, (stop + (PAGE - 1)) // PAGE)
     return Task(

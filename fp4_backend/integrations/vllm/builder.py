@@ -18,9 +18,22 @@ from fp4_backend.integrations.vllm.names import (
     CommonAttentionMetadata,
     VllmConfig,
 )
+from fp4_backend.planner import StepPlanner
 
 
-class Fp4StreamBuilder(AttentionMetadataBuilder):
+class PrefixSharing:
+    """Of a builder whose decodes may read their shared prefixes together. cascades.py sets both flags."""
+
+    planner: StepPlanner
+    watches_prefixes = False  # for the engine
+    shares_prefixes = False  # for a step
+
+    def watch(self, batch: PagedBatch) -> None:
+        if self.watches_prefixes:
+            self.planner.watch_prefixes(batch)
+
+
+class Fp4StreamBuilder(PrefixSharing, AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     reorder_batch_threshold = 1
 
@@ -46,9 +59,10 @@ class Fp4StreamBuilder(AttentionMetadataBuilder):
         if (both_ways := step.mm_req_doc_ranges if self.has_images else None) is not None:
             step = step.replace(mm_req_doc_ranges=None)
         batch = step_batch(step, needs_host_lengths=self.planner.needs_host_lengths)
+        self.watch(batch)
         if for_mixed_graph:  # which a model with images never has
-            return self.planner.plan_for_graph(batch, step.num_actual_tokens)
-        return self.planner.plan(batch, both_ways)
+            return self.planner.plan_for_graph(batch, step.num_actual_tokens, share_prefixes=self.shares_prefixes)
+        return self.planner.plan(batch, both_ways, share_prefixes=self.shares_prefixes)
 
     def update_draft_decode_metadata(self, metadata: PlannedBatch) -> None:
         """Between a draft model's steps, which one CUDA graph then holds. The batch's tensors have changed in place."""

@@ -35,6 +35,7 @@ MODULES = {
     "Request": "vllm.v1.request",
     "_warmup_block_counter": "vllm.v1.worker.gpu.warmup",
     "BatchExecutionDescriptor": "vllm.v1.worker.gpu.cudagraph_utils",
+    "CudaGraphManager": "vllm.v1.worker.gpu.cudagraph_utils",
     "ModelCudaGraphManager": "vllm.v1.worker.gpu.cudagraph_utils",
     "GPUModelRunner": "vllm.v1.worker.gpu.model_runner",
     "DefaultModelState": "vllm.v1.worker.gpu.model_states.default",
@@ -111,6 +112,7 @@ GPU_MODULES = {
     "CudaPlatformBase": "vllm.platforms.cuda",
     "flash_attn_varlen_func": "vllm.vllm_flash_attn",
     "get_scheduler_metadata": "vllm.vllm_flash_attn",
+    "merge_attn_states": "vllm.v1.attention.ops.merge_attn_states",
     "reshape_and_cache_flash": "vllm._custom_ops",
 }
 MLA_PEER_MODULES = {

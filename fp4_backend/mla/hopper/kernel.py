@@ -38,7 +38,7 @@ def attend_to_pages(step: LatentStep) -> None:
 
 
 @gluon.jit(
-    do_not_specialize=["table_stride", "num_tokens"],
+    do_not_specialize=["table_stride", "num_tokens", "unread"],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
 )
 def latent_decode_kernel(
@@ -51,6 +51,7 @@ def latent_decode_kernel(
     page_table: gl.tensor,
     table_stride: gl.tensor,
     num_tokens: gl.tensor,
+    unread: gl.tensor,
     workspace: Workspace,
     HEADS: gl.constexpr,
     ROWS: gl.constexpr,
@@ -63,7 +64,7 @@ def latent_decode_kernel(
     feed = Feed((codes, rest), loads.allocate_stages(STEP_TOKENS // PAGE), cache, workspace)
     cursor, use = open_share(shares, gl.program_id(1)), gl.to_tensor(0)
     while cursor.left > 0:
-        task, cursor = next_task(Work(query_offsets, kv_lens, PASS_QUERIES, STEP_TOKENS), cursor)
+        task, cursor = next_task(Work(query_offsets, kv_lens, PASS_QUERIES, STEP_TOKENS, unread), cursor)
         if task.start < task.stop:
             rows, pages = rows_of(task, num_tokens, HEADS, ROWS), page_table + task.request.to(gl.int64) * table_stride
             state = _attend(feed, use, pages, task, rows, HEADS, ROWS, STEP_TOKENS, RING_DEPTH)

@@ -21,6 +21,7 @@ class Work(NamedTuple):
     kv_lens: tl.tensor
     pass_queries: tl.tensor
     step_tokens: tl.tensor
+    unread: tl.tensor
 
 
 class Request(NamedTuple):
@@ -63,11 +64,12 @@ def plan_decode(plan: LatentPlan, batch: PagedBatch) -> None:
         shape.workers,
         shape.pass_queries,
         shape.settings.step_tokens,
+        plan.unread,
     )
 
 
 @triton.jit(
-    do_not_specialize=["num_requests", "num_workers", "pass_queries", "step_tokens"],
+    do_not_specialize=["num_requests", "num_workers", "pass_queries", "step_tokens", "unread"],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens"],
 )
 def latent_plan_kernel(
@@ -78,9 +80,10 @@ def latent_plan_kernel(
     num_workers: tl.tensor,
     pass_queries: tl.tensor,
     step_tokens: tl.tensor,
+    unread: tl.tensor,
 ) -> None:
     """Each program assigns some workers, and the first also the tokens."""
-    work = Work(query_offsets, kv_lens, pass_queries, step_tokens)
+    work = Work(query_offsets, kv_lens, pass_queries, step_tokens, unread)
     total = tl.zeros((), tl.int64)
     for first in range(0, num_requests, _REQUESTS):
         total += tl.sum(_read_block(work, first, num_requests).cost.to(tl.int64))
@@ -130,7 +133,7 @@ def next_task(work: Work, cursor: Cursor) -> tuple[Task, Cursor]:
 def _describe(work: Work, first_token: tl.tensor, stop_token: tl.tensor, kv_len: tl.tensor) -> Request:
     """Even padding has a cost, or one worker would have to walk through all of it."""
     queries = stop_token - first_token
-    steps = tl.where(queries > 0, (kv_len + work.step_tokens - 1) // work.step_tokens, 0)
+    steps = tl.where(queries > 0, (kv_len - work.unread + work.step_tokens - 1) // work.step_tokens, 0)
     passes = tl.maximum((queries + work.pass_queries - 1) // work.pass_queries, 1)
     return Request(first_token, queries, kv_len, steps, passes * (steps + _OVERHEAD))
 

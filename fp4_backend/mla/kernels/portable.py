@@ -42,6 +42,7 @@ def launch_workers(launch: Relauncher, step: LatentStep, *own_arguments: Any, **
         batch.page_table,
         batch.page_table.stride(0),
         batch.num_tokens,
+        plan.unread,
         workspace,
         HEADS=shape.heads,
         ROWS=shape.settings.rows,
@@ -56,7 +57,7 @@ def launch_workers(launch: Relauncher, step: LatentStep, *own_arguments: Any, **
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "num_tokens"],
+    do_not_specialize=["table_stride", "num_tokens", "unread"],
     do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
 )
 def portable_latent_kernel(
@@ -67,6 +68,7 @@ def portable_latent_kernel(
     page_table: tl.tensor,
     table_stride: tl.tensor,
     num_tokens: tl.tensor,
+    unread: tl.tensor,
     workspace: Workspace,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -78,7 +80,7 @@ def portable_latent_kernel(
     follow_previous_kernel(DEPENDENT_LAUNCH)
     cursor = open_share(shares, tl.program_id(1))
     while cursor.left > 0:
-        task, cursor = next_task(Work(query_offsets, kv_lens, PASS_QUERIES, STEP_TOKENS), cursor)
+        task, cursor = next_task(Work(query_offsets, kv_lens, PASS_QUERIES, STEP_TOKENS, unread), cursor)
         if task.start < task.stop:
             rows, row = rows_of(task, num_tokens, HEADS, ROWS), tl.arange(0, ROWS)
             own = task.first_position + tl.minimum(row, rows.number - 1) // HEADS

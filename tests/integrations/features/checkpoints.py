@@ -220,8 +220,8 @@ def save_gemma4_vision_model(folder):
     return folder
 
 
-def save_mla_model(folder, **settings):
-    tiny_mla.make_model(heads=16, vocab_size=VOCABULARY, **settings).save_pretrained(folder)
+def save_mla_model(folder, heads=16, **settings):
+    tiny_mla.make_model(heads, vocab_size=VOCABULARY, **settings).save_pretrained(folder)
     return folder
 
 

@@ -42,6 +42,34 @@ def report_steps(worker):
     }
 
 
+def watch_cascades(worker):
+    """From now on any saving pays. Note the pages that each step's requests shared, and the twin graphs that ran."""
+    from fp4_backend.common.cascade.planner import CascadePlanner
+    from fp4_backend.common.tuning import tuning_table
+    from fp4_backend.integrations.vllm.cascades import Twin
+
+    tuning_table()["cascade"].update(least_saving_us=1e-6, steps_between_looks=2)
+    graphs = worker.model_runner.cudagraph_manager
+    plan, replay, worker.cascades = CascadePlanner.plan, graphs.run_fullgraph, {"shared_pages": [], "twins": 0}
+
+    def watched_plan(self, batch):
+        if found := plan(self, batch):
+            requests = slice(found.cascade.prefixes.num_requests)
+            shared = batch.kv_lens[requests] - self.groups.suffix_lens[requests]
+            worker.cascades["shared_pages"].append((shared // 64).tolist())
+        return found
+
+    def watched_replay(graph):
+        worker.cascades["twins"] += isinstance(graph, Twin)
+        return replay(graph)
+
+    CascadePlanner.plan, graphs.run_fullgraph = watched_plan, watched_replay
+
+
+def report_cascades(worker):
+    return worker.cascades
+
+
 def watch_drafts(worker):
     layers = worker.vllm_config.compilation_config.static_forward_context.values()
     worker.drafted = []

@@ -117,6 +117,14 @@ def answer_again(model, engine, request):
         return _answer(llm)
 
 
+def answer_in_a_group(model, engine, request):
+    """Five requests begin with the same two pages, and one does not."""
+    prompts = [PROMPTS[0][:128] + _random_tokens(35 + 5 * member, 10 + member) for member in range(5)] + PROMPTS[1:2]
+    with running(model, max_num_seqs=8, **engine) as llm:
+        llm.collective_rpc(probes.watch_cascades)
+        return describe(llm, generate(llm, prompts), prompts) | llm.collective_rpc(probes.report_cascades)[0]
+
+
 def answer_watching_drafts(model, engine):
     """`drafted` is what the draft model's first attention layer makes of the first step's prompt."""
     with running(model, **engine) as llm:

@@ -13,7 +13,7 @@ from fp4_backend.integrations.shared.scales import LatentSmoothing
 from fp4_backend.integrations.vllm import names, support
 from fp4_backend.integrations.vllm.announce import announce_replaced_cache
 from fp4_backend.integrations.vllm.backend import Fp4StreamBackend
-from fp4_backend.integrations.vllm.builder import step_batch
+from fp4_backend.integrations.vllm.builder import PrefixSharing, step_batch
 from fp4_backend.integrations.vllm.layers import LayerHolder, make_planner
 from fp4_backend.integrations.vllm.mla import kimi
 from fp4_backend.integrations.vllm.mla.fused_a import take_over_down_projection
@@ -32,7 +32,7 @@ from fp4_backend.integrations.vllm.names import (
 from fp4_backend.integrations.vllm.parents import parent_of
 from fp4_backend.integrations.vllm.per_engine import is_first
 from fp4_backend.mla.formats import LATENT_SIZES, ROPE_SIZE, LatentFormat
-from fp4_backend.mla.layer import LatentAttentionLayer
+from fp4_backend.mla.layer import LatentAttentionLayer, LatentPlans
 from fp4_backend.mla.ops import gather_latents
 from fp4_backend.mla.plan import LatentShares
 from fp4_backend.mla.shards import WHOLE, Shard, ShardReads
@@ -65,7 +65,7 @@ class PlannedDecodes(MLACommonDecodeMetadata):
     step: PagedBatch
 
 
-class Fp4LatentBuilder(MLACommonMetadataBuilder):
+class Fp4LatentBuilder(PrefixSharing, MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.VARLEN
 
@@ -106,11 +106,11 @@ class Fp4LatentBuilder(MLACommonMetadataBuilder):
 
     def plan_decodes(self, batch: PagedBatch, queries: int) -> PagedBatch:
         if self.layer.shard == WHOLE:
-            return self.planner.plan_attention(batch)
+            self.watch(batch)
+            return self.planner.plan_attention(batch, share_prefixes=self.shares_prefixes)
         reads = self.reads.of(batch, queries)
-        return PlannedBatch(
-            **vars(reads), plans={self.layer.kind: self.layer.plan(reads, self.planner.ring, self.shares)}
-        )
+        plans = LatentPlans(self.layer.plan(reads, self.planner.ring, self.shares))
+        return PlannedBatch(**vars(reads), plans={self.layer.kind: plans})
 
 
 class Fp4LatentImpl(LayerHolder, MLACommonImpl):

@@ -1,0 +1,98 @@
+"""Choosing the steps whose decodes read shared prefixes together, and the CUDA graphs for those steps.
+
+Such a step has more launches, so each full graph that could gain gets a twin, and other steps pay nothing. A twin has
+its graph's size, since a draft model takes the padding for granted.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm.builder import PrefixSharing
+from fp4_backend.integrations.vllm.hooks import patch
+
+_MOST_MIXED_TOKENS = 512  # beyond, a step's prompts take most of its time
+
+
+class Twin(names.BatchExecutionDescriptor):
+    """It never equals the descriptor whose fields it has."""
+
+
+def share_prefixes(worker: Any) -> None:
+    """Inside a worker, before it has a cache, and after `capture_mixed_steps`."""
+    _install()
+
+
+@cache
+def _install() -> None:
+    patch(names.GPUModelRunner, "initialize_kv_cache", _initialize_kv_cache)
+    patch(names.GPUModelRunner, "gather_batch_req_state", _gather_batch_req_state)
+    patch(names.ModelCudaGraphManager, "dispatch", _dispatch)
+    patch(names.CudaGraphManager, "capture", _capture)
+
+
+class Cascades:
+    def __init__(self, runner: Any, builders: list[PrefixSharing]) -> None:
+        self.builders, self.chosen = builders, False
+        for builder in builders:
+            builder.watches_prefixes = True
+        # Data-parallel ranks must replay the same graph, and would not all choose it.
+        alone = runner.vllm_config.parallel_config.data_parallel_size == 1 and not runner.ubatch_runner
+        graphs = runner.cudagraph_manager._capture_descs.get(names.CUDAGraphMode.FULL, [])
+        self.twins = {graph: Twin(**asdict(graph)) for graph in graphs if alone and self._could_gain(graph)}
+        graphs[:] = sorted([*graphs, *self.twins.values()], key=lambda graph: -graph.num_tokens)
+
+    def choose(self, shares: bool) -> None:
+        """For the step or the graph that vLLM is about to build."""
+        self.chosen = shares
+        for builder in self.builders:
+            builder.shares_prefixes = shares
+
+    def _could_gain(self, graph: Any) -> bool:
+        queries = graph.uniform_token_count
+        if queries is None and (graph.max_query_len or graph.num_tokens > _MOST_MIXED_TOKENS):
+            return False
+        return any(builder.planner.can_share(graph.num_reqs, queries or 1) for builder in self.builders)
+
+
+def _cascades_of(manager: Any) -> Cascades | None:
+    return getattr(manager, "fp4_cascades", None)
+
+
+def _initialize_kv_cache(initialize: Any, runner: Any, *arguments: Any, **keywords: Any) -> Any:
+    result = initialize(runner, *arguments, **keywords)
+    builders = [builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders]
+    ours = [builder for builder in builders if isinstance(builder, PrefixSharing)]
+    if ours and runner.cache_config.enable_prefix_caching:  # without which no page is shared
+        runner.cudagraph_manager.fp4_cascades = Cascades(runner, ours)
+    return result
+
+
+def _gather_batch_req_state(gather: Any, runner: Any, *arguments: Any, **keywords: Any) -> Any:
+    gathered = gather(runner, *arguments, **keywords)
+    if cascades := _cascades_of(runner.cudagraph_manager):
+        is_real = gathered[0] is not None
+        cascades.choose(is_real and any(builder.planner.sharing_pays for builder in cascades.builders))
+    return gathered
+
+
+def _dispatch(dispatch: Any, manager: Any, *arguments: Any, **keywords: Any) -> Any:
+    graph, cascades = dispatch(manager, *arguments, **keywords), _cascades_of(manager)
+    twin = cascades.twins.get(graph) if cascades and cascades.chosen else None
+    return twin if twin in manager.graphs else graph
+
+
+def _capture(capture: Any, manager: Any, prepare: Callable[[Any], Any], *arguments: Any, **keywords: Any) -> Any:
+    if (cascades := _cascades_of(manager)) is None:
+        return capture(manager, prepare, *arguments, **keywords)
+
+    def prepare_graph(graph: Any) -> Any:
+        cascades.choose(isinstance(graph, Twin))
+        try:
+            return prepare(graph)
+        finally:
+            cascades.choose(False)
+
+    return capture(manager, prepare_graph, *arguments, **keywords)
