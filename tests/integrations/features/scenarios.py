@@ -7,6 +7,7 @@ import random
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 from zlib import crc32
 
 import torch
@@ -112,7 +113,8 @@ def _answer(llm, **request):
 
 
 def answer_again(model, engine, request):
-    with running(model, **engine) as llm:
+    """As on a processor for which vLLM would widen a hybrid's states."""
+    with mock.patch("torch.cpu._is_avx512_bf16_supported", return_value=True), running(model, **engine) as llm:
         generate(llm, PROMPTS, max_tokens=1)
         return _answer(llm)
 

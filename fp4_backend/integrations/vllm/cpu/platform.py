@@ -69,11 +69,12 @@ class Fp4CpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        # The parent would start another process, schedule unlike a GPU, and restrict MLA to what its own kernels take.
+        # The parent would start another process, schedule unlike a GPU, and fit the cache to its own kernels.
         kept = [
             (vllm_config.parallel_config, "distributed_executor_backend"),
             (vllm_config.cache_config, "block_size"),
             (vllm_config.cache_config, "enable_prefix_caching"),
+            (vllm_config.cache_config, "mamba_ssm_cache_dtype"),
             (vllm_config.scheduler_config, "async_scheduling"),
             (vllm_config.scheduler_config, "enable_chunked_prefill"),
             (vllm_config.scheduler_config, "max_num_batched_tokens"),
@@ -111,7 +112,7 @@ class Fp4CpuPlatform(CpuPlatform):
 
 
 def _is_true_here(record: logging.LogRecord) -> bool:
-    return "forcing chunked prefill" not in str(record.msg)
+    return not any(undone in str(record.msg) for undone in ("forcing chunked prefill", "Reset SSM cache type"))
 
 
 def _is_plain(backend: Any) -> bool:
