@@ -6,6 +6,7 @@ import pytest
 
 import fp4_backend as fp4
 from fp4_backend.integrations.vllm import cascades, names
+from fp4_backend.integrations.vllm.runner import _dispatch, _gather_batch_req_state
 from tests.cascade.traffic import SHARING
 from tests.mock_gpu import mock_gpu
 
@@ -46,9 +47,18 @@ def test_a_twin_is_replayed_only_with_a_plan_for_it(pays, is_real, ranks):
     runner, manager, builder = start(ranks)
     cascades._capture(capture, manager, lambda graph: builder.shares_prefixes)
     builder.planner = SimpleNamespace(sharing_pays=pays)
-    cascades._gather_batch_req_state(lambda runner: (object() if is_real else None, 1), runner)
+    _gather_batch_req_state(lambda runner: (object() if is_real else None, 1), runner)
     assert builder.shares_prefixes == (pays and is_real)
     for graph in DECODES, DRAFTS, MIXED, *OTHERS:
-        chosen = cascades._dispatch(lambda manager, graph: graph, manager, graph)
+        chosen = _dispatch(lambda manager, graph: graph, manager, graph)
         assert vars(chosen) == vars(graph)
         assert manager.graphs[chosen] == (pays and is_real and ranks == 1 and graph not in OTHERS)
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_the_graph_of_a_mixed_step_gives_way_to_its_twin(shares):
+    _, manager, builder = start()
+    cascades._capture(capture, manager, lambda graph: builder.shares_prefixes)
+    manager.fp4_graphs = SimpleNamespace(chosen=MIXED)
+    manager.fp4_cascades.choose(shares)
+    assert _dispatch(lambda manager: DECODES, manager) == (cascades.Twin(**vars(MIXED)) if shares else MIXED)

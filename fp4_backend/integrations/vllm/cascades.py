@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from fp4_backend.integrations.vllm import names
+from fp4_backend.integrations.vllm import names, support
 from fp4_backend.integrations.vllm.builder import PrefixSharing
 from fp4_backend.integrations.vllm.hooks import patch
 
@@ -18,19 +18,6 @@ _MOST_MIXED_TOKENS = 512  # beyond, a step's prompts take most of its time
 
 class Twin(names.BatchExecutionDescriptor):
     """It never equals the descriptor whose fields it has."""
-
-
-def share_prefixes(worker: Any) -> None:
-    """Inside a worker, before it has a cache, and after `capture_mixed_steps`."""
-    _install()
-
-
-@cache
-def _install() -> None:
-    patch(names.GPUModelRunner, "initialize_kv_cache", _initialize_kv_cache)
-    patch(names.GPUModelRunner, "gather_batch_req_state", _gather_batch_req_state)
-    patch(names.ModelCudaGraphManager, "dispatch", _dispatch)
-    patch(names.CudaGraphManager, "capture", _capture)
 
 
 class Cascades:
@@ -43,6 +30,10 @@ class Cascades:
         graphs = runner.cudagraph_manager._capture_descs.get(names.CUDAGraphMode.FULL, [])
         self.twins = {graph: Twin(**asdict(graph)) for graph in graphs if alone and self._could_gain(graph)}
         graphs[:] = sorted([*graphs, *self.twins.values()], key=lambda graph: -graph.num_tokens)
+
+    @property
+    def pay(self) -> bool:
+        return any(builder.planner.sharing_pays for builder in self.builders)
 
     def choose(self, shares: bool) -> None:
         """For the step or the graph that vLLM is about to build."""
@@ -57,35 +48,22 @@ class Cascades:
         return any(builder.planner.can_share(graph.num_reqs, queries or 1) for builder in self.builders)
 
 
-def _cascades_of(manager: Any) -> Cascades | None:
-    return getattr(manager, "fp4_cascades", None)
-
-
-def _initialize_kv_cache(initialize: Any, runner: Any, *arguments: Any, **keywords: Any) -> Any:
-    result = initialize(runner, *arguments, **keywords)
-    builders = [builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders]
+def cascades_for(runner: Any, builders: list[Any]) -> Cascades | None:
     ours = [builder for builder in builders if isinstance(builder, PrefixSharing)]
-    if ours and runner.cache_config.enable_prefix_caching:  # without which no page is shared
-        runner.cudagraph_manager.fp4_cascades = Cascades(runner, ours)
-    return result
+    may_share = ours and runner.cache_config.enable_prefix_caching  # without which no page is shared
+    if not (may_share and support.engine_options(runner.vllm_config).share_prefixes):
+        return None
+    _install()
+    return Cascades(runner, ours)
 
 
-def _gather_batch_req_state(gather: Any, runner: Any, *arguments: Any, **keywords: Any) -> Any:
-    gathered = gather(runner, *arguments, **keywords)
-    if cascades := _cascades_of(runner.cudagraph_manager):
-        is_real = gathered[0] is not None
-        cascades.choose(is_real and any(builder.planner.sharing_pays for builder in cascades.builders))
-    return gathered
-
-
-def _dispatch(dispatch: Any, manager: Any, *arguments: Any, **keywords: Any) -> Any:
-    graph, cascades = dispatch(manager, *arguments, **keywords), _cascades_of(manager)
-    twin = cascades.twins.get(graph) if cascades and cascades.chosen else None
-    return twin if twin in manager.graphs else graph
+@cache
+def _install() -> None:
+    patch(names.CudaGraphManager, "capture", _capture)
 
 
 def _capture(capture: Any, manager: Any, prepare: Callable[[Any], Any], *arguments: Any, **keywords: Any) -> Any:
-    if (cascades := _cascades_of(manager)) is None:
+    if (cascades := getattr(manager, "fp4_cascades", None)) is None:
         return capture(manager, prepare, *arguments, **keywords)
 
     def prepare_graph(graph: Any) -> Any:

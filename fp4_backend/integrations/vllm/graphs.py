@@ -4,32 +4,17 @@ vLLM runs attention in such steps from Python, and short ones then wait for the 
 it sends every step through one kind of graph, decodes too, and a step with long prefixes must be free to leave ours.
 """
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.builder import Fp4StreamBuilder
-from fp4_backend.integrations.vllm.hooks import patch
 
 # A step is padded to the next size. Beyond the last, the GPU takes longer than the host.
 _SIZES = (*range(32, 512, 32), *range(512, 1024, 64), *range(1024, 2049, 128))
 _MOST_REQUESTS = 256  # every replay launches programs for them all
 _REACH = 4  # times vLLM's largest graph, and a share of its largest step, whose activations graphs keep for good
-
-
-def capture_mixed_steps(worker: Any) -> None:
-    """Inside a worker, before it has a cache."""
-    if worker.device.type == "cuda":
-        _install()
-
-
-@cache
-def _install() -> None:
-    patch(names.GPUModelRunner, "initialize_kv_cache", _initialize_kv_cache)
-    patch(names.GPUModelRunner, "gather_batch_req_state", _gather_batch_req_state)
-    patch(names.ModelCudaGraphManager, "dispatch", _dispatch)
 
 
 def graph_sizes(largest_piecewise: int, max_step_tokens: int) -> list[int]:
@@ -73,6 +58,13 @@ class MixedGraphs:
         return graph if all(builder.planner.fits_graph(query_lens, kv_lens) for builder in self.builders) else None
 
 
+def mixed_graphs_for(runner: Any, builders: list[Any]) -> MixedGraphs | None:
+    ours = [each for each in builders if isinstance(each, Fp4StreamBuilder) and each.mixes_in_graphs]
+    if ours and len(ours) == len(builders) and _has_plain_steps(runner):  # a stock layer may not replay such a step
+        return MixedGraphs(runner, ours)
+    return None
+
+
 def _has_plain_steps(runner: Any) -> bool:
     """Each of these does work of its own around a prompt's layers, or has a say in which graph runs."""
     config = runner.vllm_config
@@ -84,24 +76,3 @@ def _has_plain_steps(runner: Any) -> bool:
         and not (config.cache_config.kv_sharing_fast_prefill or runner.ubatch_runner or runner.pcp_manager)
         and config.parallel_config.data_parallel_size == config.parallel_config.pipeline_parallel_size == 1
     )
-
-
-def _initialize_kv_cache(initialize: Any, runner: Any, *arguments: Any, **keywords: Any) -> Any:
-    result = initialize(runner, *arguments, **keywords)
-    builders = [builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders]
-    ours = [each for each in builders if isinstance(each, Fp4StreamBuilder) and each.mixes_in_graphs]
-    if ours and len(ours) == len(builders) and _has_plain_steps(runner):  # a stock layer may not replay such a step
-        runner.cudagraph_manager.fp4_graphs = MixedGraphs(runner, ours)
-    return result
-
-
-def _gather_batch_req_state(gather: Any, runner: Any, *arguments: Any, **keywords: Any) -> Any:
-    gathered = gather(runner, *arguments, **keywords)
-    if graphs := getattr(runner.cudagraph_manager, "fp4_graphs", None):
-        graphs.choose(runner, gathered[0])
-    return gathered
-
-
-def _dispatch(dispatch: Any, manager: Any, *arguments: Any, **keywords: Any) -> Any:
-    graphs = getattr(manager, "fp4_graphs", None)
-    return (graphs and graphs.chosen) or dispatch(manager, *arguments, **keywords)

@@ -9,8 +9,8 @@ from fp4_backend.integrations.vllm import announce, hybrids, packing, support
 from fp4_backend.integrations.vllm.announce import StockLayer
 from fp4_backend.integrations.vllm.built_model import check_model, is_served, keeps_keys, refusals_without_layers
 from fp4_backend.integrations.vllm.capacity import gain_over_16_bits
-from fp4_backend.integrations.vllm.graphs import capture_mixed_steps
 from fp4_backend.integrations.vllm.placement import obstacle_of
+from fp4_backend.integrations.vllm.runner import patch_runner
 from fp4_backend.integrations.vllm.scales.keeper import ScaleKeeper
 
 
@@ -25,13 +25,9 @@ def start_engine(config: Any, executor: Any, create_cache: Callable[[], Any]) ->
     if not ours:
         refuse(refusals_without_layers(layer.obstacle for layer in stock.values() if layer.obstacle))
     hybrids.refine_prefix_hits(config, executor)
-    executor.collective_rpc(capture_mixed_steps)
-    options = support.engine_options(config)
-    if options.share_prefixes:
-        from fp4_backend.integrations.vllm.cascades import share_prefixes  # it imports much of a worker
-
-        executor.collective_rpc(share_prefixes)
+    executor.collective_rpc(patch_runner)
     cache = create_cache()
+    options = support.engine_options(config)
     gain = gain_over_16_bits(config, cache.kv_cache_groups, ours.keys()) if ours else 1
     announce.announce_engine(options, list(ours.values()), stock, gain, config.model_config.max_model_len)
     if ours and stock:

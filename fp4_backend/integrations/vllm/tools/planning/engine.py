@@ -13,14 +13,13 @@ from vllm.platforms import current_platform
 
 from fp4_backend.integrations.vllm import impl, names, start_up
 from fp4_backend.integrations.vllm.built_model import is_served, keeps_keys
-from fp4_backend.integrations.vllm.cascades import share_prefixes
-from fp4_backend.integrations.vllm.graphs import capture_mixed_steps
+from fp4_backend.integrations.vllm.runner import patch_runner
 from fp4_backend.integrations.vllm.tools.planning import gpus, stand_ins
 from fp4_backend.integrations.vllm.tools.planning.ranks import as_rank
 from fp4_backend.integrations.vllm.tools.planning.shapes import ShapesOnly
 
 # They would allocate the cache, and run the model.
-_SKIPPED = ("initialize_from_config", "compile_or_warm_up_model", capture_mixed_steps, share_prefixes)
+_SKIPPED = ("initialize_from_config", "compile_or_warm_up_model", patch_runner)
 
 
 class DryWorker(names.WorkerBase):
