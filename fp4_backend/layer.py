@@ -21,7 +21,7 @@ from fp4_backend.common.cascade.planner import CascadePlan
 from fp4_backend.common.checks import check_rows, check_vector
 from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing
 from fp4_backend.common.replay import APPENDS, fixed_operands
-from fp4_backend.common.scoring import make_scoring
+from fp4_backend.common.scoring import allocate_lse, make_scoring
 from fp4_backend.dense import reference
 from fp4_backend.dense.cascade import DenseCascadePlanner, attend_in_cascade
 from fp4_backend.dense.decode.plan import DecodePlan
@@ -195,7 +195,7 @@ class AttentionLayer:
             out = query.new_empty(query.shape)
         if self.both_ways:
             query = query.clone() if query.data_ptr() == out.data_ptr() else query
-            lse = query.new_empty(query.shape[:2], dtype=torch.float32) if lse is None else lse
+            lse = allocate_lse(query) if lse is None else lse
         call = partial(self._attend, query, key, value, cache, step, out, lse, appended)
         fixed, given = (cache.operands, self._operands), (query, key, value, out, lse)
         step.replays.run(call, fixed, given, appended, is_capturing(self.device))

@@ -36,6 +36,11 @@ class Scoring:
         return ScoreArgs(self.scale * math.log2(math.e), self.window, soft_cap, self.slopes, self.sinks)
 
 
+def allocate_lse(rows: torch.Tensor) -> torch.Tensor:
+    """For the log-sum-exp of each token's and head's scores."""
+    return rows.new_empty(rows.shape[:2], dtype=torch.float32)
+
+
 def window_reach(window: int | None) -> int:
     check_positive("window", window)
     if window is not None and window != int(window):

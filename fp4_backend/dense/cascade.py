@@ -9,7 +9,7 @@ from fp4_backend.common.batch import PagedBatch, Span
 from fp4_backend.common.cascade.groups import UNREAD, Cascade, Costs
 from fp4_backend.common.cascade.planner import CascadePlan, CascadePlanner
 from fp4_backend.common.device import DeviceInfo, KernelChoice
-from fp4_backend.common.scoring import NO_WINDOW
+from fp4_backend.common.scoring import NO_WINDOW, allocate_lse
 from fp4_backend.common.tuning import tuning_table
 from fp4_backend.dense.decode.plan import DecodeShape, TaskList
 from fp4_backend.dense.ops import attend_to_decodes
@@ -68,7 +68,7 @@ class DenseCascadePlanner(CascadePlanner):
 
 
 def attend_in_cascade(params: AttentionParams, plan: CascadePlan) -> None:
-    from fp4_backend.common.cascade.rows import allocate_lse, gather_queries, merge_prefixes
+    from fp4_backend.common.cascade.rows import gather_queries, merge_prefixes
     from fp4_backend.dense.wide.ops import wide_attention
 
     cascade, gpu = plan.cascade, params.gpu

@@ -6,6 +6,7 @@ from fp4_backend.common.batch import PagedBatch, Span
 from fp4_backend.common.cascade.groups import UNREAD, Cascade, Costs
 from fp4_backend.common.cascade.planner import CascadePlan, CascadePlanner
 from fp4_backend.common.device import DeviceInfo, device_for
+from fp4_backend.common.scoring import allocate_lse
 from fp4_backend.common.tuning import tuning_table
 from fp4_backend.mla.cache import LatentCache
 from fp4_backend.mla.formats import LATENT_SIZE
@@ -55,7 +56,7 @@ def decode_in_cascade(
     lse: torch.Tensor | None,
     gpu: DeviceInfo,
 ) -> None:
-    from fp4_backend.common.cascade.rows import allocate_lse, gather_queries, merge_prefixes
+    from fp4_backend.common.cascade.rows import gather_queries, merge_prefixes
 
     cascade = plan.cascade
     latents, rope = (gather_queries(cascade, half, gpu) for half in query)

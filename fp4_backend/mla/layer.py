@@ -15,6 +15,7 @@ from fp4_backend.common.cascade.planner import CascadePlan
 from fp4_backend.common.checks import check_positive
 from fp4_backend.common.device import choose_general, device_for
 from fp4_backend.common.replay import APPENDS
+from fp4_backend.common.scoring import allocate_lse
 from fp4_backend.mla.cache import LatentCache, check_statistics
 from fp4_backend.mla.cascade import LatentCascadePlanner, decode_in_cascade
 from fp4_backend.mla.formats import LATENT_SIZE, ROPE_SIZE, LatentFormat
@@ -152,7 +153,7 @@ class LatentAttentionLayer:
             if requests <= ring.rows:
                 plan_ring(ring, batch, kernels=kernels)
             self._append(latent[:, 0], rope[:, 0], cache, batch.slots)
-            lse = rows.new_empty(rows.shape[:2], dtype=torch.float32) if is_shard else None
+            lse = allocate_lse(rows) if is_shard else None
             latent_decode(latent, rope, cache, batch, scale=1, lse=lse, kernels=kernels)
             if cascades and (plan := cascades.plan(batch)):
                 decode_in_cascade((latent, rope), cache, plan, 1, latent.clone(), None, cascades.gpu)

@@ -11,6 +11,7 @@ from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.common.checks import check_batch, check_vector
 from fp4_backend.common.device import choose_kernels, device_for, is_capturing
+from fp4_backend.common.scoring import allocate_lse
 from fp4_backend.dense.ops import attend_to_decodes, attend_to_prefills
 from fp4_backend.dense.routing import plan_decode, plan_prefill
 from fp4_backend.options import Kernels
@@ -109,7 +110,7 @@ def attend_sparsely(params: AttentionParams, plan: SparsePlan) -> None:
 
         query, lse = params.query, params.lse
         _refuse_capture(query.device)
-        lse = query.new_empty(query.shape[:2], dtype=torch.float32) if lse is None else lse
+        lse = allocate_lse(query) if lse is None else lse
         params = params._replace(lse=lse).keeping_query()
         attend_to_prefills(params._replace(batch=prefills.shortened), prefills.plan)
         for query_slice in prefills.slices:

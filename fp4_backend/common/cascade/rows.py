@@ -23,10 +23,6 @@ def gather_queries(cascade: Cascade, query: torch.Tensor, gpu: DeviceInfo) -> to
     return gathered
 
 
-def allocate_lse(rows: torch.Tensor) -> torch.Tensor:
-    return rows.new_empty(rows.shape[:2], dtype=torch.float32)
-
-
 def merge_prefixes(
     cascade: Cascade,
     of_prefixes: tuple[torch.Tensor, torch.Tensor],

@@ -7,6 +7,7 @@ import torch
 
 from fp4_backend.common.batch import PagedBatch, PlannedBatch
 from fp4_backend.common.device import describe
+from fp4_backend.common.scoring import allocate_lse
 from fp4_backend.integrations.shared.descriptions import describe_latent
 from fp4_backend.integrations.shared.refusals import refusal, refuse
 from fp4_backend.integrations.shared.scales import LatentSmoothing
@@ -173,7 +174,7 @@ class Fp4LatentImpl(LayerHolder, MLACommonImpl):
         self, q: Any, kv_cache: torch.Tensor, attn_metadata: MLACommonMetadata, layer: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         query = self.halves(q)
-        lse = query[0].new_empty(query[0].shape[:2], dtype=torch.float32) if self.dcp_world_size > 1 else None
+        lse = allocate_lse(query[0]) if self.dcp_world_size > 1 else None
         return self.layer(query, None, None, self.cache_in(kv_cache), attn_metadata.decode.step, lse=lse), lse
 
     def halves(self, rows: Any) -> tuple[torch.Tensor, torch.Tensor]:
