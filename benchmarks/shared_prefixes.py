@@ -16,7 +16,7 @@ from fp4_backend.bench.harness.timing import Method
 from fp4_backend.bench.labels import BF16_WITH_WRITE, OURS
 from fp4_backend.bench.ours import Copy, Step, decode_step
 from fp4_backend.bench.peers import flash_attention
-from fp4_backend.bench.workload import Attention, Heads, Workload, keys_and_values
+from fp4_backend.bench.workload import Attention, Heads, Workload
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 
@@ -77,7 +77,9 @@ def flash_attention_cascade(work: Shared, groups: int, plain: Entry) -> Entry:
     version = flash_attention.flash_attention_version()
 
     def attend(splits: int, cache: torch.Tensor) -> torch.Tensor:
-        call = partial(names.flash_attn_varlen_func, work.query, *keys_and_values(cache), return_softmax_lse=True)
+        call = partial(
+            names.flash_attn_varlen_func, work.query, *work.heads.keys_and_values(cache), return_softmax_lse=True
+        )
         prefixes, suffixes = (call(**each, fa_version=version, num_splits=splits) for each in parts)
         names.merge_attn_states(work.out, *prefixes, *suffixes)
         return work.out

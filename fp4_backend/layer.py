@@ -48,7 +48,7 @@ class LayerKind(NamedTuple):
 
     heads: int
     kv_heads: int
-    head_size: int  # as stored
+    head_size: int  # of keys, as stored
     window: int | None
     exact_chunks: bool
     sparsity: Sparsity | None
@@ -67,7 +67,7 @@ class AttentionLayer:
     """Causal attention over an FP4 cache. What is fixed for a layer is checked here, once.
 
     `options` are those of docs/serving.md, but for `smoothing`: give the scales themselves, as FP32
-    [KV head, stored head size]. A layer that `shares_with` another reads that one's cache, and writes none.
+    [KV head, size in `format`]. A layer that `shares_with` another reads that one's cache, and writes none.
     With `both_ways`, a query also sees the later tokens of its range, among those that the planner was given.
     """
 
@@ -95,15 +95,13 @@ class AttentionLayer:
         self.device = torch.empty(0, device=device).device  # with its index, as tensors report it
         self.gpu = device_for(self.device, options.kernels)
         self.kernels = choose_kernels(self.gpu, options.kernels)
-        self.format = PageFormat.for_heads(head_size, options)
+        self.format = PageFormat.for_heads(head_size, options, value_size)
         self.head_size, stored_size, self.max_requests = head_size, self.format.head_size, max_requests
-        check_heads(heads, kv_heads, stored_size)
+        check_heads(heads, kv_heads, stored_size, formats.KEY_SIZES)
         self.scoring = make_scoring(heads, head_size, self.device, scale, window, soft_cap, sinks, alibi_slopes)
         self.repair = REPAIR_SHARE if options.repair_share == "off" else options.repair_share
         self.value_size = head_size if value_size is None else value_size
-        if not 0 < self.value_size <= head_size:
-            raise ValueError(f"value_size must be between 1 and the head size, {head_size}, not {value_size}")
-        self.pads = self.value_size < stored_size  # smaller V heads are stored at the size of K's
+        self.pads = (head_size, self.value_size) != self.format.sizes
         self.counters: PageCounters | None = None  # an evaluation or an engine's metrics may set these
         self.repair_counters: RepairCounters | None = None
 
@@ -141,7 +139,8 @@ class AttentionLayer:
         """Layers that agree on this launch the same kernels, so only one of them needs to warm up."""
         scoring, sinks = self.scoring, None if self.scoring.sinks is None else self.scoring.sinks.dtype
         tiles = prefill_settings(self.gpu, self.kind.head_size, self.kernels.tuned_prefill, scoring.window)
-        return self.kind._replace(window=None), tiles, scoring.soft_cap, sinks, scoring.slopes is None, self.both_ways
+        features = scoring.soft_cap, sinks, scoring.slopes is None, self.both_ways
+        return self.kind._replace(window=None), self.format.value_size, tiles, *features
 
     def allocate_cache(self, num_pages: int, ring: RingIndex) -> PagedCache:
         size = self.format.page_bytes + self.format.summary_bytes
@@ -154,7 +153,7 @@ class AttentionLayer:
         size = self.format.page_bytes
         summaries = memory[..., size : size + self.format.summary_bytes] if owner.kind.sparsity else None
         recipe = owner.smoothing, self.options.refit_keys, summaries, planes, owner.value_smoothing
-        return PagedCache(memory[..., :size], owner.residuals, ring, head_size, *recipe)
+        return PagedCache(memory[..., :size], owner.residuals, ring, head_size, *recipe, self.format.value_size)
 
     def make_cascade_planner(self) -> DenseCascadePlanner | None:
         if not self.kind.shares_prefixes:
@@ -188,11 +187,8 @@ class AttentionLayer:
             if rows.shape[1:] != (heads, size):
                 raise ValueError(f"{name} must be [tokens, {heads}, {size}]")
         if self.pads:
-            if value is not None and self.value_size < self.head_size:
-                value = torch.nn.functional.pad(value, (0, self.head_size - self.value_size))
-            if self.head_size < self.kind.head_size:
-                query, key, value = widen_heads(query, key, value, self.kernels)
-            out = query.new_empty(query.shape)
+            query, key, value = self._padded(query, key, value)
+            out = query.new_empty(len(query), heads, self.format.value_size)
         if self.both_ways:
             query = query.clone() if query.data_ptr() == out.data_ptr() else query
             lse = allocate_lse(query) if lse is None else lse
@@ -204,6 +200,14 @@ class AttentionLayer:
             params = AttentionParams(query, chunk, cache, step, self.scoring, out, lse, self.gpu, self.kernels)
             self._look_ahead(params, step.plans.get(LookaheadPlan))
         return result.copy_(out[..., : self.value_size]) if self.pads else result
+
+    def _padded(
+        self, query: torch.Tensor, key: torch.Tensor | None, value: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        query, key, value = widen_heads(query, key, value, self.value_size, self.kernels)
+        if key is not None and value is not None:
+            key, value = key[..., : self.format.head_size], value[..., : self.format.value_size]
+        return query[..., : self.format.head_size], key, value
 
     def _look_ahead(self, params: AttentionParams, plan: LookaheadPlan | None) -> None:
         if self._keeps_chunk and params.chunk:  # as copies, since an engine reuses their memory
@@ -249,7 +253,7 @@ class AttentionLayer:
         """For an engine that writes its cache in a call of its own. A negative slot is skipped."""
         if self.pads:
             key = torch.nn.functional.pad(key, (0, self.kind.head_size - self.head_size))
-            value = torch.nn.functional.pad(value, (0, self.kind.head_size - self.value_size))
+            value = torch.nn.functional.pad(value, (0, self.format.value_size - self.value_size))
         call = partial(append, key, value, cache, slots, self.gpu, self.kernels, quarantine=True)
         APPENDS.run(call, (cache.operands,), (key, value, slots))
 
@@ -260,6 +264,8 @@ class AttentionLayer:
         heads, kv_heads, head_size, window, _, sparsity, native, *_ = self.kind
         seen = min(max_len, (window or max_len) + max_tokens)
         needs = [workspace_bound(prefill_settings(self.gpu, head_size, self.kernels.tuned_prefill), head_size, seen)]
+        if self.format.value_size < head_size:  # the prefill kernel's padded copies
+            needs[0] += 2 * max_tokens * (heads + 2 * kv_heads) * formats.padded_size(head_size)
         wide = wide_settings(self.gpu, head_size, max_tokens * heads, self.kernels.decode == "gluon")
         needs.append(wide_workspace_bytes(wide, kv_heads, heads // kv_heads, head_size))
         if sparsity is not None:
@@ -284,8 +290,8 @@ def append(
 ) -> None:
     """A page fills from its first slot on, and the tokens of one page follow each other, as in `PagedBatch.slots`."""
     check_vector("slots", slots, torch.int64, 0, cache.device)
-    for name, rows in ("key", key), ("value", value):
-        check_rows(name, rows, slots.shape[0], cache.kv_heads, cache.head_size, cache.device)
+    for name, rows, size in ("key", key, cache.head_size), ("value", value, cache.value_size):
+        check_rows(name, rows, slots.shape[0], cache.kv_heads, size, cache.device)
     if kernels.general == "reference":
         reference_pages.append(key, value, cache, slots)
         if quarantine:

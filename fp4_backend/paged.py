@@ -84,5 +84,7 @@ def paged_attention(
     )
     if alibi_slopes is not None and (cache.residual_planes is not None or isinstance(prefill_plan, NativePlan)):
         raise ValueError("alibi_slopes do not work with repair or all-FP4 prefill; use a cache with no residual_planes")
+    if isinstance(prefill_plan, NativePlan) and cache.value_size != cache.head_size:
+        raise ValueError("all-FP4 prefill takes keys and values of one size; pad the values, or use plan_prefill")
     attend(params, DensePlans(plan, prefill_plan), repair_share(repair, cache))
     return params.out

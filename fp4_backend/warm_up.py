@@ -47,12 +47,15 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
     tokens = _UNPACKING_QUERIES if residual_planes is None else max(_UNPACKING_QUERIES, 2 * ring.rows)
     query = torch.zeros(tokens, heads, head_size, dtype=dtype, device=device)
     key = torch.zeros(tokens, kv_heads, head_size, dtype=dtype, device=device)
+    value, out = (rows[..., : cache.value_size].contiguous() for rows in (key, query))
     lse = torch.zeros(tokens, heads, dtype=torch.float32, device=device)
     table = torch.zeros(1, _MOST_TOKENS // PAGE_TOKENS, dtype=torch.int32, device=device)
 
     def attend(batch: PagedBatch, sparsity: Sparsity = _EVERY_PAGE) -> None:
-        queries, chunk = query[: batch.num_tokens], key[: batch.num_tokens] if exact_chunks else None
-        given: dict[str, Any] = {"key": chunk, "value": chunk, "soft_cap": scoring.soft_cap, "sinks": scoring.sinks}
+        queries = query[: batch.num_tokens]
+        given: dict[str, Any] = {"soft_cap": scoring.soft_cap, "sinks": scoring.sinks}
+        if exact_chunks:
+            given |= {"key": key[: batch.num_tokens], "value": value[: batch.num_tokens]}
         if layer.both_ways:
             given["lse"] = lse[: batch.num_tokens]
         if native is not None and batch.host_lengths is not None:
@@ -68,7 +71,7 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
 
     batch = PagedBatch.from_lengths([1], [1], table)
     plan_ring(ring, batch, kernels=kernels)
-    paged_append(key[:1], key[:1], cache, batch, kernels=kernels)
+    paged_append(key[:1], value[:1], cache, batch, kernels=kernels)
     for query_len in _QUERY_LENS:
         batch = PagedBatch.from_lengths([query_len], [query_len], table)
         attend(batch)
@@ -90,13 +93,14 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
             lengths = [query_len] * requests
             batch = PagedBatch.from_lengths(lengths, lengths, table[:, :1].expand(requests, 1))
             if cascade := cascades.plan(batch):
-                chunk = (key, key) if exact_chunks else None
-                params = AttentionParams(query, chunk, cache, batch, scoring, query, None, layer.gpu, layer.kernels)
+                chunk = (key, value) if exact_chunks else None
+                params = AttentionParams(query, chunk, cache, batch, scoring, out, None, layer.gpu, layer.kernels)
                 attend_in_cascade(params, cascade)
     if layer.both_ways:
         batch = PagedBatch.from_lengths([2], [2], table)
-        params = AttentionParams(query, (key, key), cache, batch, scoring, query, lse, layer.gpu, layer.kernels)
+        params = AttentionParams(query, (key, value), cache, batch, scoring, out, lse, layer.gpu, layer.kernels)
         look_ahead(params, LookaheadPlan([range(2)], batch.query_offsets[None]))
     forget_prefill_plans()  # their kernel has not run
     many = key.new_zeros(-(-MANY_VALUES // (kv_heads * head_size)), kv_heads, head_size)
-    append(many, many, cache, torch.full((len(many),), -1, device=device), layer.gpu, layer.kernels, quarantine=False)
+    slots = torch.full((len(many),), -1, device=device)
+    append(many, many[..., : cache.value_size], cache, slots, layer.gpu, layer.kernels, quarantine=False)

@@ -1,6 +1,6 @@
 """Compiles every kernel for a named GPU, with none present, and prints what each one needs as JSON.
 
-    python -m tests.compile_kernels CAPABILITY HEAD_SIZE [plain] [sparse | keys | both | native | cascade]
+    python -m tests.compile_kernels CAPABILITY HEAD_SIZE[/VALUE_SIZE] [plain] [sparse | keys | both | native | cascade]
     python -m tests.compile_kernels CAPABILITY HEADS latent [sparse | shard | cascade]
 
 The real launchers run, through the warm-up, so the variants are those that serving would use.
@@ -40,7 +40,9 @@ def resources(kernel):
     return {"name": kernel.name, **needs, "products": products, "register_cap": kernel.metadata.maxnreg}
 
 
-def compile_all(capability, size, *, plain, sparse, residual_planes, native, latent, shard, cascade, only):
+def compile_all(
+    capability, size, value_size=None, *, plain, sparse, residual_planes, native, latent, shard, cascade, only
+):
     device = DeviceInfo(f"sm_{capability}", divmod(capability, 10), 132, SHARED_MEMORY[capability])
     driver = mock.Mock()
     driver.get_current_device.return_value = 0
@@ -60,7 +62,7 @@ def compile_all(capability, size, *, plain, sparse, residual_planes, native, lat
     options = {"preset": "sparse" if sparse else "native" if native else "accurate" if residual_planes else "default"}
     options |= {"residual_planes": residual_planes} if residual_planes else {}
     options["share_prefixes"] = cascade
-    scales = dict.fromkeys(("smoothing", "value_smoothing"), torch.ones(8, size))
+    scales = {"smoothing": torch.ones(8, size), "value_smoothing": torch.ones(8, value_size or size)}
     with (
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("fp4_backend.common.device.describe", return_value=device),
@@ -71,7 +73,9 @@ def compile_all(capability, size, *, plain, sparse, residual_planes, native, lat
             latents["options"] = {"share_prefixes": cascade}
             kind(size, scale=1, max_requests=256, shard=Shard(0, 1 + shard), **latents).warm_up(torch.bfloat16)
         else:
-            layer = AttentionLayer(32, 8, size, max_requests=256, options=options, **scales, **features)
+            layer = AttentionLayer(
+                32, 8, size, max_requests=256, options=options, value_size=value_size, **scales, **features
+            )
             warm_up(layer, torch.bfloat16)
     await_kernels()
     return list({kernel.hash: kernel for kernel in compiled}.values())
@@ -81,5 +85,7 @@ if __name__ == "__main__":
     planes = next((planes for planes in ("keys", "both") if planes in sys.argv), None)
     modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native", "latent", "shard", "cascade")}
     only = [name for name in sys.argv if name.endswith("_kernel")]
-    kernels = compile_all(int(sys.argv[1]), int(sys.argv[2]), residual_planes=planes, only=only, **modes)
+    kernels = compile_all(
+        int(sys.argv[1]), *map(int, sys.argv[2].split("/")), residual_planes=planes, only=only, **modes
+    )
     print(json.dumps([resources(kernel) for kernel in kernels]))

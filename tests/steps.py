@@ -42,7 +42,8 @@ class Step:
         """The output and the log-sum-exp. The defaults give the reference's."""
         arguments = {"key": self.key, "value": self.value, **scoring} if exact else scoring
         query = moved(self.query, device)
-        out, lse = torch.full_like(query, torch.nan), torch.full(query.shape[:2], torch.nan, device=device)
+        out = query.new_full((*query.shape[:2], self.cache.value_size), torch.nan)
+        lse = torch.full(query.shape[:2], torch.nan, device=device)
         arguments = {name: moved(value, device) for name, value in arguments.items()}
         cache, batch = moved(self.cache, device), moved(self.batch, device)
         if planned:
@@ -69,7 +70,10 @@ def assert_rows_close(actual, expected, tolerance):
 
 
 class Sequences:
-    """Requests on shuffled pages of a CPU cache that starts as 0xFF, and so reads as NaN."""
+    """Requests on shuffled pages of a CPU cache that starts as 0xFF, and so reads as NaN.
+
+    `head_size` may be a pair, of keys and of values.
+    """
 
     def __init__(
         self,
@@ -84,16 +88,17 @@ class Sequences:
         residual_planes=None,
     ):
         self.heads, self.dtype = heads, dtype
+        head_size, value_size = head_size if isinstance(head_size, tuple) else (head_size, head_size)
         width = -(-max(max_lens) // 64)
         self.table = torch.randperm(len(max_lens) * width).int().view(-1, width)
         ring = RingIndex.allocate(len(max_lens), ring_tokens=ring_tokens)
         # Unless `plain`, rows are smoothed and keys refitted, as in the engine.
         recipe = {"refit_keys": False} if plain else {"smoothing": 2 ** (torch.rand(kv_heads, head_size) - 0.5)}
         if not plain:
-            recipe["value_smoothing"] = recipe["smoothing"].flip(0, 1) ** 2
+            recipe["value_smoothing"] = recipe["smoothing"].flip(0, 1)[:, :value_size] ** 2
         recipe["summaries"] = sparse
         recipe["residual_planes"] = residual_planes
-        self.cache = PagedCache.allocate(self.table.numel(), kv_heads, head_size, ring, **recipe)
+        self.cache = PagedCache.allocate(self.table.numel(), kv_heads, head_size, ring, value_size=value_size, **recipe)
         self.cache.pages.fill_(0xFF)
         self.cache.residuals.fill_(0xFF)
         if sparse:
@@ -105,7 +110,7 @@ class Sequences:
             0.2
         ).repeat_interleave(16, -1)
         self.keys = (torch.randn(shape) * sizes[0] + torch.randn(kv_heads, head_size)).to(dtype)
-        self.values = (torch.randn(shape) * sizes[1]).to(dtype)
+        self.values = (torch.randn(shape) * sizes[1])[..., :value_size].to(dtype)
 
     def prepare(self, query_lens):
         """The next step, not yet planned or appended."""

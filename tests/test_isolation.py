@@ -46,15 +46,17 @@ STEPS = [
 class DenseLayer:
     """Rows hold four query heads, two keys and two values."""
 
-    row_shape = (8, 64)
-
     def __init__(self, kind, kernels):
-        self.kind, self.kernels = kind, kernels
+        self.kind, self.kernels, sizes = kind, kernels, (192, 128) if kind == "smaller values" else (64, 64)
         sections = {"sparse": kind == "sparse", "residual_planes": "both" if kind == "repair" else None}
-        self.cache = moved(Sequences([192] * 3, **sections).cache, DEVICE)
+        self.cache, self.row_shape = (
+            moved(Sequences([192] * 3, head_size=sizes, **sections).cache, DEVICE),
+            (8, sizes[0]),
+        )
 
     def attend(self, rows, batch):
         query, key, value = rows.split([4, 2, 2], 1)
+        value = value[..., : self.cache.value_size]
         paged_append(key, value, self.cache, batch, quarantine=True, kernels=self.kernels)
         given = {"key": key, "value": value}
         if self.kind == "sparse":
@@ -111,7 +113,7 @@ DAMAGES = {
     "all NaN": lambda row: row.fill_(torch.nan),
     "one infinite value": lambda row: row[-2:, 5].fill_(torch.inf),
 }
-KINDS = ["default", "latent", "native", "captured", "repair", "sparse"]
+KINDS = ["default", "latent", "native", "captured", "repair", "sparse", "smaller values"]
 # The interpreter takes long, so it runs the kernels that the others build on.
 CASES = [(kind, "auto") for kind in KINDS] + [(kind, "triton") for kind in KINDS[:2]]
 CASES += [pytest.param(kind, "triton", marks=pytest.mark.gpu) for kind in KINDS[2:]]

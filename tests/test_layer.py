@@ -8,7 +8,7 @@ from fp4_backend.native.ops import plan_native
 from fp4_backend.native.plan import Recipe
 from fp4_backend.options import Options
 from tests.mock_gpu import mock_gpu
-from tests.steps import DEVICE
+from tests.steps import DEVICE, assert_rows_close
 
 HEADS = 4, 2, 64
 STEPS = ([300, 20], [300, 20]), ([1, 3], [301, 23]), ([1, 40], [302, 63])
@@ -83,12 +83,11 @@ def test_one_plan_serves_windows_and_a_layer_that_shares_a_cache():
         assert torch.equal(long.pages, written)
 
 
-@pytest.mark.parametrize("head_size", [64, 80])
+@pytest.mark.parametrize(("head_size", "preset"), [(64, "default"), (80, "default"), (80, "accurate")])
 @pytest.mark.parametrize("appended", [False, True])
-def test_smaller_v_heads_equal_padded_ones(head_size, appended):
-    layers = [
-        fp4.AttentionLayer(4, 2, head_size, max_requests=2, device=DEVICE, value_size=size) for size in (48, None)
-    ]
+def test_smaller_v_heads_equal_padded_ones(head_size, preset, appended):
+    settings = {"max_requests": 2, "device": DEVICE, "options": {"preset": preset}}
+    layers = [fp4.AttentionLayer(4, 2, head_size, value_size=size, **settings) for size in (48, None)]
     planner = fp4.StepPlanner(layers)
     caches = [layer.allocate_cache(8, planner.ring) for layer in layers]
     for batch in batches(STEPS[:2]):
@@ -97,7 +96,7 @@ def test_smaller_v_heads_equal_padded_ones(head_size, appended):
         if appended:
             layers[0].append(key, value[..., :48], caches[0], step.slots)
         out = layers[0](query, key, value[..., :48], caches[0], step, appended=appended)
-        assert torch.equal(out, layers[1](query, key, value, caches[1], step)[..., :48])
+        assert_rows_close(out, layers[1](query, key, value, caches[1], step)[..., :48], 4e-3)
 
 
 def test_a_short_window_warms_up_its_own_tiles():

@@ -29,12 +29,13 @@ class AttentionBenchmark(Benchmark[AnyShape]):
             print(f"FlashInfer compiles its kernels on first use, for minutes; {quick} leaves it out.", file=sys.stderr)
         traits = [
             f"{heads.query} query and {heads.kv} KV heads of size {heads.size}",
+            heads.value_size != heads.size and f"values of {heads.value_size}",
             attention.queries > 1 and f"{attention.queries} queries a request",
             attention.window and f"window {attention.window}",
             attention.sinks and "sinks",
             attention.soft_cap and f"soft cap {attention.soft_cap:g}",
         ]
-        peer = f"FlashAttention-{flash_attention.flash_attention_version(heads.size)}"
+        peer = f"FlashAttention-{flash_attention.version_for(heads, attention)}"
         fields = {"heads": asdict(heads), "attention": asdict(attention), "peer": peer, "peers": self.peers}
         return f"{', '.join(str(trait) for trait in traits if trait)}; FA is {peer}", fields
 

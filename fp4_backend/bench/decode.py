@@ -109,7 +109,7 @@ class Decode(AttentionBenchmark[Shape]):
 
 
 def bf16_cache_bytes(shape: Shape, heads: Heads, attention: Attention) -> int:
-    return sum(map(attention.tokens_seen, shape.lengths())) * heads.kv * 4 * heads.size
+    return sum(map(attention.tokens_seen, shape.lengths())) * heads.kv * 2 * heads.dims
 
 
 def add_ours(race: Race, step: Step) -> None:

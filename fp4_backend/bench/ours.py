@@ -70,9 +70,9 @@ class Step:
 def decode_step(work: Workload, options: Options | None = None) -> Step:
     options, heads = options or Options(), work.heads
     repair = None if options.repair_share == "off" else options.repair_share
-    bytes_read = work.rows_read * PageFormat(heads.size).token_bytes
+    bytes_read = work.rows_read * heads.pages.token_bytes
     if repair:  # a selected tile is read again, with its residuals
-        whole = PageFormat(heads.size, options.stored_planes).token_bytes
+        whole = replace(heads.pages, residual_planes=options.stored_planes).token_bytes
         bytes_read += round(repair * work.rows_read * whole)
 
     def run(plan: Any, copy: Copy) -> torch.Tensor:
@@ -88,7 +88,7 @@ def prefill_step(work: Workload) -> Step:
     """The new keys and values are read in BF16, so each copy has its own."""
     heads, cache = work.heads, _filled_cache(work)
     new_rows = len(work.query) * heads.kv
-    bytes_read = (work.rows_read - new_rows) * PageFormat(heads.size).token_bytes + new_rows * 4 * heads.size
+    bytes_read = (work.rows_read - new_rows) * heads.pages.token_bytes + new_rows * 2 * heads.dims
     copies = [
         Copy(_copy_of(cache) if index else cache, work.rows_at(work.batch.slots))
         for index in range(work.prefill_copies(bytes_read))
@@ -154,10 +154,9 @@ def latent_step(work: LatentWorkload) -> Step:
 def _filled_cache(work: Workload, **extras: Any) -> PagedCache:
     """With the work that the default preset does. Gaussian rows have no outliers, so their scales are 1."""
     heads, device = work.heads, work.query.device
-    ring, scales = RingIndex.allocate(len(work.lengths), device=device), torch.ones(heads.kv, heads.size, device=device)
-    cache = PagedCache.allocate(
-        len(work.pages), heads.kv, heads.size, ring, smoothing=scales, value_smoothing=scales.clone(), **extras
-    )
+    ring, sizes = RingIndex.allocate(len(work.lengths), device=device), heads.pages.sizes
+    extras["smoothing"], extras["value_smoothing"] = (torch.ones(heads.kv, size, device=device) for size in sizes)
+    cache = PagedCache.allocate(len(work.pages), heads.kv, heads.size, ring, value_size=heads.value_size, **extras)
     _fill(cache, work, paged_append)
     return cache
 

@@ -10,7 +10,7 @@ import torch
 from fp4_backend import PagedBatch
 from fp4_backend.bench.harness.timing import copies_to_overflow_l2
 from fp4_backend.bench.shapes import Shape
-from fp4_backend.cache import formats
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.cache.tensors import MAX_RING_ROWS
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.common.scoring import NO_WINDOW
@@ -26,11 +26,24 @@ class Heads:
     query: int
     kv: int
     size: int
+    value_size: int = 0  # by default the size of the others
 
     def __post_init__(self) -> None:
-        formats.check_head_size(self.size)
+        object.__setattr__(self, "value_size", self.pages.value_size)
         if self.query % self.kv:
             raise ValueError(f"--heads {self.query} must be a multiple of --kv-heads {self.kv}")
+
+    @property
+    def pages(self) -> PageFormat:
+        return PageFormat(self.size, value_size=self.value_size)
+
+    @property
+    def dims(self) -> int:
+        """Of a key and a value together."""
+        return self.size + self.value_size
+
+    def keys_and_values(self, pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return pages[..., : self.size], pages[..., self.size :]
 
 
 @dataclass(frozen=True)
@@ -105,7 +118,7 @@ class Workload:
         def gaussian(*size: int) -> torch.Tensor:
             return torch.randn(size, dtype=torch.bfloat16, device=device)
 
-        pages = gaussian(1 + int(table.max()), PAGE_TOKENS, heads.kv, 2 * heads.size)
+        pages = gaussian(1 + int(table.max()), PAGE_TOKENS, heads.kv, heads.dims)
         cached = ends - torch.tensor(query_lens)
         return cls(
             heads,
@@ -122,7 +135,7 @@ class Workload:
     @cached_property
     def out(self) -> torch.Tensor:
         """Every contender writes here: a prefill's output can take gigabytes."""
-        return torch.empty_like(self.query)
+        return self.query.new_empty(*self.query.shape[:2], self.heads.value_size)
 
     @cached_property
     def query_lens(self) -> list[int]:
@@ -141,7 +154,7 @@ class Workload:
     def flops(self) -> int:
         """Of both matrix products, without what the causal mask and the window hide."""
         pairs = sum(map(self.attention.pairs_seen, self.lengths, self.query_lens))
-        return 4 * pairs * self.heads.query * self.heads.size
+        return 2 * pairs * self.heads.query * self.heads.dims
 
     @property
     def has_prefix(self) -> bool:
@@ -152,7 +165,7 @@ class Workload:
         return copies_to_overflow_l2(bytes_read) if self.has_prefix else 1
 
     def rows_at(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        keys, values = keys_and_values(self.pages.flatten(0, 1))
+        keys, values = self.heads.keys_and_values(self.pages.flatten(0, 1))
         return keys[slots].contiguous(), values[slots].contiguous()
 
 
@@ -206,11 +219,6 @@ def shuffled_page_table(lengths: list[int], seen: list[int]) -> torch.Tensor:
     table = torch.zeros(held.shape, dtype=torch.int32)
     table[held] = 1 + torch.randperm(int(held.sum()), dtype=torch.int32)
     return table
-
-
-def keys_and_values(pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    keys, values = pages.chunk(2, dim=-1)
-    return keys, values
 
 
 def halves(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -58,8 +58,8 @@ def check_tensors(
             f"query must be [tokens, heads, dim] with a multiple of {cache.kv_heads} heads, not {list(query.shape)}"
         )
     heads, tokens = query.shape[1], batch.num_tokens
-    for name, rows in ("query", query), ("out", out):
-        check_rows(name, rows, tokens, heads, cache.head_size, cache.device)
+    for name, rows, size in ("query", query, cache.head_size), ("out", out, cache.value_size):
+        check_rows(name, rows, tokens, heads, size, cache.device)
     check_no_stray_rows(batch, query=query, key=key, value=value)
     if lse is not None and not (
         lse.shape == query.shape[:2] and lse.dtype == torch.float32 and lse.is_contiguous() and lse.device == out.device
@@ -69,8 +69,8 @@ def check_tensors(
         return None
     if key is None or value is None:
         raise ValueError("give both key and value, or neither")
-    for name, rows in ("key", key), ("value", value):
-        check_rows(name, rows, tokens, cache.kv_heads, cache.head_size, cache.device)
+    for name, rows, size in ("key", key, cache.head_size), ("value", value, cache.value_size):
+        check_rows(name, rows, tokens, cache.kv_heads, size, cache.device)
         if rows.dtype != query.dtype:
             raise ValueError(f"{name} is {rows.dtype}, but query is {query.dtype}")
     return key, value
@@ -97,13 +97,13 @@ def checked_params(
     choice = choose_kernels(gpu, kernels)
     check_batch(batch, cache.device)
     check_pages(batch, cache.pages)
-    out = torch.empty_like(query, memory_format=torch.contiguous_format) if out is None else out
+    out = query.new_empty(*query.shape[:2], cache.value_size) if out is None else out
     chunk = check_tensors(query, key, value, out, lse, cache, batch)
     scoring = make_scoring(query.shape[1], cache.head_size, query.device, scale, window, soft_cap, sinks, slopes)
     return AttentionParams(query, chunk, cache, batch, scoring, out, lse, gpu, choice)
 
 
-def check_heads(heads: int, kv_heads: int, head_size: int) -> None:
-    formats.check_head_size(head_size)
+def check_heads(heads: int, kv_heads: int, head_size: int, sizes: tuple[int, ...] = formats.HEAD_SIZES) -> None:
+    formats.check_head_size(head_size, sizes)
     if heads < 1 or kv_heads < 1 or heads % kv_heads:
         raise ValueError(f"heads must be a positive multiple of kv_heads, not {heads} and {kv_heads}")

@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 SUMMARY_VERSION = 2
 
 HEAD_SIZES = (64, 128, 256, 512)
+KEY_SIZES = (64, 128, 192, 256, 512)  # beside smaller values
 MAX_PRESET_HEAD_SIZE = 256  # with residual planes or summaries
 TILE_TOKENS = 32
 GROUP_SIZE = 16  # values that share one E4M3 scale
@@ -26,24 +27,29 @@ MIN_SCALE_BITS, MAX_SCALE_BITS = 8, 119
 FIRST_SCALE_STEP, LAST_SCALE_STEP = -2, 6
 MAX_SMOOTHING = 256.0  # beyond this either way, small channels would sink below FP16's precision
 
-# A tile's plane: where each section starts, and its size, in bytes per unit of head size.
-KEY_CODES, VALUE_CODES, KEY_SCALES, VALUE_SCALES, PLANE_SIZE = 0, 16, 32, 34, 36
+# A tile's plane has the codes of its keys and values, and then their scales: so many bytes for each dim.
+CODE_BYTES, SCALE_BYTES, PLANE_BYTES = 16, 2, 18
 # A tile's row terms: where each section starts, and its size, in bytes.
 KEY_TERMS, VALUE_FACTORS, TERMS_BYTES = 0, 128, 192
 
 MAX_SUMMARY_VALUE = 2.0**13  # differences of such values then fit FP16
 
 
-def check_head_size(head_size: int) -> None:
-    if head_size not in HEAD_SIZES:
-        raise ValueError(f"head size {head_size} is not supported; the supported sizes are {HEAD_SIZES}")
+def check_head_size(head_size: int, sizes: tuple[int, ...] = HEAD_SIZES) -> None:
+    if head_size not in sizes:
+        raise ValueError(f"head size {head_size} is not supported; the supported sizes are {sizes}")
 
 
-def stored_head_size(head_size: int) -> int:
-    """The smallest size with a format that holds a head."""
-    if not 0 < head_size <= HEAD_SIZES[-1]:
-        raise ValueError(f"head size {head_size} is not supported; the largest is {HEAD_SIZES[-1]}")
-    return next(size for size in HEAD_SIZES if size >= head_size)
+def padded_size(head_size: int, sizes: tuple[int, ...] = HEAD_SIZES) -> int:
+    """The smallest of the sizes that holds a head."""
+    if not 0 < head_size <= sizes[-1]:
+        raise ValueError(f"head size {head_size} is not supported; the largest is {sizes[-1]}")
+    return next(size for size in sizes if size >= head_size)
+
+
+def part_size(head_size: int) -> int:
+    """A key is rotated and laid out in parts, each a power of two: three of 64 for 192, and otherwise just one."""
+    return head_size & -head_size
 
 
 def check_smoothing(scales: torch.Tensor) -> None:
@@ -80,23 +86,39 @@ class RowOffsets:
 class PageFormat:
     """One KV head's page: its tiles, the FP16 anchor, and then any residual planes or a summary."""
 
-    head_size: int
+    head_size: int  # of keys
     residual_planes: ResidualPlanes | None = None
     summaries: bool = False
+    value_size: int = 0  # by default the keys'
 
     def __post_init__(self) -> None:
-        check_head_size(self.head_size)
+        object.__setattr__(self, "value_size", self.value_size or self.head_size)
+        check_head_size(self.value_size)
+        check_head_size(self.head_size, KEY_SIZES)
+        if self.value_size > self.head_size:
+            raise ValueError(f"value_size must be at most the head size, {self.head_size}, not {self.value_size}")
         if self.residual_planes is not None:
             check_choice("residual_planes", self.residual_planes)
         if (self.residual_planes or self.summaries) and self.head_size > MAX_PRESET_HEAD_SIZE:
             raise ValueError(
                 f"repair and sparse attention take heads up to {MAX_PRESET_HEAD_SIZE}; use the default preset"
             )
+        if (self.residual_planes or self.summaries) and self.value_size != self.head_size:
+            raise ValueError("repair and sparse attention take keys and values of one size; pad the values")
 
     @classmethod
-    def for_heads(cls, head_size: int, options: Options) -> Self:
-        """Heads of any size up to the largest, which are padded."""
-        return cls(stored_head_size(head_size), options.stored_planes, options.sparse_share != "off")
+    def for_heads(cls, head_size: int, options: Options, value_size: int | None = None) -> Self:
+        """Heads of any size up to the largest, which are padded. Only the default preset stores smaller values."""
+        size, value_size = padded_size(head_size), head_size if value_size is None else value_size
+        if not 0 < value_size <= head_size:
+            raise ValueError(f"value_size must be between 1 and the head size, {head_size}, not {value_size}")
+        if options.goes_beyond_dense or padded_size(value_size) == size:
+            return cls(size, options.stored_planes, options.sparse_share != "off")
+        return cls(padded_size(head_size, KEY_SIZES), value_size=padded_size(value_size))
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.head_size, self.value_size
 
     @property
     def residual_sides(self) -> int:
@@ -105,7 +127,7 @@ class PageFormat:
 
     def tiles_bytes(self, tokens: int) -> int:
         """The planes and row terms of `tokens` tokens: a ring row, or a page up to its anchor."""
-        return tokens // TILE_TOKENS * (PLANE_SIZE * self.head_size + TERMS_BYTES)
+        return tokens // TILE_TOKENS * (PLANE_BYTES * (self.head_size + self.value_size) + TERMS_BYTES)
 
     @property
     def anchor(self) -> slice:
@@ -115,7 +137,7 @@ class PageFormat:
     @property
     def page_bytes(self) -> int:
         """Without the summary, which may lie elsewhere."""
-        return self.anchor.stop + PAGE_TOKENS // TILE_TOKENS * PLANE_SIZE // 2 * self.residual_sides * self.head_size
+        return self.anchor.stop + PAGE_TOKENS // TILE_TOKENS * PLANE_BYTES * self.residual_sides * self.head_size
 
     @property
     def summary_bytes(self) -> int:
@@ -129,7 +151,7 @@ class PageFormat:
 
     def row_offsets(self, tokens: int, device: torch.device) -> tuple[RowOffsets, RowOffsets]:
         """Of keys and of values, in a page or ring row of `tokens` tokens."""
-        return _row_offsets(self.head_size, tokens, device)
+        return _row_offsets(self.head_size, self.value_size, tokens, device)
 
     def residual_offsets(self, device: torch.device) -> tuple[RowOffsets, ...]:
         """Of a page's residuals: those of keys, and then of values, as far as it has them.
@@ -139,38 +161,38 @@ class PageFormat:
         """
         missing = (2 - self.residual_sides) * self.head_size
         tile = torch.arange(PAGE_TOKENS, device=device)[:, None] // TILE_TOKENS
-        shift = self.anchor.stop - tile * (PLANE_SIZE // 2 * missing)
+        shift = self.anchor.stop - tile * (PLANE_BYTES * missing)
         return tuple(
-            RowOffsets(base.codes + shift, base.scales + shift - VALUE_CODES * missing, base.terms)
+            RowOffsets(base.codes + shift, base.scales + shift - CODE_BYTES * missing, base.terms)
             for base in self.row_offsets(PAGE_TOKENS, device)[: self.residual_sides]
         )
 
 
 @cache
-def _row_offsets(head_size: int, tokens: int, device: torch.device) -> tuple[RowOffsets, RowOffsets]:
+def _row_offsets(head_size: int, value_size: int, tokens: int, device: torch.device) -> tuple[RowOffsets, RowOffsets]:
     """Within a section, each lane of an m16n8k16 MMA finds its share of a tile side by side."""
     tile = torch.arange(tokens // TILE_TOKENS, device=device)[:, None, None]
-    planes = tile * PLANE_SIZE * head_size
-    terms = len(tile) * PLANE_SIZE * head_size + tile * TERMS_BYTES
-    groups = head_size // GROUP_SIZE
+    dims, part = head_size + value_size, part_size(head_size)
+    codes, terms = tile * PLANE_BYTES * dims, len(tile) * PLANE_BYTES * dims + tile * TERMS_BYTES
+    scales = codes + CODE_BYTES * dims
 
     def section(starts: torch.Tensor, stored: tuple[int, ...], token_major: tuple[int, ...]) -> torch.Tensor:
         within = torch.arange(torch.Size(stored).numel(), device=device).view(stored).permute(token_major)
         return (starts + within.reshape(TILE_TOKENS, -1)).flatten(0, 1)
 
     keys = RowOffsets(
-        # [token][byte]
-        codes=section(planes + KEY_CODES * head_size, (TILE_TOKENS, head_size // 2), (0, 1)),
-        # [token % 8][group][token / 8]
-        scales=section(planes + KEY_SCALES * head_size, (8, groups, 4), (2, 0, 1)),
+        # [part][token][byte]
+        codes=section(codes, (head_size // part, TILE_TOKENS, part // 2), (1, 0, 2)),
+        # [part][token % 8][group][token / 8]
+        scales=section(scales, (head_size // part, 8, part // GROUP_SIZE, 4), (3, 1, 0, 2)),
         # [token % 8][token / 8][byte]
         terms=section(terms + KEY_TERMS, (8, 4, 4), (1, 0, 2)),
     )
     values = RowOffsets(
         # [token / 8][eighth of the row][token / 2 % 4][4 dims][token % 2][byte]
-        codes=section(planes + VALUE_CODES * head_size, (4, 8, 4, head_size // 32, 2, 2), (0, 2, 4, 1, 3, 5)),
+        codes=section(codes + CODE_BYTES * head_size, (4, 8, 4, value_size // 32, 2, 2), (0, 2, 4, 1, 3, 5)),
         # [group][token / 2 % 4][token / 16][token % 2][token / 8 % 2]
-        scales=section(planes + VALUE_SCALES * head_size, (groups, 4, 2, 2, 2), (2, 4, 1, 3, 0)),
+        scales=section(scales + SCALE_BYTES * head_size, (value_size // GROUP_SIZE, 4, 2, 2, 2), (2, 4, 1, 3, 0)),
         # [token % 8][token / 8][byte]
         terms=section(terms + VALUE_FACTORS, (8, 4, 2), (1, 0, 2)),
     )

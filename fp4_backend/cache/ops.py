@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4_backend.cache.formats import stored_head_size
+from fp4_backend.cache.formats import padded_size
 from fp4_backend.cache.reference import ring as reference_ring
 from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.batch import PagedBatch
@@ -26,22 +26,24 @@ def plan_ring(ring: RingIndex, batch: PagedBatch, *, kernels: Kernels = "auto") 
 
 
 def widen_heads(
-    query: torch.Tensor, key: torch.Tensor | None, value: torch.Tensor | None, kernels: KernelChoice
+    query: torch.Tensor, key: torch.Tensor | None, value: torch.Tensor | None, value_size: int, kernels: KernelChoice
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """Copies of [token, head, dim] rows at the next size that a cache has. The zeros behind them change no score."""
-    given = {name: rows for name, rows in (("query", query), ("key", key), ("value", value)) if rows is not None}
-    parts, (tokens, _, head_size) = tuple(given.values()), query.shape
+    """Copies of [token, head, dim] rows, all at the queries' padded size. The zeros behind them change no score."""
+    tokens, _, head_size = query.shape
+    given = ("query", query, head_size), ("key", key, head_size), ("value", value, value_size)
+    parts = tuple(rows for _, rows, _ in given if rows is not None)
     if len(parts) == 2:
         raise ValueError("give both key and value, or neither")
-    for name, rows in given.items():
-        check_rows(name, rows, tokens, rows.shape[1], head_size, query.device)
-    heads, stored_size = [rows.shape[1] for rows in parts], stored_head_size(head_size)
+    for name, rows, size in given:
+        if rows is not None:
+            check_rows(name, rows, tokens, rows.shape[1], size, query.device)
+    heads, width = [rows.shape[1] for rows in parts], padded_size(head_size)
     if kernels.general == "reference" or not tokens:
-        wide = torch.nn.functional.pad(torch.cat([rows[:tokens] for rows in parts], 1), (0, stored_size - head_size))
+        wide = torch.cat([torch.nn.functional.pad(rows[:tokens], (0, width - rows.shape[2])) for rows in parts], 1)
     else:
         from fp4_backend.cache.kernels.widen import widen
 
-        wide = query.new_empty(tokens, sum(heads), stored_size)
+        wide = query.new_empty(tokens, sum(heads), width)
         widen(parts, wide)
     wide_query, *chunk = wide.split_with_sizes(heads, 1)
     return (wide_query, chunk[0], chunk[1]) if chunk else (wide_query, None, None)

@@ -79,8 +79,10 @@ class PagedCache:
     summaries: torch.Tensor | None = None  # [pages, KV heads, summary bytes] uint8; the first two strides are free
     residual_planes: ResidualPlanes | None = None  # what the pages keep for repair; it makes them larger
     value_smoothing: torch.Tensor | None = None  # like `smoothing`: values are divided by it, and outputs multiplied
+    value_size: int = 0  # by default the head size, which is that of keys
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "value_size", self.format.value_size)
         pages = self.pages
         _check_blocks("pages", pages, self.format.page_bytes)
         if pages.shape[0] > MAX_PAGES:
@@ -91,9 +93,9 @@ class PagedCache:
             raise ValueError(f"residuals must be contiguous uint8 {shape}, not {residuals.dtype} {residuals.shape}")
         if not pages.device == residuals.device == self.ring.page_rows.device:
             raise ValueError("the pages, the residuals and the ring index must be on one device")
-        for name, scales in ("smoothing", self.smoothing), ("value_smoothing", self.value_smoothing):
-            if scales is not None:
-                check_whole(name, scales, torch.float32, (self.kv_heads, self.head_size), self.device)
+        for name, size in ("smoothing", self.head_size), ("value_smoothing", self.value_size):
+            if (scales := getattr(self, name)) is not None:
+                check_whole(name, scales, torch.float32, (self.kv_heads, size), self.device)
         if self.summaries is not None:
             self._check_summaries(self.summaries)
 
@@ -112,6 +114,7 @@ class PagedCache:
         head_size: int,
         ring: RingIndex,
         *,
+        value_size: int | None = None,
         smoothing: torch.Tensor | None = None,
         value_smoothing: torch.Tensor | None = None,
         refit_keys: bool = True,
@@ -122,7 +125,7 @@ class PagedCache:
 
         With `summaries`, it serves sparse attention too. With `residual_planes`, attention repairs it.
         """
-        page_format = PageFormat(head_size, residual_planes, summaries)
+        page_format = PageFormat(head_size, residual_planes, summaries, value_size or head_size)
         for scales in smoothing, value_smoothing:
             if scales is not None:
                 formats.check_smoothing(scales)
@@ -131,11 +134,11 @@ class PagedCache:
         residuals = allocate_residuals(ring.rows, ring.depth, kv_heads, page_format, device)
         summarized = pages.new_zeros(num_pages, kv_heads, page_format.summary_bytes) if summaries else None
         recipe = smoothing, refit_keys, summarized, residual_planes, value_smoothing
-        return cls(pages, residuals, ring, head_size, *recipe)
+        return cls(pages, residuals, ring, head_size, *recipe, page_format.value_size)
 
     @property
     def format(self) -> PageFormat:
-        return PageFormat(self.head_size, self.residual_planes, self.summaries is not None)
+        return PageFormat(self.head_size, self.residual_planes, self.summaries is not None, self.value_size)
 
     @property
     def kv_heads(self) -> int:

@@ -11,7 +11,17 @@ from fp4_backend.cli import bench_layer
 from fp4_backend.options import Options, valid_values
 
 _DEFAULT_SHAPES = "1x512 8x512 64x512 1x8k 1x128k 16x8k 64x4k 64x16k 256x1k 512x1k 64x128-128k 1x128k+63x1k"
-_DENSE_FLAGS = ("kv_heads", "head_size", "window", "sinks", "soft_cap", "repair", "residual_planes", "plot")
+_DENSE_FLAGS = (
+    "kv_heads",
+    "head_size",
+    "value_size",
+    "window",
+    "sinks",
+    "soft_cap",
+    "repair",
+    "residual_planes",
+    "plot",
+)
 
 
 def add_command(benchmarks: Any) -> None:
@@ -29,7 +39,10 @@ def add_command(benchmarks: Any) -> None:
     parser.add_argument("--residual-planes", type=str.lower, choices=valid_values("residual_planes"), help=meaning)
     kinds.add_report_flag(parser)
     kinds.add_plot_flag(parser)
-    bench_layer.add_queries_flag(bench_layer.add_layer_flags(parser))
+    layer = bench_layer.add_layer_flags(parser)
+    meaning = "of V heads, if smaller (MiMo-V2: 128 beside --head-size 192)"
+    layer.add_argument("--value-size", type=kinds.positive, metavar="N", help=meaning)
+    bench_layer.add_queries_flag(layer)
     parser.set_defaults(run=partial(_run, parser))
 
 
@@ -54,6 +67,8 @@ def _run_dense(arguments: argparse.Namespace, peers: list[str]) -> int:
     kinds.check_distinct({"--json": arguments.json, "--plot": arguments.plot})
     if arguments.residual_planes and not arguments.repair:
         raise ValueError("--residual-planes would go unused; add --repair")
+    if arguments.repair and arguments.value_size not in (None, arguments.head_size):
+        raise ValueError("--repair takes keys and values of one size; leave out --value-size")
     options = Options(repair_share=arguments.repair or "off", residual_planes=arguments.residual_planes or "keys")
     from fp4_backend.bench.decode import Decode
     from fp4_backend.bench.plots import draw_decode

@@ -27,7 +27,7 @@ def add_layer_flags(parser: argparse.ArgumentParser, *, window: bool = True) -> 
     layer.add_argument("--heads", type=kinds.positive, default=32, help="query heads (default: %(default)s)")
     layer.add_argument("--kv-heads", type=kinds.positive, default=8, help="default: %(default)s")
     layer.add_argument("--head-size", type=kinds.positive, default=128, help="default: %(default)s")
-    parser.set_defaults(window=None)
+    parser.set_defaults(window=None, value_size=None)
     if window:
         meaning = "tokens that a query sees (default: all)"
         layer.add_argument("--window", type=kinds.token_count, metavar="N", help=meaning)
@@ -52,7 +52,7 @@ def add_prefill_flags(parser: argparse.ArgumentParser, default_shapes: str) -> N
 def read_layer(arguments: argparse.Namespace, queries: int = 1) -> tuple["Heads", "Attention"]:
     from fp4_backend.bench.workload import Attention, Heads
 
-    heads = Heads(arguments.heads, arguments.kv_heads, arguments.head_size)
+    heads = Heads(arguments.heads, arguments.kv_heads, arguments.head_size, arguments.value_size or arguments.head_size)
     return heads, Attention(queries, arguments.window, arguments.sinks, arguments.soft_cap)
 
 

@@ -74,8 +74,9 @@ def attend_in_cascade(params: AttentionParams, plan: CascadePlan) -> None:
     cascade, gpu = plan.cascade, params.gpu
     grouped = gather_queries(cascade, params.query, gpu)
     grouped_lse, scoring = allocate_lse(grouped), replace(params.scoring, sinks=None)  # sinks join the suffixes
-    in_prefixes = params._replace(query=grouped, chunk=None, scoring=scoring, out=grouped, lse=grouped_lse)
+    grouped_out = grouped[..., : params.cache.value_size]
+    in_prefixes = params._replace(query=grouped, chunk=None, scoring=scoring, out=grouped_out, lse=grouped_lse)
     wide_attention(in_prefixes._replace(batch=cascade.prefixes), plan.prefixes, cascade.prefixes.prefills)
     lse = allocate_lse(params.out) if params.lse is None else params.lse
     attend_to_decodes(params._replace(batch=cascade.suffixes, lse=lse), plan.suffixes)
-    merge_prefixes(cascade, (grouped, grouped_lse), (params.out, lse), gpu)
+    merge_prefixes(cascade, (grouped_out, grouped_lse), (params.out, lse), gpu)

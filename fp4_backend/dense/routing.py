@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fp4_backend.cache.checks import check_heads
+from fp4_backend.cache.formats import KEY_SIZES
 from fp4_backend.common.batch import HostLengths, PagedBatch, split_batch
 from fp4_backend.common.checks import check_batch
 from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing, upload
@@ -187,5 +188,5 @@ def _check(
 ) -> tuple[DeviceInfo, KernelChoice]:
     gpu = device_for(batch.kv_lens.device, kernels)
     check_batch(batch, batch.kv_lens.device)
-    check_heads(heads, kv_heads, head_size)
+    check_heads(heads, kv_heads, head_size, KEY_SIZES)
     return gpu, choose_kernels(gpu, kernels)

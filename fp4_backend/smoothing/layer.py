@@ -10,14 +10,17 @@ from fp4_backend.smoothing.scales import Rope, balance, level
 class LayerScales:
     """The scales change in place, since captured graphs read them, and only while no page depends on them."""
 
-    def __init__(self, options: Options, kv_heads: int, head_size: int, stored_size: int, device: torch.device) -> None:
+    def __init__(
+        self, options: Options, kv_heads: int, head_size: int, stored_sizes: tuple[int, int], device: torch.device
+    ) -> None:
+        """`stored_sizes` are those of keys and values in the cache."""
         self.kv_heads, self.head_size = kv_heads, head_size
         self.key_scales: torch.Tensor | None = None
         self.value_scales: torch.Tensor | None = None
         self.source = "off"  # or "pending", "weights", "calibration"
         if options.smoothing != "off":
-            self.key_scales, self.value_scales = torch.ones(
-                2, kv_heads, stored_size, dtype=torch.float32, device=device
+            self.key_scales, self.value_scales = (
+                torch.ones(kv_heads, size, dtype=torch.float32, device=device) for size in stored_sizes
             )
             self.source = "pending"
         self.rope = Rope.describe(head_size)
@@ -40,7 +43,7 @@ class LayerScales:
             self._write(self.value_scales, level(powers["values"]))
 
     def _write(self, target: torch.Tensor | None, scales: torch.Tensor | None) -> None:
-        """Values may have fewer channels than keys. Those of the padding stay at 1."""
+        """The channels of the padding stay at 1."""
         if target is not None and scales is not None:
             target[:, : scales.shape[1]] = scales.to(target.device)
         elif target is not None:

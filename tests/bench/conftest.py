@@ -26,6 +26,7 @@ def pretend_hopper(monkeypatch):
         "flash_attn_varlen_func": stand_ins.flash_attention,
         "get_scheduler_metadata": stand_ins.scheduler_metadata,
         "reshape_and_cache_flash": stand_ins.write_to_cache,
+        "triton_reshape_and_cache_flash_diffkv": stand_ins.write_to_joint_cache,
     }
     for name, stand_in in kernels.items():
         monkeypatch.setitem(vars(names), name, stand_in)

@@ -47,6 +47,10 @@ def write_to_cache(key, value, keys, values, slots, *_):
         pages[slots // pages.shape[1], slots % pages.shape[1]] = rows
 
 
+def write_to_joint_cache(key, value, cache, slots, *_):
+    write_to_cache(key, value, *cache.tensor_split([key.shape[2]], 3), slots)
+
+
 class FlashInferPrefill:
     def __init__(self, workspace, layout, backend):
         assert (layout, backend) == ("NHD", "fa3")

@@ -105,6 +105,18 @@ def test_repair_is_timed_with_the_bytes_that_it_reads_again(capsys, report_of):
     assert result["terabytes_per_second"] * result["attention_us"] * 1e6 == pytest.approx(320 * 2 * (80 + 152))
 
 
+@pytest.mark.usefixtures("clock")
+def test_smaller_values_are_timed_beside_the_peers_that_take_them(capsys, report_of):
+    layer = ["--heads", "4", "--kv-heads", "2", "--head-size", "192", "--value-size", "128"]
+    (result,) = report_of("decode", "--shapes", "1x320", *layer)["results"]
+    assert "heads of size 192, values of 128" in capsys.readouterr().out
+    assert set(result["skipped"]) == {"xqa-fp8", "nvfp4"}
+    assert result["contenders"]["fa-bf16-write"]["relative_error"] == 0 < result["relative_error"] < 0.15
+    assert result["terabytes_per_second"] * result["attention_us"] * 1e6 == pytest.approx(320 * 2 * 192)
+    assert main(["bench", "decode", *layer, "--repair", "1/16"]) == 1
+    assert "leave out --value-size" in capsys.readouterr().err
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", names.GPU_MODULES)
 def test_every_borrowed_kernel_is_where_we_expect_it(name):

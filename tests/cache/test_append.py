@@ -33,6 +33,8 @@ def assert_same_bytes(sequences, steps):
         (128, torch.float16, 64),
         (256, torch.float16, 32),
         (512, torch.bfloat16, 32),
+        ((192, 128), torch.bfloat16, 32),
+        ((128, 64), torch.float16, 64),
     ],
 )
 def test_writes_the_bytes_of_the_reference(head_size, dtype, ring_tokens):
@@ -41,7 +43,7 @@ def test_writes_the_bytes_of_the_reference(head_size, dtype, ring_tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512, (192, 128)])
 def test_a_long_chunk_writes_the_same_bytes(head_size):
     assert_same_bytes(Sequences([2200, 200], head_size=head_size), [[30, 1], [2100, 150]])
 

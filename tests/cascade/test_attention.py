@@ -39,9 +39,9 @@ def test_sinks_count_once_beside_a_soft_cap_and_a_prompt(kernels):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("heads", [(14, 2, 64), (4, 1, 128), (4, 1, 256)])
+@pytest.mark.parametrize("heads", [(14, 2, 64, 64), (4, 1, 128, 128), (4, 1, 256, 256), (4, 1, 192, 128)])
 def test_a_group_of_more_rows_than_a_task_holds(kernels, heads):
-    traffic = Traffic(kernels, heads=heads)
+    traffic = Traffic(kernels, heads=heads[:3], value_size=heads[3])
     assert traffic.check(traffic.group(20, traffic.prefill(128), 2), [1] * 20) == [2] * 20
 
 

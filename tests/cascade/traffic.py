@@ -27,7 +27,8 @@ class Traffic:
         if latent:
             settings = {"scale": SCALE, "smoothing": 2 ** torch.rand(512), "mean": torch.randn(512) / 2}
         else:
-            settings |= {name: 2 ** torch.rand(heads[1:]) for name in ("smoothing", "value_smoothing")}
+            settings |= {"smoothing": 2 ** torch.rand(heads[1:])}
+            settings |= {"value_smoothing": 2 ** torch.rand(heads[1], settings.get("value_size", heads[2]))}
 
         def make(device, kernels):
             moved = {name: each.to(device) if torch.is_tensor(each) else each for name, each in settings.items()}
@@ -57,7 +58,7 @@ class Traffic:
             row[: len(request.pages)] = torch.tensor(request.pages)
         batch = fp4.PagedBatch.from_lengths(query_lens, [request.length for request in requests], table)
         rows = torch.randn(2, batch.num_tokens, self.shape[2], self.shape[1]).bfloat16()
-        rows = halves(rows[0, :, 0]) if self.latent else tuple(rows)
+        rows = halves(rows[0, :, 0]) if self.latent else (rows[0], rows[1, ..., : self.layer.value_size])
         self.reference_planner.plan_rings(batch)
         self.reference.append(*rows, self.reference_cache, batch.slots)
         return batch, rows

@@ -24,7 +24,7 @@ def split_on_the_cpu(monkeypatch):
     monkeypatch.setattr("fp4_backend.dense.wide.ops.allocate_scratch", poisoned_scratch)
 
 
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 256, (192, 128)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_batch(kernels, head_size, dtype):
     step_after_prefix([1, 1, 5, 1, 70], [200, 1, 135, 66, 170], head_size=head_size, dtype=dtype).check(kernels)
@@ -188,14 +188,14 @@ def test_any_ragged_batch(kernels, requests, window, exact):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 256, (192, 128)])
 @pytest.mark.parametrize("requests", [1, 300])
 def test_long_decode_in_many_splits_and_in_one(kernels, head_size, requests):
     sequences = Sequences([5000], heads=32, kv_heads=8, head_size=head_size)
     sequences.step([5000])
     lens = [5000 - 16 * request for request in range(requests)]
     batch = PagedBatch.from_lengths([1] * requests, lens, sequences.table.expand(requests, -1))
-    query = torch.randn(requests, 32, head_size).bfloat16()
+    query = torch.randn(requests, 32, sequences.cache.head_size).bfloat16()
     out = paged_attention(query.cuda(), moved(sequences.cache, "cuda"), moved(batch, "cuda"), kernels=kernels)
     sampled = PagedBatch.from_lengths([1] * len(lens[::37]), lens[::37], batch.page_table[::37])
     assert_rows_close(out[::37], paged_attention(query[::37], sequences.cache, sampled), 2e-2)

@@ -1,5 +1,7 @@
 """Decodes and drafts on the tuned kernels, against the reference."""
 
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -20,14 +22,27 @@ def poisoned_workspaces():
         yield
 
 
-@pytest.mark.parametrize(("group", "head_size"), [(1, 128), (3, 64), (7, 128), (9, 64), (16, 128), (2, 256), (5, 256)])
+@pytest.mark.parametrize(
+    ("group", "head_size"),
+    [
+        (1, 128),
+        (3, 64),
+        (7, 128),
+        (9, 64),
+        (16, 128),
+        (2, 256),
+        (5, 256),
+        *product((4, 16), ((192, 128), (128, 64))),
+        (8, (256, 128)),
+    ],
+)
 def test_any_group_with_up_to_eight_queries(group, head_size):
     for query_lens in [1, 1, 1, 1], [2, 1, 0, 2], [8, 3, 1, 5]:
         step = step_after_prefix(query_lens, [1300, 66, 130, 5], heads=2 * group, head_size=head_size)
         step.check("auto")
 
 
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 256, (192, 128)])
 def test_drafts_with_windows_sinks_and_soft_caps(head_size):
     scoring = {"sinks": torch.tensor([4.0, -2, 1, -torch.inf]), "soft_cap": 3.0, "scale": 0.3}
     for query_lens in [1, 1, 1], [8, 4, 1]:

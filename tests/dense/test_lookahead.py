@@ -26,16 +26,20 @@ def exactly(query, key, value, ranges, window=None, soft_cap=None, sinks=None):
     return torch.einsum("qhk,khd->qhd", scores.softmax(2)[..., : len(key)], value), scores.logsumexp(2)
 
 
-def check(lens, ranges, heads=4, head_size=64, options=None, **scoring):
-    given = {"max_requests": 3, "device": DEVICE, "options": options, "both_ways": True}
+def check(lens, ranges, heads=4, head_size=64, options=None, value_size=None, **scoring):
+    given = {"max_requests": 3, "device": DEVICE, "options": options, "both_ways": True, "value_size": value_size}
     layer = fp4.AttentionLayer(heads, 2, head_size, **given, **scoring)
     planner = fp4.StepPlanner([layer])
     step = planner.plan(fp4.PagedBatch.from_lengths(lens, lens, TABLE[: len(lens)]), ranges)
     rows = torch.randn(sum(lens), heads + 4, head_size, device=DEVICE).bfloat16().split([heads, 2, 2], 1)
-    query, lse = rows[0].clone(), torch.empty(sum(lens), heads, device=DEVICE)
-    layer(query, *rows[1:], layer.allocate_cache(12, planner.ring), step, out=query, lse=lse)
+    rows, query, lse = (
+        (*rows[:2], rows[2][..., :value_size]),
+        rows[0].clone(),
+        torch.empty(sum(lens), heads, device=DEVICE),
+    )
+    result = layer(query, *rows[1:], layer.allocate_cache(12, planner.ring), step, out=query[..., :value_size], lse=lse)
     for request, (out, log_sums, *own) in enumerate(
-        zip(*(each.split(lens) for each in (query, lse, *rows)), strict=True)
+        zip(*(each.split(lens) for each in (result, lse, *rows)), strict=True)
     ):
         expected = exactly(*own, ranges.get(request, ()), **scoring)
         assert_rows_close(out, expected[0].cpu(), 2e-2)
@@ -43,9 +47,9 @@ def check(lens, ranges, heads=4, head_size=64, options=None, **scoring):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "triton"])
-@pytest.mark.parametrize(("heads", "head_size"), [(4, 64), (6, 80), (2, 256), (4, 512)])
-def test_a_range_sees_itself_and_no_other(kernels, heads, head_size):
-    check([75, 30], {0: [(3, 70), (71, 74)], 1: [(0, 9)]}, heads, head_size, {"kernels": kernels})
+@pytest.mark.parametrize(("heads", "sizes"), [(4, [64]), (6, [80]), (2, [256]), (4, [512]), (2, [192, 128])])
+def test_a_range_sees_itself_and_no_other(kernels, heads, sizes):
+    check([75, 30], {0: [(3, 70), (71, 74)], 1: [(0, 9)]}, heads, sizes[0], {"kernels": kernels}, sizes[-1])
 
 
 @pytest.mark.parametrize("kernels", ["auto", "triton"])

@@ -15,12 +15,13 @@ STEPS = [[70, 2, 120], [1, 1, 190], [1, 1, 1, 9], [1, 1, 1, 1], [1, 30, 1, 5, 64
 class Buffers:
     """An engine's tensors, which stay where they are."""
 
-    def __init__(self, device=DEVICE):
+    def __init__(self, device=DEVICE, sizes=(64, 64)):
         self.table = torch.randperm(REQUESTS * PAGES).view(REQUESTS, PAGES).int().to(device)
         self.offsets, self.lens = self.table.new_zeros(REQUESTS + 1), self.table.new_zeros(REQUESTS)
         self.slots = torch.zeros(TOKENS, dtype=torch.int64, device=device)
-        self.rows = torch.zeros(TOKENS, 8, 64, device=device).bfloat16()
-        self.given, self.out = self.rows.split([4, 2, 2], 1), torch.zeros(TOKENS, 4, 64, device=device).bfloat16()
+        self.rows = torch.zeros(TOKENS, 8, sizes[0], device=device).bfloat16()
+        query, key, value = self.rows.split([4, 2, 2], 1)
+        self.given, self.out = (query, key, value[..., : sizes[1]]), self.rows.new_zeros(TOKENS, 4, sizes[1])
         self.cached = [0] * REQUESTS
 
     def advance(self, query_lens):
@@ -38,18 +39,26 @@ class Buffers:
         return plain, fp4.PagedBatch.from_offsets(offsets, *tensors, max(self.cached), host_kv_lens=lens)
 
 
-def make_layer(device=DEVICE, window=None, **options):
-    layer = fp4.AttentionLayer(4, 2, 64, max_requests=REQUESTS, device=device, window=window, options=options)
+def make_layer(device=DEVICE, window=None, sizes=(64, 64), **options):
+    settings = {"value_size": sizes[1], "window": window, "options": options}
+    layer = fp4.AttentionLayer(4, 2, sizes[0], max_requests=REQUESTS, device=device, **settings)
     planner = fp4.StepPlanner([layer])
     return layer, planner, layer.allocate_cache(REQUESTS * PAGES, planner.ring)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize(("preset", "window"), [("default", None), ("accurate", 100)])
-def test_a_graphs_step_equals_an_ordinary_one(kernels, preset, window):
-    buffers, graph = Buffers(), None
-    layer, planner, cache = make_layer(window=window, preset=preset, kernels=kernels)
-    reference, reference_planner, reference_cache = make_layer("cpu", window, preset=preset)
+@pytest.mark.parametrize(
+    ("preset", "window", "sizes"),
+    [
+        ("default", None, (192, 128)),
+        ("accurate", 100, (64, 64)),
+        pytest.param("default", None, (64, 64), marks=pytest.mark.gpu),
+    ],
+)
+def test_a_graphs_step_equals_an_ordinary_one(kernels, preset, window, sizes):
+    buffers, graph = Buffers(sizes=sizes), None
+    layer, planner, cache = make_layer(window=window, sizes=sizes, preset=preset, kernels=kernels)
+    reference, reference_planner, reference_cache = make_layer("cpu", window, sizes, preset=preset)
     for query_lens in STEPS + [[1, 1, 190]] * 5 * (DEVICE == "cuda"):  # whose prefix grows until its tasks are cut
         plain, padded = buffers.advance(query_lens)
         given = [rows[: plain.num_tokens].cpu().clone() for rows in buffers.given]

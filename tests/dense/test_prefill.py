@@ -38,11 +38,18 @@ def attend_on_device(step, batch, kernels, **options):
 
 
 @pytest.mark.parametrize(
-    ("head_size", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.bfloat16), (512, torch.bfloat16)]
+    ("head_size", "dtype"),
+    [
+        (64, torch.bfloat16),
+        (128, torch.float16),
+        (256, torch.bfloat16),
+        (512, torch.bfloat16),
+        ((192, 128), torch.bfloat16),
+    ],
 )
 def test_cut_tasks_over_several_rounds(kernels, head_size, dtype):
     step = step_after_prefix([20, 70], [1300, 170], head_size=head_size, dtype=dtype)
-    plan = plan_prefill(moved(step.batch, DEVICE), 4, 2, head_size, kernels=kernels).prefill
+    plan = plan_prefill(moved(step.batch, DEVICE), 4, 2, step.cache.head_size, kernels=kernels).prefill
     assert plan.layout.rounds > 1
     assert plan.cut_tasks[..., -1].max() > 1
     step.check(kernels, planned=True, sinks=torch.tensor([7.0, -2, 1, -torch.inf]), soft_cap=3.0, scale=0.3)

@@ -34,7 +34,18 @@ def blind(step):
 
 
 @each_kernel
-@pytest.mark.parametrize(("group", "head_size"), [(4, 128), (7, 64), (80, 64), (3, 256), (8, 512)])
+@pytest.mark.parametrize(
+    ("group", "head_size"),
+    [
+        (4, 128),
+        (7, 64),
+        (80, 64),
+        (3, 256),
+        (8, 512),
+        (4, (192, 128)),
+        pytest.param(16, (128, 64), marks=pytest.mark.gpu),
+    ],
+)
 def test_chunks_and_drafts_of_any_group(kernels, group, head_size):
     for query_lens in [8, 1, 5], [160 // group + 9, 1, 9], [max(64 // group, 9), 1, 9]:
         step = step_after_prefix(query_lens, [400, 66, 135], heads=group, kv_heads=1, head_size=head_size)
@@ -120,7 +131,9 @@ def test_the_output_may_replace_the_query(kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("head_size", "queries"), [(64, 40), (128, 8), (128, 40), (256, 40), (512, 1)])
+@pytest.mark.parametrize(
+    ("head_size", "queries"), [(64, 40), (128, 8), (128, 40), (256, 40), (512, 1), ((192, 128), 8)]
+)
 def test_without_wgmma(head_size, queries, monkeypatch):
     monkeypatch.setattr(ops, "HOPPER", None)
     monkeypatch.setattr(
@@ -166,6 +179,6 @@ def test_each_request_takes_the_kernel_that_suits_it():
 def test_chunks_beyond_the_scratch_memory_take_the_prefill_kernel():
     with mock_gpu():
         plans = plan_prefill(batch_of([128] * 200, [8192] * 200), 32, 8, 128)
-    scratch = ops.allocate_scratch(plans.wide.shape, torch.empty(0, 32, 128, device="meta"))
+    scratch = ops.allocate_scratch(plans.wide.shape, torch.empty(0, 32, 128, device="meta"), 128)
     assert 0 < plans.is_wide.sum() == 200 - np.count_nonzero(plans.prefill.layout.table[0]) < 200
     assert 2 * scratch.queries.nbytes <= tuning_table()["wide"]["blocks_mib"] << 20

@@ -13,7 +13,7 @@ def engine(connector="OffloadingConnector", settings=None, backend="FP4_STREAM",
     """Unsmoothed: test_launch.py has the identities that depend on weights."""
     return SimpleNamespace(
         kv_transfer_config=SimpleNamespace(kv_connector=connector, kv_connector_extra_config=settings or {}),
-        model_config=SimpleNamespace(model="org/model", use_mla=False, get_head_size=lambda: 64),
+        model_config=SimpleNamespace(model="org/model", use_mla=False, hf_text_config=None, get_head_size=lambda: 64),
         cache_config=SimpleNamespace(kv_cache_dtype_skip_layers=[], kv_cache_layout="LBHNC", cache_dtype="auto"),
         attention_config=SimpleNamespace(backend=SimpleNamespace(name=backend), backend_per_kind={}),
         scheduler_config=SimpleNamespace(disable_hybrid_kv_cache_manager=True),
@@ -27,6 +27,9 @@ def engine(connector="OffloadingConnector", settings=None, backend="FP4_STREAM",
 def test_every_way_of_writing_pages_has_its_own_name(monkeypatch):
     configs = [engine(preset=preset) for preset in ("default", "accurate", "sparse", "native")]
     configs += [engine(preset="accurate", residual_planes="both"), engine(refit_keys=False)]
+    for sizes in {"head_dim": 192, "v_head_dim": 128}, {"swa_head_dim": 128, "swa_v_head_dim": 64}:
+        configs.append(engine())
+        configs[-1].model_config.hf_text_config = SimpleNamespace(**sizes)
     identities = [connectors.page_identity(config) for config in configs]
     monkeypatch.setattr(formats, "SUMMARY_VERSION", 1)
     identities.append(connectors.page_identity(engine(preset="sparse")))

@@ -31,7 +31,7 @@ def test_every_borrowed_name_is_where_we_expect_it(name):
 
 
 def test_everything_that_the_backend_overrides_still_exists():
-    additions = {"page_format", "unit_head_size", "token_bytes"}
+    additions = {"options", "unit_head_size", "token_bytes"}
     ours = {name for name in vars(Fp4StreamBackend) if not name.startswith("_")} - additions
     assert ours <= set(dir(names.AttentionBackend))
     assert hasattr(names.AttentionMetadataBuilder, "_cudagraph_support")

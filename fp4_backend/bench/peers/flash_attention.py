@@ -9,7 +9,7 @@ import torch
 from fp4_backend import PagedBatch
 from fp4_backend.bench.harness.race import Call, Entry, UnsupportedError
 from fp4_backend.bench.harness.timing import copies_to_overflow_l2
-from fp4_backend.bench.workload import Workload, keys_and_values
+from fp4_backend.bench.workload import Attention, Heads, Workload
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 
@@ -31,9 +31,14 @@ PREFILL_SETTINGS = _with_and_without_schedule("automatic splits", 0) | _with_and
 DECODE_SETTINGS = PREFILL_SETTINGS | _with_and_without_schedule(f"{_GRAPH_SPLITS} splits", _GRAPH_SPLITS)
 
 
-def flash_attention_version(head_size: int = 0) -> int:
-    """On Hopper, vLLM takes version 4 for the heads that 3 cannot."""
-    return 2 if torch.cuda.get_device_capability()[0] != 9 else 4 if head_size > _MOST_DIMS_OF_3 else 3
+def flash_attention_version() -> int:
+    return 3 if torch.cuda.get_device_capability()[0] == 9 else 2
+
+
+def version_for(heads: Heads, attention: Attention) -> int:
+    """On Hopper, vLLM takes version 4 for the layers that 3 cannot."""
+    beyond_3 = heads.size > _MOST_DIMS_OF_3 or (attention.sinks and heads.value_size != heads.size)
+    return 4 if beyond_3 and flash_attention_version() == 3 else flash_attention_version()
 
 
 def exact_output(work: Workload) -> torch.Tensor:
@@ -62,10 +67,13 @@ def enter_unpaged(work: Workload, settings: Mapping[str, Setting]) -> Entry:
 def with_write(work: Workload, bf16: Entry) -> Entry:
     """The same calls, each after vLLM's write of this step's keys and values."""
     key, value = work.rows_at(work.batch.slots)
-    unit = torch.ones((), device=key.device)
+    slots, unit = work.batch.slots, torch.ones((), device=key.device)
 
     def write_and_attend(attend: Call, cache: torch.Tensor) -> torch.Tensor:
-        names.reshape_and_cache_flash(key, value, *keys_and_values(cache), work.batch.slots, "auto", unit, unit)
+        if key.shape == value.shape:
+            names.reshape_and_cache_flash(key, value, *work.heads.keys_and_values(cache), slots, "auto", unit, unit)
+        else:
+            names.triton_reshape_and_cache_flash_diffkv(key, value, cache, slots, "auto", unit, unit)
         return attend(cache)
 
     settings = {setting: partial(write_and_attend, attend) for setting, attend in bf16.settings.items()}
@@ -82,7 +90,7 @@ def _enter_paged(
 
 
 def _usable(settings: Mapping[str, Setting], work: Workload) -> list[tuple[str, Setting]]:
-    version = flash_attention_version(work.heads.size)
+    version = version_for(work.heads, work.attention)
     return [
         (name, setting)
         for name, setting in settings.items()
@@ -91,12 +99,12 @@ def _usable(settings: Mapping[str, Setting], work: Workload) -> list[tuple[str, 
 
 
 def _bytes_read(work: Workload, dtype: torch.dtype) -> int:
-    return work.rows_read * 2 * work.heads.size * dtype.itemsize
+    return work.rows_read * work.heads.dims * dtype.itemsize
 
 
 def _attention(work: Workload, query: torch.Tensor, setting: Setting, key_offsets: torch.Tensor | None = None) -> Call:
     """The call takes pages, or with `key_offsets` a pair of contiguous keys and values."""
-    batch, heads, attention, version = work.batch, work.heads, work.attention, flash_attention_version(work.heads.size)
+    batch, heads, attention, version = work.batch, work.heads, work.attention, version_for(work.heads, work.attention)
     if version < 3 and (query.dtype != torch.bfloat16 or attention.sinks):
         raise UnsupportedError("FP8 and sinks need FlashAttention-3, which runs on Hopper only")
     paged = key_offsets is None
@@ -117,6 +125,7 @@ def _attention(work: Workload, query: torch.Tensor, setting: Setting, key_offset
             num_heads_q=heads.query,
             num_heads_kv=heads.kv,
             headdim=heads.size,
+            headdim_v=heads.value_size,
             cache_seqlens=batch.kv_lens if key_offsets is None else key_offsets.diff(),
             qkv_dtype=query.dtype,
             page_size=PAGE_TOKENS if paged else None,
@@ -130,7 +139,7 @@ def _attention(work: Workload, query: torch.Tensor, setting: Setting, key_offset
     def attend(cache: Any) -> torch.Tensor:
         return names.flash_attn_varlen_func(
             query,
-            *(keys_and_values(cache) if paged else cache),
+            *(work.heads.keys_and_values(cache) if paged else cache),
             softcap=attention.soft_cap or 0.0,
             s_aux=work.sinks,
             out=work.out,

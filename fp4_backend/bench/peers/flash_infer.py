@@ -6,7 +6,7 @@ import torch
 
 from fp4_backend.bench.harness.race import Call, Entry, UnsupportedError
 from fp4_backend.bench.harness.timing import copies_to_overflow_l2
-from fp4_backend.bench.workload import Workload, keys_and_values
+from fp4_backend.bench.workload import Workload
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
 
@@ -20,6 +20,7 @@ _Pair = tuple[torch.Tensor, torch.Tensor]  # of keys and of values
 def enter_xqa(work: Workload) -> Entry:
     batch, attention, device = work.batch, work.attention, work.query.device
     _require_gpu("XQA", majors=(9, 12))
+    _require_one_size("XQA", work)
     if attention.soft_cap:
         raise UnsupportedError("XQA has no soft cap")
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
@@ -31,7 +32,7 @@ def enter_xqa(work: Workload) -> Entry:
     def attend(cache: torch.Tensor) -> torch.Tensor:
         return xqa_batch_decode_with_kv_cache(
             query=work.query,
-            kv_cache=keys_and_values(cache),
+            kv_cache=work.heads.keys_and_values(cache),
             workspace_buffer=workspace,
             block_tables=batch.page_table,
             seq_lens=batch.kv_lens,
@@ -59,6 +60,7 @@ def causal_bits(requests: int, queries: int, device: torch.device) -> torch.Tens
 
 def enter_nvfp4(work: Workload) -> Entry:
     _require_gpu("this NVFP4 kernel", majors=(8, 9))
+    _require_one_size("this NVFP4 kernel", work)
     if work.heads.size == 64 or work.attention.sinks:
         raise UnsupportedError("vLLM refuses an NVFP4 cache at head size 64, and with sinks")
     from flashinfer import nvfp4_quantize_append_paged_kv_cache_with_slot_mapping as write
@@ -137,7 +139,7 @@ def enter_prefill(work: Workload) -> Entry:
     )
 
     def attend(cache: torch.Tensor) -> torch.Tensor:
-        return wrapper.run(work.query, keys_and_values(cache), out=work.out)
+        return wrapper.run(work.query, work.heads.keys_and_values(cache), out=work.out)
 
     bytes_read = work.rows_read * 2 * heads.size * work.pages.itemsize
     caches = [work.pages.clone() if copy else work.pages for copy in range(work.prefill_copies(bytes_read))]
@@ -167,3 +169,8 @@ def _require_gpu(kernel: str, majors: tuple[int, ...]) -> None:
     major, minor = torch.cuda.get_device_capability()
     if major not in majors:
         raise UnsupportedError(f"vLLM does not decode with {kernel} on sm_{major}{minor}")
+
+
+def _require_one_size(kernel: str, work: Workload) -> None:
+    if work.heads.value_size != work.heads.size:
+        raise UnsupportedError(f"{kernel} takes keys and values of one size")

@@ -25,10 +25,18 @@ def pointers(starts: tl.tensor, IN_LANE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load(starts: tl.tensor, mask: tl.tensor | None, IN_LANE: tl.constexpr) -> tl.tensor:
-    """[row, dim], with zeros where masked."""
+def within(mask: tl.tensor, SIZE: tl.constexpr, IN_LANE: tl.constexpr) -> tl.tensor:
+    """Without the lanes that lie beyond a shorter row."""
+    if mask.shape[1] * IN_LANE > SIZE:
+        mask &= tl.arange(0, mask.shape[1])[None, :] < SIZE // IN_LANE
+    return mask
+
+
+@triton.jit
+def load(starts: tl.tensor, mask: tl.tensor | None, IN_LANE: tl.constexpr, OTHER: tl.constexpr = 0.0) -> tl.tensor:
+    """[row, dim], with OTHER where masked."""
     places = pointers(starts, IN_LANE)
-    rows = tl.load(places) if mask is None else tl.load(places, mask[None, :, :, None], 0.0)
+    rows = tl.load(places) if mask is None else tl.load(places, mask[None, :, :, None], OTHER)
     return rows.permute(1, 2, 0, 3).reshape(starts.shape[0], starts.shape[1] * IN_LANE)
 
 

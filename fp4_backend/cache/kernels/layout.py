@@ -1,9 +1,10 @@
 """Addresses within pages and ring rows, as formats.py lays them out.
 
 A block is one KV head's page, its residual planes or a ring row, and `token` counts from its start.
-Planes have two SIDES, keys and values, except for residuals of keys alone.
+A plane's DIMS are those of a key and a value together, except for residuals of keys alone.
 """
 
+from functools import cache
 from typing import NamedTuple, get_args
 
 import torch
@@ -19,11 +20,9 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 TILE = tl.constexpr(formats.TILE_TOKENS)
 PAGE_TILES = tl.constexpr(PAGE_TOKENS // formats.TILE_TOKENS)
 GROUP_SIZE = tl.constexpr(formats.GROUP_SIZE)
-KEY_CODES = tl.constexpr(formats.KEY_CODES)
-VALUE_CODES = tl.constexpr(formats.VALUE_CODES)
-KEY_SCALES = tl.constexpr(formats.KEY_SCALES)
-VALUE_SCALES = tl.constexpr(formats.VALUE_SCALES)
-PLANE_SIZE = tl.constexpr(formats.PLANE_SIZE)
+CODE_BYTES = tl.constexpr(formats.CODE_BYTES)
+SCALE_BYTES = tl.constexpr(formats.SCALE_BYTES)
+PLANE_BYTES = tl.constexpr(formats.PLANE_BYTES)
 KEY_TERMS = tl.constexpr(formats.KEY_TERMS)
 VALUE_FACTORS = tl.constexpr(formats.VALUE_FACTORS)
 TERMS_BYTES = tl.constexpr(formats.TERMS_BYTES)
@@ -33,6 +32,8 @@ _SIDES = {
     planes: tl.constexpr(formats.PageFormat(formats.HEAD_SIZES[0], planes).residual_sides)
     for planes in (None, *get_args(ResidualPlanes))
 }
+_constant = cache(tl.constexpr)
+part_size = triton.constexpr_function(formats.part_size)
 
 
 class CacheArgs(NamedTuple):
@@ -49,6 +50,8 @@ class CacheArgs(NamedTuple):
     smoothing: torch.Tensor | None
     value_smoothing: torch.Tensor | None
     residual_sides: tl.constexpr  # of keys and values, how many have a residual plane in the page
+    head_size: tl.constexpr
+    value_size: tl.constexpr
 
 
 class TableArgs(NamedTuple):
@@ -73,6 +76,8 @@ def cache_args(cache: PagedCache) -> CacheArgs:
         cache.smoothing,
         cache.value_smoothing,
         _SIDES[cache.residual_planes],
+        _constant(cache.head_size),
+        _constant(cache.value_size),
     )
 
 
@@ -111,67 +116,77 @@ def ring_holds(cache: CacheArgs, row: tl.tensor, slot: tl.tensor, DEPTH: tl.cons
 
 
 @triton.jit
-def plane_start(tile: tl.tensor, HEAD_SIZE: tl.constexpr, SIDES: tl.constexpr = 2) -> tl.tensor:
-    return tile * (PLANE_SIZE // 2 * SIDES * HEAD_SIZE)
+def plane_start(tile: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
+    return tile * (PLANE_BYTES * DIMS)
 
 
 @triton.jit
-def terms_start(tile: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
-    return BLOCK_TOKENS // TILE * PLANE_SIZE * HEAD_SIZE + tile * TERMS_BYTES
+def terms_start(tile: tl.tensor, DIMS: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+    return BLOCK_TOKENS // TILE * PLANE_BYTES * DIMS + tile * TERMS_BYTES
 
 
 @triton.jit
-def anchor_of(page: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
-    return (page + PAGE // TILE * (PLANE_SIZE * HEAD_SIZE + TERMS_BYTES)).to(tl.pointer_type(tl.float16))
+def anchor_of(page: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
+    return (page + PAGE // TILE * (PLANE_BYTES * DIMS + TERMS_BYTES)).to(tl.pointer_type(tl.float16))
 
 
 @triton.jit
 def residuals_of(page: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
-    return page + (PAGE // TILE * (PLANE_SIZE * HEAD_SIZE + TERMS_BYTES) + 2 * HEAD_SIZE)
+    """Only pages with keys and values of one size have them."""
+    return page + (PAGE // TILE * (PLANE_BYTES * 2 * HEAD_SIZE + TERMS_BYTES) + 2 * HEAD_SIZE)
 
 
 @triton.jit
 def key_words(
-    block: tl.tensor, token: tl.tensor, word: tl.tensor, HEAD_SIZE: tl.constexpr, SIDES: tl.constexpr
+    block: tl.tensor, token: tl.tensor, word: tl.tensor, HEAD_SIZE: tl.constexpr, DIMS: tl.constexpr
 ) -> tl.tensor:
     """A word holds eight dims of one key."""
-    section = block + plane_start(token // TILE, HEAD_SIZE, SIDES) + KEY_CODES * HEAD_SIZE
-    return section.to(tl.pointer_type(tl.int32)) + (token % TILE * (HEAD_SIZE // 8) + word)
+    WORDS: tl.constexpr = part_size(HEAD_SIZE) // 8
+    if WORDS < HEAD_SIZE // 8:
+        word += word // WORDS * ((TILE - 1) * WORDS)
+    return (block + plane_start(token // TILE, DIMS)).to(tl.pointer_type(tl.int32)) + (token % TILE * WORDS + word)
 
 
 @triton.jit
-def value_words(block: tl.tensor, token: tl.tensor, word: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+def value_words(
+    block: tl.tensor, token: tl.tensor, word: tl.tensor, VALUE_SIZE: tl.constexpr, DIMS: tl.constexpr
+) -> tl.tensor:
     """A word holds four dims of an even token's value, then the same dims of the next token's."""
-    RUN: tl.constexpr = HEAD_SIZE // 32
-    section = block + plane_start(token // TILE, HEAD_SIZE) + VALUE_CODES * HEAD_SIZE
+    RUN: tl.constexpr = VALUE_SIZE // 32
+    section = block + plane_start(token // TILE, DIMS) + CODE_BYTES * (DIMS - VALUE_SIZE)
     run = token % TILE // 8 * 32 + word // RUN * 4 + token // 2 % 4
     return section.to(tl.pointer_type(tl.int32)) + (run * RUN + word % RUN)
 
 
 @triton.jit
 def key_scales(
-    block: tl.tensor, token: tl.tensor, group: tl.tensor, HEAD_SIZE: tl.constexpr, SIDES: tl.constexpr
+    block: tl.tensor, token: tl.tensor, group: tl.tensor, HEAD_SIZE: tl.constexpr, DIMS: tl.constexpr
 ) -> tl.tensor:
-    within = (token % 8 * (HEAD_SIZE // GROUP_SIZE) + group) * 4 + token // 8 % 4
-    return block + (plane_start(token // TILE, HEAD_SIZE, SIDES) + KEY_SCALES // 2 * SIDES * HEAD_SIZE + within)
+    GROUPS: tl.constexpr = part_size(HEAD_SIZE) // GROUP_SIZE
+    if GROUPS < HEAD_SIZE // GROUP_SIZE:
+        group += group // GROUPS * (7 * GROUPS)
+    within = (token % 8 * GROUPS + group) * 4 + token // 8 % 4
+    return block + (plane_start(token // TILE, DIMS) + CODE_BYTES * DIMS + within)
 
 
 @triton.jit
-def value_scales(block: tl.tensor, token: tl.tensor, group: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+def value_scales(
+    block: tl.tensor, token: tl.tensor, group: tl.tensor, VALUE_SIZE: tl.constexpr, DIMS: tl.constexpr
+) -> tl.tensor:
     within = group * TILE + token // 2 % 4 * 8 + token // 16 % 2 * 4 + token % 2 * 2 + token // 8 % 2
-    return block + (plane_start(token // TILE, HEAD_SIZE) + VALUE_SCALES * HEAD_SIZE + within)
+    return block + (plane_start(token // TILE, DIMS) + (PLANE_BYTES * DIMS - SCALE_BYTES * VALUE_SIZE) + within)
 
 
 @triton.jit
-def key_terms(block: tl.tensor, token: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+def key_terms(block: tl.tensor, token: tl.tensor, DIMS: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
     """A word a token: the BF16 anchor weight in its low half, the BF16 row factor in its high half."""
-    section = block + terms_start(token // TILE, HEAD_SIZE, BLOCK_TOKENS) + KEY_TERMS
+    section = block + terms_start(token // TILE, DIMS, BLOCK_TOKENS) + KEY_TERMS
     return section.to(tl.pointer_type(tl.int32)) + (token % 8 * 4 + token // 8 % 4)
 
 
 @triton.jit
-def value_factors(block: tl.tensor, token: tl.tensor, HEAD_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
-    section = block + terms_start(token // TILE, HEAD_SIZE, BLOCK_TOKENS) + VALUE_FACTORS
+def value_factors(block: tl.tensor, token: tl.tensor, DIMS: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+    section = block + terms_start(token // TILE, DIMS, BLOCK_TOKENS) + VALUE_FACTORS
     return section.to(tl.pointer_type(tl.int16)) + (token % 8 * 4 + token // 8 % 4)
 
 

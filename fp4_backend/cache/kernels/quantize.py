@@ -89,11 +89,16 @@ def row_factors(rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quarantine_rows(keys: tl.tensor, values: tl.tensor, factors: tl.tensor, wanted: tl.tensor) -> None:
-    """cache/reference/pages.py's `quarantine`, given pointers to the rows, and the values' factors."""
+def quarantine_rows(
+    keys: tl.tensor, values: tl.tensor, factors: tl.tensor, wanted: tl.tensor, in_values: tl.tensor | None = None
+) -> None:
+    """cache/reference/pages.py's `quarantine`, given pointers to the rows, and the values' factors.
+
+    `in_values` marks the pointers that lie within a value, if not all do.
+    """
     broken = wanted & (factors == INFINITY)
     tl.store(keys, tl.full(keys.shape, float("nan"), tl.float32), broken)
-    tl.store(values, tl.zeros(values.shape, tl.float32), broken)
+    tl.store(values, tl.zeros(values.shape, tl.float32), broken if in_values is None else broken & in_values)
 
 
 @triton.jit

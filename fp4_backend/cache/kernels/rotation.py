@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from fp4_backend.cache.kernels.layout import part_size
+from fp4_backend.common.kernels.rows import load_padded
 from fp4_backend.common.kernels.softmax import INTERPRETED
 
 
@@ -12,15 +14,19 @@ def log2(size: int) -> int:
 
 
 @triton.jit
-def rotate(rows: tl.tensor, dims: tl.tensor) -> tl.tensor:
-    """Rotate FP32 [row, dim], bit for bit as the reference does. `dims` is each element's column."""
+def rotate(rows: tl.tensor, dims: tl.tensor, HEAD_SIZE: tl.constexpr = None) -> tl.tensor:
+    """Rotate FP32 [row, dim], bit for bit as the reference does. `dims` is each element's column.
+
+    Here and below, HEAD_SIZE is that of rows that are padded.
+    """
     ROWS: tl.constexpr = rows.shape[0]
     SIZE: tl.constexpr = rows.shape[1]
-    for level in tl.static_range(log2(SIZE)):
+    PART: tl.constexpr = SIZE if HEAD_SIZE is None else part_size(HEAD_SIZE)
+    for level in tl.static_range(log2(PART)):
         rows = rows.reshape(ROWS * SIZE >> (level + 1), 2, 1 << level)
         signs = tl.where((dims & (1 << level)) != 0, -1.0, 1.0).reshape(rows.shape)
         rows = tl.fma(rows, signs, _partners(rows))
-    return rows.reshape(ROWS, SIZE) * SIZE**-0.5
+    return rows.reshape(ROWS, SIZE) * PART**-0.5
 
 
 @triton.jit
@@ -33,10 +39,14 @@ def _partners(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def unsmooth(rows: tl.tensor, scales: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
+def unsmooth(
+    rows: tl.tensor, scales: tl.tensor | None, kv_head: tl.tensor, HEAD_SIZE: tl.constexpr = None
+) -> tl.tensor:
     """FP32 [row, dim] times a KV head's scales."""
     if scales is not None:
-        rows *= tl.load(scales + kv_head * rows.shape[1] + tl.arange(0, rows.shape[1]))[None, :]
+        SIZE: tl.constexpr = rows.shape[1] if HEAD_SIZE is None else HEAD_SIZE
+        dim = tl.arange(0, rows.shape[1])
+        rows *= load_padded(scales + kv_head * SIZE + dim, dim, SIZE)[None, :]
     return rows
 
 
@@ -73,9 +83,10 @@ def hadamard_columns(columns: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def unrotate_keys(keys: tl.tensor, signs: tl.tensor, smoothing: tl.tensor | None, kv_head: tl.tensor) -> tl.tensor:
-    """FP16 [row, dim] back to FP32 keys like the model's, times the root of the head size."""
-    return unsmooth(times_hadamard(keys, signs), smoothing, kv_head)
+def rotate_parts(rows: tl.tensor, signs: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+    """FP16 [row, dim] into or out of the cache's coordinates: in FP32, and times the root of a part's size."""
+    PART: tl.constexpr = part_size(HEAD_SIZE)
+    return times_hadamard(rows.reshape(rows.numel // PART, PART), signs).reshape(rows.shape)
 
 
 @triton.jit

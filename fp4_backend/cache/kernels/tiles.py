@@ -7,7 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fp4_backend.cache.kernels import layout
-from fp4_backend.cache.kernels.layout import GROUP_SIZE, PAGE, TILE
+from fp4_backend.cache.kernels.layout import GROUP_SIZE, PAGE, TILE, CacheArgs, part_size
+from fp4_backend.common.kernels.rows import padded
 
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # Four lanes work on the same tokens, so each of them loads those tokens' terms.
@@ -17,23 +18,20 @@ _TERM_WORDS = gl.constexpr(64)  # a power of two that holds them
 _PREFETCH_BYTES = gl.constexpr(64)
 
 
-class Buffers(NamedTuple):
-    """Shared memory as [stage, word]. In each, the keys' section comes before the values'."""
+class PlaneBuffers(NamedTuple):
+    """Shared memory as [stage, word]. Each size is a power of two, so sections of codes lie apart."""
 
-    codes: gl.shared_memory_descriptor
-    scales: gl.shared_memory_descriptor
+    codes: gl.tuple  # of each part of the keys, and then of the values, which a residual plane may lack
+    scales: gl.shared_memory_descriptor  # of all of them
+
+
+class Buffers(NamedTuple):
+    plane: PlaneBuffers
     terms: gl.shared_memory_descriptor
 
 
-class ResidualBuffers(NamedTuple):
-    """`Buffers` for a residual plane, which may have keys alone."""
-
-    codes: gl.shared_memory_descriptor
-    scales: gl.shared_memory_descriptor
-
-
 class Side(NamedTuple):
-    """A tile's keys or its values, as words in stored order."""
+    """A tile's values or a part of its keys, as words in stored order."""
 
     codes: gl.tensor
     scales: gl.tensor
@@ -59,52 +57,60 @@ def along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.te
 
 
 @gluon.jit
-def allocate_buffers(HEAD_SIZE: gl.constexpr, STAGES: gl.constexpr) -> Buffers:
-    return Buffers(
-        gl.allocate_shared_memory(gl.int32, [STAGES, TILE * HEAD_SIZE // 4], UNSWIZZLED),
-        gl.allocate_shared_memory(gl.int32, [STAGES, HEAD_SIZE], UNSWIZZLED),
-        gl.allocate_shared_memory(gl.int32, [STAGES, _TERM_WORDS], UNSWIZZLED),
-    )
+def allocate_buffers(cache: CacheArgs, STAGES: gl.constexpr) -> Buffers:
+    plane = allocate_plane(cache.head_size, cache.value_size, STAGES)
+    return Buffers(plane, gl.allocate_shared_memory(gl.int32, [STAGES, _TERM_WORDS], UNSWIZZLED))
 
 
 @gluon.jit
-def allocate_residual_buffers(HEAD_SIZE: gl.constexpr, STAGES: gl.constexpr, SIDES: gl.constexpr) -> ResidualBuffers:
-    return ResidualBuffers(
-        gl.allocate_shared_memory(gl.int32, [STAGES, SIDES * TILE * HEAD_SIZE // 8], UNSWIZZLED),
-        gl.allocate_shared_memory(gl.int32, [STAGES, SIDES * HEAD_SIZE // 2], UNSWIZZLED),
-    )
+def allocate_plane(HEAD_SIZE: gl.constexpr, VALUE_SIZE: gl.constexpr, STAGES: gl.constexpr) -> PlaneBuffers:
+    """A VALUE_SIZE of 0 leaves the values out."""
+    PART: gl.constexpr = part_size(HEAD_SIZE)
+    codes: gl.tuple = ()
+    for _ in gl.static_range(HEAD_SIZE // PART):
+        codes += (gl.allocate_shared_memory(gl.int32, [STAGES, TILE * PART // 8], UNSWIZZLED),)
+    if VALUE_SIZE > 0:
+        codes += (gl.allocate_shared_memory(gl.int32, [STAGES, TILE * VALUE_SIZE // 8], UNSWIZZLED),)
+    SCALES: gl.constexpr = padded(HEAD_SIZE + VALUE_SIZE) // 2
+    return PlaneBuffers(codes, gl.allocate_shared_memory(gl.int32, [STAGES, SCALES], UNSWIZZLED))
 
 
 @gluon.jit
-def start_copy(buffers: Buffers, stage: gl.tensor, page: gl.tensor, tile: gl.tensor) -> None:
+def start_copy(buffers: Buffers, stage: gl.tensor, cache: CacheArgs, page: gl.tensor, tile: gl.tensor) -> None:
     """Through shared memory, since the assembler would move a prefetch into registers next to its use."""
-    HEAD_SIZE: gl.constexpr = buffers.scales.shape[1]
-    plane, terms = _locate(page, tile, HEAD_SIZE, PAGE)
-    _copy_plane(buffers, stage, plane)
+    plane, terms = _locate(cache, page, tile, PAGE)
+    _copy_plane(buffers.plane, stage, plane, cache.head_size + cache.value_size)
     word = gl.arange(0, _TERM_WORDS, lane_runs(4))
     async_copy.async_load(buffers.terms.index(stage), terms + word, word // 4 < layout.TERMS_BYTES // 16)
 
 
 @gluon.jit
 def start_residual_copy(
-    buffers: ResidualBuffers, stage: gl.tensor, page: gl.tensor, tile: gl.tensor, HEAD_SIZE: gl.constexpr
+    buffers: PlaneBuffers, stage: gl.tensor, cache: CacheArgs, page: gl.tensor, tile: gl.tensor
 ) -> None:
-    SIDES: gl.constexpr = 2 * buffers.scales.shape[1] // HEAD_SIZE
-    plane = layout.residuals_of(page, HEAD_SIZE) + layout.plane_start(tile & (PAGE // TILE - 1), HEAD_SIZE, SIDES)
-    _copy_plane(buffers, stage, plane.to(gl.pointer_type(gl.int32)))
+    DIMS: gl.constexpr = cache.residual_sides * cache.head_size
+    plane = layout.residuals_of(page, cache.head_size) + layout.plane_start(tile & (PAGE // TILE - 1), DIMS)
+    _copy_plane(buffers, stage, plane.to(gl.pointer_type(gl.int32)), DIMS)
 
 
 @gluon.jit
-def copied_side(
-    buffers: Buffers | ResidualBuffers, stage: gl.tensor, HEAD_SIZE: gl.constexpr, VALUES: gl.constexpr
-) -> Side:
-    WORDS: gl.constexpr = TILE * HEAD_SIZE // 8
-    codes = buffers.codes.index(stage).slice(WORDS * VALUES, WORDS).load(lane_runs(HEAD_SIZE // 32))
-    if VALUES:
-        scales = buffers.scales.index(stage).gather(HEAD_SIZE // 2 + _value_scale_words(HEAD_SIZE), 0)
-    else:
-        scales = buffers.scales.index(stage).slice(0, HEAD_SIZE // 2).load(lane_runs(HEAD_SIZE // 64))
-    return Side(codes, scales)
+def copied_keys(buffers: PlaneBuffers, stage: gl.tensor, cache: CacheArgs) -> gl.tuple:
+    """A `Side` for each part."""
+    PART: gl.constexpr = part_size(cache.head_size)
+    parts: gl.tuple = ()
+    for part in gl.static_range(cache.head_size // PART):
+        codes = buffers.codes[part].index(stage).load(lane_runs(PART // 32))
+        scales = buffers.scales.index(stage).slice(part * PART // 2, PART // 2).load(lane_runs(PART // 64))
+        parts += (Side(codes, scales),)
+    return parts
+
+
+@gluon.jit
+def copied_values(buffers: PlaneBuffers, stage: gl.tensor, cache: CacheArgs) -> Side:
+    codes = buffers.codes[len(buffers.codes) - 1].index(stage).load(lane_runs(cache.value_size // 32))
+    return Side(
+        codes, buffers.scales.index(stage).gather(cache.head_size // 2 + _value_scale_words(cache.value_size), 0)
+    )
 
 
 @gluon.jit
@@ -114,23 +120,32 @@ def copied_terms(buffers: Buffers, stage: gl.tensor) -> Terms:
 
 
 @gluon.jit
-def load_side(
-    block: gl.tensor, tile: gl.tensor, HEAD_SIZE: gl.constexpr, BLOCK_TOKENS: gl.constexpr, VALUES: gl.constexpr
-) -> Side:
-    """`copied_side`, straight from a page or ring row."""
-    plane, _ = _locate(block, tile, HEAD_SIZE, BLOCK_TOKENS)
-    code = gl.arange(0, TILE * HEAD_SIZE // 8, lane_runs(HEAD_SIZE // 32))
-    if VALUES:
-        code += layout.VALUE_CODES * HEAD_SIZE // 4
-        scale = layout.VALUE_SCALES * HEAD_SIZE // 4 + _value_scale_words(HEAD_SIZE)
-    else:
-        scale = layout.KEY_SCALES * HEAD_SIZE // 4 + gl.arange(0, HEAD_SIZE // 2, lane_runs(HEAD_SIZE // 64))
+def load_keys(cache: CacheArgs, block: gl.tensor, tile: gl.tensor, BLOCK_TOKENS: gl.constexpr) -> gl.tuple:
+    """`copied_keys`, straight from a page or ring row."""
+    PART: gl.constexpr = part_size(cache.head_size)
+    plane, _ = _locate(cache, block, tile, BLOCK_TOKENS)
+    code = gl.arange(0, TILE * PART // 8, lane_runs(PART // 32))
+    scale = layout.CODE_BYTES * (cache.head_size + cache.value_size) // 4 + gl.arange(
+        0, PART // 2, lane_runs(PART // 64)
+    )
+    parts: gl.tuple = ()
+    for part in gl.static_range(cache.head_size // PART):
+        parts += (Side(gl.load(plane + (part * code.numel + code)), gl.load(plane + (part * scale.numel + scale))),)
+    return parts
+
+
+@gluon.jit
+def load_values(cache: CacheArgs, block: gl.tensor, tile: gl.tensor, BLOCK_TOKENS: gl.constexpr) -> Side:
+    SIZE: gl.constexpr = cache.value_size
+    plane, _ = _locate(cache, block, tile, BLOCK_TOKENS)
+    code = layout.CODE_BYTES * cache.head_size // 4 + gl.arange(0, TILE * SIZE // 8, lane_runs(SIZE // 32))
+    scale = (layout.PLANE_BYTES * cache.head_size + layout.CODE_BYTES * SIZE) // 4 + _value_scale_words(SIZE)
     return Side(gl.load(plane + code), gl.load(plane + scale))
 
 
 @gluon.jit
-def load_terms(block: gl.tensor, tile: gl.tensor, HEAD_SIZE: gl.constexpr, BLOCK_TOKENS: gl.constexpr) -> Terms:
-    _, terms = _locate(block, tile, HEAD_SIZE, BLOCK_TOKENS)
+def load_terms(cache: CacheArgs, block: gl.tensor, tile: gl.tensor, BLOCK_TOKENS: gl.constexpr) -> Terms:
+    _, terms = _locate(cache, block, tile, BLOCK_TOKENS)
     keys, values = gl.arange(0, TILE, _KEY_TERMS), TILE + gl.arange(0, TILE // 2, _VALUE_FACTORS)
     return Terms(gl.load(terms + keys), gl.load(terms + values))
 
@@ -144,30 +159,32 @@ def prefetch(start: gl.tensor, BYTES: gl.constexpr, LEVEL: gl.constexpr = "L2") 
 
 
 @gluon.jit
-def _copy_plane(buffers: Buffers | ResidualBuffers, stage: gl.tensor, plane: gl.tensor) -> None:
+def _copy_plane(buffers: PlaneBuffers, stage: gl.tensor, plane: gl.tensor, DIMS: gl.constexpr) -> None:
     """Its scales follow its codes."""
-    CODES: gl.constexpr = buffers.codes.shape[1]
-    async_copy.async_load(buffers.codes.index(stage), plane + gl.arange(0, CODES, lane_runs(4)))
-    scales = plane + CODES + gl.arange(0, buffers.scales.shape[1], lane_runs(4))
-    async_copy.async_load(buffers.scales.index(stage), scales)
+    for section in gl.static_range(len(buffers.codes)):
+        words = section * buffers.codes[0].shape[1] + gl.arange(0, buffers.codes[section].shape[1], lane_runs(4))
+        async_copy.async_load(buffers.codes[section].index(stage), plane + words)
+    word = gl.arange(0, buffers.scales.shape[1], lane_runs(4))
+    wanted = None if word.numel == DIMS // 2 else word // 4 < DIMS // 8
+    async_copy.async_load(buffers.scales.index(stage), plane + layout.CODE_BYTES * DIMS // 4 + word, wanted)
 
 
 @gluon.jit
 def _locate(
-    block: gl.tensor, tile: gl.tensor, HEAD_SIZE: gl.constexpr, BLOCK_TOKENS: gl.constexpr
+    cache: CacheArgs, block: gl.tensor, tile: gl.tensor, BLOCK_TOKENS: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """The words of a sequence's tile, plane and terms, within the page or ring row that holds it."""
+    DIMS: gl.constexpr = cache.head_size + cache.value_size
     tile = tile & (BLOCK_TOKENS // TILE - 1)
-    plane = block + layout.plane_start(tile, HEAD_SIZE)
-    terms = block + layout.terms_start(tile, HEAD_SIZE, BLOCK_TOKENS)
+    plane, terms = block + layout.plane_start(tile, DIMS), block + layout.terms_start(tile, DIMS, BLOCK_TOKENS)
     return plane.to(gl.pointer_type(gl.int32)), terms.to(gl.pointer_type(gl.int32))
 
 
 @gluon.jit
-def _value_scale_words(HEAD_SIZE: gl.constexpr) -> gl.tensor:
+def _value_scale_words(VALUE_SIZE: gl.constexpr) -> gl.tensor:
     """[lane, group, token / 16]. A lane has an eighth of a row: half a group, one, or two."""
-    GROUPS: gl.constexpr = (HEAD_SIZE + 127) // 128
+    GROUPS: gl.constexpr = (VALUE_SIZE + 127) // 128
     word = gl.arange(0, 64 * GROUPS, lane_runs(2 * GROUPS))
     lane = word // (2 * GROUPS)
-    group = lane // 4 * (HEAD_SIZE // 8) // GROUP_SIZE + word // 2 % GROUPS
+    group = lane // 4 * (VALUE_SIZE // 8) // GROUP_SIZE + word // 2 % GROUPS
     return group * 8 + lane % 4 * 2 + word % 2

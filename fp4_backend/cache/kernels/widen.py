@@ -13,7 +13,7 @@ _TOKENS = tl.constexpr(16)
 def widen(inputs: tuple[torch.Tensor, ...], wide: torch.Tensor) -> None:
     """`inputs` are the queries, alone or with the keys and values. Their heads follow each other in `wide`."""
     query, key, value = inputs if len(inputs) > 1 else inputs * 3
-    tokens, heads, stored_size = wide.shape
+    tokens, heads, width = wide.shape
     _launch(
         (-(-tokens // _TOKENS.value), heads),
         wide.device,
@@ -22,7 +22,8 @@ def widen(inputs: tuple[torch.Tensor, ...], wide: torch.Tensor) -> None:
         HEADS=query.shape[1],
         KV_HEADS=key.shape[1],
         HEAD_SIZE=query.shape[2],
-        STORED_SIZE=stored_size,
+        VALUE_SIZE=value.shape[2],
+        WIDTH=width,
     )
 
 
@@ -36,17 +37,19 @@ def widen_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    STORED_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     token, head = (tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS))[:, None], tl.program_id(1)
-    real = (token < num_tokens) & (tl.arange(0, STORED_SIZE)[None, :] < HEAD_SIZE)
+    real = (token < num_tokens) & (tl.arange(0, WIDTH)[None, :] < HEAD_SIZE)
     if head < HEADS:
-        rows = tl.load(row_pointers(query, token, head, STORED_SIZE), real, 0.0)
+        rows = tl.load(row_pointers(query, token, head, WIDTH), real, 0.0)
     elif head < HEADS + KV_HEADS:
-        rows = tl.load(row_pointers(key, token, head - HEADS, STORED_SIZE), real, 0.0)
+        rows = tl.load(row_pointers(key, token, head - HEADS, WIDTH), real, 0.0)
     else:
-        rows = tl.load(row_pointers(value, token, head - HEADS - KV_HEADS, STORED_SIZE), real, 0.0)
-    tl.store(row_pointers(wide, token, head, STORED_SIZE), rows, token < num_tokens)
+        real &= tl.arange(0, WIDTH)[None, :] < VALUE_SIZE
+        rows = tl.load(row_pointers(value, token, head - HEADS - KV_HEADS, WIDTH), real, 0.0)
+    tl.store(row_pointers(wide, token, head, WIDTH), rows, token < num_tokens)
 
 
 _launch = Relauncher(widen_kernel)

@@ -55,7 +55,10 @@ def read(
     # The ring's copy of the row terms exposes pages that were replaced without an append.
     page_terms, ring_terms = (torch.cat([terms for _, terms in rows], -1) for rows in (based, fine))
     current = (page_terms[listed] == ring_terms).all(-1, keepdim=True)
-    residuals = [torch.zeros_like(based[0][0]).index_copy(0, listed, rows.where(current, 0)) for rows, _ in fine]
+    residuals = [
+        torch.zeros_like(base).index_copy(0, listed, rows.where(current, 0))
+        for (base, _), (rows, _) in zip(based, fine, strict=True)
+    ]
     if repaired is not None:
         for side, in_page in enumerate(_residual_offsets(cache)):
             residuals[side] = _read_rows(cache.pages, page, offset, in_page)[0].where(

@@ -31,15 +31,16 @@ class Plane:
 
 
 def pairwise_sum(values: torch.Tensor) -> torch.Tensor:
-    """The sum over the last axis, neighbours first."""
+    """The sum over the last axis, neighbours first. Zeros fill it up to a power of two."""
+    values = torch.nn.functional.pad(values, (0, (1 << (values.shape[-1] - 1).bit_length()) - values.shape[-1]))
     while values.shape[-1] > 1:
         values = values[..., 0::2] + values[..., 1::2]
     return values
 
 
 def rotate(rows: torch.Tensor) -> torch.Tensor:
-    """Multiply by the orthonormal Sylvester-Hadamard matrix, which is its own inverse."""
-    size = rows.shape[-1]
+    """Multiply each part by the orthonormal Sylvester-Hadamard matrix, which is its own inverse."""
+    size = formats.part_size(rows.shape[-1])
     for level in range(size.bit_length() - 1):
         low, high = rows.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
         rows = torch.stack([low + high, low - high], -2).flatten(-3)

@@ -11,7 +11,7 @@ from fp4_backend.common.cascade.groups import Cascade, Groups
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels.combine import add_split, start_merge, store_merge
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
-from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
+from fp4_backend.common.kernels.rows import Rows, as_rows, below, load_heads, padded, row_pointers
 from fp4_backend.common.kernels.softmax import LOG2_E
 
 _VALUES_AT_ONCE = 2048
@@ -38,7 +38,7 @@ def _for_grouped_rows(
     launch: Callable[..., None], cascade: Cascade, grouped: torch.Tensor, gpu: DeviceInfo, *arguments: Any
 ) -> None:
     (tokens, heads, size), dependent = grouped.shape, gpu.has_dependent_launch
-    rows = min(triton.next_power_of_2(heads), _VALUES_AT_ONCE // size)
+    rows = min(triton.next_power_of_2(heads), _VALUES_AT_ONCE // triton.next_power_of_2(size))
     grid, common = (tokens, triton.cdiv(heads, rows)), (cascade.groups, cascade.prefixes.num_requests, as_rows(grouped))
     settings = {"HEADS": heads, "SIZE": size, "ROWS": rows, "DEPENDENT_LAUNCH": dependent, "launch_pdl": dependent}
     launch(grid, grouped.device, *common, *arguments, **settings)
@@ -57,8 +57,8 @@ def gather_queries_kernel(
 ) -> None:
     follow_previous_kernel(DEPENDENT_LAUNCH)
     place, token, head, real = _name_rows(groups, requests, HEADS, ROWS)
-    queries = tl.load(row_pointers(query, token, head, SIZE), real, 0.0)
-    tl.store(row_pointers(gathered, place, head, SIZE), queries, head < HEADS)
+    queries, dim = load_heads(query, token, head, SIZE, real), tl.arange(0, padded(SIZE))[None, :]
+    tl.store(row_pointers(gathered, place, head, padded(SIZE)), queries, below(dim, SIZE, head < HEADS))
 
 
 @triton.jit(do_not_specialize=["requests"], do_not_specialize_on_alignment=["lse"])

@@ -28,9 +28,9 @@ class Results(NamedTuple):
     partials: Partials
 
 
-def allocate_partials(shape: tuple[int, ...], query: torch.Tensor) -> Partials:
+def allocate_partials(shape: tuple[int, ...], out: torch.Tensor) -> Partials:
     return Partials(
-        query.new_empty((*shape, query.shape[2]), dtype=torch.float32), query.new_empty(shape, dtype=torch.float32)
+        out.new_empty((*shape, out.shape[2]), dtype=torch.float32), out.new_empty(shape, dtype=torch.float32)
     )
 
 

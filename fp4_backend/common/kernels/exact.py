@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.mask import is_visible
-from fp4_backend.common.kernels.rows import Rows, row_pointers
+from fp4_backend.common.kernels.rows import Rows, load_heads
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY
 from fp4_backend.common.scoring import ScoreArgs
 
@@ -21,21 +21,22 @@ def attend_exactly(
     first: tl.tensor,
     stop: tl.tensor,
     scoring: ScoreArgs,
+    HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The normalised output and the log-sum-exp, over the tokens `first:stop` that each row sees.
 
     `own_token` and `head` are columns. A row sees its window, or with `AHEAD` all that follows its own token.
     """
-    HEAD_SIZE: tl.constexpr = queries.shape[1]
-    TOKENS: tl.constexpr = min(8192 // HEAD_SIZE, 64)
+    TOKENS: tl.constexpr = min(8192 // queries.shape[1], 64)
     unit = scoring.scale if scoring.soft_cap is None else 1.0
-    output, row_max, totals = softmax.start(queries.shape[0], HEAD_SIZE)
+    output, row_max, totals = softmax.start(queries.shape[0], VALUE_SIZE)
     for start in range(first, stop, TOKENS):
         token = start + tl.arange(0, TOKENS)
         read, age = tl.minimum(token, stop - 1)[:, None], own_token - token[None, :]
-        keys = tl.load(row_pointers(key, read, kv_head, HEAD_SIZE))
-        values = tl.load(row_pointers(value, read, kv_head, HEAD_SIZE))
+        keys = load_heads(key, read, kv_head, HEAD_SIZE)
+        values = load_heads(value, read, kv_head, VALUE_SIZE)
         scores = softmax.product(queries, keys.T, None)
         if scoring.soft_cap is not None:
             scores = softmax.cap_scores(scores * scoring.scale, scoring.soft_cap)

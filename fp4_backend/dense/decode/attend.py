@@ -18,27 +18,31 @@ _LARGEST_LOG_WEIGHT = gl.constexpr(0x41700000)  # the bits of 15.0; FP16 ends ju
 
 
 @gluon.jit
-def start_softmax(HEAD_SIZE: gl.constexpr, ROWS: gl.constexpr) -> SoftmaxState:
+def start_softmax(VALUE_SIZE: gl.constexpr, ROWS: gl.constexpr) -> SoftmaxState:
     """The output is [dim, row]. Totals are [8, row], and are summed across lanes only at the end."""
     return SoftmaxState(
-        gl.zeros((HEAD_SIZE, ROWS), gl.float32, MMA),
+        gl.zeros((VALUE_SIZE, ROWS), gl.float32, MMA),
         _sum_within_lanes(gl.zeros((TILE, ROWS), gl.float32, MMA)),
         gl.full((ROWS,), NO_SCORE_YET, gl.float32, BY_ROW),
     )
 
 
 @gluon.jit
-def score_anchors(on_anchors: gl.shared_memory_descriptor, anchors: gl.tensor, queries: Queries) -> None:
+def score_anchors(on_anchors: gl.shared_memory_descriptor, anchors: gl.tuple, queries: Queries) -> None:
     """Leave q . anchor for a run of pages in shared memory, as [page, row]."""
-    ROWS: gl.constexpr = queries.operand.shape[1]
-    products = mma_v2(operands.in_operand_order(anchors), queries.operand, gl.zeros((RUN_PAGES, ROWS), gl.float32, MMA))
+    ROWS: gl.constexpr = queries.factors.shape[0]
+    products = gl.zeros((RUN_PAGES, ROWS), gl.float32, MMA)
+    for part in gl.static_range(len(anchors)):
+        products = mma_v2(operands.in_operand_order(anchors[part]), queries.operands[part], products)
     on_anchors.store(products.reshape(RUN_PAGES * ROWS))
 
 
 @gluon.jit
-def key_products(keys: Side, queries: Queries) -> gl.tensor:
-    zeros = gl.zeros((TILE, queries.operand.shape[1]), gl.float32, MMA)
-    return mma_v2(operands.key_operand(keys.codes, keys.scales), queries.operand, zeros)
+def key_products(keys: gl.tuple, queries: Queries) -> gl.tensor:
+    products = gl.zeros((TILE, queries.factors.shape[0]), gl.float32, MMA)
+    for part in gl.static_range(len(keys)):
+        products = mma_v2(operands.key_operand(keys[part].codes, keys[part].scales), queries.operands[part], products)
+    return products
 
 
 @gluon.jit

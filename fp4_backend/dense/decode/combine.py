@@ -18,7 +18,7 @@ from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.combine import Partials, add_splits, start_merge, store_merge
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.kernels.mask import window_start
-from fp4_backend.common.kernels.rows import Rows, as_rows, row_starts
+from fp4_backend.common.kernels.rows import Rows, as_rows, load_padded, padded, row_starts
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, SoftmaxState
 from fp4_backend.common.scoring import ScoreArgs, Scoring
 from fp4_backend.dense.decode.plan import DecodePlan, TaskList
@@ -69,9 +69,9 @@ def combine_decodes(
     gpu: DeviceInfo,
 ) -> None:
     """Of partials as `results.store_partial` lays them out."""
-    shape, (_, heads, head_size) = plan.shape, query.shape
+    shape, (_, heads, value_size) = plan.shape, out.shape
     max_tokens = shape.requests * shape.queries
-    slices = max_tokens * heads * head_size // _DEEP_DIMS.value
+    slices = max_tokens * heads * value_size // _DEEP_DIMS.value
     deep_programs = min(gpu.multiprocessors * _DEEP_PROGRAMS_PER_MULTIPROCESSOR, slices)
     _launch(
         (deep_programs + max_tokens * triton.cdiv(heads, _WARPS.value),),
@@ -93,7 +93,8 @@ def combine_decodes(
         lse,
         HEADS=heads,
         GROUP=shape.group,
-        HEAD_SIZE=head_size,
+        HEAD_SIZE=query.shape[2],
+        VALUE_SIZE=value_size,
         DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=_WARPS.value,
         maxnreg=_REGISTERS,
@@ -124,32 +125,41 @@ def decode_combine_kernel(
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
+    VALUE_SIZE: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """Deep programs share out the requests with many splits, a few dims each. A wide one takes a head a warp."""
     step = Step(partials, max_splits, tasks.first_partials, query_offsets, query, key, value, scoring, out, lse)
     if gl.program_id(0) < deep_programs:
-        SLICES: gl.constexpr = HEAD_SIZE // _DEEP_DIMS
+        SLICES: gl.constexpr = VALUE_SIZE // _DEEP_DIMS
         items = gl.load(tasks.counts + MANY_SPLITS) * max_queries * (HEADS * SLICES)
         for item in range(gl.program_id(0), items, deep_programs):
             listed, in_chunk = divide(item // (HEADS * SLICES), max_queries)
             request = _read_request(step, gl.load(tasks.many_splits + listed))
             if in_chunk < request.queries:
                 _finish_deep(
-                    step, request, in_chunk, item % (HEADS * SLICES), HEADS, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH
+                    step,
+                    request,
+                    in_chunk,
+                    item % (HEADS * SLICES),
+                    HEADS,
+                    GROUP,
+                    HEAD_SIZE,
+                    VALUE_SIZE,
+                    DEPENDENT_LAUNCH,
                 )
     else:
-        WIDE: gl.constexpr = gl.BlockedLayout([1, 1, min(HEAD_SIZE // 32, 4)], [1, 1, 32], [_WARPS, 1, 1], [2, 1, 0])
+        WIDE: gl.constexpr = gl.BlockedLayout([1, 1, min(VALUE_SIZE // 32, 4)], [1, 1, 32], [_WARPS, 1, 1], [2, 1, 0])
         BLOCKS: gl.constexpr = (HEADS + _WARPS - 1) // _WARPS
         token, block = (gl.program_id(0) - deep_programs) // BLOCKS, (gl.program_id(0) - deep_programs) % BLOCKS
         number, in_chunk = divide(token, max_queries)
         request, real_tokens = _read_request(step, number), gl.load(query_offsets + requests)
         # Heads past the last repeat it, and store what it stores.
         head = gl.minimum(block * _WARPS + along(0, _WARPS, WIDE), HEADS - 1)
-        index = along(2, HEAD_SIZE, WIDE)
+        index = along(2, VALUE_SIZE, WIDE)
         finished = (request.num_splits == 1) & (max_queries == 1)  # by the decode kernel
         if (request.num_splits <= few_splits) & (in_chunk < request.queries) & ~finished:
-            _finish_wide(step, request, in_chunk, head, index, HEADS, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
+            _finish_wide(step, request, in_chunk, head, index, HEADS, GROUP, HEAD_SIZE, VALUE_SIZE, DEPENDENT_LAUNCH)
         padding = (token >= real_tokens) & (token < tokens)  # of a captured step; later layers compute on it
         if DEPENDENT_LAUNCH:  # noqa: SIM102 - this test is made at compile time
             # One program always waits, so that this kernel never ends before the decode.
@@ -169,18 +179,19 @@ def _finish_wide(
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
+    VALUE_SIZE: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
-    dim = dim_at(index, HEAD_SIZE)
+    dim = dim_at(index, VALUE_SIZE)
     sink = None if step.scoring.sinks is None else gl.load(step.scoring.sinks + head)
     merge = _begin(step, request, in_chunk, head, dim, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
     if request.num_splits <= _SPLITS_AT_ONCE // 2:  # masked splits cost instructions too, which large batches feel
         half = along(1, _SPLITS_AT_ONCE // 2, index.type.layout)
-        merge = _add_partials(merge, step, request, in_chunk, head, 0, half, index, HEADS, HEAD_SIZE)
+        merge = _add_partials(merge, step, request, in_chunk, head, 0, half, index, HEADS, VALUE_SIZE)
     else:
         split = along(1, _SPLITS_AT_ONCE, index.type.layout)
         for first in range(0, request.num_splits, _SPLITS_AT_ONCE):
-            merge = _add_partials(merge, step, request, in_chunk, head, first, split, index, HEADS, HEAD_SIZE)
+            merge = _add_partials(merge, step, request, in_chunk, head, first, split, index, HEADS, VALUE_SIZE)
     store_merge(merge, sink, step.out, step.lse, request.first_token + in_chunk, head, dim, HEADS)
 
 
@@ -193,22 +204,23 @@ def _finish_deep(
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     HEAD_SIZE: gl.constexpr,
+    VALUE_SIZE: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     """Groups of eight lanes stand in for heads and take splits of their own. Their results are the last splits."""
     GROUPS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [4, 1, 8], [_WARPS, 1, 1], [2, 0, 1])
     LAST: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 4, 8], [1, _WARPS, 1], [2, 1, 0])
-    SLICES: gl.constexpr = HEAD_SIZE // _DEEP_DIMS
+    SLICES: gl.constexpr = VALUE_SIZE // _DEEP_DIMS
     head_number, first_index = slice_number // SLICES, slice_number % SLICES * _DEEP_DIMS
     head = head_number + along(0, 1, LAST)
-    dim = dim_at(first_index + along(2, _DEEP_DIMS, LAST), HEAD_SIZE)
+    dim = dim_at(first_index + along(2, _DEEP_DIMS, LAST), VALUE_SIZE)
     sink = None if step.scoring.sinks is None else gl.load(step.scoring.sinks + head)
     merge = _begin(step, request, in_chunk, head, dim, GROUP, HEAD_SIZE, DEPENDENT_LAUNCH)
 
     group, index = along(0, _DEEP_GROUPS, GROUPS), first_index + along(2, _DEEP_DIMS, GROUPS)
     groups, split = start_merge(group, index), group + along(1, _SPLITS_AT_ONCE, GROUPS) * _DEEP_GROUPS
     for first in range(0, request.num_splits, _DEEP_GROUPS * _SPLITS_AT_ONCE):
-        groups = _add_partials(groups, step, request, in_chunk, head_number, first, split, index, HEADS, HEAD_SIZE)
+        groups = _add_partials(groups, step, request, in_chunk, head_number, first, split, index, HEADS, VALUE_SIZE)
     inverse, log_sums = softmax.normalize(groups.totals, groups.row_max)
     outputs = gl.convert_layout((groups.output * inverse).permute(1, 0, 2), LAST, assert_trivial=True)
     merge = add_splits(merge, gl.convert_layout(log_sums.permute(1, 0, 2), LAST, assert_trivial=True), outputs)
@@ -254,12 +266,12 @@ def _add_partials(
     split: gl.tensor,
     index: gl.tensor,
     HEADS: gl.constexpr,
-    HEAD_SIZE: gl.constexpr,
+    VALUE_SIZE: gl.constexpr,
 ) -> SoftmaxState:
     real, first = split < request.num_splits - first, request.first_partial + first
-    outputs = step.partials.outputs + ((in_chunk * step.max_splits + first).to(gl.int64) * HEADS + head) * HEAD_SIZE
+    outputs = step.partials.outputs + ((in_chunk * step.max_splits + first).to(gl.int64) * HEADS + head) * VALUE_SIZE
     log_sums = step.partials.log_sums + ((in_chunk * HEADS + head).to(gl.int64) * step.max_splits + first)
-    outputs = gl.load(outputs + index + split * (HEADS * HEAD_SIZE), real, 0.0)
+    outputs = gl.load(outputs + index + split * (HEADS * VALUE_SIZE), real, 0.0)
     return add_splits(merge, gl.load(log_sums + split, real, MINUS_INFINITY), outputs)
 
 
@@ -275,12 +287,13 @@ def _add_chunk(
     HEAD_SIZE: gl.constexpr,
 ) -> SoftmaxState:
     """One key is a split too: its score is the log-sum-exp, and its value the output."""
-    every_dim = along(2, HEAD_SIZE, dim.type.layout)
-    queries = gl.load(row_starts(step.query, first_token + in_chunk, head) + every_dim).to(gl.float32)
+    every_dim = along(2, padded(HEAD_SIZE), dim.type.layout)
+    queries = load_padded(row_starts(step.query, first_token + in_chunk, head) + every_dim, every_dim, HEAD_SIZE)
+    queries = queries.to(gl.float32)
     for first in range(window_start(in_chunk, step.scoring.window), in_chunk + 1, _KEYS_AT_ONCE):
         position = first + along(1, _KEYS_AT_ONCE, dim.type.layout)
         token = first_token + gl.minimum(position, in_chunk)
-        keys = gl.load(row_starts(step.key, token, head // GROUP) + every_dim)
+        keys = load_padded(row_starts(step.key, token, head // GROUP) + every_dim, every_dim, HEAD_SIZE)
         values = gl.load(row_starts(step.value, token, head // GROUP) + dim)
         scores = gl.sum(queries * keys.to(gl.float32), 2, keep_dims=True) * step.scoring.scale
         scores = softmax.cap_scores(scores, step.scoring.soft_cap)

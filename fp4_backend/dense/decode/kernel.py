@@ -40,7 +40,7 @@ def decode_attention(
     shape = plan.shape
     params = params.keeping_query() if shape.queries > 1 else params  # the combine reads it
     query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
-    partials = allocate_partials((shape.queries, shape.max_splits, query.shape[1]), query)
+    partials = allocate_partials((shape.queries, shape.max_splits, query.shape[1]), out)
     targets = Results(as_rows(out), lse, partials)
     if cache.residual_planes is None:
         _stream(params, plan, targets, head_tables, None)
@@ -109,7 +109,6 @@ def decode_kernel(
     request_stop: gl.tensor | None,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
-    HEAD_SIZE: gl.constexpr,
     RING_DEPTH: gl.constexpr,
     ROWS: gl.constexpr,
     STAGES: gl.constexpr,
@@ -140,17 +139,15 @@ def decode_kernel(
             ring_row = layout.ring_row_of(cache, stream.page_of(page_in_lane, (stop - 1) // PAGE_TILES - first_page))
             follow_previous_kernel(DEPENDENT_LAUNCH)  # the combine reads queries before it waits
             # Every load starts before the first is used, so that the task waits for memory once.
-            rows = load_queries(query, first_token, task, GROUP, HEAD_SIZE, ROWS)
-            channel = task.kv_head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, rows.type.layout))
-            smoothing = None if cache.smoothing is None else gl.load(cache.smoothing + channel)
+            rows, smoothing = load_queries(query, first_token, task, cache, GROUP, ROWS)
             if cache.value_smoothing is not None:  # the loop has no registers to hold them until the task's end
-                tiles.prefetch(cache.value_smoothing + task.kv_head * HEAD_SIZE, 4 * HEAD_SIZE, "L1")
-            anchors = stream.load_anchors(cache, task, page_in_lane, first_page, HEAD_SIZE)
-            buffers = tiles.allocate_buffers(HEAD_SIZE, STAGES)
+                tiles.prefetch(cache.value_smoothing + task.kv_head * cache.value_size, 4 * cache.value_size, "L1")
+            anchors = stream.load_anchors(cache, task, page_in_lane, first_page)
+            buffers = tiles.allocate_buffers(cache, STAGES)
             for stage in gl.static_range(STAGES):
                 stream.start_tile(buffers, stage, cache, task, start + stage, page_in_lane, first_page)
             if (stop * TILE > task.kv_len - RING_DEPTH) & (stop - start <= _RING_PREFETCH_TILES):
-                stream.prefetch_ring(cache, task, ring_row, HEAD_SIZE, RING_DEPTH)
+                stream.prefetch_ring(cache, task, ring_row, RING_DEPTH)
             prepared = prepare_queries(rows, smoothing, scoring.scale)
             weight_rows = None
             if tile_weights is not None:
@@ -161,7 +158,7 @@ def decode_kernel(
             )
         else:
             follow_previous_kernel(DEPENDENT_LAUNCH)
-            state = attend.start_softmax(HEAD_SIZE, ROWS)
+            state = attend.start_softmax(cache.value_size, ROWS)
 
         output, log_sums = attend.finish_softmax(state)
         output = results.unsmooth(output, cache.value_smoothing, task.kv_head)

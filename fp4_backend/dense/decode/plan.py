@@ -47,7 +47,7 @@ def decode_settings(gpu: DeviceInfo, head_size: int, query_rows: int) -> DecodeS
     rows = _WIDE_ROWS if query_rows > _NARROW_ROWS and f"{head_size}x{_WIDE_ROWS}" in tuned["kernels"] else _NARROW_ROWS
     if (kernel := tuned["kernels"].get(f"{head_size}x{rows}")) is None:
         return None
-    tile_bytes = formats.PageFormat(head_size).tiles_bytes(formats.TILE_TOKENS)
+    tile_bytes = 2 * head_size * formats.PLANE_BYTES + formats.TERMS_BYTES  # at most
     shared_bytes = kernel["stages"] * tile_bytes + _SHARED_BYTES_BESIDE_TILES
     warps = max(1, min(kernel["warps"], gpu.shared_memory_bytes // shared_bytes))
     return DecodeSettings(rows, registers_for(warps), kernel["stages"], warps * gpu.multiprocessors, **tuned["splits"])

@@ -31,21 +31,22 @@ def look_up_pages(pages: gl.tensor, first_page: gl.tensor, last_page: gl.tensor)
 
 
 @gluon.jit
-def load_anchors(
-    cache: CacheArgs, task: Task, page_in_lane: gl.tensor, first_page: gl.tensor, HEAD_SIZE: gl.constexpr
-) -> gl.tensor:
-    return anchors_in_lanes(cache, task.kv_head, page_in_lane, (task.stop - 1) // PAGE_TILES - first_page, HEAD_SIZE)
+def load_anchors(cache: CacheArgs, task: Task, page_in_lane: gl.tensor, first_page: gl.tensor) -> gl.tuple:
+    return anchors_in_lanes(cache, task.kv_head, page_in_lane, (task.stop - 1) // PAGE_TILES - first_page)
 
 
 @gluon.jit
-def anchors_in_lanes(
-    cache: CacheArgs, kv_head: gl.tensor, page_in_lane: gl.tensor, last_lane: gl.tensor, HEAD_SIZE: gl.constexpr
-) -> gl.tensor:
-    """A run's, as [page, dim] in quarter rows."""
-    QUARTERS: gl.constexpr = operands.quarter_rows(HEAD_SIZE)
+def anchors_in_lanes(cache: CacheArgs, kv_head: gl.tensor, page_in_lane: gl.tensor, last_lane: gl.tensor) -> gl.tuple:
+    """A run's, for each part as [page, dim] in quarter rows."""
+    PART: gl.constexpr = layout.part_size(cache.head_size)
+    QUARTERS: gl.constexpr = operands.quarter_rows(PART)
     lane = gl.minimum(gl.arange(0, RUN_PAGES, gl.SliceLayout(1, QUARTERS)), last_lane)
-    anchors = layout.anchor_of(layout.page_block(cache, gl.gather(page_in_lane, lane, 0), kv_head), HEAD_SIZE)
-    return gl.load(anchors[:, None] + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, QUARTERS))[None, :])
+    pages = layout.page_block(cache, gl.gather(page_in_lane, lane, 0), kv_head)
+    anchors = layout.anchor_of(pages, cache.head_size + cache.value_size)
+    parts: gl.tuple = ()
+    for first in gl.static_range(0, cache.head_size, PART):
+        parts += (gl.load(anchors[:, None] + (first + gl.arange(0, PART, gl.SliceLayout(0, QUARTERS)))[None, :]),)
+    return parts
 
 
 @gluon.jit
@@ -65,16 +66,15 @@ def start_tile(
 ) -> None:
     if tile < task.stop:
         page = page_of(page_in_lane, tile // PAGE_TILES - first_page)
-        tiles.start_copy(buffers, stage, layout.page_block(cache, page, task.kv_head), tile)
+        tiles.start_copy(buffers, stage, cache, layout.page_block(cache, page, task.kv_head), tile)
     async_copy.commit_group()
 
 
 @gluon.jit
-def prefetch_ring(
-    cache: CacheArgs, task: Task, ring_row: gl.tensor, HEAD_SIZE: gl.constexpr, RING_DEPTH: gl.constexpr
-) -> None:
+def prefetch_ring(cache: CacheArgs, task: Task, ring_row: gl.tensor, RING_DEPTH: gl.constexpr) -> None:
     """No copy fetches the ring's row ahead."""
-    ROW_BYTES: gl.constexpr = RING_DEPTH // TILE * (layout.PLANE_SIZE * HEAD_SIZE + layout.TERMS_BYTES)
+    DIMS: gl.constexpr = cache.head_size + cache.value_size
+    ROW_BYTES: gl.constexpr = RING_DEPTH // TILE * (layout.PLANE_BYTES * DIMS + layout.TERMS_BYTES)
     tiles.prefetch(layout.ring_block(cache, ring_row, task.kv_head), ROW_BYTES)
     tiles.prefetch(cache.entry_slots + ring_row * RING_DEPTH, 4 * RING_DEPTH)
 
@@ -83,7 +83,7 @@ def prefetch_ring(
 def stream_tiles(
     buffers: Buffers,
     page_in_lane: gl.tensor,
-    anchors: gl.tensor,
+    anchors: gl.tuple,
     queries: Queries,
     cache: CacheArgs,
     task: Task,
@@ -96,32 +96,31 @@ def stream_tiles(
 
     `tile_weights` receives the logarithm of each tile's weight in each row.
     """
-    STAGES: gl.constexpr = buffers.codes.shape[0]
-    HEAD_SIZE: gl.constexpr = queries.operand.shape[0]
-    ROWS: gl.constexpr = queries.operand.shape[1]
+    STAGES: gl.constexpr = buffers.terms.shape[0]
+    ROWS: gl.constexpr = queries.factors.shape[0]
     on_anchors = gl.allocate_shared_memory(gl.float32, [RUN_PAGES * ROWS], tiles.UNSWIZZLED)
     attend.score_anchors(on_anchors, anchors, queries)
-    state, stage = attend.start_softmax(HEAD_SIZE, ROWS), 0
+    state, stage = attend.start_softmax(cache.value_size, ROWS), 0
     if scoring.slopes is not None:
         row_slopes = load_slopes(scoring.slopes, name_rows(task, gl.arange(0, ROWS, operands.BY_ROW), GROUP)[1])
     for run in range(task.start // PAGE_TILES, gl.cdiv(task.stop, PAGE_TILES), RUN_PAGES):
         if run > task.start // PAGE_TILES:
             page_in_lane = look_up_pages(task.pages, run, (task.stop - 1) // PAGE_TILES)
-            attend.score_anchors(on_anchors, load_anchors(cache, task, page_in_lane, run, HEAD_SIZE), queries)
+            attend.score_anchors(on_anchors, load_anchors(cache, task, page_in_lane, run), queries)
         first, stop = gl.maximum(run * PAGE_TILES, task.start), gl.minimum((run + RUN_PAGES) * PAGE_TILES, task.stop)
         for tile in range(first, stop):
             async_copy.wait_group(STAGES - 1)
             recent = (tile + 1) * TILE > task.kv_len - RING_DEPTH
 
-            products = attend.key_products(tiles.copied_side(buffers, stage, HEAD_SIZE, VALUES=False), queries)
+            products = attend.key_products(tiles.copied_keys(buffers.plane, stage, cache), queries)
             terms = tiles.copied_terms(buffers, stage)
             ring_row, held = 0, gl.full((TILE,), False, gl.int1, operands.BY_TOKEN)
             if recent:
                 page = page_of(page_in_lane, tile // PAGE_TILES - run)
                 ring_row = layout.ring_row_of(cache, page)
                 ring = layout.ring_block(cache, ring_row, task.kv_head)
-                residuals = tiles.load_side(ring, tile, HEAD_SIZE, RING_DEPTH, VALUES=False)
-                held = _held_in_ring(cache, task, tile, page, ring_row, terms, HEAD_SIZE, RING_DEPTH)
+                residuals = tiles.load_keys(cache, ring, tile, RING_DEPTH)
+                held = _held_in_ring(cache, task, tile, page, ring_row, terms, RING_DEPTH)
                 products += gl.where(held[:, None], attend.key_products(residuals, queries), 0.0)
 
             scores = attend.to_scores(products, terms, on_anchors, tile // PAGE_TILES - run, queries, scoring.soft_cap)
@@ -134,11 +133,11 @@ def stream_tiles(
             if tile_weights is not None:
                 _store_tile_weights(tile_weights, task, tile, attend.row_totals(sums), state.row_max)
 
-            state = attend.add_values(state, tiles.copied_side(buffers, stage, HEAD_SIZE, VALUES=True), weights)
+            state = attend.add_values(state, tiles.copied_values(buffers.plane, stage, cache), weights)
             if recent:
                 ring = layout.ring_block(cache, ring_row, task.kv_head)
-                residuals = tiles.load_side(ring, tile, HEAD_SIZE, RING_DEPTH, VALUES=True)
-                state = attend.add_values(state, residuals, gl.where(held[:, None], weights, 0.0))
+                lost = tiles.load_values(cache, ring, tile, RING_DEPTH)
+                state = attend.add_values(state, lost, gl.where(held[:, None], weights, 0.0))
             start_tile(buffers, stage, cache, task, tile + STAGES, page_in_lane, run)
             stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     return state
@@ -152,11 +151,10 @@ def _held_in_ring(
     page: gl.tensor,
     ring_row: gl.tensor,
     terms: Terms,
-    HEAD_SIZE: gl.constexpr,
     RING_DEPTH: gl.constexpr,
 ) -> gl.tensor:
     position = tile * TILE + gl.arange(0, TILE, operands.BY_TOKEN)
-    copies = tiles.load_terms(layout.ring_block(cache, ring_row, task.kv_head), tile, HEAD_SIZE, RING_DEPTH)
+    copies = tiles.load_terms(cache, layout.ring_block(cache, ring_row, task.kv_head), tile, RING_DEPTH)
     tagged = layout.ring_holds(cache, ring_row, page * PAGE + (position & (PAGE - 1)), RING_DEPTH)
     same_keys = operands.by_token(copies.of_keys ^ terms.of_keys) == 0
     same_values = operands.value_factors(copies.of_values ^ terms.of_values) == 0

@@ -42,7 +42,6 @@ def worker_settings(params: AttentionParams, plan: DecodePlan) -> dict[str, Any]
     return {
         "KV_HEADS": cache.kv_heads,
         "GROUP": plan.shape.group,
-        "HEAD_SIZE": cache.head_size,
         "RING_DEPTH": cache.ring.depth,
         "ROWS": settings.rows,
         "DEPENDENT_LAUNCH": dependent,

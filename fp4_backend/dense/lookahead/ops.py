@@ -54,7 +54,7 @@ def look_ahead(params: AttentionParams, plan: LookaheadPlan) -> None:
         # Backwards and shifted by one, it is causal attention.
         rows, later = slice(span.start, span.stop - 1), slice(span.start + 1, span.stop)
         queries, keys, values = (each.float().flip(0) for each in (query[rows], chunk[0][later], chunk[1][later]))
-        ahead, log_sums = torch.empty_like(queries), torch.empty_like(lse[rows])
+        ahead, log_sums = queries.new_empty(out[rows].shape), torch.empty_like(lse[rows])
         reference.attend_in_blocks(queries, keys, values, scoring, ahead, log_sums)
         total = lse[rows].logaddexp(log_sums.flip(0))
         out[rows] = ahead.flip(0).lerp(out[rows].float(), (lse[rows] - total).exp()[..., None])

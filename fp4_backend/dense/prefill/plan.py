@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fp4_backend.cache.formats import padded_size
 from fp4_backend.common.batch import PAGE_TOKENS, HostLengths, Span
 from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels
 from fp4_backend.common.scoring import NO_WINDOW
@@ -38,10 +39,10 @@ class PrefillSettings:
 
 @cache
 def prefill_settings(gpu: DeviceInfo, head_size: int, tuned: bool, window: int = NO_WINDOW) -> PrefillSettings:
-    table = tuning_table()["prefill"]
-    entry = table["hopper" if tuned else "portable"][str(head_size)]
+    table, width = tuning_table()["prefill"], str(padded_size(head_size))
+    entry = table["hopper" if tuned else "portable"][width]
     if tuned and window <= table["short_window"]:
-        entry = entry | table["hopper_short_window"].get(str(head_size), {})
+        entry = entry | table["hopper_short_window"].get(width, {})
     return prefill_settings_from(gpu, entry, tuned)
 
 
@@ -156,7 +157,8 @@ class PrefillPlan:
 def workspace_bound(settings: PrefillSettings, head_size: int, most_cached: int) -> int:
     """In bytes: a round and one more segment, and the FP32 partial results of as many cuts as there are workers."""
     pages = pages_in(settings.round_bytes, head_size) + most_cached // PAGE_TOKENS + 2
-    return 4 * (pages * PAGE_TOKENS * head_size + 2 * settings.workers * settings.rows * (head_size + 1))
+    width = padded_size(head_size)
+    return 4 * (pages * PAGE_TOKENS * width + 2 * settings.workers * settings.rows * (width + 1))
 
 
 def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
@@ -192,4 +194,4 @@ def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
 
 def pages_in(num_bytes: int, head_size: int) -> int:
     """Of 16-bit keys and values."""
-    return max(num_bytes // (PAGE_TOKENS * head_size * 4), 1)
+    return max(num_bytes // (PAGE_TOKENS * padded_size(head_size) * 4), 1)

@@ -43,7 +43,7 @@ def attend(
         *results,
         KV_HEADS=shape.kv_heads,
         GROUP=shape.group,
-        HEAD_SIZE=shape.head_size,
+        HEAD_SIZE=query.shape[2],
         ROWS=settings.rows,
         TOKENS=settings.tile_tokens,
         num_warps=settings.warps,

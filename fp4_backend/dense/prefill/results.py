@@ -84,7 +84,7 @@ def merge_cut_tasks(
         query_offsets,
         KV_HEADS=shape.kv_heads,
         GROUP=shape.group,
-        HEAD_SIZE=shape.head_size,
+        HEAD_SIZE=results.partials.outputs.shape[-1],
         ROWS=shape.settings.rows,
         DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=4,

@@ -4,16 +4,32 @@ from functools import cache
 
 import torch
 
+from fp4_backend.cache.ops import widen_heads
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.combine import Partials, Results, allocate_partials
 from fp4_backend.common.kernels.rows import as_rows
 from fp4_backend.dense.prefill import portable
+from fp4_backend.dense.prefill.narrow import narrow_outputs
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.results import merge_cut_tasks
 from fp4_backend.dense.prefill.workspace import allocate_workspace, unpack_prefixes
 
 
 def prefill_attention(params: AttentionParams, plan: PrefillPlan) -> None:
+    """The kernels take keys and values of one size, so for others they work on padded copies, in place."""
+    if params.cache.value_size == params.cache.head_size:
+        _run_rounds(params, plan)
+        return
+    tokens = params.batch.num_tokens
+    chunk = params.chunk or (None, None)
+    query, key, value = widen_heads(params.query[:tokens], *chunk, params.cache.value_size, params.kernels)
+    _run_rounds(
+        params._replace(query=query, chunk=None if key is None or value is None else (key, value), out=query), plan
+    )
+    narrow_outputs(query, params.out, params.batch, plan)
+
+
+def _run_rounds(params: AttentionParams, plan: PrefillPlan) -> None:
     query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
     shape, attend = plan.shape, portable.attend
     if shape.settings.tuned:

@@ -7,15 +7,17 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4_backend.cache.kernels.layout import PAGE, TILE, CacheArgs, cache_args, page_block, terms_start
+from fp4_backend.cache.formats import padded_size
+from fp4_backend.cache.kernels.layout import PAGE, TILE, CacheArgs, cache_args, page_block, part_size, terms_start
 from fp4_backend.cache.kernels.quantize import round_to_bfloat16
-from fp4_backend.cache.kernels.rotation import hadamard_signs, unrotate_keys, unsmooth
+from fp4_backend.cache.kernels.rotation import hadamard_signs, rotate_parts, unsmooth
 from fp4_backend.cache.kernels.unpack import load_rows
 from fp4_backend.cache.tensors import PagedCache
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.mask import Mask, cached_range
+from fp4_backend.common.kernels.rows import padded
 from fp4_backend.common.kernels.softmax import INTERPRETED
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.tasks import TABLE
@@ -43,7 +45,7 @@ def unpack_prefixes(
     this_round: int,
     gpu: DeviceInfo,
 ) -> None:
-    tokens, programs, registers = unpack_tiling(cache.head_size)
+    tokens, programs, registers = unpack_tiling(padded_size(cache.head_size))
     _launch(
         (min(plan.layout.workspace_pages, programs * gpu.multiprocessors),),
         workspace.device,
@@ -61,7 +63,6 @@ def unpack_prefixes(
         batch.page_table.stride(0),
         plan.shape.window,
         int(plan.shape.exact_chunks),
-        HEAD_SIZE=cache.head_size,
         RING_DEPTH=cache.ring.depth,
         TOKENS=tokens,
         DEPENDENT_LAUNCH=gpu.has_dependent_launch,
@@ -99,13 +100,12 @@ def unpack_kernel(
     table_stride: tl.tensor,
     window: tl.tensor,
     exact_chunks: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
     RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """A program takes neighbouring pages, so that it builds the rotation and looks up a request seldom."""
-    signs = hadamard_signs(min(HEAD_SIZE, 128))
+    signs = hadamard_signs(min(part_size(cache.head_size), 128))
     follow_previous_kernel(DEPENDENT_LAUNCH)
     units = Units(table, num_requests, kv_heads, round_pages)
     round_start = round_starts(units, this_round)[0]
@@ -128,11 +128,11 @@ def unpack_kernel(
         while first < stop:
             page = tl.load(pages + first // PAGE)
             next_page = tl.load(pages + tl.minimum(first + PAGE, stop - 1) // PAGE)
-            _prefetch(page_block(cache, next_page, kv_head), HEAD_SIZE)
+            _prefetch(cache, page_block(cache, next_page, kv_head))
             if first + TOKENS > kv_len - RING_DEPTH:
-                rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, RING_DEPTH)
+                rows = load_rows(cache, page, kv_head, first, kv_len, TOKENS, RING_DEPTH)
             else:
-                rows = load_rows(cache, page, kv_head, first, kv_len, HEAD_SIZE, TOKENS, 0)
+                rows = load_rows(cache, page, kv_head, first, kv_len, TOKENS, 0)
             store_rows(workspace, first + shift, rows, signs, cache, kv_head)
             first += TOKENS
         index = next_index
@@ -147,28 +147,30 @@ def store_rows(
     cache: CacheArgs,
     kv_head: tl.tensor,
 ) -> None:
-    """Of what `load_rows` gives."""
+    """Of what `load_rows` gives. Values are padded like the keys."""
     keys, key_factors, values, value_factors = rows
-    HEAD_SIZE: tl.constexpr = keys.shape[1]
-    targets = workspace + first_row.to(tl.int64) * (2 * HEAD_SIZE)
-    _store(
-        targets + HEAD_SIZE, unsmooth(values.to(tl.float32) * value_factors[:, None], cache.value_smoothing, kv_head)
-    )
-    keys = unrotate_keys(keys, signs, cache.smoothing, kv_head)
-    _store(targets, keys * (key_factors * HEAD_SIZE**-0.5)[:, None])
+    WIDTH: tl.constexpr = keys.shape[1]
+    targets = workspace + first_row.to(tl.int64) * (2 * WIDTH)
+    values = unsmooth(values.to(tl.float32) * value_factors[:, None], cache.value_smoothing, kv_head)
+    _store(targets + WIDTH, values, WIDTH)
+    for first in tl.static_range(cache.value_size, WIDTH, cache.value_size):
+        _store(targets + WIDTH + first, tl.zeros_like(values), WIDTH)
+    keys = unsmooth(rotate_parts(keys, signs, cache.head_size), cache.smoothing, kv_head, cache.head_size)
+    _store(targets, keys * (key_factors * part_size(cache.head_size) ** -0.5)[:, None], WIDTH)
 
 
 @triton.jit
-def _prefetch(page: tl.tensor, HEAD_SIZE: tl.constexpr) -> None:
+def _prefetch(cache: CacheArgs, page: tl.tensor) -> None:
     if not INTERPRETED:
-        last_byte = terms_start(PAGE // TILE, HEAD_SIZE, PAGE) + 2 * HEAD_SIZE - 1  # of the anchor
-        lines = page + tl.minimum(tl.arange(0, HEAD_SIZE) * _LINE_BYTES, last_byte)
+        anchor = terms_start(PAGE // TILE, cache.head_size + cache.value_size, PAGE)
+        last_byte = anchor + 2 * cache.head_size - 1
+        lines = page + tl.minimum(tl.arange(0, padded(cache.head_size)) * _LINE_BYTES, last_byte)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit
-def _store(first_row: tl.tensor, rows: tl.tensor) -> None:
-    pointers = first_row + tl.arange(0, rows.shape[0])[:, None] * (2 * rows.shape[1]) + tl.arange(0, rows.shape[1])
+def _store(first_row: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> None:
+    pointers = first_row + tl.arange(0, rows.shape[0])[:, None] * (2 * WIDTH) + tl.arange(0, rows.shape[1])
     if pointers.dtype.element_ty == tl.float16:  # quantising can take a value just past the range
         rows = tl.clamp(rows, -_LARGEST_FP16, _LARGEST_FP16, tl.PropagateNan.ALL)
     elif INTERPRETED:  # which would truncate

@@ -43,13 +43,13 @@ def wide_merge_kernel(
     lse: tl.tensor | None,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """A program takes one row of a block with many splits, and several rows of any other."""
-    LINES: tl.constexpr = min(2048 // HEAD_SIZE, 16)
+    LINES: tl.constexpr = min(2048 // VALUE_SIZE, 16)
     step, size = Step(tasks, work, scratch, sinks, out, lse), KV_HEADS * work.head_rows
-    line, dim = tl.arange(0, LINES)[:, None], tl.arange(0, HEAD_SIZE)[None, :]
+    line, dim = tl.arange(0, LINES)[:, None], tl.arange(0, VALUE_SIZE)[None, :]
     many, blocks = tl.load(tasks.counts + MANY_SPLITS), tl.load(tasks.counts + NUM_BLOCKS)
     if DEPENDENT_LAUNCH:
         gdc_wait()
@@ -74,7 +74,7 @@ def wide_merge_kernel(
     # Later layers compute on a captured step's padding.
     for token in range(tl.load(work.query_offsets + request_stop) + tl.program_id(0), token_stop, tl.num_programs(0)):
         for head in range(KV_HEADS * GROUP):
-            tl.store(row_starts(out, tl.cast(token, tl.int64), tl.cast(head, tl.int64)) + tl.arange(0, HEAD_SIZE), 0.0)
+            tl.store(row_starts(out, tl.cast(token, tl.int64), tl.cast(head, tl.int64)) + tl.arange(0, VALUE_SIZE), 0.0)
 
 
 @triton.jit

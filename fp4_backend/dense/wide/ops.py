@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from fp4_backend.cache.formats import padded_size
 from fp4_backend.cache.kernels.layout import cache_args, table_args
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.batch import Span
@@ -42,9 +43,9 @@ def wide_attention(
     query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
     shape, tasks, settings, device = plan.shape, plan.tasks, plan.shape.settings, query.device
     tuned, is_hopper, dependent = settings.worker != "portable", gpu.capability == HOPPER, gpu.has_dependent_launch
-    scratch, mask = allocate_scratch(shape, query), (scoring.window, int(params.exact_chunks))
+    scratch, mask = allocate_scratch(shape, query, cache.value_size), (scoring.window, int(params.exact_chunks))
     work = Work(batch.query_offsets, batch.kv_lens, *mask, plan.unread, shape.queries, shape.row_sets * settings.rows)
-    common: dict[str, Any] = {"KV_HEADS": cache.kv_heads, "GROUP": shape.group, "HEAD_SIZE": cache.head_size}
+    common: dict[str, Any] = {"KV_HEADS": cache.kv_heads, "GROUP": shape.group}
     common |= {"DEPENDENT_LAUNCH": dependent, "num_warps": 4, "launch_pdl": dependent}
 
     _launch_queries(
@@ -58,7 +59,9 @@ def wide_attention(
         scoring.args,
         as_rows(out),
         scratch,
-        ROWS_AT_ONCE=min(settings.rows, 8192 // cache.head_size, 64),
+        HEAD_SIZE=cache.head_size,
+        VALUE_SIZE=cache.value_size,
+        ROWS_AT_ONCE=min(settings.rows, 8192 // padded_size(cache.head_size), 64),
         IN_OPERAND_ORDER=tuned,
         num_stages=2 if is_hopper else 1,
         **common,
@@ -77,15 +80,16 @@ def wide_attention(
         _launch_portable((settings.workers,), device, *over_pages, *selection, **worker)
 
     ends, grid = (shape.few_splits, span.requests.stop, span.tokens.stop), (_MERGE_PROGRAMS * gpu.multiprocessors,)
-    _launch_merge(grid, device, tasks, work, scratch, *ends, scoring.sinks, as_rows(out), lse, **common)
+    results = scoring.sinks, as_rows(out), lse
+    _launch_merge(grid, device, tasks, work, scratch, *ends, *results, VALUE_SIZE=cache.value_size, **common)
 
 
-def allocate_scratch(shape: DecodeShape, query: torch.Tensor) -> Scratch:
+def allocate_scratch(shape: DecodeShape, query: torch.Tensor, value_size: int) -> Scratch:
     def empty(*size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return query.new_empty(size, dtype=dtype)
 
     block_rows, head_size = shape.kv_heads * shape.row_sets * shape.settings.rows, query.shape[2]
     rows, partial_rows = shape.requests * block_rows, shape.max_splits * block_rows
-    partials = Partials(empty(partial_rows, head_size, dtype=torch.bfloat16), empty(partial_rows))
+    partials = Partials(empty(partial_rows, value_size, dtype=torch.bfloat16), empty(partial_rows))
     queries = empty(rows, head_size, dtype=torch.float16)
     return Scratch(queries, empty(rows), empty(rows), partials, empty(1, dtype=torch.int32))

@@ -9,6 +9,7 @@ from fp4_backend.cache.kernels.unpack import load_rows
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.launch import follow_previous_kernel
 from fp4_backend.common.kernels.mask import is_visible
+from fp4_backend.common.kernels.rows import load_padded, padded
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY
 from fp4_backend.common.scoring import ScoreArgs
 from fp4_backend.dense.decode.plan import TaskList
@@ -27,7 +28,6 @@ def portable_wide_kernel(
     most_tiles: tl.tensor | None,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     RING_DEPTH: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
@@ -40,7 +40,7 @@ def portable_wide_kernel(
         if task.rows.first < task.rows.stop:
             unit = (task.rows.request * KV_HEADS + task.rows.kv_head).to(tl.int64)
             selected = None if selected_tiles is None else selected_tiles + unit * most_tiles
-            _attend(cache, table, task, scoring, scratch, selected, GROUP, HEAD_SIZE, ROWS, RING_DEPTH)
+            _attend(cache, table, task, scoring, scratch, selected, GROUP, ROWS, RING_DEPTH)
         number = draw(scratch, num_tasks)
 
 
@@ -53,17 +53,18 @@ def _attend(
     scratch: Scratch,
     selected_tiles: tl.tensor | None,
     GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     RING_DEPTH: tl.constexpr,
 ) -> None:
-    TOKENS: tl.constexpr = min(8192 // HEAD_SIZE, PAGE)
-    rows, row, dim = task.rows, tl.arange(0, ROWS), tl.arange(0, HEAD_SIZE)[None, :]
-    queries = tl.load(scratch.queries + (rows.index + row[:, None]) * HEAD_SIZE + dim)
+    HEAD_SIZE: tl.constexpr = cache.head_size
+    VALUE_SIZE: tl.constexpr = cache.value_size
+    TOKENS: tl.constexpr = min(8192 // padded(HEAD_SIZE), PAGE)
+    rows, row, dim = task.rows, tl.arange(0, ROWS), tl.arange(0, padded(HEAD_SIZE))[None, :]
+    queries = load_padded(scratch.queries + (rows.index + row[:, None]) * HEAD_SIZE + dim, dim, HEAD_SIZE)
     query_factors = tl.load(scratch.factors + rows.index + row)
     in_chunk, head, _ = name_rows(rows, row[:, None], GROUP)
     pages = table_row(table, rows.request, rows.kv_head)
-    output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
+    output, row_max, totals = softmax.start(ROWS, VALUE_SIZE)
     first = task.first_page * PAGE
     while first < task.stop_page * PAGE:
         page, position, repaired = tl.load(pages + first // PAGE), first + tl.arange(0, TOKENS), None
@@ -71,9 +72,9 @@ def _attend(
             is_old = (position < rows.kv_len - RING_DEPTH) & (position >= task.first_position // TILE * TILE)
             repaired = tl.load(selected_tiles + position // TILE, is_old, 0) != 0
         if first + TOKENS > rows.kv_len - RING_DEPTH:
-            unpacked = load_rows(cache, page, rows.kv_head, first, rows.kv_len, HEAD_SIZE, TOKENS, RING_DEPTH, repaired)
+            unpacked = load_rows(cache, page, rows.kv_head, first, rows.kv_len, TOKENS, RING_DEPTH, repaired)
         else:
-            unpacked = load_rows(cache, page, rows.kv_head, first, rows.kv_len, HEAD_SIZE, TOKENS, 0, repaired)
+            unpacked = load_rows(cache, page, rows.kv_head, first, rows.kv_len, TOKENS, 0, repaired)
         keys, key_factors, values, value_factors = unpacked
         scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
         scores = softmax.cap_scores(scores, scoring.soft_cap)
@@ -89,5 +90,5 @@ def _attend(
         first += TOKENS
     inverse, log_sums = softmax.normalize(totals, row_max)
     output = unsmooth(output * inverse[:, None], cache.value_smoothing, rows.kv_head)
-    tl.store(scratch.partials.outputs + (task.partial + row[:, None]) * HEAD_SIZE + dim, output)
+    tl.store(scratch.partials.outputs + (task.partial + row[:, None]) * VALUE_SIZE + tl.arange(0, VALUE_SIZE), output)
     tl.store(scratch.partials.log_sums + task.partial + row, log_sums)

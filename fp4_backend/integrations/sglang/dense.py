@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp4_backend.cache.formats import stored_head_size
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.batch import PlannedBatch
 from fp4_backend.integrations.sglang.support import module_refusals
 from fp4_backend.integrations.shared.descriptions import describe_dense
@@ -28,7 +28,7 @@ class Dense:
         heads, kv_heads, head_size = module.tp_q_head_num, module.tp_k_head_num, module.qk_head_dim
         refuse(module_refusals(module) + head_refusals(options, heads // kv_heads, has_alibi=False))
         self.is_owner = owner is None
-        sizes = kv_heads, head_size, stored_head_size(head_size)
+        sizes = kv_heads, head_size, PageFormat.for_heads(head_size, options, module.v_head_dim).sizes
         self.scales: MeteredScales = owner.scales if owner else MeteredScales(options, *sizes, common["device"])
         if owner is None:
             self.scales.rope = rope_in(block, config.hf_text_config, head_size)
@@ -49,7 +49,7 @@ class Dense:
             value_size=module.v_head_dim,
             **common,
         )
-        self.description = describe_dense(head_size, options, self.layer.gpu)
+        self.description = describe_dense(self.layer)
         self.shrinkage = (head_size + module.v_head_dim) / self.layer.format.token_bytes
         self.variant = self.layer.variant
 

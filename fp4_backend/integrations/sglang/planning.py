@@ -27,8 +27,9 @@ def token_bytes(model: Any, cache: str, options: Options, ranks: int = 1) -> int
         heads, values = model.get_num_kv_heads(ranks), model.head_dim + model.v_head_dim
     if cache != "fp4":
         return heads * values * (1 if cache == "fp8" else 2)
-    pages = LatentFormat(model.kv_lora_rank) if is_latent(model) else PageFormat.for_heads(model.head_dim, options)
-    return heads * pages.token_bytes
+    if is_latent(model):
+        return heads * LatentFormat(model.kv_lora_rank).token_bytes
+    return heads * PageFormat.for_heads(model.head_dim, options, model.v_head_dim).token_bytes
 
 
 def make_plan(flags: Sequence[str], gpu: str, memory: int) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class _Pages:
 
 class DensePool(_Pages, names.MHATokenToKVPool):
     def page_shape(self) -> tuple[int, ...]:
-        pages = PageFormat.for_heads(self.head_dim, given_options())
+        pages = PageFormat.for_heads(self.head_dim, given_options(), self.v_head_dim)
         return self.head_num, pages.page_bytes + pages.summary_bytes
 
 

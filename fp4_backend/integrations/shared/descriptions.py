@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fp4_backend.cache import formats
-from fp4_backend.cache.formats import PageFormat
 from fp4_backend.common.device import DeviceInfo, choose_general
 from fp4_backend.dense.prefill.plan import kernels_for_heads
+from fp4_backend.layer import AttentionLayer
 from fp4_backend.mla import formats as mla_formats
 from fp4_backend.mla.ops import decode_kernel
 from fp4_backend.options import Options
@@ -17,11 +17,14 @@ class LayerDescription(NamedTuple):
     kernels: str
 
 
-def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> LayerDescription:
-    page_format = PageFormat.for_heads(head_size, options)
-    stored_size, token_bytes = page_format.head_size, page_format.token_bytes
-    choice = kernels_for_heads(device, stored_size, options.kernels)
-    padding = f", heads of {head_size} padded to {stored_size}" if stored_size != head_size else ""
+def describe_dense(layer: AttentionLayer) -> LayerDescription:
+    options, token_bytes = layer.options, layer.format.token_bytes
+    choice = kernels_for_heads(layer.gpu, layer.format.head_size, options.kernels)
+    given, stored = (
+        " and ".join(map(str, dict.fromkeys(sizes)))
+        for sizes in ((layer.head_size, layer.value_size), layer.format.sizes)
+    )
+    padding = f", heads of {given} padded to {stored}" if layer.pads else ""
     return LayerDescription(
         f"cache format {formats.FORMAT_VERSION}{padding}, {token_bytes} bytes a token and KV head",
         f"{choice.decode} decode, {'all-FP4' if options.native_prefill else choice.prefill} prefill",

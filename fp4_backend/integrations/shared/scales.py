@@ -15,8 +15,10 @@ from fp4_backend.smoothing.scales import Rope
 
 
 class MeteredScales(LayerScales):
-    def __init__(self, options: Options, kv_heads: int, head_size: int, stored_size: int, device: torch.device) -> None:
-        super().__init__(options, kv_heads, head_size, stored_size, device)
+    def __init__(
+        self, options: Options, kv_heads: int, head_size: int, stored_sizes: tuple[int, int], device: torch.device
+    ) -> None:
+        super().__init__(options, kv_heads, head_size, stored_sizes, device)
         self.meter = Meter(kv_heads)
         self.sequence_tokens = 0  # of the sequence that is being measured
 
@@ -43,7 +45,7 @@ class LatentSmoothing(MeteredScales):
     """An MLA layer's scales, and the mean of its latents, which the probe measures with them."""
 
     def __init__(self, options: Options, size: int, device: torch.device) -> None:
-        super().__init__(options, 1, size, size, device)
+        super().__init__(options, 1, size, (size, size), device)
         self.meter = _LatentMeter(1)
         self.scales = None if self.key_scales is None else self.key_scales[0]
         self.mean = None if self.scales is None else torch.zeros_like(self.scales)

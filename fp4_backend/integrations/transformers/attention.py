@@ -79,8 +79,8 @@ def _check(call: Call, value: Any) -> None:
         raise refusal("encoders or other attention that is not causal")
     if settings.get("dropout"):
         raise refusal("attention dropout with FP4Cache", "call model.eval()")
-    if states.keys.shape != states.values.shape:
-        raise refusal("keys and values of different sizes")
+    if states.keys.shape[:3] != states.values.shape[:3] or states.keys.shape[3] < states.values.shape[3]:
+        raise refusal("values that are larger than their keys, or of other heads or tokens")
     for rows in query, states.keys, states.values:
         if rows.dtype not in DTYPES:
             raise refusal(f"{rows.dtype} with FP4Cache", "load the model with dtype=torch.bfloat16 or torch.float16")

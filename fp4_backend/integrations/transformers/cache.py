@@ -162,22 +162,22 @@ class FP4Cache(Cache):
         mask.check_causal(spec.window)
         if skipped := states.keys.shape[2] - query.shape[2]:  # a layer that shares a cache, given only the last queries
             query = torch.nn.functional.pad(query, (0, 0, skipped, 0))
-        batch, heads, tokens, head_size = query.shape
+        batch, heads, tokens, _ = query.shape
         if not turn:
             self._begin(call)
         group, step = self._groups[self._group_of[turn]], self._steps[self._group_of[turn]]
         parts = [part.transpose(1, 2).flatten(0, 1) for part in (query, states.keys, states.values)]
         queries, keys, values = (part.contiguous() if step.tokens is None else part[step.tokens] for part in parts)
-        out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        out = queries.new_empty(len(queries), heads, spec.value_size)
         if step.batch is not None:
             with _running_on(spec.device):
                 group.layers[turn](queries, keys, values, group.caches[spec.layer_index], step.batch, out=out)
         if step.tokens is not None:
-            out = out.new_zeros(batch * tokens, heads, head_size).index_copy_(0, step.tokens, out)
+            out = out.new_zeros(batch * tokens, heads, spec.value_size).index_copy_(0, step.tokens, out)
         self._turn = (turn + 1) % len(self._survey.specs)
         if not self._turn:
             self._real, self._steps = self._real_after, []
-        return out.view(batch, tokens, heads, head_size)[:, skipped:]
+        return out.view(batch, tokens, heads, spec.value_size)[:, skipped:]
 
     def _begin(self, call: Call) -> None:
         """Plans the forward pass for every layer. A refusal leaves the cache as it was."""

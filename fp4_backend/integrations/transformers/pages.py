@@ -133,6 +133,7 @@ class PageGroup:
                 smoothing=scales.key_scales,
                 value_smoothing=scales.value_scales,
                 shares_with=writers.get(spec.layer_index),
+                value_size=spec.value_size,
             )
             writers.setdefault(spec.layer_index, layers[turn])
         return layers

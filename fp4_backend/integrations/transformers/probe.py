@@ -28,6 +28,7 @@ class LayerSpec(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
+    value_size: int
     device: torch.device
     window: int | None
     scoring: tuple[float | None, float | None]  # the scale and the soft cap
@@ -92,7 +93,8 @@ class _Probe(DynamicCache):
         module, query, states, mask, settings = call
         mask.check_causal(mask.window)
         index, (_, kv_heads, _, head_size), sinks = states.layer_index, states.keys.shape, settings.get("s_aux")
-        sizes, rope = (query.shape[1], kv_heads, head_size), configured_rope(module, self.text_config, head_size)
+        sizes = query.shape[1], kv_heads, head_size, states.values.shape[3]
+        rope = configured_rope(module, self.text_config, head_size)
         sinks = None if sinks is None else sinks.detach().contiguous()
         spec = LayerSpec(weakref.ref(module), index, *sizes, query.device, mask.window, call.scoring, sinks, rope)
         written, writer = self._written.setdefault(index, (states, spec))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.utils import cached_file
 
-from fp4_backend.cache.formats import stored_head_size
+from fp4_backend.cache.formats import PageFormat
 from fp4_backend.integrations.transformers.probe import Survey
 from fp4_backend.options import Options
 from fp4_backend.smoothing.calibration import REMEDY, Calibration
@@ -24,8 +24,8 @@ def scales_for(model: Any, survey: Survey, options: Options) -> dict[int, LayerS
         file = None
     calibrated = _calibrated(model, file) if file else {}
     for index, spec in {spec.layer_index: spec for spec in reversed(survey.specs)}.items():
-        sizes = spec.kv_heads, spec.head_size
-        scales = found[index] = LayerScales(options, *sizes, stored_head_size(spec.head_size), spec.device)
+        sizes, pages = (spec.kv_heads, spec.head_size), PageFormat.for_heads(spec.head_size, options, spec.value_size)
+        scales = found[index] = LayerScales(options, *sizes, pages.sizes, spec.device)
         if options.smoothing == "off":
             continue
         scales.rope, scales.calibrated = spec.rope, calibrated.get(index)

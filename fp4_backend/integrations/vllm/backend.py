@@ -14,14 +14,14 @@ from fp4_backend.integrations.vllm import placement, support
 from fp4_backend.integrations.vllm.builder import Fp4ChunkedBuilder, Fp4StreamBuilder
 from fp4_backend.integrations.vllm.impl import Fp4StreamImpl
 from fp4_backend.integrations.vllm.names import AttentionBackend, AttentionSpec, KVCacheLayout, KVQuantMode
-from fp4_backend.options import BACKEND_NAME
+from fp4_backend.options import BACKEND_NAME, Options
 
 
 class Fp4StreamBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
     # Empty lets any through: a checkpoint may name one, which FP4 replaces.
     supported_kv_cache_dtypes: ClassVar[list[str]] = []
-    page_format = PageFormat(formats.HEAD_SIZES[0])  # at each layer's own head size
+    options = Options()
     unit_head_size: ClassVar[int | None] = None  # pages are padded to a multiple of this head size's
 
     @staticmethod
@@ -64,9 +64,10 @@ class Fp4StreamBackend(AttentionBackend):
 
     @classmethod
     def token_bytes(cls, spec: AttentionSpec) -> int:
-        stored_size = formats.stored_head_size(spec.head_size)
-        unit = replace(cls.page_format, head_size=cls.unit_head_size or stored_size)
-        return stored_size // unit.head_size * unit.token_bytes
+        if cls.unit_head_size is None:
+            return PageFormat.for_heads(spec.head_size, cls.options, spec.head_size_v).token_bytes
+        unit = PageFormat.for_heads(cls.unit_head_size, cls.options)
+        return formats.padded_size(spec.head_size) // unit.head_size * unit.token_bytes
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:
@@ -105,7 +106,8 @@ def chunked_backend(chunk_size: int) -> type[Fp4StreamBackend]:
 
 
 @cache
-def with_pages(backend: Any, pages: PageFormat, unit_head_size: int | None) -> type[Fp4StreamBackend]:
+def with_pages(backend: Any, options: Options, unit_head_size: int | None) -> type[Fp4StreamBackend]:
     """A layer switches to this subclass, since vLLM asks the class for a page's size, with no options at hand."""
-    name = "_".join(map(str, [backend.__name__, pages.summaries, pages.residual_planes, unit_head_size]))
-    return type(name, (backend,), {"page_format": pages, "unit_head_size": unit_head_size})
+    sections = options.sparse_share != "off", options.stored_planes, options.native_prefill
+    name = "_".join(map(str, [backend.__name__, *sections, unit_head_size]))
+    return type(name, (backend,), {"options": options, "unit_head_size": unit_head_size})

@@ -69,6 +69,8 @@ def page_identity(config: Any) -> str:
     factors = {name: value for name, value in factors.items() if name not in _NOT_IN_PAGES}
     factors["format"] = (mla_formats if model.use_mla else formats).FORMAT_VERSION
     factors |= _stock_layers(config)
+    if sizes := _smaller_values(config, options):
+        factors["sizes"] = sizes
     if options.sparse_share != "off":
         factors["summaries"] = formats.SUMMARY_VERSION
     if options.smoothing != "off":
@@ -85,6 +87,18 @@ def as_connectors_see(config: Any) -> Any:
     shown.model_config = copy.copy(config.model_config)
     shown.model_config.model = f"{config.model_config.model}@fp4-{page_identity(config)}"
     return shown
+
+
+def _smaller_values(config: Any, options: Options) -> list[tuple[int, int]]:
+    """The stored sizes of keys and values, where they differ. Earlier releases padded those values."""
+    drafting, found = config.speculative_config, set()
+    for model in config.model_config, drafting and drafting.draft_model_config:
+        for prefix in ("", "swa_") if model and not model.use_mla else ():
+            head_size = getattr(model.hf_text_config, f"{prefix}head_dim", None) or model.get_head_size()
+            value_size = getattr(model.hf_text_config, f"{prefix}v_head_dim", None) or head_size
+            if value_size < head_size <= formats.HEAD_SIZES[-1]:
+                found.add(formats.PageFormat.for_heads(head_size, options, value_size).sizes)
+    return sorted(sizes for sizes in found if sizes[0] != sizes[1])
 
 
 def _stock_layers(config: Any) -> dict[str, Any]:

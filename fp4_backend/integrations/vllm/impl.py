@@ -50,9 +50,9 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         self.window, self.soft_cap, self.slopes = sliding_window, logits_soft_cap or None, alibi_slopes
         self.options, self.device = support.engine_options(config), torch.device(config.device_config.device)
         refuse(support.head_refusals(self.options, num_heads // self.num_kv_heads, alibi_slopes is not None))
-        stored_size, gpu = formats.stored_head_size(head_size), describe(self.device)
         if self.options.native_prefill:
-            check_support(stored_size, gpu, "use the default preset, or set native_prefill to false")
+            gpu = describe(self.device)
+            check_support(formats.padded_size(head_size), gpu, "use the default preset, or set native_prefill to false")
             if gpu.is_gpu and not gpu.multiplies_fp4:
                 logger.warning_once(
                     "%s emulates all-FP4 prefill on this GPU, which is slow; it needs Blackwell.", BACKEND_NAME
@@ -61,12 +61,6 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         self.modules = config.compilation_config.static_forward_context
         target = self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.shares_with: Fp4StreamImpl | None = None if target is None else self.modules[target].impl
-        self.smoothing: LayerSmoothing = (
-            self.shares_with.smoothing
-            if self.shares_with
-            else LayerSmoothing(self.options, self.num_kv_heads, head_size, stored_size, self.device)
-        )
-        self.description = describe_dense(head_size, self.options, gpu)
         if not model_obstacle(config):  # or the type may be the command's, kept for the stock layers
             announce_replaced_cache(kv_cache_dtype)
 
@@ -80,15 +74,18 @@ class Fp4StreamImpl(LayerHolder, AttentionImpl):
         # A chunk is a request to the kernels, which as a window stays dense and bounds the workspace.
         self.window = getattr(module, "attention_chunk_size", self.window)
         # A window's pages have space for summaries too, so that all are one size.
-        pages = formats.PageFormat.for_heads(formats.HEAD_SIZES[0], self.options)
-        module.attn_backend = with_pages(module.attn_backend, pages, _unit_head_size(self.config))
-        if self.shares_with is None:
+        module.attn_backend = with_pages(module.attn_backend, self.options, _unit_head_size(self.config))
+        if self.shares_with is None:  # only the module knows the size of V
+            sizes = formats.PageFormat.for_heads(self.head_size, self.options, module.head_size_v).sizes
+            self.smoothing = LayerSmoothing(self.options, self.num_kv_heads, self.head_size, sizes, self.device)
             self.smoothing.rope = find_rope(module, self.config.model_config.hf_text_config, self.head_size)
             if self.options.calibration_file:
                 self.smoothing.calibrate(self.config, self.options.calibration_file, name)
         else:
             self.shares_with.process_weights_after_loading(act_dtype)
+            self.smoothing = self.shares_with.smoothing
         layer = self.layer = self._make_layer(module)
+        self.description = describe_dense(layer)
         if layer.gpu.is_gpu and is_first(self.config, (layer.variant, act_dtype)):
             warm_up(layer, act_dtype)
 
@@ -175,4 +172,4 @@ def _unit_head_size(config: Any) -> int | None:
     if drafting is None or drafting.draft_model_config is None or not drafting.target_model_config.is_hybrid:
         return None
     sizes = [model.get_head_size() for model in (drafting.target_model_config, drafting.draft_model_config)]
-    return formats.stored_head_size(min(sizes))
+    return formats.padded_size(min(sizes))

@@ -114,6 +114,7 @@ GPU_MODULES = {
     "get_scheduler_metadata": "vllm.vllm_flash_attn",
     "merge_attn_states": "vllm.v1.attention.ops.merge_attn_states",
     "reshape_and_cache_flash": "vllm._custom_ops",
+    "triton_reshape_and_cache_flash_diffkv": "vllm.v1.attention.ops.triton_reshape_and_cache_flash",
 }
 MLA_PEER_MODULES = {
     "flash_mla_with_kvcache": "vllm.v1.attention.ops.flashmla",

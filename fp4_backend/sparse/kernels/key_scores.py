@@ -171,7 +171,7 @@ def _quantize_keys(
     HEAD_SIZE: tl.constexpr = origin.shape[1]
     if PAGES == 1:
         page = tl.load(pages + tl.minimum(first, last))
-        rotated, factors, _, _ = load_rows(cache, page, kv_head, page * 0, page * 0, HEAD_SIZE, PAGE, 0)
+        rotated, factors, _, _ = load_rows(cache, page, kv_head, page * 0, page * 0, PAGE, 0)
         rest = rotated.to(tl.float32) * factors[:, None] - origin
         step = tl.maximum(tl.max(tl.abs(rest)), 2.0**-60) / _LARGEST
         keys, steps = _round(rest * (1 / step)), tl.full((1,), step, tl.float32)

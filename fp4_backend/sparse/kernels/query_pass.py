@@ -115,7 +115,7 @@ def unpack_selected_kernel(
         page, first = tl.load(block_pages + block), index * 0
         stop = tl.where(tl.load(row) < tl.load(row + 1), PAGE, 0)
         while first < stop:
-            rows = load_rows(cache, page, kv_head, first, first, HEAD_SIZE, TOKENS, 0)
+            rows = load_rows(cache, page, kv_head, first, first, TOKENS, 0)
             store_rows(workspace, index * PAGE + first, rows, signs, cache, kv_head)
             first += TOKENS
         index += tl.num_programs(0)

@@ -67,7 +67,7 @@ def summarize_kernel(
     filled = tl.where((slot >= 0) & (slot % PAGE == PAGE - 1), slot // PAGE, -1)
     page = tl.max(filled)
     while page >= 0:
-        rotated, factors, _, _ = load_rows(cache, page, head, page * 0, page * 0, HEAD_SIZE, PAGE, 0)
+        rotated, factors, _, _ = load_rows(cache, page, head, page * 0, page * 0, PAGE, 0)
         _store(summary_of(summaries, page, head), clamp_finite(rotated.to(tl.float32) * factors[:, None], _LARGEST))
         page = tl.max(tl.where(filled < page, filled, -1))
 

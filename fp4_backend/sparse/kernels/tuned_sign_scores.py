@@ -118,7 +118,8 @@ def tuned_sign_scores_kernel(
     scoring_row = first_row + gl.arange(0, WORKER_ROWS, gl.SliceLayout(1, QUARTERS))
     rows = load_tile_queries(query, chooser, kv_head, scoring_row[:, None], dim[None, :], GROUP)
     scales = None if smoothing is None else gl.load(smoothing + kv_head * HEAD_SIZE + dim)
-    queries, factors = prepare_queries(rows, scales, scale)
+    parts, factors = prepare_queries((rows,), () if scales is None else (scales,), scale)
+    queries = parts[0]
     for_signs, lane = _quantize(queries), gl.arange(0, _MEANS_AT_ONCE, gl.SliceLayout(1, QUARTERS))
     # What all keys share changes no rank, and would use up the precision of FP16.
     origin = _on_means(summaries, last_page + lane * 0, queries)

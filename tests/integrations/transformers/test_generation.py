@@ -33,8 +33,19 @@ def followed(model, result):
         ("qwen3", {}),
         ("lfm2", {}),
         ("qwen3_next", {}),
+        ("mimo_v2_flash", {"head_dim": 192, "v_head_dim": 128}),
     ],
-    ids=["padded heads", "window", "soft cap", "shared cache", "sinks", "QK-norm", "convolutions", "linear attention"],
+    ids=[
+        "padded heads",
+        "window",
+        "soft cap",
+        "shared cache",
+        "sinks",
+        "QK-norm",
+        "convolutions",
+        "linear attention",
+        "smaller values",
+    ],
 )
 def test_a_model_generates_as_with_eager_attention(kind, settings):
     model = make(kind, **settings)

@@ -76,11 +76,11 @@ def seq2seq():
         (lambda: make(is_causal=False), "not causal"),
         (lambda: make(attention_chunk_size=32), "chunked local attention"),
         (lambda: make("bloom"), "computes with its"),
-        (lambda: make("mimo_v2_flash"), "keys and values of different sizes"),
+        (lambda: make("mimo_v2_flash", v_head_dim=128), "values that are larger than their keys"),
         (mla, "computes with its cached keys itself"),
         (seq2seq, "encoder-decoder models"),
     ],
-    ids=["sdpa", "FP32", "wide", "bidirectional", "chunked", "own attention", "narrow values", "MLA", "cross"],
+    ids=["sdpa", "FP32", "wide", "bidirectional", "chunked", "own attention", "wide values", "MLA", "cross"],
 )
 def test_a_model_is_refused_as_its_cache_is_made(build, message):
     model = build()

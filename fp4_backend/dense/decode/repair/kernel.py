@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fp4_backend.cache.kernels import layout, operands, tiles
 from fp4_backend.cache.kernels.layout import TILE, CacheArgs, cache_args
-from fp4_backend.cache.kernels.tiles import Buffers, ResidualBuffers
+from fp4_backend.cache.kernels.tiles import Buffers, PlaneBuffers
 from fp4_backend.cache.kernels.unpack import PLANE_UNIT
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels import softmax
@@ -106,7 +106,6 @@ def repair_kernel(
     partials: Partials,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
-    HEAD_SIZE: gl.constexpr,
     RING_DEPTH: gl.constexpr,
     ROWS: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
@@ -118,22 +117,22 @@ def repair_kernel(
     while number < num_tasks:
         split = read_split(tasks, number, row_sets, max_splits, KV_HEADS)
         task, first_token = clip_to_visible(split, 0, lengths, ROWS)
-        rows = load_queries(query, first_token, task, GROUP, HEAD_SIZE, ROWS)
-        channel = task.kv_head * HEAD_SIZE + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, rows.type.layout))
-        smoothing = None if cache.smoothing is None else gl.load(cache.smoothing + channel)
+        rows, smoothing = load_queries(query, first_token, task, cache, GROUP, ROWS)
         follow_previous_kernel(DEPENDENT_LAUNCH)
 
         if (split.request >= first_request) & (split.request < request_stop):
             in_slice = split.request - first_request
             so_far = selected.so_far + first_tile_of(in_slice, task.kv_head, table_width, KV_HEADS)
             first, count = _selected_within(task, so_far, scoring.window, GROUP, RING_DEPTH)
-            state = attend.start_softmax(HEAD_SIZE, ROWS)
+            state = attend.start_softmax(cache.value_size, ROWS)
             if count > 0:
                 listed = selected.listed + ((in_slice * KV_HEADS + task.kv_head).to(gl.int64) * slots + first) * 2
                 run = _look_up(listed, count)
-                anchors = stream.anchors_in_lanes(cache, task.kv_head, run.pages, count - 1, HEAD_SIZE)
-                base = tiles.allocate_buffers(HEAD_SIZE, _STAGES)
-                residuals = tiles.allocate_residual_buffers(HEAD_SIZE, _STAGES, cache.residual_sides)
+                anchors = stream.anchors_in_lanes(cache, task.kv_head, run.pages, count - 1)
+                base = tiles.allocate_buffers(cache, _STAGES)
+                residuals = tiles.allocate_plane(
+                    cache.head_size, (cache.residual_sides - 1) * cache.value_size, _STAGES
+                )
                 for stage in gl.static_range(_STAGES):
                     _start_tile(base, residuals, stage, cache, task, run, stage)
                 queries = prepare_queries(rows, smoothing, scoring.scale)
@@ -173,23 +172,23 @@ def _look_up(listed: gl.tensor, count: gl.tensor) -> Run:
 
 @gluon.jit
 def _start_tile(
-    base: Buffers, residuals: ResidualBuffers, stage: gl.tensor, cache: CacheArgs, task: Task, run: Run, lane: gl.tensor
+    base: Buffers, residuals: PlaneBuffers, stage: gl.tensor, cache: CacheArgs, task: Task, run: Run, lane: gl.tensor
 ) -> None:
     if lane < run.count:
         page = layout.page_block(cache, stream.page_of(run.pages, lane), task.kv_head)
         tile = stream.page_of(run.tiles, lane)
-        tiles.start_copy(base, stage, page, tile)
-        tiles.start_residual_copy(residuals, stage, page, tile, base.scales.shape[1])
+        tiles.start_copy(base, stage, cache, page, tile)
+        tiles.start_residual_copy(residuals, stage, cache, page, tile)
     async_copy.commit_group()
 
 
 @gluon.jit
 def _sum_changes(
     base: Buffers,
-    residuals: ResidualBuffers,
+    residuals: PlaneBuffers,
     listed: gl.tensor,
     run: Run,
-    anchors: gl.tensor,
+    anchors: gl.tuple,
     queries: Queries,
     cache: CacheArgs,
     task: Task,
@@ -198,22 +197,21 @@ def _sum_changes(
     RING_DEPTH: gl.constexpr,
 ) -> SoftmaxState:
     """Given the first run and its anchors, and with a copy started into every stage."""
-    HEAD_SIZE: gl.constexpr = queries.operand.shape[0]
-    ROWS: gl.constexpr = queries.operand.shape[1]
+    ROWS: gl.constexpr = queries.factors.shape[0]
     on_anchors = gl.allocate_shared_memory(gl.float32, [RUN_PAGES * ROWS], tiles.UNSWIZZLED)
     attend.score_anchors(on_anchors, anchors, queries)
-    state, count, old_stop = attend.start_softmax(HEAD_SIZE, ROWS), run.count, task.kv_len - RING_DEPTH
+    state, count, old_stop = attend.start_softmax(cache.value_size, ROWS), run.count, task.kv_len - RING_DEPTH
     for first in range(0, count, RUN_PAGES):
         if first > 0:
             run = _look_up(listed + 2 * first, count - first)
-            anchors = stream.anchors_in_lanes(cache, task.kv_head, run.pages, run.count - 1, HEAD_SIZE)
+            anchors = stream.anchors_in_lanes(cache, task.kv_head, run.pages, run.count - 1)
             attend.score_anchors(on_anchors, anchors, queries)
         for lane in range(0, gl.minimum(run.count, RUN_PAGES)):
             async_copy.wait_group(_STAGES - 1)
             tile, stage = stream.page_of(run.tiles, lane), lane % _STAGES
 
-            products = attend.key_products(tiles.copied_side(base, stage, HEAD_SIZE, VALUES=False), queries)
-            lost = attend.key_products(tiles.copied_side(residuals, stage, HEAD_SIZE, VALUES=False), queries)
+            products = attend.key_products(tiles.copied_keys(base.plane, stage, cache), queries)
+            lost = attend.key_products(tiles.copied_keys(residuals, stage, cache), queries)
             terms = tiles.copied_terms(base, stage)
             old = attend.to_scores(products, terms, on_anchors, lane, queries, scoring.soft_cap)
             new = attend.to_scores(products + lost, terms, on_anchors, lane, queries, scoring.soft_cap)
@@ -223,9 +221,9 @@ def _sum_changes(
                 new, factors = stream.mask(new, factors, task, tile, old_stop, scoring.window, GROUP)
             state, changes, weights = attend.exchange_scores(state, old, new, factors)
 
-            state = attend.add_values(state, tiles.copied_side(base, stage, HEAD_SIZE, VALUES=True), changes)
+            state = attend.add_values(state, tiles.copied_values(base.plane, stage, cache), changes)
             if cache.residual_sides > 1:
-                state = attend.add_values(state, tiles.copied_side(residuals, stage, HEAD_SIZE, VALUES=True), weights)
+                state = attend.add_values(state, tiles.copied_values(residuals, stage, cache), weights)
             _start_tile(base, residuals, stage, cache, task, run, lane + _STAGES)
     return state
 

@@ -87,7 +87,7 @@ def tile_weights_kernel(
     for tile in tl.range(visible.first_tile + tl.program_id(2), visible.stop_tile, tl.num_programs(2), num_stages=1):
         page, position = tl.load(pages + tile // PAGE_TILES), tl.arange(0, TILE) + tile * TILE
         keys, key_factors, _, _ = load_rows(
-            cache, page, kv_head, tile * TILE, visible.kv_len, HEAD_SIZE, TILE, RING_DEPTH, unrepaired
+            cache, page, kv_head, tile * TILE, visible.kv_len, TILE, RING_DEPTH, unrepaired
         )
         scores = tl.dot(queries, keys.T) * key_factors[None, :] * query_factors[:, None]
         scores = softmax.cap_scores(scores, scoring.soft_cap)

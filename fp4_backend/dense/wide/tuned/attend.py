@@ -17,7 +17,7 @@ from fp4_backend.cache.kernels.unpack import PLANE_UNIT
 from fp4_backend.common.kernels import softmax, vote
 from fp4_backend.common.kernels.softmax import NO_SCORE_YET, WEIGHT_HEADROOM
 from fp4_backend.dense.wide.tuned import operands
-from fp4_backend.dense.wide.tuned.operands import CHUNK_DIMS, WARPS
+from fp4_backend.dense.wide.tuned.operands import WARPS
 
 RUN_PAGES = gl.constexpr(64)  # whose anchors are scored together
 _LARGEST_LOG_WEIGHT = gl.constexpr(15.0)  # FP16 ends just below 2^16
@@ -38,10 +38,10 @@ class Sums(NamedTuple):
 
 
 @gluon.jit
-def start(shared: Shared, MMA: gl.constexpr) -> Sums:
+def start(shared: Shared, VALUE_SIZE: gl.constexpr, MMA: gl.constexpr) -> Sums:
     ROWS: gl.constexpr = shared.queries.shape[1]
     _store_rows(shared.references, gl.full((1, ROWS), NO_SCORE_YET, gl.float32, MMA))
-    output = gl.zeros((shared.queries.shape[0] * CHUNK_DIMS, ROWS), gl.float32, MMA)
+    output = gl.zeros((VALUE_SIZE, ROWS), gl.float32, MMA)
     return Sums(output, _by_thread(gl.zeros((PAGE, ROWS), gl.float32, MMA))[0])
 
 

@@ -56,12 +56,13 @@ def attend(
 ) -> State:
     """The first tile's scores go out beside a product with weights of zero, which spares the loop a second body."""
     HEAD_SIZE: gl.constexpr = unpacked.key_ring.buffers.shape[2]
+    VALUE_SIZE: gl.constexpr = unpacked.value_ring.buffers.shape[1]
     first_row, tiles = task.rows.index + NUMBER * CONSUMER_ROWS, count_tiles(task)
     row = gl.arange(0, CONSUMER_ROWS, _BY_ROW)
     factors = gl.load(scratch.factors + first_row + row)
     queries = _load_queries(scratch.queries + first_row * HEAD_SIZE, HEAD_SIZE)
     zeros = gl.zeros((CONSUMER_ROWS, _TOKENS), gl.float32, _SCORES)
-    nothing = gl.zeros(queries.shape, gl.float32, accumulator_layout(HEAD_SIZE))
+    nothing = gl.zeros((CONSUMER_ROWS, VALUE_SIZE), gl.float32, accumulator_layout(VALUE_SIZE))
     state = State(nothing, pack_weights(zeros, gl.float16), lane_sums(zeros), gl.full_like(factors, NO_SCORE_YET))
 
     for tile in range(tiles):
@@ -69,7 +70,7 @@ def attend(
         fence_async_shared()  # the producers' stores are plain ones
         barriers.pingpong_wait(NUMBER)
         scores = warpgroup_mma(queries, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
-        weights = as_operand(state.weights, gl.float16, HEAD_SIZE)
+        weights = as_operand(state.weights, gl.float16, VALUE_SIZE)
         output = warpgroup_mma(weights, values.permute((1, 0)), state.output, is_async=True)
         barriers.pingpong_signal(1 - NUMBER)
         first, second = units_of(unpacked, use + tile, 0, row), units_of(unpacked, use + tile, 1, row)
@@ -85,7 +86,7 @@ def attend(
     if tiles > 0:
         last = take(unpacked.value_ring, use + tiles - 1)
         fence_async_shared()
-        total = warpgroup_mma(as_operand(state.weights, gl.float16, HEAD_SIZE), last.permute((1, 0)), total)
+        total = warpgroup_mma(as_operand(state.weights, gl.float16, VALUE_SIZE), last.permute((1, 0)), total)
         release(unpacked.value_ring, use + tiles - 1)
     return State(total, state.weights, state.totals, state.reference)
 
@@ -105,16 +106,16 @@ def let_pass(unpacked: Unpacked, use: gl.tensor, task: Task, NUMBER: gl.constexp
 @gluon.jit
 def store_partial(state: State, first_row: gl.tensor, smoothing: gl.tensor | None, scratch: Scratch) -> None:
     """`smoothing` points to the KV head's."""
-    HEAD_SIZE: gl.constexpr = state.output.shape[1]
-    LANES: gl.constexpr = [HEAD_SIZE // 16, HEAD_SIZE // 8, HEAD_SIZE, 2 * HEAD_SIZE, 4 * HEAD_SIZE]
-    STORED: gl.constexpr = operands.spread(CONSUMER_ROWS * HEAD_SIZE, LANES, [16 * HEAD_SIZE, 32 * HEAD_SIZE])
+    VALUE_SIZE: gl.constexpr = state.output.shape[1]
+    LANES: gl.constexpr = [VALUE_SIZE // 16, VALUE_SIZE // 8, VALUE_SIZE, 2 * VALUE_SIZE, 4 * VALUE_SIZE]
+    STORED: gl.constexpr = operands.spread(CONSUMER_ROWS * VALUE_SIZE, LANES, [16 * VALUE_SIZE, 32 * VALUE_SIZE])
     totals, reference = by_row(gl.sum(state.totals, 1), state.output), by_row(state.reference, state.output)
     inverses, log_sums = softmax.normalize(totals, reference)
     output = operands.in_order_of_dims(state.output * (inverses * PLANE_UNIT)[:, None])
     output, index = gl.convert_layout(output, STORED, assert_trivial=True), gl.arange(0, output.numel, STORED)
     if smoothing is not None:
-        output *= gl.load(smoothing + index % HEAD_SIZE)
-    gl.store(scratch.partials.outputs + first_row * HEAD_SIZE + index, output)
+        output *= gl.load(smoothing + index % VALUE_SIZE)
+    gl.store(scratch.partials.outputs + first_row * VALUE_SIZE + index, output)
     gl.store(scratch.partials.log_sums + first_row + gl.arange(0, CONSUMER_ROWS, log_sums.type.layout), log_sums)
 
 

@@ -25,7 +25,7 @@ from fp4_backend.dense.wide.tasks import Scratch, Task, Work, count_tasks, draw,
 from fp4_backend.dense.wide.tuned import attend, loads, operands
 from fp4_backend.dense.wide.tuned.attend import RUN_PAGES, Shared, Sums
 from fp4_backend.dense.wide.tuned.loads import Feed
-from fp4_backend.dense.wide.tuned.operands import Page, Recent, Words
+from fp4_backend.dense.wide.tuned.operands import CHUNK_DIMS, Page, Recent
 
 
 class Context(NamedTuple):
@@ -50,7 +50,6 @@ def wide_kernel(
     scratch: Scratch,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
-    HEAD_SIZE: gl.constexpr,
     ROWS: gl.constexpr,
     RING_DEPTH: gl.constexpr,
     STAGES: gl.constexpr,
@@ -59,17 +58,18 @@ def wide_kernel(
 ) -> None:
     """The kernel before it only prepares queries, and has waited for the append, so pages are read at once."""
     MMA: gl.constexpr = operands.accumulator_layout(ROWS, WGMMA)
+    HEAD_SIZE: gl.constexpr = cache.head_size
     vote.declare()
     number, num_tasks = gl.program_id(0), count_tasks(tasks, work, KV_HEADS, ROWS)
     while number < num_tasks:
         task = read_task(tasks, work, number, KV_HEADS, GROUP, ROWS, RING_DEPTH)
         if task.rows.first < task.rows.stop:
             pages = table_row(table, task.rows.request, task.rows.kv_head)
-            feed = loads.start_feed(cache, pages, task, HEAD_SIZE, STAGES, cache.residual_sides)
+            feed = loads.start_feed(cache, pages, task, HEAD_SIZE, cache.value_size, STAGES, cache.residual_sides)
             follow_previous_kernel(DEPENDENT_LAUNCH)
             shared = _set_up_shared(scratch.queries + task.rows.index * HEAD_SIZE, HEAD_SIZE, ROWS)
             context = Context(feed, task, shared, scratch.factors + task.rows.index, scoring, GROUP, RING_DEPTH)
-            _store_partial(_attend(attend.start(shared, MMA), context), context, scratch)
+            _store_partial(_attend(attend.start(shared, cache.value_size, MMA), context), context, scratch)
         follow_previous_kernel(DEPENDENT_LAUNCH)
         number = as_uniform(draw(scratch, num_tasks))
     follow_previous_kernel(DEPENDENT_LAUNCH)  # the merge waits for this kernel alone
@@ -113,9 +113,11 @@ def _attend(state: Sums, context: Context) -> Sums:
 
 
 @gluon.jit
-def _add_plain_page(state: Sums, words: Words, context: Context, step: gl.tensor) -> tuple[Sums, Words, gl.tensor]:
+def _add_plain_page(
+    state: Sums, words: gl.tuple, context: Context, step: gl.tensor
+) -> tuple[Sums, gl.tuple, gl.tensor]:
     """Given the words of its keys, and returns the next page's. Also whether its weights fitted, or nothing changed."""
-    HEAD_SIZE: gl.constexpr = state.output.shape[0]
+    HEAD_SIZE: gl.constexpr = context.shared.queries.shape[0] * CHUNK_DIMS
     MMA: gl.constexpr = state.output.type.layout
     feed, scoring, shared = context.feed, context.scoring, context.shared
     ahead, page = loads.look_ahead(feed, step), loads.page_at(feed, step)
@@ -132,7 +134,7 @@ def _add_plain_page(state: Sums, words: Words, context: Context, step: gl.tensor
         log_weights = _adjust(attend.add_terms(products, key_terms, on_anchors, None), context, step)
         log_weights -= references[None, :]
     log_weights += logs[:, None]
-    values = operands.read_values(page.own, HEAD_SIZE)
+    values = operands.read_values(page.own, state.output.shape[0])
     fitted = attend.all_fit(log_weights)
     if fitted:
         loads.refill(feed, step, ahead)
@@ -142,9 +144,9 @@ def _add_plain_page(state: Sums, words: Words, context: Context, step: gl.tensor
 
 
 @gluon.jit
-def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> tuple[Sums, Words]:
+def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> tuple[Sums, gl.tuple]:
     """Value factors are masked too, since bytes that no query sees may never have been written."""
-    HEAD_SIZE: gl.constexpr = state.output.shape[0]
+    HEAD_SIZE: gl.constexpr = context.shared.queries.shape[0] * CHUNK_DIMS
     MMA: gl.constexpr = state.output.type.layout
     feed, task, shared = context.feed, context.task, context.shared
     ahead, page = loads.look_ahead(feed, step), loads.page_at(feed, step)
@@ -163,7 +165,7 @@ def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> tuple
     visible = read[:, None] & is_visible(_ages(scores, context, step), context.scoring.window)
     scores = gl.where(visible, _adjust(scores, context, step) + logs[:, None], MINUS_INFINITY)
     state, log_weights = attend.raise_references(state, scores, shared)
-    values = operands.read_values(page.own, HEAD_SIZE)
+    values = operands.read_values(page.own, state.output.shape[0])
     loads.refill(feed, step, ahead)
     return _add_values(attend.share_weights(state, log_weights, inverses, shared), values, page, recent, context, step)
 
@@ -171,11 +173,11 @@ def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> tuple
 @gluon.jit
 def _add_values(
     state: Sums, words: gl.tuple, page: Page, recent: Recent | None, context: Context, step: gl.tensor
-) -> tuple[Sums, Words]:
+) -> tuple[Sums, gl.tuple]:
     """Meanwhile it reads the next page's keys, which the weights' barrier makes visible too."""
-    HEAD_SIZE: gl.constexpr = state.output.shape[0]
+    HEAD_SIZE: gl.constexpr = context.shared.queries.shape[0] * CHUNK_DIMS
     LEFT: gl.constexpr = gl.DotOperandLayout(0, state.output.type.layout, 2)
-    values = operands.unpack_values(words, page, recent, None, HEAD_SIZE, LEFT)
+    values = operands.unpack_values(words, page, recent, None, state.output.shape[0], LEFT)
     loads.await_next(context.feed)
     output = attend.start_values(state.output, values, context.shared)
     keys = operands.read_keys(loads.page_at(context.feed, step + 1).own, HEAD_SIZE)
@@ -205,11 +207,11 @@ def _ages(scores: gl.tensor, context: Context, step: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _store_partial(state: Sums, context: Context, scratch: Scratch) -> None:
-    HEAD_SIZE: gl.constexpr = state.output.shape[0]
+    VALUE_SIZE: gl.constexpr = state.output.shape[0]
     cache, task = context.feed.cache, context.task
     output, log_sums = attend.finish(state, context.shared)
     index = gl.arange(0, output.numel, output.type.layout)
     if cache.value_smoothing is not None:
-        output *= gl.load(cache.value_smoothing + task.rows.kv_head * HEAD_SIZE + index % HEAD_SIZE)
-    gl.store(scratch.partials.outputs + task.partial * HEAD_SIZE + index, output)
+        output *= gl.load(cache.value_smoothing + task.rows.kv_head * VALUE_SIZE + index % VALUE_SIZE)
+    gl.store(scratch.partials.outputs + task.partial * VALUE_SIZE + index, output)
     gl.store(scratch.partials.log_sums + task.partial + gl.arange(0, log_sums.numel, log_sums.type.layout), log_sums)

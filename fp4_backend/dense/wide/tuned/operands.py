@@ -26,11 +26,16 @@ class Section(NamedTuple):
     tile_stride: gl.tensor
 
 
-class Planes(NamedTuple):
-    """In each section, the keys come before the values."""
+class Side(NamedTuple):
+    """Two tiles' values, or a part of their keys."""
 
     codes: Section
     scales: Section
+
+
+class Planes(NamedTuple):
+    of_keys: gl.tuple  # a side for each part
+    of_values: Side
 
 
 class Page(NamedTuple):
@@ -41,7 +46,7 @@ class Page(NamedTuple):
 
 
 class Words(NamedTuple):
-    """A plane's keys, or one tile's values, as each thread has read them."""
+    """A part of a page's keys, or one tile's values, as each thread has read them."""
 
     codes: gl.tensor
     scales: gl.tensor
@@ -74,42 +79,48 @@ def in_quarter_rows(WIDTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def read_keys(planes: Planes, HEAD_SIZE: gl.constexpr) -> Words:
-    """The scales' words are [warp, token % 8, group]."""
-    WORDS: gl.constexpr = HEAD_SIZE // 8
-    GROUPS: gl.constexpr = HEAD_SIZE // GROUP_SIZE
+def read_keys(planes: Planes, HEAD_SIZE: gl.constexpr) -> gl.tuple:
+    """`Words` for each part. Those of the scales are [warp, token % 8, group]."""
+    WORDS: gl.constexpr = layout.part_size(HEAD_SIZE) // 8
+    GROUPS: gl.constexpr = layout.part_size(HEAD_SIZE) // GROUP_SIZE
     LANES: gl.constexpr = [GROUPS // 4, GROUPS // 2, GROUPS, 2 * GROUPS, 4 * GROUPS]
     word, scale = (
         in_quarter_rows(WORDS),
         gl.arange(0, 32 * GROUPS, spread(32 * GROUPS, LANES, [8 * GROUPS, 16 * GROUPS])),
     )
-    codes = read(planes.codes, word // (TILE * WORDS), word % (TILE * WORDS))
-    return Words(codes, read(planes.scales, scale // (16 * GROUPS), scale % (8 * GROUPS)))
+    parts: gl.tuple = ()
+    for part in gl.static_range(len(planes.of_keys)):
+        codes = read(planes.of_keys[part].codes, word // (TILE * WORDS), word % (TILE * WORDS))
+        parts += (Words(codes, read(planes.of_keys[part].scales, scale // (16 * GROUPS), scale % (8 * GROUPS))),)
+    return parts
 
 
 @gluon.jit
-def read_values(planes: Planes, HEAD_SIZE: gl.constexpr) -> tuple[Words, Words]:
-    DIMS: gl.constexpr = HEAD_SIZE // 32
-    octet, first_dim, pair, word = _value_places(HEAD_SIZE)
-    word += (
-        4 * HEAD_SIZE + octet * HEAD_SIZE + first_dim // (4 * DIMS) * (4 * DIMS) + pair * DIMS + first_dim // 4 % DIMS
-    )
-    scale = HEAD_SIZE // 2 + first_dim // GROUP_SIZE * 8 + pair * 2 + octet // 2
-    first = Words(read(planes.codes, 0, word), read(planes.scales, 0, scale))
-    return first, Words(read(planes.codes, 1, word), read(planes.scales, 1, scale))
+def read_values(planes: Planes, VALUE_SIZE: gl.constexpr) -> tuple[Words, Words]:
+    DIMS: gl.constexpr = VALUE_SIZE // 32
+    octet, first_dim, pair, word = _value_places(VALUE_SIZE)
+    word += octet * VALUE_SIZE + first_dim // (4 * DIMS) * (4 * DIMS) + pair * DIMS + first_dim // 4 % DIMS
+    scale = first_dim // GROUP_SIZE * 8 + pair * 2 + octet // 2
+    codes, scales = planes.of_values
+    return Words(read(codes, 0, word), read(scales, 0, scale)), Words(read(codes, 1, word), read(scales, 1, scale))
 
 
 @gluon.jit
 def unpack_keys(
-    own: Words, page: Page, recent: Recent | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
+    own: gl.tuple,
+    page: Page,
+    recent: Recent | None,
+    ratios: gl.tensor | None,
+    HEAD_SIZE: gl.constexpr,
+    LEFT: gl.constexpr,
 ) -> gl.tuple:
     """For each chunk, [token, dim in operand order] worth code * scale / 64. `ratios`, in quarter rows, scale them."""
-    keys = _key_plane(own, None, ratios, HEAD_SIZE, LEFT)
+    keys = _key_plane(own, None, ratios, LEFT)
     if page.key_residuals is not None:
-        keys = _add(keys, _key_plane(read_keys(page.key_residuals, HEAD_SIZE), None, ratios, HEAD_SIZE, LEFT))
+        keys = _add(keys, _key_plane(read_keys(page.key_residuals, HEAD_SIZE), None, ratios, LEFT))
     elif recent is not None:  # noqa: SIM102 - this test is made at compile time
         if recent.held != 0:
-            keys = _add(keys, _key_plane(read_keys(recent.ring, HEAD_SIZE), recent.held, ratios, HEAD_SIZE, LEFT))
+            keys = _add(keys, _key_plane(read_keys(recent.ring, HEAD_SIZE), recent.held, ratios, LEFT))
     return keys
 
 
@@ -119,7 +130,7 @@ def unpack_values(
     page: Page,
     recent: Recent | None,
     ratios: gl.tensor | None,
-    HEAD_SIZE: gl.constexpr,
+    VALUE_SIZE: gl.constexpr,
     LEFT: gl.constexpr,
 ) -> gl.tuple:
     """For each tile, [dim in output order, token]. `ratios` is [warp, token / 2], as pairs of FP16 in words.
@@ -127,14 +138,14 @@ def unpack_values(
     Only a page with `recent` may have bytes that were never written. They come out finite.
     """
     FINITE: gl.constexpr = recent is not None
-    values = _value_plane(own, None, ratios, HEAD_SIZE, LEFT, FINITE)
+    values = _value_plane(own, None, ratios, VALUE_SIZE, LEFT, FINITE)
     if page.value_residuals is not None:
-        residuals = read_values(page.value_residuals, HEAD_SIZE)
-        values = _add(values, _value_plane(residuals, None, ratios, HEAD_SIZE, LEFT, FINITE))
+        residuals = read_values(page.value_residuals, VALUE_SIZE)
+        values = _add(values, _value_plane(residuals, None, ratios, VALUE_SIZE, LEFT, FINITE))
     elif recent is not None:  # noqa: SIM102 - this test is made at compile time
         if recent.held != 0:
-            residuals = read_values(recent.ring, HEAD_SIZE)
-            values = _add(values, _value_plane(residuals, recent.held, ratios, HEAD_SIZE, LEFT, FINITE))
+            residuals = read_values(recent.ring, VALUE_SIZE)
+            values = _add(values, _value_plane(residuals, recent.held, ratios, VALUE_SIZE, LEFT, FINITE))
     return values
 
 
@@ -169,10 +180,16 @@ def in_order_of_dims(output: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _key_plane(
-    words: Words, held: gl.tensor | None, ratios: gl.tensor | None, HEAD_SIZE: gl.constexpr, LEFT: gl.constexpr
-) -> gl.tuple:
-    GROUPS: gl.constexpr = HEAD_SIZE // GROUP_SIZE
+def _key_plane(parts: gl.tuple, held: gl.tensor | None, ratios: gl.tensor | None, LEFT: gl.constexpr) -> gl.tuple:
+    chunks: gl.tuple = ()
+    for part in gl.static_range(len(parts)):
+        chunks += _key_part(parts[part], held, ratios, LEFT)
+    return chunks
+
+
+@gluon.jit
+def _key_part(words: Words, held: gl.tensor | None, ratios: gl.tensor | None, LEFT: gl.constexpr) -> gl.tuple:
+    GROUPS: gl.constexpr = words.scales.shape[0] // 32
     word = gl.arange(0, 32 * GROUPS, words.scales.type.layout)
     warp = word // (8 * GROUPS)
     first, second = halves(_widen_scales(words.scales, 0x4140 + warp % 2 * 0x0202), MAKE_FINITE=False)
@@ -197,13 +214,13 @@ def _value_plane(
     words: gl.tuple,
     held: gl.tensor | None,
     ratios: gl.tensor | None,
-    HEAD_SIZE: gl.constexpr,
+    VALUE_SIZE: gl.constexpr,
     LEFT: gl.constexpr,
     MAKE_FINITE: gl.constexpr,
 ) -> gl.tuple:
-    DIMS: gl.constexpr = HEAD_SIZE // 32
+    DIMS: gl.constexpr = VALUE_SIZE // 32
     WORDS: gl.constexpr = (DIMS + 3) // 4
-    octet, first_dim, pair, _ = _value_places(HEAD_SIZE)
+    octet, first_dim, pair, _ = _value_places(VALUE_SIZE)
     tiles: gl.tuple = ()
     for tile in gl.static_range(PAGE // TILE):
         codes, scales = words[tile]
@@ -221,17 +238,17 @@ def _value_plane(
             values = unpack_codes(codes, even, odd)
         # [token / 8, warp, lane / 4, token / 2 % 4, word, token % 2, byte, code]
         values = values.reshape(4, WARPS, 8, 4, WORDS, 2, 1 if DIMS == 2 else 2, 2).permute(4, 6, 1, 7, 2, 0, 3, 5)
-        tiles += (gl.convert_layout(values.reshape(HEAD_SIZE, TILE), LEFT, assert_trivial=True),)
+        tiles += (gl.convert_layout(values.reshape(VALUE_SIZE, TILE), LEFT, assert_trivial=True),)
     return tiles
 
 
 @gluon.jit
-def _value_places(HEAD_SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+def _value_places(VALUE_SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """For a tile's words: token / 8, the first of its lane's dims, token / 2 % 4, and which of the lane's words."""
-    WORDS: gl.constexpr = (HEAD_SIZE + 127) // 128
+    WORDS: gl.constexpr = (VALUE_SIZE + 127) // 128
     LANES: gl.constexpr = [WORDS, 2 * WORDS, 4 * WORDS, 8 * WORDS, 16 * WORDS]
     index = gl.arange(0, 512 * WORDS, spread(512 * WORDS, LANES, [32 * WORDS, 64 * WORDS]))
-    return index // (128 * WORDS), index // (4 * WORDS) % 32 * (HEAD_SIZE // 32), index // WORDS % 4, index % WORDS
+    return index // (128 * WORDS), index // (4 * WORDS) % 32 * (VALUE_SIZE // 32), index // WORDS % 4, index % WORDS
 
 
 @gluon.jit

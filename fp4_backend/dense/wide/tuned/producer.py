@@ -60,11 +60,12 @@ def unpack_pages(
         _unpack_page(unpacked, use + step, feed, step, task, PAGE_OF_TILE, None)
     if feed.steps < count_tiles(task):
         HEAD_SIZE: gl.constexpr = unpacked.key_ring.buffers.shape[2]
+        VALUE_SIZE: gl.constexpr = unpacked.value_ring.buffers.shape[1]
         stage = await_empty(unpacked.key_ring, use + feed.steps)
         ones = gl.full((2 * WARPS,), 1, gl.float32, loads.EACH_THREAD)
         _give_keys(unpacked, stage, gl.zeros((PAGE, HEAD_SIZE), gl.float16, _LEFT), ones, PAGE_OF_TILE)
         stage = await_empty(unpacked.value_ring, use + feed.steps)
-        _give_values(unpacked, stage, gl.zeros((HEAD_SIZE, PAGE), gl.float16, _LEFT), PAGE_OF_TILE)
+        _give_values(unpacked, stage, gl.zeros((VALUE_SIZE, PAGE), gl.float16, _LEFT), PAGE_OF_TILE)
 
 
 @gluon.jit
@@ -78,6 +79,7 @@ def _unpack_page(
     RING_DEPTH: gl.constexpr,
 ) -> None:
     HEAD_SIZE: gl.constexpr = unpacked.key_ring.buffers.shape[2]
+    VALUE_SIZE: gl.constexpr = unpacked.value_ring.buffers.shape[1]
     ahead, page = loads.look_ahead(feed, step), loads.page_at(feed, step)
     loads.await_next(feed)
     gl.barrier()
@@ -89,8 +91,8 @@ def _unpack_page(
     stage = await_empty(unpacked.key_ring, use)
     keys = operands.unpack_keys(operands.read_keys(page.own, HEAD_SIZE), page, recent, key_ratios, HEAD_SIZE, _LEFT)
     _give_keys(unpacked, stage, _side_by_side(_add_anchor(keys, page, weights)), units, PAGE_OF_TILE)
-    words, stage = operands.read_values(page.own, HEAD_SIZE), await_empty(unpacked.value_ring, use)
-    values = operands.unpack_values(words, page, recent, value_ratios, HEAD_SIZE, _LEFT)
+    words, stage = operands.read_values(page.own, VALUE_SIZE), await_empty(unpacked.value_ring, use)
+    values = operands.unpack_values(words, page, recent, value_ratios, VALUE_SIZE, _LEFT)
     _give_values(unpacked, stage, _side_by_side(values), PAGE_OF_TILE)
     loads.refill(feed, step, ahead)
 

@@ -57,14 +57,13 @@ def staged_wide_kernel(
     scratch: Scratch,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
-    HEAD_SIZE: gl.constexpr,
     ROWS: gl.constexpr,
     RING_DEPTH: gl.constexpr,
 ) -> None:
     """The kernel before it only prepares queries, and has waited for the append, so pages are read at once."""
     unpacked = Unpacked(
-        allocate_ring(gl.float16, _STAGES, TILE_PAGES * PAGE, HEAD_SIZE, TILE_PAGES, _CONSUMERS),
-        allocate_ring(gl.float16, _STAGES, HEAD_SIZE, TILE_PAGES * PAGE, TILE_PAGES, _CONSUMERS),
+        allocate_ring(gl.float16, _STAGES, TILE_PAGES * PAGE, cache.head_size, TILE_PAGES, _CONSUMERS),
+        allocate_ring(gl.float16, _STAGES, cache.value_size, TILE_PAGES * PAGE, TILE_PAGES, _CONSUMERS),
         gl.allocate_shared_memory(gl.float32, [_STAGES * TILE_PAGES, 2 * WARPS], UNSWIZZLED),
     )
     drawn = ring_over(gl.allocate_shared_memory(gl.int32, [2, 1], UNSWIZZLED), 1, _CONSUMERS + TILE_PAGES - 1)
@@ -93,12 +92,13 @@ def _produce(
     RING_DEPTH: gl.constexpr,
 ) -> None:
     HEAD_SIZE: gl.constexpr = me.unpacked.key_ring.buffers.shape[2]
+    VALUE_SIZE: gl.constexpr = me.unpacked.value_ring.buffers.shape[1]
     number, num_tasks = gl.program_id(0), count_tasks(me.tasks, me.work, KV_HEADS, ROWS)
     turn, use = gl.to_tensor(0), gl.to_tensor(0)
     while number < num_tasks:
         task = read_task(me.tasks, me.work, number, KV_HEADS, GROUP, ROWS, RING_DEPTH)
         pages = table_row(me.table, task.rows.request, task.rows.kv_head)
-        feed = loads.start_feed(me.cache, pages, task, HEAD_SIZE, _STAGES, SIDES, NUMBER, TILE_PAGES)
+        feed = loads.start_feed(me.cache, pages, task, HEAD_SIZE, VALUE_SIZE, _STAGES, SIDES, NUMBER, TILE_PAGES)
         unpack_pages(me.unpacked, use, feed, task, TILE_PAGES - 1 - NUMBER, RING_DEPTH)
         async_copy.wait_group(0)
         if NUMBER == 0:

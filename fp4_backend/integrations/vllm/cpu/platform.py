@@ -128,7 +128,7 @@ def _longest_request_bytes(vllm_config: Any) -> int:
     if plain or placement.model_obstacle(vllm_config) or vllm_config.cache_config.kv_cache_dtype_skip_layers:
         return int(1.1 * rows * 4 * head_size)
     head_size = min(head_size, formats.HEAD_SIZES[-1])
-    pages = formats.PageFormat(formats.stored_head_size(head_size))
+    pages = formats.PageFormat(formats.padded_size(head_size))
     with suppress(ValueError):  # bad options are refused later, with all else
         pages = formats.PageFormat.for_heads(head_size, support.engine_options(vllm_config))
     return int(1.1 * rows * (latent_formats.LatentFormat().token_bytes if model.use_mla else pages.token_bytes))
