@@ -28,6 +28,11 @@ shl.b32 pair, seconds, 8; and.b32 pair, pair, 0x8E008E00; mul.rn.f16x2 pair, pai
 and.b32 pair, $8, 0x8E008E00;      mul.rn.f16x2 pair, pair, scales; mov.b32 {$2, $6}, pair;
 and.b32 pair, seconds, 0x8E008E00; mul.rn.f16x2 pair, pair, scales; mov.b32 {$3, $7}, pair;
 }""")
+# A word's even E4M3 bytes and its odd ones as pairs of FP16, times 2^8.
+WIDEN_SCALES = gl.constexpr("""{
+.reg .b32 low, high, exponent; mov.b32 exponent, 0x40004000; shl.b32 low, $2, 7; shr.u32 high, $2, 1;
+lop3.b32 $0, low, 0x3F803F80, exponent, 0xEA; lop3.b32 $1, high, 0x3F803F80, exponent, 0xEA;
+}""")
 # The minimum of a NaN and 240 * 2^8 is the number.
 CAP_SCALES = gl.constexpr("{.reg .b32 most; mov.b32 most, 0x7B807B80; min.f16x2 $0, $1, most;}")
 
@@ -57,10 +62,10 @@ def key_operand(codes: gl.tensor, scale_words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def value_operand(codes: gl.tensor, scale_words: gl.tensor) -> gl.tensor:
-    """FP16 [dim in output order, token], worth code * scale / 64. Finite even where nothing was written."""
+def value_operand(codes: gl.tensor, scale_words: gl.tensor, MAKE_FINITE: gl.constexpr) -> gl.tensor:
+    """FP16 [dim in output order, token], worth code * scale / 64. It can be finite where nothing was written."""
     RUN: gl.constexpr = codes.shape[0] // 128
-    even_first, even_second, odd_first, odd_second = _widen_scales(scale_words, MAKE_FINITE=True)
+    even_first, even_second, odd_first, odd_second = _widen_scales(scale_words, MAKE_FINITE)
     even = _for_each_value_word(even_first, even_second, RUN)
     odd = _for_each_value_word(odd_first, odd_second, RUN)
     # [token / 8, eighth of the row, token / 2 % 4, word, token % 2, code]
@@ -132,8 +137,9 @@ def _for_each_value_word(first: gl.tensor, second: gl.tensor, RUN: gl.constexpr)
 @gluon.jit
 def _widen_scales(words: gl.tensor, MAKE_FINITE: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """The four E4M3 bytes of each word as FP16, times 2^8."""
-    first, third = halves(words << 7 & 0x3F803F80 | 0x40004000, MAKE_FINITE)
-    second, fourth = halves(words >> 1 & 0x3F803F80 | 0x40004000, MAKE_FINITE)
+    low, high = gl.inline_asm_elementwise(WIDEN_SCALES, "=r,=r,r", [words], (gl.int32,) * 2, True, 1)
+    first, third = halves(low, MAKE_FINITE)
+    second, fourth = halves(high, MAKE_FINITE)
     return first, second, third, fourth
 
 

@@ -29,12 +29,18 @@ def start_softmax(VALUE_SIZE: gl.constexpr, ROWS: gl.constexpr) -> SoftmaxState:
 
 @gluon.jit
 def score_anchors(on_anchors: gl.shared_memory_descriptor, anchors: gl.tuple, queries: Queries) -> None:
-    """Leave q . anchor for a run of pages in shared memory, as [page, row]."""
+    """Leave q . anchor for a run of pages in shared memory, as [page, row], in the unit of `key_products`."""
     ROWS: gl.constexpr = queries.factors.shape[0]
     products = gl.zeros((RUN_PAGES, ROWS), gl.float32, MMA)
     for part in gl.static_range(len(anchors)):
         products = mma_v2(operands.in_operand_order(anchors[part]), queries.operands[part], products)
-    on_anchors.store(products.reshape(RUN_PAGES * ROWS))
+    on_anchors.store((products * (1 / PLANE_UNIT)).reshape(RUN_PAGES * ROWS))
+
+
+@gluon.jit
+def load_anchor_scores(on_anchors: gl.shared_memory_descriptor, page_in_run: gl.tensor) -> gl.tensor:
+    ROWS: gl.constexpr = on_anchors.numel // RUN_PAGES
+    return on_anchors.gather(page_in_run * ROWS + gl.arange(0, ROWS, BY_ROW), 0)
 
 
 @gluon.jit
@@ -49,17 +55,14 @@ def key_products(keys: gl.tuple, queries: Queries) -> gl.tensor:
 def to_scores(
     products: gl.tensor,
     terms: Terms,
-    on_anchors: gl.shared_memory_descriptor,
-    page_in_run: gl.tensor,
+    on_anchor: gl.tensor,
     queries: Queries,
     soft_cap: gl.tensor | None,
 ) -> gl.tensor:
-    ROWS: gl.constexpr = products.shape[1]
-    on_anchor = on_anchors.gather(page_in_run * ROWS + gl.arange(0, ROWS, BY_ROW), 0)
     key_terms = operands.by_token(terms.of_keys)
-    scores = products * (layout.high_bfloat16(key_terms) * PLANE_UNIT)[:, None]
-    scores = (scores + layout.low_bfloat16(key_terms)[:, None] * on_anchor[None, :]) * queries.factors[None, :]
-    return softmax.cap_scores(scores, soft_cap)
+    scores = products * layout.high_bfloat16(key_terms)[:, None]
+    scores += layout.low_bfloat16(key_terms)[:, None] * on_anchor[None, :]
+    return softmax.cap_scores(scores * (queries.factors * PLANE_UNIT)[None, :], soft_cap)
 
 
 @gluon.jit
@@ -107,8 +110,10 @@ def _rescale(state: SoftmaxState, scores: gl.tensor) -> tuple[SoftmaxState, gl.t
 
 
 @gluon.jit
-def add_values(state: SoftmaxState, values: Side, weights: gl.tensor) -> SoftmaxState:
-    operand = operands.value_operand(values.codes, values.scales)
+def add_values(
+    state: SoftmaxState, values: Side, weights: gl.tensor, ALL_WRITTEN: gl.constexpr = False
+) -> SoftmaxState:
+    operand = operands.value_operand(values.codes, values.scales, MAKE_FINITE=not ALL_WRITTEN)
     return SoftmaxState(mma_v2(operand, operands.weight_operand(weights), state.output), state.totals, state.row_max)
 
 

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fp4_backend.cache.kernels.layout import low_bfloat16
-from fp4_backend.cache.kernels.operands import CAP_SCALES
+from fp4_backend.cache.kernels.operands import CAP_SCALES, WIDEN_SCALES
 from fp4_backend.mla import formats
 from fp4_backend.mla.hopper.bits import Holder, held, rearrange, repeat
 
@@ -22,11 +22,6 @@ _SPREAD_CODES = gl.constexpr("""{
 shr.u32 seconds, $4, 3; shl.b32 signs, $4, 7; lop3.b32 seconds, signs, seconds, 0x80808080, 0xE4;
 shl.b32 $0, $4, 8; and.b32 $0, $0, 0x8E008E00; shl.b32 $1, seconds, 8; and.b32 $1, $1, 0x8E008E00;
 and.b32 $2, $4, 0x8E008E00; and.b32 $3, seconds, 0x8E008E00;
-}""")
-# Two half words' E4M3 bytes as FP16, times 2^8.
-_WIDEN_SCALES = gl.constexpr("""{
-.reg .b32 low, high, exponent; mov.b32 exponent, 0x40004000; shl.b32 low, $2, 7; shr.u32 high, $2, 1;
-lop3.b32 $0, low, 0x3F803F80, exponent, 0xEA; lop3.b32 $1, high, 0x3F803F80, exponent, 0xEA;
 }""")
 # Under the high byte 0x64, a byte is the FP16 number 1024 + byte. 0x6480 is 1024 + 128.
 _WIDEN_BYTES = gl.constexpr("""{
@@ -202,7 +197,7 @@ def _spread_codes(half_words: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _widen_scales(half_words: gl.tensor, ALL_WRITTEN: gl.constexpr) -> gl.tensor:
-    low, high = gl.inline_asm_elementwise(_WIDEN_SCALES, "=r,=r,r", [half_words], (gl.float16,) * 2, True, 2)
+    low, high = gl.inline_asm_elementwise(WIDEN_SCALES, "=r,=r,r", [half_words], (gl.float16,) * 2, True, 2)
     if not ALL_WRITTEN:
         low = gl.inline_asm_elementwise(CAP_SCALES, "=r,r", [low], gl.float16, True, 2)
         high = gl.inline_asm_elementwise(CAP_SCALES, "=r,r", [high], gl.float16, True, 2)
