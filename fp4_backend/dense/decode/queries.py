@@ -44,7 +44,7 @@ def load_queries(
 def prepare_queries(parts: gl.tuple, smoothing: gl.tuple, scale: gl.tensor) -> Queries:
     """From each part's [row, dim], held in quarter rows, and the smoothing scales of its dims, if there are any."""
     smoothed: gl.tuple = ()
-    largest = 2.0**-60
+    largest: gl.tensor = 2.0**-60
     for part in gl.static_range(len(parts)):
         rows = parts[part].to(gl.float32)
         if len(smoothing) > 0:

@@ -20,12 +20,11 @@ def prefill_attention(params: AttentionParams, plan: PrefillPlan) -> None:
     if params.cache.value_size == params.cache.head_size:
         _run_rounds(params, plan)
         return
-    tokens = params.batch.num_tokens
-    chunk = params.chunk or (None, None)
-    query, key, value = widen_heads(params.query[:tokens], *chunk, params.cache.value_size, params.kernels)
-    _run_rounds(
-        params._replace(query=query, chunk=None if key is None or value is None else (key, value), out=query), plan
-    )
+    key, value = params.chunk or (None, None)
+    query = params.query[: params.batch.num_tokens]
+    query, key, value = widen_heads(query, key, value, params.cache.value_size, params.kernels)
+    chunk = None if key is None or value is None else (key, value)
+    _run_rounds(params._replace(query=query, chunk=chunk, out=query), plan)
     narrow_outputs(query, params.out, params.batch, plan)
 
 

@@ -53,11 +53,11 @@ SETTINGS = {
     "qwen3_next": {**_GROUPED, **_DELTA_NET, "layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"head_dim": 64, "intermediate_size": 256, "H_cycles": 1, "L_cycles": 1},
     "mimo_v2_flash": _MIXED
-    | {"head_dim": 96, "v_head_dim": 64, "mlp_layer_types": ["dense"] * 2, "num_key_value_heads": 1}
+    | {"head_dim": 192, "v_head_dim": 128, "mlp_layer_types": ["dense"] * 2, "num_key_value_heads": 1}
     | {"rope_parameters": {kind: {"rope_type": "default", **_HALF_ROPE} for kind in _MIXED["layer_types"]}}
     # The same again, as published checkpoints say it and vLLM reads it.
     | {"hybrid_layer_pattern": [1, 0], "moe_layer_freq": [0, 0], "layernorm_epsilon": 1e-5, "sliding_window_size": 40}
-    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 96, "swa_v_head_dim": 64}
+    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 192, "swa_v_head_dim": 128}
     | {"add_swa_attention_sink_bias": True, **_HALF_ROPE},
     "qwen3_5_text": {**_GROUPED, "layer_types": ["linear_attention", "full_attention"]}
     | {"linear_num_key_heads": 1, "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64},

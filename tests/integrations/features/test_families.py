@@ -41,7 +41,7 @@ def test_drafts_across_the_edge_of_a_chunk(beside_transformers, tmp_path):
 
 def test_v_heads_smaller_than_k_heads(beside_transformers, tmp_path):
     report = beside_transformers(save_model(tmp_path, "mimo_v2_flash"))
-    assert "2 of 2 attention layers" in report["log"]
+    assert "2 of 2 attention layers; cache format 1, 192 bytes a token" in report["log"]
     assert_fast_path(report)
 
 

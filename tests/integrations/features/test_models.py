@@ -124,7 +124,7 @@ def test_a_model_that_wraps_or_replaces_the_backend_is_refused_before_its_weight
 ):
     engine = {"additional_config": {"fp4_backend": {"preset": preset}}}
     own_core = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} if kind == "hrm_text" else {}
-    wide_values = {"v_head_dim": 128, "swa_v_head_dim": 128} if kind == "mimo_v2_flash" else {}
+    wide_values = {"v_head_dim": 256, "swa_v_head_dim": 256} if kind == "mimo_v2_flash" else {}
     model = save_config(tmp_path, kind, **wide_values)
     assert message in engines.run(scenarios.start, own_core, model=model, engine=engine)["refusal"]
 

@@ -33,7 +33,7 @@ def followed(model, result):
         ("qwen3", {}),
         ("lfm2", {}),
         ("qwen3_next", {}),
-        ("mimo_v2_flash", {"head_dim": 192, "v_head_dim": 128}),
+        ("mimo_v2_flash", {}),
     ],
     ids=[
         "padded heads",

@@ -76,7 +76,7 @@ def seq2seq():
         (lambda: make(is_causal=False), "not causal"),
         (lambda: make(attention_chunk_size=32), "chunked local attention"),
         (lambda: make("bloom"), "computes with its"),
-        (lambda: make("mimo_v2_flash", v_head_dim=128), "values that are larger than their keys"),
+        (lambda: make("mimo_v2_flash", v_head_dim=256), "values that are larger than their keys"),
         (mla, "computes with its cached keys itself"),
         (seq2seq, "encoder-decoder models"),
     ],
