@@ -25,7 +25,7 @@ class Engines:
         self.folder, self.count = folder, 0
         self.server = subprocess.Popen(
             [sys.executable, "-m", __spec__.name, engine],
-            env=environment,
+            env={**environment, "OMP_NUM_THREADS": "1"},  # a child would wait for threads that no fork copies
             cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
