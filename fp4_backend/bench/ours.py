@@ -134,10 +134,11 @@ def full_share_error(work: Workload, sparse: Step) -> float:
     return relative_error(sparse.run(plan, copy), dense)
 
 
-def latent_step(work: LatentWorkload) -> Step:
+def latent_step(work: LatentWorkload, *, token_major: bool = False) -> Step:
     device, out = work.query.device, torch.empty_like(work.out)
     ring = RingIndex.allocate(len(work.lengths), device=device)
-    cache = LatentCache.allocate(len(work.pages), ring, smoothing=torch.ones(out.shape[2], device=device))
+    smoothing = torch.ones(out.shape[2], device=device)
+    cache = LatentCache.allocate(len(work.pages), ring, token_major=token_major, smoothing=smoothing)
     _fill(cache, work, latent_append)
     latent_query, rope_query = (half.contiguous() for half in halves(work.query))
 

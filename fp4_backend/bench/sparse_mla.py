@@ -40,12 +40,8 @@ class SparseLatentWorkload(LatentWorkload):
 
 
 def sparse_latent_step(work: SparseLatentWorkload) -> Step:
-    """Its bytes are the chosen tokens' share of their pages, though each also reads a whole anchor."""
-    dense, out, query = (
-        latent_step(work),
-        torch.empty_like(work.out),
-        [half.contiguous() for half in halves(work.query)],
-    )
+    dense, out = latent_step(work, token_major=True), torch.empty_like(work.out)
+    query = [half.contiguous() for half in halves(work.query)]
     cache, rows = dense.copies[0]
     bytes_read = work.rows_read * cache.format.token_bytes
     copies = [Copy(replace(cache, pages=cache.pages.clone()), rows) for _ in range(copies_to_overflow_l2(bytes_read))]

@@ -51,12 +51,13 @@ class LatentCache:
         ring: RingIndex,
         *,
         latent_size: int = LATENT_SIZE,
+        token_major: bool = False,
         smoothing: torch.Tensor | None = None,
         mean: torch.Tensor | None = None,
     ) -> Self:
-        """An empty cache on the device of `ring`."""
+        """An empty cache on the device of `ring`. Make it `token_major` for `sparse_latent_attention`."""
         check_statistics(smoothing, mean)
-        latents = LatentFormat(latent_size)
+        latents = LatentFormat(latent_size, token_major)
         pages = torch.zeros(num_pages, latents.page_bytes, dtype=torch.uint8, device=ring.page_rows.device)
         return cls(pages, pages.new_zeros(ring.rows, latents.ring_bytes(ring.depth)), ring, smoothing, mean)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import product, starmap
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ ANCHOR_SIZE = 0.25  # an anchor's largest value lies between this and twice this
 LATENT_REACH, ROPE_REACH = 11.0, 2.0**14
 ROPE_STEPS, ROPE_ZERO = 127, 128
 _TERM_BYTES = 4
+_ROW_ALIGNMENT = 16  # of a token-major row's sections, for the widest copies
 
 
 class Sections(NamedTuple):
@@ -46,9 +48,13 @@ class LatentOffsets:
 
 @dataclass(frozen=True)
 class LatentFormat:
-    """For latents of `size` dims. Starts count bytes for each token, as those of `Sections` do."""
+    """For latents of `size` dims. Starts count bytes for each token, as those of `Sections` do.
+
+    Sparse MLA reads single tokens, so its pages are `token_major`: a token's bytes lie together, and the anchor is 0.
+    """
 
     size: int = LATENT_SIZE
+    token_major: bool = False
 
     def __post_init__(self) -> None:
         if self.size not in LATENT_SIZES:
@@ -56,7 +62,7 @@ class LatentFormat:
 
     @property
     def rope_start(self) -> int:
-        return self.size // 2
+        return self.in_ring.end if self.token_major else self.size // 2
 
     @property
     def anchor_start(self) -> int:
@@ -64,13 +70,15 @@ class LatentFormat:
 
     @property
     def in_page(self) -> Sections:
+        if self.token_major:
+            return self.in_ring._replace(end=self.rope_start + ROPE_SIZE)
         terms = self.anchor_start + 2 * self.size // PAGE_TOKENS
         return Sections(self.rope_start + ROPE_SIZE, terms, terms + _TERM_BYTES)
 
     @property
     def in_ring(self) -> Sections:
         terms = self.size // 2 + self.size // GROUP_SIZE
-        return Sections(self.size // 2, terms, terms + _TERM_BYTES)
+        return Sections(self.size // 2, terms, terms + (_ROW_ALIGNMENT if self.token_major else _TERM_BYTES))
 
     @property
     def token_bytes(self) -> int:
@@ -95,7 +103,7 @@ class LatentFormat:
         return torch.arange(self.size, device=device).view(-1, 4, 4, 4, 2).permute(0, 2, 4, 1, 3).flatten()
 
 
-BY_PAGE_BYTES = {each.page_bytes: each for each in map(LatentFormat, LATENT_SIZES)}
+BY_PAGE_BYTES = {each.page_bytes: each for each in starmap(LatentFormat, product(LATENT_SIZES, (False, True)))}
 
 
 @cache
@@ -103,10 +111,16 @@ def _row_offsets(latents: LatentFormat, sections: Sections, tokens: int, device:
     """Sections are cut into the 8 x 8 matrices of half words that `ldmatrix` reads, either way round."""
     strips, eights = tokens // STRIP_TOKENS, latents.size // GROUP_SIZE // 8
 
-    def section(start: int, stored: tuple[int, ...], token_major: tuple[int, ...]) -> torch.Tensor:
+    def section(start: int, stored: tuple[int, ...], by_token: tuple[int, ...]) -> torch.Tensor:
         within = torch.arange(torch.Size(stored).numel(), device=device).view(stored)
-        return start * tokens + within.permute(token_major).reshape(tokens, -1)
+        return start * tokens + within.permute(by_token).reshape(tokens, -1)
 
+    if latents.token_major:
+        rows = torch.arange(tokens, device=device)[:, None] * sections.end + torch.arange(sections.end, device=device)
+        # [group / 8][4 dims of the group][group % 8][byte]
+        codes = rows[:, : sections.scales].view(tokens, eights, 4, 8, 2).transpose(2, 3).flatten(1)
+        terms = rows[:, sections.terms :][:, :_TERM_BYTES]
+        return LatentOffsets(codes, rows[:, sections.scales : sections.terms], terms, rows[:, latents.rope_start :])
     return LatentOffsets(
         # [token / 16][group / 8][4 dims of the group][token % 16][group % 8][byte]
         codes=section(0, (strips, eights, 4, 16, 8, 2), (0, 3, 1, 4, 2, 5)),

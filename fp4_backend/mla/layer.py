@@ -40,6 +40,8 @@ class LatentPlans(NamedTuple):
 class LatentAttentionLayer:
     """`AttentionLayer` for a latent cache. `smoothing` and `mean` are FP32 [latent_size]."""
 
+    token_major = False
+
     def __init__(
         self,
         heads: int,
@@ -59,7 +61,7 @@ class LatentAttentionLayer:
         check_positive("scale", scale)
         check_statistics(smoothing, mean)
         self.heads, self.scale, self.max_requests, self.shard = heads, scale, max_requests, shard
-        self.format, self.smoothing, self.mean = LatentFormat(latent_size), smoothing, mean
+        self.format, self.smoothing, self.mean = LatentFormat(latent_size, self.token_major), smoothing, mean
         ring_bytes = self.format.ring_bytes(options.ring_tokens)
         self.residuals = torch.zeros(max_requests, ring_bytes, dtype=torch.uint8, device=device)
         self.device = self.residuals.device
@@ -135,7 +137,8 @@ class LatentAttentionLayer:
 
     def _tiny_cache(self) -> LatentCache:
         ring = RingIndex.allocate(self.max_requests, ring_tokens=self.options.ring_tokens, device=self.device)
-        return LatentCache.allocate(2, ring, latent_size=self.format.size, smoothing=self.smoothing, mean=self.mean)
+        statistics = {"smoothing": self.smoothing, "mean": self.mean}
+        return LatentCache.allocate(2, ring, latent_size=self.format.size, token_major=self.token_major, **statistics)
 
     def _run_tiny_steps(self, dtype: torch.dtype) -> None:
         cache, kernels, is_shard = self._tiny_cache(), self.options.kernels, self.shard.ranks > 1

@@ -125,6 +125,8 @@ def latent_decode(
     out = check_queries(latent_query, rope_query, cache, batch, out, lse)
     heads = out.shape[1]
     _check_decodes(batch, heads, cache.ring)
+    if cache.format.token_major:
+        raise ValueError("a token-major cache is for sparse_latent_attention; allocate this one without token_major")
     check_positive("scale", scale)
     choice = decode_kernel(gpu, size, kernels)
     if choice == "reference":
@@ -193,7 +195,7 @@ def gather_latents(
 
 
 def decode_kernel(gpu: DeviceInfo, latent_size: int, kernels: Kernels) -> Implementation:
-    """The Hopper kernel's layouts fit one size of latent."""
+    """The Hopper kernels' layouts fit one size of latent."""
     return (choose_latent_decode if latent_size == LATENT_SIZE else choose_general)(gpu, kernels)
 
 

@@ -7,7 +7,15 @@ import torch
 from fp4_backend.cache import formats
 from fp4_backend.cache.formats import MIN_ROW_FACTOR
 from fp4_backend.cache.reference.pages import quarantine, slots_at
-from fp4_backend.cache.reference.quantize import Plane, largest_size, make_anchor, pairwise_sum, rotate, two_planes
+from fp4_backend.cache.reference.quantize import (
+    Plane,
+    largest_size,
+    make_anchor,
+    pairwise_sum,
+    quantize_plane,
+    rotate,
+    two_planes,
+)
 from fp4_backend.cache.reference.ring import find_entries
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch
 from fp4_backend.mla import formats as mla_formats
@@ -76,8 +84,13 @@ def append(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slo
         _append_tokens(latent[tokens], rope_key[tokens], cache, slots[tokens])
 
 
-def read(cache: LatentCache, slots: torch.Tensor, recent: torch.Tensor | None = None) -> torch.Tensor:
-    """FP32 [token, latent then RoPE key], as the model gave them. Tokens marked `recent` use the ring."""
+def read(
+    cache: LatentCache, slots: torch.Tensor, recent: torch.Tensor | None = None, given: torch.Tensor | None = None
+) -> torch.Tensor:
+    """FP32 [token, latent then RoPE key], as the model gave them.
+
+    Tokens marked `recent` use the ring. Those whose latents are `given` get a residual plane from them.
+    """
     page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, cache.format.page_offsets(cache.device)
     planes, terms = _read_plane(cache.pages, page, offset, in_page)
     if recent is not None:
@@ -86,7 +99,11 @@ def read(cache: LatentCache, slots: torch.Tensor, recent: torch.Tensor | None = 
         residuals, ring_terms = _read_plane(cache.residuals, row, slots % cache.ring.depth, in_ring)
         planes += residuals.where((recent & held & (terms == ring_terms).all(-1))[:, None], 0)
     steps, factors = terms.view(torch.float16)[:, :1].float(), terms.view(torch.bfloat16)[:, 1:].float()
-    latents = restore_latents(planes, factors, _read_anchors(cache, page))
+    anchors = _read_anchors(cache, page)
+    if given is not None:
+        rest = (rotate_latents(given, cache) * factors.reciprocal() - anchors.float()) * mla_formats.PLANE_UNIT
+        planes += quantize_plane(rest - planes, range(1)).values()
+    latents = restore_latents(planes, factors, anchors)
     rope = (cache.pages[page[:, None], in_page.rope[offset]].float() - mla_formats.ROPE_ZERO) * steps * factors
     return torch.cat([unrotate_latents(latents, cache), rotate_blocks(rope)], -1)
 
@@ -126,17 +143,18 @@ def attend_to_positions(
     cache: LatentCache,
     batch: PagedBatch,
     scale: float,
-    exact: torch.Tensor | None,
+    latent: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    """`exact` is this step's [token, latent then RoPE dims]."""
+    """With this step's `latent`, each of its tokens has a residual."""
     offsets = batch.query_offsets.tolist()
     out[: batch.num_tokens] = 0
     for request, kv_len in enumerate(batch.kv_lens[: batch.num_requests].tolist()):
         start, stop = offsets[request : request + 2]
         rows = _read_request(cache, batch.page_table[request], kv_len)
-        if exact is not None:
-            rows[kv_len - (stop - start) :] = exact[start:stop]
+        if latent is not None:
+            own = torch.arange(kv_len - (stop - start), kv_len, device=cache.device)
+            rows[own] = read(cache, slots_at(batch.page_table[request], own), given=latent[start:stop])
         for token in range(start, stop):
             chosen = positions[token]
             chosen = chosen[(chosen >= 0) & (chosen <= kv_len - stop + token)]
@@ -165,7 +183,9 @@ def _score(query: torch.Tensor, rows: torch.Tensor, scale: float) -> tuple[torch
 def _append_tokens(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCache, slots: torch.Tensor) -> None:
     page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, cache.format.page_offsets(cache.device)
     rotated, opens = rotate_latents(latent, cache), offset == 0
-    _anchors(cache)[page[opens, None], cache.format.anchor_places(cache.device)] = make_latent_anchor(rotated[opens])
+    if not cache.format.token_major:
+        places = cache.format.anchor_places(cache.device)
+        _anchors(cache)[page[opens, None], places] = make_latent_anchor(rotated[opens])
     rows = quantize_latents(rotated, rotate_blocks(rope_key), _read_anchors(cache, page))
     terms = torch.cat([rows.rope_steps.view(torch.uint8), rows.factors.view(torch.uint8)], -1)
     _write_plane(cache.pages, page, offset, in_page, rows.base, terms)
@@ -183,6 +203,8 @@ def _anchors(cache: LatentCache) -> torch.Tensor:
 
 
 def _read_anchors(cache: LatentCache, page: torch.Tensor) -> torch.Tensor:
+    if cache.format.token_major:
+        return cache.pages.new_zeros(len(page), cache.format.size, dtype=torch.float16)
     return _anchors(cache)[page[:, None], cache.format.anchor_places(cache.device)]
 
 

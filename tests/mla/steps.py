@@ -42,12 +42,12 @@ class LatentStep:
 class LatentSequences:
     """Requests on shuffled pages of a CPU cache that starts as 0xFF, and so reads as NaN."""
 
-    def __init__(self, max_lens, heads=4, dtype=torch.bfloat16, ring_tokens=32, plain=False, size=512):
+    def __init__(self, max_lens, heads=4, dtype=torch.bfloat16, ring_tokens=32, plain=False, size=512, **form):
         self.heads, width = heads, -(-max(max_lens) // 64)
         self.table = torch.randperm(len(max_lens) * width).int().view(-1, width)
         ring = RingIndex.allocate(len(max_lens), ring_tokens=ring_tokens)
         statistics = {} if plain else {"smoothing": 2 ** torch.rand(size), "mean": torch.randn(size) / 2}
-        self.cache = LatentCache.allocate(self.table.numel(), ring, latent_size=size, **statistics)
+        self.cache = LatentCache.allocate(self.table.numel(), ring, latent_size=size, **statistics, **form)
         self.cache.pages.fill_(0xFF)
         self.cache.residuals.fill_(0xFF)
         self.lens, shape = [0] * len(max_lens), (len(max_lens), width * 64)

@@ -16,12 +16,14 @@ def kernels_of(capability, *mode):
     return kernels
 
 
-@pytest.mark.parametrize("capability", [100] if CORES < 4 else list(SHARED_MEMORY))
+@pytest.mark.parametrize("capability", [90] if CORES < 4 else list(SHARED_MEMORY))
 def test_sparse_mla(capability):
-    kernels = kernels_of(capability, "sparse", "sparse_latent_kernel", "latent_exact_kernel")
-    attending = [kernel for kernel in kernels if kernel["name"] == "sparse_latent_kernel"]
-    assert len(attending) == len(kernels) - 1 == 4  # split or not, with the step's own rows or not
-    assert all(kernel["products"] for kernel in attending)
+    name = "sparse_latent_kernel" if capability == 90 else "portable_sparse_latent_kernel"
+    residuals, lists, attending = kernels_of(
+        capability, "sparse", name, "latent_lists_kernel", "latent_residuals_kernel"
+    )
+    assert attending["products"]
+    assert not residuals["stack"] + lists["stack"]
 
 
 @pytest.mark.skipif(CORES < 4, reason="the interpreter runs these kernels, and compiling them takes 20 s")

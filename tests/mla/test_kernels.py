@@ -39,8 +39,8 @@ def several_workers_on_poisoned_workspaces():
 
 @pytest.mark.parametrize(
     "shape",
-    [{}, {"dtype": torch.float16, "ring_tokens": 64, "plain": True}, {"size": 256}],
-    ids=["bf16", "plain fp16", "256 dims"],
+    [{}, {"dtype": torch.float16, "ring_tokens": 64, "plain": True}, {"size": 256}, {"token_major": True}],
+    ids=["bf16", "plain fp16", "256 dims", "token-major"],
 )
 def test_the_append_writes_the_bytes_of_the_reference(shape):
     sequences = LatentSequences([140, 70, 5], **shape)

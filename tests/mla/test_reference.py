@@ -47,9 +47,20 @@ def test_every_byte_of_a_page_and_a_ring_row_has_one_owner(size, in_page, in_rin
         assert owned.sort().values.tolist() == list(range(latents.ring_bytes(depth)))
 
 
-@pytest.mark.parametrize(("size", "pinned"), [(512, "508c98d71f6e3b4b"), (256, "f1b99020dd21af03")])
-def test_version_1_keeps_its_bytes(size, pinned):
-    sequences = LatentSequences([64], plain=True, size=size)
+@pytest.mark.parametrize(("size", "in_page"), [(512, 368), (256, 224)])
+def test_a_token_major_page_keeps_each_tokens_bytes_in_its_own_row(size, in_page):
+    page = LatentFormat(size, token_major=True).page_offsets(CPU)
+    owned = torch.cat([page.codes, page.scales, page.terms, page.rope], 1)
+    assert (owned // in_page == torch.arange(64)[:, None]).all()
+    assert len(owned.unique()) == owned.numel() == 64 * (in_page - 12)
+
+
+@pytest.mark.parametrize(
+    ("size", "token_major", "pinned"),
+    [(512, False, "508c98d71f6e3b4b"), (256, False, "f1b99020dd21af03"), (512, True, "b50da61c63420a6f")],
+)
+def test_version_1_keeps_its_bytes(size, token_major, pinned):
+    sequences = LatentSequences([64], plain=True, size=size, token_major=token_major)
     sequences.rows = (torch.arange(64 * (size + 64)) ** 2 % 251 - 120).view(1, 64, -1).bfloat16()
     digest = hashlib.sha256(sequences.step([64]).cache.pages.numpy().tobytes()).hexdigest()
     assert (formats.FORMAT_VERSION, digest[:16]) == (1, pinned)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fp4_backend.cache import formats
 from fp4_backend.cache.formats import PageFormat
-from fp4_backend.common.device import DeviceInfo, choose_general
+from fp4_backend.common.device import DeviceInfo
 from fp4_backend.dense.prefill.plan import kernels_for_heads
 from fp4_backend.mla import formats as mla_formats
 from fp4_backend.mla.ops import decode_kernel
@@ -29,9 +29,9 @@ def describe_dense(head_size: int, options: Options, device: DeviceInfo) -> Laye
 
 
 def describe_latent(size: int, sparse: bool, options: Options, device: DeviceInfo) -> LayerDescription:
-    choice = choose_general(device, options.kernels) if sparse else decode_kernel(device, size, options.kernels)
+    choice, pages = decode_kernel(device, size, options.kernels), mla_formats.LatentFormat(size, token_major=sparse)
     return LayerDescription(
-        f"latent cache format {mla_formats.FORMAT_VERSION}, {mla_formats.LatentFormat(size).token_bytes} bytes a token",
+        f"{'token-major ' * sparse}latent cache format {mla_formats.FORMAT_VERSION}, {pages.token_bytes} bytes a token",
         f"{choice} {'sparse attention' if sparse else 'decode'}",
     )
 

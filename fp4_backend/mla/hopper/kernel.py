@@ -68,7 +68,7 @@ def latent_decode_kernel(
         if task.start < task.stop:
             rows, pages = rows_of(task, num_tokens, HEADS, ROWS), page_table + task.request.to(gl.int64) * table_stride
             state = _attend(feed, use, pages, task, rows, HEADS, ROWS, STEP_TOKENS, RING_DEPTH)
-            _store_partial(state, workspace, rows)
+            store_partial(state, workspace, rows)
             use += task.stop - task.start
     follow_previous_kernel(DEPENDENT_LAUNCH=True)  # the combine waits for this kernel alone
 
@@ -91,7 +91,7 @@ def _attend(
     loads.start_pages(stages, use, feed.source, loads.look_up(pages, task.start, task.kv_len, PAGES), True)
     next_pages = loads.look_up(pages, task.start + 1, task.kv_len, PAGES)
     follow_previous_kernel(DEPENDENT_LAUNCH=True)
-    shared = _set_up_shared(feed.workspace, rows, ROWS, TOKENS)
+    shared = set_up_shared(feed.workspace, rows, ROWS, TOKENS)
 
     first_recent = gl.minimum(gl.maximum((task.kv_len - RING_DEPTH) // TOKENS, task.start), task.stop)
     for step in range(task.start, first_recent):
@@ -121,7 +121,7 @@ def _attend(
 
 
 @gluon.jit
-def _set_up_shared(workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr, TOKENS: gl.constexpr) -> SharedBuffers:
+def set_up_shared(workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr, TOKENS: gl.constexpr) -> SharedBuffers:
     CHUNK_DIMS: gl.constexpr = chunk_dims(gl.num_warps())
     queries = loads.start_queries(workspace, rows, 0, [LATENT_SIZE // CHUNK_DIMS, ROWS, CHUNK_DIMS])
     rope_queries = loads.start_queries(workspace, rows, LATENT_SIZE, [1, ROWS, ROPE_SIZE])
@@ -135,7 +135,7 @@ def _set_up_shared(workspace: Workspace, rows: TaskRows, ROWS: gl.constexpr, TOK
 
 
 @gluon.jit
-def _store_partial(state: SoftmaxState, workspace: Workspace, rows: TaskRows) -> None:
+def store_partial(state: SoftmaxState, workspace: Workspace, rows: TaskRows) -> None:
     output, log_sums = attend.finish(state)
     row = gl.arange(0, output.shape[0], log_sums.type.layout)
     gl.store(workspace.log_sums + rows.first_partial + row, log_sums, row < rows.number)

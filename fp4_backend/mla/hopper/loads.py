@@ -92,9 +92,10 @@ def start_residuals(
     token = strip * STRIP + along(2, stage.codes.shape[2], LINES) // 8 % STRIP
     position = first_position + number * PAGE + token
     recent = (position >= kv_len - DEPTH) & (position < kv_len)
-    ring, held = layout.find_residuals(cache, page, token, recent, LATENT_SIZE, DEPTH)
-    _copy_strips(stage.codes, layout.code_lines(ring, first, 0, LATENT_SIZE), gl.max_constancy(held, [1, 1, 8]))
-    _copy_strips(stage.scales, layout.scales(ring, first, 0, LATENT_SIZE, DEPTH), None)
+    row, held = layout.find_residuals(cache, page, token, recent, DEPTH)
+    ring = layout.ring_block(cache, cache.residuals, row, DEPTH)
+    _copy_strips(stage.codes, layout.code_lines(cache, ring, first, 0, DEPTH), gl.max_constancy(held, [1, 1, 8]))
+    _copy_strips(stage.scales, layout.scales(cache, ring, first, 0, DEPTH), None)
     async_copy.commit_group()
 
 

@@ -15,6 +15,7 @@ from fp4_backend.mla import formats
 from fp4_backend.mla.hopper.bits import Holder, held, rearrange, repeat
 
 LATENT_SIZE = gl.constexpr(formats.LATENT_SIZE)  # the only one that these layouts fit
+_STRIP = gl.constexpr(formats.STRIP_TOKENS)
 
 # Two half words' codes, each masked into an FP16 worth code * 2^-14.
 _SPREAD_CODES = gl.constexpr("""{
@@ -49,7 +50,7 @@ class Stage(NamedTuple):
     codes: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
-    anchors: gl.shared_memory_descriptor
+    anchors: gl.shared_memory_descriptor | None
     terms: gl.shared_memory_descriptor
 
 
@@ -59,7 +60,7 @@ def accumulator_layout(rows: int, warps: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def _paged(axes: str, warps: int) -> str:
+def paged(axes: str, warps: int) -> str:
     return axes if warps == 8 else axes.replace("p", "")
 
 
@@ -76,7 +77,7 @@ def _chunked(axes: str, warps: int) -> str:
 
 @gluon.constexpr_function
 def _of_keys(warps: int) -> Holder:
-    return Holder("g0 t3 c0 c1 r0 r1", "g1 g2 t0 t1 t2", _paged("s0 s1 p", warps))
+    return Holder("g0 t3 c0 c1 r0 r1", "g1 g2 t0 t1 t2", paged("s0 s1 p", warps))
 
 
 @gluon.constexpr_function
@@ -90,7 +91,7 @@ def _of_values(warps: int, registers: str = "t0 r0 t3 c0 c1") -> Holder:
 def terms(stage: Stage, BY_TOKEN: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """Each token's FP16 RoPE step, and its FP32 factor."""
     WARPS: gl.constexpr = gl.num_warps()
-    STORED: gl.constexpr = _paged("p, , s1 s0 t3 t2 t1 t0 c0", WARPS)
+    STORED: gl.constexpr = paged("p, , s1 s0 t3 t2 t1 t0 c0", WARPS)
     halves = stage.terms.slice(0, 128, 2).load(held(STORED, _of_keys(WARPS)))
     steps, factors = gl.split(halves.reshape(halves.numel // 2, 2))
     steps = gl.convert_layout(steps, BY_TOKEN, assert_trivial=True).to(gl.float16, bitcast=True)
@@ -102,9 +103,13 @@ def key_anchors(stage: Stage, CHUNK: gl.constexpr, LEFT: gl.constexpr) -> gl.ten
     WARPS: gl.constexpr = gl.num_warps()
     STORED: gl.constexpr = _chunked("p, , r1 r0 g2 g1 c1 c0 g0", WARPS)
     FIRST: gl.constexpr = CHUNK * chunk_dims(WARPS)
-    anchors = stage.anchors.slice(FIRST // 256, 1, 1).slice(FIRST % 256, chunk_dims(WARPS), 2)
-    anchors = anchors.load(held(STORED, _of_keys(WARPS))).to(gl.float16, bitcast=True)
-    return repeat(anchors, STORED, _chunked(_KEYS, WARPS), _of_keys(WARPS), LEFT)
+    if stage.anchors is None:
+        anchors = gl.zeros((WARPS * _STRIP, chunk_dims(WARPS)), gl.float16, LEFT)
+    else:
+        stored = stage.anchors.slice(FIRST // 256, 1, 1).slice(FIRST % 256, chunk_dims(WARPS), 2)
+        anchors = stored.load(held(STORED, _of_keys(WARPS))).to(gl.float16, bitcast=True)
+        anchors = repeat(anchors, STORED, _chunked(_KEYS, WARPS), _of_keys(WARPS), LEFT)
+    return anchors
 
 
 @gluon.jit
@@ -139,20 +144,24 @@ def add_keys(addend: gl.tensor, codes: gl.tensor, scales: gl.tensor, ALL_WRITTEN
 def rope_keys(stage: Stage, steps: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
     """[token, even dims then odd ones]. A dim is r1 r0 g2 g1 g0 c0 here."""
     WARPS: gl.constexpr = gl.num_warps()
-    PAIRS: gl.constexpr = _paged("p, s1 s0 r1, r0 t3 t2 t1 t0 g2 g1 g0", WARPS)
-    BY_TOKEN: gl.constexpr = _paged("p s1 s0 t3 t2 t1 t0, r1 r0 g2 g1 g0", WARPS)
+    PAIRS: gl.constexpr = paged("p, s1 s0 r1, r0 t3 t2 t1 t0 g2 g1 g0", WARPS)
+    BY_TOKEN: gl.constexpr = paged("p s1 s0 t3 t2 t1 t0, r1 r0 g2 g1 g0", WARPS)
     pairs = rearrange(stage.rope.load(held(PAIRS, _of_keys(WARPS))), PAIRS, BY_TOKEN, LEFT)
     steps = gl.convert_layout(steps, gl.SliceLayout(1, LEFT), assert_trivial=True)[:, None]
     even, odd = gl.inline_asm_elementwise(_WIDEN_BYTES, "=r,=r,r,r", [pairs, steps], (gl.float16,) * 2, True, 2)
-    KEYS: gl.constexpr = _paged("p s1 s0 t3 t2 t1 t0, c0 r1 r0 g2 g1 g0", WARPS)
+    KEYS: gl.constexpr = paged("p s1 s0 t3 t2 t1 t0, c0 r1 r0 g2 g1 g0", WARPS)
     return rearrange(gl.join(even, odd), BY_TOKEN + " c0", KEYS, LEFT)
 
 
 @gluon.jit
 def value_anchors(stage: Stage, PAGE: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
     STORED: gl.constexpr = ", o1, o0 r1 r0 g2 g1 c1 c0 g0"
-    anchors = stage.anchors.slice(PAGE, 1, 0).load(held(STORED, _of_values(gl.num_warps())))
-    return repeat(anchors.to(gl.float16, bitcast=True), STORED, _VALUES, _of_values(gl.num_warps()), LEFT)
+    if stage.anchors is None:
+        anchors = gl.zeros((LATENT_SIZE, _STRIP), gl.float16, LEFT)
+    else:
+        anchors = stage.anchors.slice(PAGE, 1, 0).load(held(STORED, _of_values(gl.num_warps())))
+        anchors = repeat(anchors.to(gl.float16, bitcast=True), STORED, _VALUES, _of_values(gl.num_warps()), LEFT)
+    return anchors
 
 
 @gluon.jit

@@ -20,7 +20,10 @@ _ANCHOR_SIZE = tl.constexpr(formats.ANCHOR_SIZE)
 _LATENT_REACH, _ROPE_REACH = tl.constexpr(formats.LATENT_REACH), tl.constexpr(formats.ROPE_REACH)
 _ROPE_STEPS = tl.constexpr(formats.ROPE_STEPS)
 _WHOLE_NUMBERS = tl.constexpr(1.5 * 2**23)  # a sum with it has no fraction
-_INTERPRETED_TOKENS = 32  # the interpreter's time goes by programs, not by elements
+
+
+def tokens_a_program(gpu: DeviceInfo) -> int:
+    return 1 if gpu.is_gpu else 32  # the interpreter's time goes by programs, not by elements
 
 
 def append(
@@ -32,7 +35,7 @@ def append(
     quarantine: bool,
     shard: Shard,
 ) -> None:
-    tokens = 1 if gpu.is_gpu else _INTERPRETED_TOKENS
+    tokens = tokens_a_program(gpu)
     _launch(
         (-(-len(slots) // tokens),),
         slots.device,
@@ -82,10 +85,13 @@ def latent_append_kernel(
     slot = tl.maximum(slot, 0)
     page, offset, ring_row = layout.page_block(cache, slot // PAGE), slot % PAGE, ring_row_of(cache, slot // PAGE)
     held = written & ring_holds(cache, ring_row, slot, RING_DEPTH)
-    stored = tl.load(layout.anchor_numbers(page, cache.size), written, 0.0)
+    if cache.token_major:
+        stored = tl.zeros((TOKENS, cache.size), tl.float16)
+    else:
+        stored = tl.load(layout.anchor_numbers(cache, page), written, 0.0)
     given_rope = rope_key + token * rope_stride + tl.arange(0, ROPE_SIZE)[None, :]
     rope = tl.load(given_rope, token < num_tokens, 0.0)
-    rotated = _load_rotated(latent + token * latent_stride, token < num_tokens, cache, mean)
+    rotated = load_rotated(latent + token * latent_stride, token < num_tokens, cache, mean)
     rope = layout.rotate_blocks(rope)
 
     # Another program may be writing the page's anchor, so take it from the batch if it is there.
@@ -94,32 +100,32 @@ def latent_append_kernel(
         back += offset // RUN * (RUN * (RANKS - 1))
     opens_here = tl.load(slots + token - back, written & (token >= back), -1) == slot - offset
     anchors = layout.anchors_by_dim(stored)
-    if tl.max(opens_here.to(tl.int32)) > 0:
-        first = _load_rotated(latent + (token - back) * latent_stride, opens_here, cache, mean)
+    if not cache.token_major and tl.max(opens_here.to(tl.int32)) > 0:
+        first = load_rotated(latent + (token - back) * latent_stride, opens_here, cache, mean)
         anchors = tl.where(
             opens_here, (quantize.make_anchor(first).to(tl.float32) * _ANCHOR_SIZE).to(tl.float16), anchors
         )
-        tl.store(layout.anchor_numbers(page, cache.size), layout.anchors_as_stored(anchors), written & (offset == 0))
+        tl.store(layout.anchor_numbers(cache, page), layout.anchors_as_stored(anchors), written & (offset == 0))
     anchors = anchors.to(tl.float32)
 
     factors = _fit_factors(rotated, rope, anchors)
     steps, whole = _quantize_rope(rope * quantize.reciprocal(factors))
-    tl.store(layout.rope_bytes(page, offset, cache.size), (whole + ROPE_ZERO).to(tl.uint8), written)
+    tl.store(layout.rope_bytes(cache, page, offset), (whole + ROPE_ZERO).to(tl.uint8), written)
     terms = factors.to(tl.int32, bitcast=True) | steps.to(tl.int16, bitcast=True).to(tl.int32) & 0xFFFF
     rest = (rotated * quantize.reciprocal(factors) - anchors) * PLANE_UNIT
     base = quantize.quantize_plane(rest, FIRST_SCALE_STEP, LAST_SCALE_STEP)
-    _store_plane(page, offset, written, base, terms, cache.size, 0)
+    store_plane(cache, page, offset, written, base, terms, 0)
     if tl.max(held.to(tl.int32)) > 0:
         residual = quantize.quantize_plane(rest - base.kept, 0, 0)
-        ring = layout.ring_block(cache, ring_row, cache.size, RING_DEPTH)
-        _store_plane(ring, slot % RING_DEPTH, held, residual, terms, cache.size, RING_DEPTH)
+        ring = layout.ring_block(cache, cache.residuals, ring_row, RING_DEPTH)
+        store_plane(cache, ring, slot % RING_DEPTH, held, residual, terms, RING_DEPTH)
     given_latent = latent + token * latent_stride + tl.arange(0, cache.size)[None, :]
     quantize.quarantine_rows(given_rope, given_latent, factors, quarantine != 0)
     quantize.count_broken(broken_rows, factors, written & (quarantine != 0))
 
 
 @triton.jit
-def _load_rotated(starts: tl.tensor, mask: tl.tensor, cache: LatentArgs, mean: tl.tensor | None) -> tl.tensor:
+def load_rotated(starts: tl.tensor, mask: tl.tensor, cache: LatentArgs, mean: tl.tensor | None) -> tl.tensor:
     dim = tl.arange(0, cache.size)[None, :]
     rows = tl.load(starts + dim, mask, 0.0).to(tl.float32)
     if mean is not None:
@@ -149,20 +155,20 @@ def _quantize_rope(rope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _store_plane(
+def store_plane(
+    cache: LatentArgs,
     block: tl.tensor,
     token: tl.tensor,
     mask: tl.tensor,
     plane: Plane,
     terms: tl.tensor,
-    SIZE: tl.constexpr,
     RING_DEPTH: tl.constexpr,
 ) -> None:
-    quad, group = tl.arange(0, SIZE // 4)[None, :], tl.arange(0, SIZE // GROUP_SIZE)[None, :]
-    lines = layout.code_lines(block, token, quad // 32 * 4 + quad % 4, SIZE)
+    quad, group = tl.arange(0, cache.size // 4)[None, :], tl.arange(0, cache.size // GROUP_SIZE)[None, :]
+    lines = layout.code_lines(cache, block, token, quad // 32 * 4 + quad % 4, RING_DEPTH)
     tl.store(lines.to(tl.pointer_type(tl.int16)) + quad // 4 % 8, quantize.pack_quads(plane.rounded), mask)
-    tl.store(layout.scales(block, token, group, SIZE, RING_DEPTH), plane.scales.to(tl.uint8), mask)
-    tl.store(layout.terms(block, token, SIZE, RING_DEPTH), terms, mask)
+    tl.store(layout.scales(cache, block, token, group, RING_DEPTH), plane.scales.to(tl.uint8), mask)
+    tl.store(layout.terms(cache, block, token, RING_DEPTH), terms, mask)
 
 
 _launch = Relauncher(latent_append_kernel)

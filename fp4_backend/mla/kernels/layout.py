@@ -1,7 +1,6 @@
 """Addresses within latent pages and ring rows, as mla/formats.py lays them out, and reading rows from them.
 
-A block is a ring row of RING_DEPTH tokens, or a page where that is 0, and `token` counts from its start. SIZE is the
-number of dims in a latent.
+A block is a ring row of RING_DEPTH tokens, or a page where that is 0, and `token` counts from its start.
 """
 
 from typing import NamedTuple
@@ -33,6 +32,7 @@ class LatentArgs(NamedTuple):
     entry_slots: torch.Tensor
     smoothing: torch.Tensor | None
     size: tl.constexpr
+    token_major: tl.constexpr
 
 
 class Tile(NamedTuple):
@@ -44,18 +44,29 @@ class Tile(NamedTuple):
 
 
 def latent_args(cache: LatentCache) -> LatentArgs:
-    pages, ring, size = cache.pages, cache.ring, tl.constexpr(cache.format.size)
-    return LatentArgs(pages, pages.stride(0), cache.residuals, ring.page_rows, ring.entry_slots, cache.smoothing, size)
+    pages, ring, form = cache.pages, cache.ring, map(tl.constexpr, (cache.format.size, cache.format.token_major))
+    return LatentArgs(pages, pages.stride(0), cache.residuals, ring.page_rows, ring.entry_slots, cache.smoothing, *form)
 
 
 @triton.constexpr_function
-def _start(section: str, size: int, ring_depth: int) -> int:
-    """In bytes from the start of a block."""
-    latents = formats.LatentFormat(size)
-    if ring_depth:
-        return getattr(latents.in_ring, section) * ring_depth
-    starts = latents.in_page._asdict() | {"rope": latents.rope_start, "anchor": latents.anchor_start}
-    return starts[section] * PAGE.value
+def _start(section: str, size: int, token_major: bool, ring_depth: int) -> int:
+    """In bytes for each token."""
+    latents = formats.LatentFormat(size, token_major)
+    starts = {"codes": 0, "rope": latents.rope_start, "anchor": latents.anchor_start}
+    return (starts | (latents.in_ring if ring_depth else latents.in_page)._asdict())[section]
+
+
+@triton.jit
+def section(
+    cache: LatentArgs, block: tl.tensor, token: tl.tensor, NAME: tl.constexpr, RING_DEPTH: tl.constexpr
+) -> tl.tensor:
+    """Where it starts: in the token's row if the block is token-major."""
+    START: tl.constexpr = _start(NAME, cache.size, cache.token_major, RING_DEPTH)
+    if cache.token_major:
+        start = block + (token * _start("end", cache.size, True, RING_DEPTH) + START)
+    else:
+        start = block + START * (RING_DEPTH if RING_DEPTH else PAGE)
+    return start
 
 
 @triton.jit
@@ -64,47 +75,53 @@ def page_block(cache: LatentArgs, page: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def ring_block(cache: LatentArgs, row: tl.tensor, SIZE: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    return cache.residuals + row * _start("end", SIZE, DEPTH)
+def ring_block(cache: LatentArgs, rows: tl.tensor, row: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    return rows + row * (_start("end", cache.size, cache.token_major, DEPTH) * DEPTH)
 
 
 @triton.jit
-def code_lines(block: tl.tensor, token: tl.tensor, line: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def code_lines(
+    cache: LatentArgs, block: tl.tensor, token: tl.tensor, line: tl.tensor, RING_DEPTH: tl.constexpr
+) -> tl.tensor:
     """Each of a token's lines has 16 bytes, and holds four dims of eight groups."""
-    return block + (token // STRIP * (STRIP * SIZE // 2) + line * (STRIP * 16) + token % STRIP * 16)
+    if cache.token_major:
+        within = line * 16
+    else:
+        within = token // STRIP * (STRIP * cache.size // 2) + line * (STRIP * 16) + token % STRIP * 16
+    return section(cache, block, token, "codes", RING_DEPTH) + within
 
 
 @triton.jit
 def scales(
-    block: tl.tensor, token: tl.tensor, group: tl.tensor, SIZE: tl.constexpr, RING_DEPTH: tl.constexpr
+    cache: LatentArgs, block: tl.tensor, token: tl.tensor, group: tl.tensor, RING_DEPTH: tl.constexpr
 ) -> tl.tensor:
-    within = (
-        token // STRIP * (STRIP * SIZE // GROUP_SIZE)
-        + group // 8 * 128
-        + token % 8 * 16
-        + group % 8 * 2
-        + token // 8 % 2
-    )
-    return block + (_start("scales", SIZE, RING_DEPTH) + within)
+    if cache.token_major:
+        within = group
+    else:
+        strip = token // STRIP * (STRIP * cache.size // GROUP_SIZE)
+        within = strip + group // 8 * 128 + token % 8 * 16 + group % 8 * 2 + token // 8 % 2
+    return section(cache, block, token, "scales", RING_DEPTH) + within
 
 
 @triton.jit
-def terms(block: tl.tensor, token: tl.tensor, SIZE: tl.constexpr, RING_DEPTH: tl.constexpr) -> tl.tensor:
+def terms(cache: LatentArgs, block: tl.tensor, token: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
     """A word a token: the RoPE key's FP16 step in its low half, the BF16 factor in its high half."""
-    return (block + _start("terms", SIZE, RING_DEPTH)).to(tl.pointer_type(tl.int32)) + token
+    words = section(cache, block, token, "terms", RING_DEPTH).to(tl.pointer_type(tl.int32))
+    return words if cache.token_major else words + token
 
 
 @triton.jit
-def rope_bytes(page: tl.tensor, token: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    dim = tl.arange(0, ROPE_SIZE)[None, :]
-    within = token // STRIP * (STRIP * ROPE_SIZE) + dim // 16 * (STRIP * 16) + token % STRIP * 16 + dim % 16
-    return page + (_start("rope", SIZE, 0) + within)
+def rope_bytes(cache: LatentArgs, page: tl.tensor, token: tl.tensor) -> tl.tensor:
+    within = tl.arange(0, ROPE_SIZE)[None, :]
+    if not cache.token_major:
+        within = token // STRIP * (STRIP * ROPE_SIZE) + within // 16 * (STRIP * 16) + token % STRIP * 16 + within % 16
+    return section(cache, page, token, "rope", 0) + within
 
 
 @triton.jit
-def anchor_numbers(page: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def anchor_numbers(cache: LatentArgs, page: tl.tensor) -> tl.tensor:
     """[row, index]"""
-    return (page + _start("anchor", SIZE, 0)).to(tl.pointer_type(tl.float16)) + tl.arange(0, SIZE)[None, :]
+    return section(cache, page, 0, "anchor", 0).to(tl.pointer_type(tl.float16)) + tl.arange(0, cache.size)[None, :]
 
 
 @triton.jit
@@ -151,41 +168,37 @@ def rotate_quickly(rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def find_residuals(
-    cache: LatentArgs,
-    page: tl.tensor,
-    token: tl.tensor,
-    recent: tl.tensor,
-    SIZE: tl.constexpr,
-    RING_DEPTH: tl.constexpr,
+    cache: LatentArgs, page: tl.tensor, token: tl.tensor, recent: tl.tensor, RING_DEPTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The page's ring row, and which of the `recent` tokens it holds. Terms that differ expose a replaced page."""
     row = layout.ring_row_of(cache, page)
-    ring = ring_block(cache, row, SIZE, RING_DEPTH)
-    own_terms = tl.load(terms(page_block(cache, page), token, SIZE, 0))
-    current = tl.load(terms(ring, token % RING_DEPTH, SIZE, RING_DEPTH)) == own_terms
-    return ring, recent & current & layout.ring_holds(cache, row, page * PAGE + token, RING_DEPTH)
+    in_ring = terms(cache, ring_block(cache, cache.residuals, row, RING_DEPTH), token % RING_DEPTH, RING_DEPTH)
+    current = tl.load(in_ring) == tl.load(terms(cache, page_block(cache, page), token, 0))
+    return row, recent & current & layout.ring_holds(cache, row, page * PAGE + token, RING_DEPTH)
 
 
 @triton.jit
 def load_tile(cache: LatentArgs, page: tl.tensor, token: tl.tensor, wanted: tl.tensor) -> Tile:
     """Of [row, 1] tokens, whose pages may differ. Unwanted rows are finite, and have a factor of 0."""
     block = page_block(cache, page)
-    own_terms = tl.load(terms(block, token, cache.size, 0), wanted, 0)
-    latents = load_plane(block, token, wanted, cache.size, 0)
-    latents += anchors_by_dim(tl.load(anchor_numbers(block, cache.size)))
+    own_terms = tl.load(terms(cache, block, token, 0), wanted, 0)
+    latents = load_plane(cache, block, token, wanted, 0)
+    if not cache.token_major:
+        latents += anchors_by_dim(tl.load(anchor_numbers(cache, block)))
     steps = own_terms.to(tl.int16).to(tl.float16, bitcast=True)
-    rope = (tl.load(rope_bytes(block, token, cache.size), wanted, 0).to(tl.float16) - ROPE_ZERO) * steps
+    rope = (tl.load(rope_bytes(cache, block, token), wanted, 0).to(tl.float16) - ROPE_ZERO) * steps
     return Tile(latents, rope, layout.high_bfloat16(own_terms).reshape(token.shape[0]))
 
 
 @triton.jit
 def load_plane(
-    block: tl.tensor, token: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, RING_DEPTH: tl.constexpr
+    cache: LatentArgs, block: tl.tensor, token: tl.tensor, wanted: tl.tensor, RING_DEPTH: tl.constexpr
 ) -> tl.tensor:
-    word = tl.arange(0, SIZE // 8)[None, :]
-    words = tl.load(code_lines(block, token, word // 4, SIZE).to(tl.pointer_type(tl.int32)) + word % 4, wanted, 0)
+    word = tl.arange(0, cache.size // 8)[None, :]
+    lines = code_lines(cache, block, token, word // 4, RING_DEPTH)
+    words = tl.load(lines.to(tl.pointer_type(tl.int32)) + word % 4, wanted, 0)
     group = word // GROUP_SIZE * 8 + word % 4 * 2
-    low = widen_scales(tl.load(scales(block, token, group, SIZE, RING_DEPTH), wanted, 0))
-    high = widen_scales(tl.load(scales(block, token, group + 1, SIZE, RING_DEPTH), wanted, 0))
-    stored = unpack_words(words, low, high).reshape(token.shape[0], SIZE // 128, 4, 8, 4)
-    return stored.permute(0, 1, 3, 2, 4).reshape(token.shape[0], SIZE)
+    low = widen_scales(tl.load(scales(cache, block, token, group, RING_DEPTH), wanted, 0))
+    high = widen_scales(tl.load(scales(cache, block, token, group + 1, RING_DEPTH), wanted, 0))
+    stored = unpack_words(words, low, high).reshape(token.shape[0], cache.size // 128, 4, 8, 4)
+    return stored.permute(0, 1, 3, 2, 4).reshape(token.shape[0], cache.size)

@@ -84,18 +84,18 @@ def portable_latent_kernel(
         if task.start < task.stop:
             rows, row = rows_of(task, num_tokens, HEADS, ROWS), tl.arange(0, ROWS)
             own = task.first_position + tl.minimum(row, rows.number - 1) // HEADS
-            queries = _load_queries(workspace, rows.first + row, row < rows.number, own, cache.size)
+            queries = load_queries(workspace, rows.first + row, row < rows.number, own, cache.size)
             state = softmax.start(ROWS, cache.size)
             for step in range(task.start, task.stop):
                 page = tl.load(page_table + task.request.to(tl.int64) * table_stride + step * STEP_TOKENS // PAGE)
                 position = step * STEP_TOKENS + tl.arange(0, STEP_TOKENS)
                 tile = _load_step(cache, page, position[:, None], task.kv_len, RING_DEPTH)
                 state = add_tile(state, queries, tile, position, task.kv_len)
-            _store_partial(state, workspace, rows.first_partial + row, row < rows.number)
+            store_partial(state, workspace, rows.first_partial + row, row < rows.number)
 
 
 @triton.jit
-def _load_queries(
+def load_queries(
     workspace: Workspace, row: tl.tensor, real: tl.tensor, positions: tl.tensor, SIZE: tl.constexpr
 ) -> Queries:
     starts = workspace.queries + row[:, None] * (SIZE + ROPE_SIZE)
@@ -113,8 +113,9 @@ def _load_step(
     tile = layout.load_tile(cache, page, token, written)
     latents, recent = tile.latents, written & (position >= kv_len - RING_DEPTH)
     if tl.max(position) >= kv_len - RING_DEPTH:
-        ring, held = layout.find_residuals(cache, page, token, recent, cache.size, RING_DEPTH)
-        latents += layout.load_plane(ring, token % RING_DEPTH, held, cache.size, RING_DEPTH)
+        row, held = layout.find_residuals(cache, page, token, recent, RING_DEPTH)
+        ring = layout.ring_block(cache, cache.residuals, row, RING_DEPTH)
+        latents += layout.load_plane(cache, ring, token % RING_DEPTH, held, RING_DEPTH)
     return Tile(latents, tile.rope, tile.factors)
 
 
@@ -133,7 +134,7 @@ def add_tile(state: tl.tuple, queries: Queries, tile: Tile, position: tl.tensor,
 
 
 @triton.jit
-def _store_partial(state: tl.tuple, workspace: Workspace, partial: tl.tensor, real: tl.tensor) -> None:
+def store_partial(state: tl.tuple, workspace: Workspace, partial: tl.tensor, real: tl.tensor) -> None:
     output, row_max, totals = state
     SIZE: tl.constexpr = output.shape[1]
     inverses, log_sums = softmax.normalize(totals, row_max)

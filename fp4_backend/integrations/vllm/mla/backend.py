@@ -58,7 +58,7 @@ class Fp4LatentBackend(Fp4StreamBackend):
 
     @classmethod
     def token_bytes(cls, spec: AttentionSpec) -> int:
-        return LatentFormat(spec.head_size - ROPE_SIZE).token_bytes
+        return LatentFormat(spec.head_size - ROPE_SIZE, token_major=cls.is_sparse()).token_bytes
 
 
 @dataclass

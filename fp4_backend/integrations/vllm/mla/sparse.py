@@ -110,8 +110,8 @@ class Fp4SparseLatentImpl(Fp4LatentImpl):
         output: torch.Tensor,
         output_scale: None = None,
     ) -> None:
-        """As a decode, but the step's own rows are at hand here, so they are read exactly."""
+        """As a decode, but the step's own rows are at hand here, so each gets a residual."""
         self.observe(latent)
-        query, rows = self.attention._prepare_mqa_query(q, qrep_decode=False), (latent, rope_key.squeeze(1))
-        mixed = self.layer.attend(query, self.positions, self.cache_in(kv_cache), attn_metadata.batch, rows)
+        query = self.attention._prepare_mqa_query(q, qrep_decode=False)
+        mixed = self.layer.attend(query, self.positions, self.cache_in(kv_cache), attn_metadata.batch, latent)
         self.attention._v_up_proj(mixed, out=output)

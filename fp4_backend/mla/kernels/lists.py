@@ -1,0 +1,222 @@
+"""Turning each query's chosen positions into a list of slots, which a decode then reads as it reads a request.
+
+A list has the tokens that have a residual last, as a request has. Every list is given the steps of a full one, and
+these are laid end to end and cut into one equal share for each worker.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4_backend.cache.kernels import quantize
+from fp4_backend.cache.kernels.layout import PAGE
+from fp4_backend.cache.kernels.unpack import PLANE_UNIT
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.common.device import DeviceInfo
+from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
+from fp4_backend.mla.cache import LatentCache
+from fp4_backend.mla.kernels import layout
+from fp4_backend.mla.kernels.append import load_rotated, store_plane, tokens_a_program
+from fp4_backend.mla.kernels.gather import find_request
+from fp4_backend.mla.kernels.layout import LatentArgs, latent_args
+from fp4_backend.mla.kernels.plan import TOKEN_FIELDS, Task
+from fp4_backend.mla.kernels.workspace import LatentStep
+from fp4_backend.mla.plan import LatentShares
+
+_CHOICES_AT_ONCE = tl.constexpr(2048)
+
+
+class Lists(NamedTuple):
+    """The tensors are int32 [query, choice] or [query]."""
+
+    slots: torch.Tensor  # those without a residual from the front, and the others from the back
+    entries: torch.Tensor  # of the others' residuals, from the front: in the ring, or if negative ~row of the step
+    plain: torch.Tensor  # how many have no residual
+    lengths: torch.Tensor
+    own_residuals: torch.Tensor  # of the step's rows, as rows of a ring
+
+
+class Division(NamedTuple):
+    queries: int
+    choices: int
+    list_steps: int
+    share: int  # of steps
+
+
+class Choices(NamedTuple):
+    """A run of the step's queries, with the positions that each chose."""
+
+    positions: torch.Tensor
+    stride: int
+    first_token: int
+    has_own_residuals: int
+    num_requests: int
+    query_offsets: torch.Tensor
+    kv_lens: torch.Tensor
+    page_table: torch.Tensor
+    table_stride: int
+
+    @classmethod
+    def of(cls, positions: torch.Tensor, first_token: int, has_own_residuals: bool, batch: PagedBatch) -> "Choices":
+        requests = batch.num_requests, batch.query_offsets, batch.kv_lens, batch.page_table, batch.page_table.stride(0)
+        return cls(positions, positions.stride(0), first_token, int(has_own_residuals), *requests)
+
+
+def make_lists(step: LatentStep, choices: Choices, lists: Lists, division: Division) -> None:
+    """It also fills the step's batch and plan, for the combine."""
+    cache, batch, plan, _, gpu = step
+    _launch_lists(
+        (division.queries,),
+        cache.device,
+        choices,
+        division,
+        latent_args(cache),
+        lists,
+        plan.shares,
+        batch.query_offsets,
+        STEP_TOKENS=plan.shape.settings.step_tokens,
+        RING_DEPTH=cache.ring.depth,
+        DEPENDENT_LAUNCH=gpu.has_dependent_launch,
+        num_warps=16,
+        launch_pdl=gpu.has_dependent_launch,
+    )
+
+
+def quantize_residuals(latent: torch.Tensor, cache: LatentCache, batch: PagedBatch, gpu: DeviceInfo) -> torch.Tensor:
+    """What the pages lost of this step's latents. The ring has room only for each request's latest."""
+    tokens, depth, at_once = batch.num_tokens, cache.ring.depth, tokens_a_program(gpu)
+    residuals = cache.residuals.new_empty(-(-tokens // depth), cache.residuals.shape[1])
+    given = latent, latent.stride(0), latent_args(cache), cache.mean, batch.slots, tokens
+    _launch_residuals((-(-tokens // at_once),), cache.device, *given, residuals, RING_DEPTH=depth, TOKENS=at_once)
+    return residuals
+
+
+@triton.jit(do_not_specialize=["choices", "division"])
+def latent_lists_kernel(
+    choices: Choices,
+    division: Division,
+    cache: LatentArgs,
+    lists: Lists,
+    shares: LatentShares,
+    query_offsets: tl.tensor,
+    STEP_TOKENS: tl.constexpr,
+    RING_DEPTH: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """A program for each query. A graph's padding gets an empty list."""
+    query = tl.program_id(0)
+    token = choices.first_token + query
+    request = find_request(choices.query_offsets, choices.num_requests, token)
+    start, stop = tl.load(choices.query_offsets + request), tl.load(choices.query_offsets + request + 1)
+    kv_len, pages = tl.load(choices.kv_lens + request), choices.page_table + request.to(tl.int64) * choices.table_stride
+    own = tl.where(token < stop, kv_len - stop + token, -1)
+    follow_previous_kernel(DEPENDENT_LAUNCH)
+
+    positions, row = choices.positions + token.to(tl.int64) * choices.stride, query.to(tl.int64) * division.choices
+    plain, others = 0, 0
+    for first in range(0, division.choices, _CHOICES_AT_ONCE):
+        choice = first + tl.arange(0, _CHOICES_AT_ONCE)
+        position = tl.load(positions + choice, choice < division.choices, -1)
+        wanted, offset = (position >= 0) & (position <= own), position & (PAGE - 1)
+        page, step_row = tl.load(pages + position // PAGE, wanted, 0), position + (stop - kv_len)
+        in_step = wanted & (step_row >= start) & (choices.has_own_residuals != 0)
+        ring_row, held = layout.find_residuals(
+            cache, page, offset, wanted & (position >= kv_len - RING_DEPTH), RING_DEPTH
+        )
+        has_residual = in_step | held
+        counts = tl.where(has_residual, 1 << 16, wanted.to(tl.int32))  # two in a word, for one scan
+        before, total = tl.cumsum(counts, 0) - counts, tl.sum(counts)
+        among_others = others + (before >> 16)
+        place = tl.where(has_residual, division.choices - 1 - among_others, plain + (before & 0xFFFF))
+        tl.store(lists.slots + row + place, page * PAGE + offset, wanted)
+        entry = tl.where(in_step, ~step_row, ring_row * RING_DEPTH + offset % RING_DEPTH)
+        tl.store(lists.entries + row + among_others, entry, has_residual)
+        plain, others = plain + (total & 0xFFFF), others + (total >> 16)
+    tl.store(lists.plain + query, plain)
+    tl.store(lists.lengths + query, plain + others)
+
+    begin, steps = query * division.list_steps, tl.cdiv(plain + others, STEP_TOKENS)
+    first_worker = begin // division.share
+    fields = query, first_worker, tl.where(steps > 0, (begin + steps - 1) // division.share - first_worker + 1, 0)
+    for field in tl.static_range(TOKEN_FIELDS):
+        tl.store(shares.tokens + query * TOKEN_FIELDS + field, fields[field])
+    tl.store(shares.num_tokens, division.queries, query == 0)
+    tl.store(query_offsets + query, query)
+
+
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
+def latent_residuals_kernel(
+    latent: tl.tensor,
+    latent_stride: tl.tensor,
+    cache: LatentArgs,
+    mean: tl.tensor | None,
+    slots: tl.tensor,
+    num_tokens: tl.tensor,
+    residuals: tl.tensor,
+    RING_DEPTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    real = token < num_tokens
+    slot = tl.load(slots + token, real, -1).to(tl.int32)
+    tile = layout.load_tile(cache, tl.maximum(slot, 0) // PAGE, slot & (PAGE - 1), slot >= 0)
+    rotated = load_rotated(latent + token * latent_stride, slot >= 0, cache, mean)
+    rest = rotated * quantize.reciprocal(tl.where(slot >= 0, tile.factors[:, None], 1.0)) - tile.latents.to(tl.float32)
+    block = layout.ring_block(cache, residuals, token // RING_DEPTH, RING_DEPTH)
+    store_plane(cache, block, token % RING_DEPTH, real, quantize.quantize_plane(rest * PLANE_UNIT, 0, 0), 0, RING_DEPTH)
+
+
+@triton.jit
+def open_share(division: Division) -> tuple[tl.tensor, tl.tensor]:
+    """On a grid of (row set, worker): its first step, and the one after its last."""
+    first = tl.program_id(1) * division.share
+    return first, tl.minimum(first + division.share, division.queries * division.list_steps)
+
+
+@triton.jit
+def next_task(
+    lists: Lists, division: Division, cursor: tl.tensor, end: tl.tensor, STEP_TOKENS: tl.constexpr
+) -> tuple[Task, tl.tensor]:
+    query, start = cursor // division.list_steps, cursor % division.list_steps
+    taken, length = tl.minimum(end - cursor, division.list_steps - start), tl.load(lists.lengths + query)
+    stop = tl.minimum(start + taken, (length + STEP_TOKENS - 1) // STEP_TOKENS)
+    return Task(query, query, 1, length, length - 1, start, stop), cursor + taken
+
+
+class List(NamedTuple):
+    slots: tl.tensor
+    entries: tl.tensor
+    own_residuals: tl.tensor
+    choices: tl.tensor
+    plain: tl.tensor
+    length: tl.tensor
+
+
+@triton.jit
+def list_of(lists: Lists, division: Division, task: Task) -> List:
+    row, plain = task.request.to(tl.int64) * division.choices, tl.load(lists.plain + task.request)
+    return List(lists.slots + row, lists.entries + row, lists.own_residuals, division.choices, plain, task.kv_len)
+
+
+@triton.jit
+def slots_at(tokens: List, index: tl.tensor) -> tl.tensor:
+    """Past the end, the last stands in: any other token might not be finite."""
+    index = tl.minimum(index, tokens.length - 1)
+    return tl.load(tokens.slots + tl.where(index < tokens.plain, index, tokens.choices - 1 + tokens.plain - index))
+
+
+@triton.jit
+def residuals_at(
+    cache: LatentArgs, tokens: List, index: tl.tensor, RING_DEPTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each one's block, its token there, and whether there is one."""
+    held = (index >= tokens.plain) & (index < tokens.length)
+    entry = tl.load(tokens.entries + (index - tokens.plain), held, 0)
+    in_step, entry = entry < 0, tl.where(entry < 0, ~entry, entry)
+    rows = tl.where(in_step, tokens.own_residuals, cache.residuals)
+    return layout.ring_block(cache, rows, entry // RING_DEPTH, RING_DEPTH), entry % RING_DEPTH, held
+
+
+_launch_lists, _launch_residuals = Relauncher(latent_lists_kernel), Relauncher(latent_residuals_kernel)
