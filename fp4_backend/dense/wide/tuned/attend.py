@@ -20,6 +20,7 @@ from fp4_backend.dense.wide.tuned import operands
 from fp4_backend.dense.wide.tuned.operands import CHUNK_DIMS, WARPS
 
 RUN_PAGES = gl.constexpr(64)  # whose anchors are scored together
+_KEPT_CHUNKS = gl.constexpr(4)  # of the queries, whose addresses fit in registers
 _LARGEST_LOG_WEIGHT = gl.constexpr(15.0)  # FP16 ends just below 2^16
 
 
@@ -60,20 +61,22 @@ def finish(state: Sums, shared: Shared) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def score_anchors(shared: Shared, anchors: gl.tuple, MMA: gl.constexpr) -> None:
+def score_anchors(shared: Shared, anchors: gl.tuple, step: gl.tensor, MMA: gl.constexpr) -> None:
     """Of a run's, as [page, dim] in quarter rows for each chunk."""
     keys: gl.tuple = ()
     for chunk in gl.static_range(len(anchors)):
         keys += (operands.as_key_operand(anchors[chunk], gl.DotOperandLayout(0, MMA, 2)),)
-    _store_rows(shared.on_anchors, await_product(start_scores(keys, shared), keys))
+    _store_rows(shared.on_anchors, await_product(start_scores(keys, shared, step), keys))
 
 
 @gluon.jit
-def start_scores(keys: gl.tuple, shared: Shared) -> gl.tensor:
+def start_scores(keys: gl.tuple, shared: Shared, step: gl.tensor) -> gl.tensor:
     """A chunk is unpacked while the tensor cores work on the one before."""
     products = gl.zeros((PAGE, shared.queries.shape[1]), gl.float32, keys[0].type.layout.parent)
+    # A zero that the compiler cannot foresee, or it keeps the address of every operand, and spills them.
+    zero = step >> 30 if len(keys) > _KEPT_CHUNKS else 0
     for chunk in gl.static_range(len(keys)):
-        products = _multiply(keys[chunk], shared.queries.index(chunk).permute((1, 0)), products, chunk > 0)
+        products = _multiply(keys[chunk], shared.queries.index(zero + chunk).permute((1, 0)), products, chunk > 0)
     return products
 
 

@@ -101,7 +101,7 @@ def _attend(state: Sums, context: Context) -> Sums:
             if MMA.version[0] == 3:
                 fence_async_shared()
             gl.barrier()
-            attend.score_anchors(context.shared, anchors, MMA)
+            attend.score_anchors(context.shared, anchors, step, MMA)
         state, keys = _add_page_with_care(state, context, step)
         step += 1
         stop = gl.where(step >= first_plain, gl.minimum(stop_plain, (step + RUN_PAGES - 1) // RUN_PAGES * RUN_PAGES), 0)
@@ -121,7 +121,7 @@ def _add_plain_page(state: Sums, words: Words, context: Context, step: gl.tensor
     ahead, page = loads.look_ahead(feed, step), loads.page_at(feed, step)
     keys = operands.unpack_keys(words, page, None, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
     key_terms, factor_bits = operands.read_terms(page.terms, gl.arange(0, PAGE, gl.SliceLayout(1, MMA)))
-    products = attend.start_scores(keys, shared)
+    products = attend.start_scores(keys, shared, step)
     logs, inverses = softmax.log_and_inverse(layout.low_bfloat16(factor_bits))
     on_anchors = attend.load_rows(shared.on_anchors, step % RUN_PAGES, shared, MMA)
     references = attend.load_rows(shared.references, 0, shared, MMA)
@@ -153,7 +153,7 @@ def _add_page_with_care(state: Sums, context: Context, step: gl.tensor) -> tuple
     recent = loads.find_recent(feed, step, page.terms, task.rows.kv_len, context.ring_depth)
     words = operands.read_keys(page.own, HEAD_SIZE)
     keys = operands.unpack_keys(words, page, recent, None, HEAD_SIZE, gl.DotOperandLayout(0, MMA, 2))
-    products = attend.await_product(attend.start_scores(keys, shared), keys)
+    products = attend.await_product(attend.start_scores(keys, shared, step), keys)
     on_anchors = attend.load_rows(shared.on_anchors, step % RUN_PAGES, shared, MMA)
     scores = attend.add_terms(products, key_terms, on_anchors, None)
     scores *= gl.load(context.query_factors + gl.arange(0, scores.shape[1], gl.SliceLayout(0, MMA)))[None, :]
