@@ -57,6 +57,7 @@ RECIPES = {
     "Mixed channels, FP8": Recipe(fp8=True, mixed=True),
     "Mixed channels, this format": Recipe(mixed=True),
     "Mixed channels, without the mean": Recipe(mixed=True, centre=False),
+    "Mixed channels, without the anchor": Recipe(mixed=True, anchor=False),
 }
 
 
