@@ -29,7 +29,6 @@ from fp4_backend.mla.plan import LatentShares
 class Feed(NamedTuple):
     source: tuple[tma.tensor_descriptor, tma.tensor_descriptor]
     stages: Stages
-    cache: LatentArgs
     workspace: Workspace
 
 
@@ -61,13 +60,13 @@ def latent_decode_kernel(
 ) -> None:
     """The kernel before it only prepares queries, and has waited for the append, so pages are read at once."""
     vote.declare()
-    feed = Feed((codes, rest), loads.allocate_stages(STEP_TOKENS // PAGE), cache, workspace)
+    feed = Feed((codes, rest), loads.allocate_stages(STEP_TOKENS // PAGE), workspace)
     cursor, use = open_share(shares, gl.program_id(1)), gl.to_tensor(0)
     while cursor.left > 0:
         task, cursor = next_task(Work(query_offsets, kv_lens, PASS_QUERIES, STEP_TOKENS, unread), cursor)
         if task.start < task.stop:
             rows, pages = rows_of(task, num_tokens, HEADS, ROWS), page_table + task.request.to(gl.int64) * table_stride
-            state = _attend(feed, use, pages, task, rows, HEADS, ROWS, STEP_TOKENS, RING_DEPTH)
+            state = _attend(feed, cache, use, pages, task, rows, HEADS, ROWS, STEP_TOKENS, RING_DEPTH)
             store_partial(state, workspace, rows)
             use += task.stop - task.start
     follow_previous_kernel(DEPENDENT_LAUNCH=True)  # the combine waits for this kernel alone
@@ -76,6 +75,7 @@ def latent_decode_kernel(
 @gluon.jit
 def _attend(
     feed: Feed,
+    cache: LatentArgs,
     use: gl.tensor,
     pages: gl.tensor,
     task: Task,
@@ -109,7 +109,7 @@ def _attend(
         if step > first_recent:
             loads.start_pages(stages, use, feed.source, own_pages, True)
         residuals = loads.stage_at(stages, use + 1)
-        loads.start_residuals(residuals, feed.cache, own_pages, first, task.kv_len, RING_DEPTH)
+        loads.start_residuals(residuals, cache, own_pages, first, task.kv_len, RING_DEPTH)
         async_copy.wait_group(0)
         mbarrier.wait(stages.arrived, use & 1)
         gl.barrier()
