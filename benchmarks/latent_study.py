@@ -36,6 +36,7 @@ class Recipe:
     smooth: bool = True
     rotate: bool = True
     anchor: bool = True
+    first_residual: bool = False  # a token-major page has one for its first token
     recent: int = 32
     fp4_rope: bool = False
     stretched: bool = False  # one latent channel in 64 is made larger, which leaves the exact model as it is
@@ -57,7 +58,8 @@ RECIPES = {
     "Mixed channels, FP8": Recipe(fp8=True, mixed=True),
     "Mixed channels, this format": Recipe(mixed=True),
     "Mixed channels, without the mean": Recipe(mixed=True, centre=False),
-    "Mixed channels, without the anchor": Recipe(mixed=True, anchor=False),
+    "Token-major": Recipe(anchor=False, first_residual=True),
+    "Mixed channels, token-major": Recipe(mixed=True, anchor=False, first_residual=True),
 }
 
 
@@ -99,7 +101,8 @@ def through_cache(latents: torch.Tensor, rope: torch.Tensor, factors: Factors, r
     rows, rope = pad(rotate((latents - mean) / scales), (0, LATENT_SIZE - latents.shape[1])), rotate(rope)
     anchors = reference.make_latent_anchor(rows[torch.arange(len(rows)) // PAGE_TOKENS * PAGE_TOKENS]) * recipe.anchor
     kept = reference.quantize_latents(rows, rope, anchors)
-    planes = kept.base.values(), kept.base.values() + kept.residual.values()
+    base, residual, first = kept.base.values(), kept.residual.values(), torch.arange(len(rows)) % PAGE_TOKENS == 0
+    planes = base + residual * (first[:, None] & recipe.first_residual), base + residual
     restored = [reference.restore_latents(plane, kept.factors, anchors)[:, : latents.shape[1]] for plane in planes]
     if recipe.fp4_rope:
         rope_factors, plane, _ = quantize_rows(rope)

@@ -25,7 +25,6 @@ ANCHOR_SIZE = 0.25  # an anchor's largest value lies between this and twice this
 LATENT_REACH, ROPE_REACH = 11.0, 2.0**14
 ROPE_STEPS, ROPE_ZERO = 127, 128
 _TERM_BYTES = 4
-_ROW_ALIGNMENT = 16  # of a token-major row's sections, for the widest copies
 
 
 class Sections(NamedTuple):
@@ -50,7 +49,8 @@ class LatentOffsets:
 class LatentFormat:
     """For latents of `size` dims. Starts count bytes for each token, as those of `Sections` do.
 
-    Sparse MLA reads single tokens, so its pages are `token_major`: a token's bytes lie together, and the anchor is 0.
+    Sparse MLA reads single tokens, so its pages are `token_major`: the sections before the terms are one row for each
+    token. Their anchor is 0, and in its place the first token keeps its residual, since it may be an attention sink.
     """
 
     size: int = LATENT_SIZE
@@ -62,23 +62,24 @@ class LatentFormat:
 
     @property
     def rope_start(self) -> int:
-        return self.in_ring.end if self.token_major else self.size // 2
+        return self.in_ring.terms if self.token_major else self.size // 2
 
     @property
     def anchor_start(self) -> int:
-        return self.rope_start + ROPE_SIZE + self.size // GROUP_SIZE
+        return self.rope_start + ROPE_SIZE + (_TERM_BYTES if self.token_major else self.size // GROUP_SIZE)
 
     @property
     def in_page(self) -> Sections:
         if self.token_major:
-            return self.in_ring._replace(end=self.rope_start + ROPE_SIZE)
+            end = self.anchor_start + -(-self.in_ring.terms // PAGE_TOKENS)
+            return Sections(self.in_ring.scales, self.anchor_start - _TERM_BYTES, end)
         terms = self.anchor_start + 2 * self.size // PAGE_TOKENS
         return Sections(self.rope_start + ROPE_SIZE, terms, terms + _TERM_BYTES)
 
     @property
     def in_ring(self) -> Sections:
         terms = self.size // 2 + self.size // GROUP_SIZE
-        return Sections(self.size // 2, terms, terms + (_ROW_ALIGNMENT if self.token_major else _TERM_BYTES))
+        return Sections(self.size // 2, terms, terms + _TERM_BYTES)
 
     @property
     def token_bytes(self) -> int:
@@ -96,6 +97,11 @@ class LatentFormat:
 
     def ring_offsets(self, depth: int, device: torch.device) -> LatentOffsets:
         return _row_offsets(self, self.in_ring, depth, device)
+
+    def first_residual_offsets(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of its codes and its scales, in a token-major page."""
+        row, start = self.page_offsets(device), self.anchor_start * PAGE_TOKENS
+        return start + row.codes[0], start + row.scales[0]
 
     def anchor_places(self, device: torch.device) -> torch.Tensor:
         """Each dim's place among the anchor's FP16 numbers."""
@@ -115,18 +121,17 @@ def _row_offsets(latents: LatentFormat, sections: Sections, tokens: int, device:
         within = torch.arange(torch.Size(stored).numel(), device=device).view(stored)
         return start * tokens + within.permute(by_token).reshape(tokens, -1)
 
+    terms = section(sections.terms, (tokens, _TERM_BYTES), (0, 1))
     if latents.token_major:
-        rows = torch.arange(tokens, device=device)[:, None] * sections.end + torch.arange(sections.end, device=device)
+        codes, scales, rope = section(0, (tokens, sections.terms), (0, 1)).tensor_split(latents.in_ring[:2], 1)
         # [group / 8][4 dims of the group][group % 8][byte]
-        codes = rows[:, : sections.scales].view(tokens, eights, 4, 8, 2).transpose(2, 3).flatten(1)
-        terms = rows[:, sections.terms :][:, :_TERM_BYTES]
-        return LatentOffsets(codes, rows[:, sections.scales : sections.terms], terms, rows[:, latents.rope_start :])
+        return LatentOffsets(codes.view(tokens, eights, 4, 8, 2).transpose(2, 3).flatten(1), scales, terms, rope)
     return LatentOffsets(
         # [token / 16][group / 8][4 dims of the group][token % 16][group % 8][byte]
         codes=section(0, (strips, eights, 4, 16, 8, 2), (0, 3, 1, 4, 2, 5)),
         # [token / 16][group / 8][token % 8][group % 8][token / 8 % 2]
         scales=section(sections.scales, (strips, eights, 8, 8, 2), (0, 4, 2, 1, 3)),
-        terms=section(sections.terms, (tokens, _TERM_BYTES), (0, 1)),
+        terms=terms,
         # [token / 16][dim / 16][token % 16][dim % 16]
         rope=section(latents.rope_start, (strips, ROPE_SIZE // 16, 16, 16), (0, 2, 1, 3)),
     )

@@ -125,8 +125,7 @@ def latent_decode(
     out = check_queries(latent_query, rope_query, cache, batch, out, lse)
     heads = out.shape[1]
     _check_decodes(batch, heads, cache.ring)
-    if cache.format.token_major:
-        raise ValueError("a token-major cache is for sparse_latent_attention; allocate this one without token_major")
+    _check_whole_pages(cache)
     check_positive("scale", scale)
     choice = decode_kernel(gpu, size, kernels)
     if choice == "reference":
@@ -181,6 +180,7 @@ def gather_latents(
     `starts[r]` on. Both vectors are int32, and are read on the device.
     """
     gpu = device_for(cache.device, kernels)
+    _check_whole_pages(cache)
     check_vector("starts", starts, torch.int32, 0, cache.device)
     check_vector("offsets", offsets, torch.int32, len(starts) + 1, cache.device)
     check_page_table(page_table, len(starts), cache.device)
@@ -218,6 +218,11 @@ def check_queries(
     check_pages(batch, cache.pages)
     check_no_stray_rows(batch, latent_query=latent_query, rope_query=rope_query)
     return out
+
+
+def _check_whole_pages(cache: LatentCache) -> None:
+    if cache.format.token_major:
+        raise ValueError("a token-major cache is for sparse_latent_attention; allocate this one without token_major")
 
 
 def _check_decodes(batch: PagedBatch, heads: int, ring: RingIndex) -> None:

@@ -93,17 +93,23 @@ def read(
     """
     page, offset, in_page = slots // PAGE_TOKENS, slots % PAGE_TOKENS, cache.format.page_offsets(cache.device)
     planes, terms = _read_plane(cache.pages, page, offset, in_page)
+    residuals = torch.zeros_like(planes)
     if recent is not None:
         held, row = find_entries(cache.ring, slots)
         in_ring = cache.format.ring_offsets(cache.ring.depth, cache.device)
         residuals, ring_terms = _read_plane(cache.residuals, row, slots % cache.ring.depth, in_ring)
-        planes += residuals.where((recent & held & (terms == ring_terms).all(-1))[:, None], 0)
+        residuals = residuals.where((recent & held & (terms == ring_terms).all(-1))[:, None], 0)
+    if cache.format.token_major:
+        codes, scales = (
+            cache.pages[page[offset == 0, None], at] for at in cache.format.first_residual_offsets(cache.device)
+        )
+        residuals[offset == 0] = Plane(formats.unpack_codes(codes), scales).values()
     steps, factors = terms.view(torch.float16)[:, :1].float(), terms.view(torch.bfloat16)[:, 1:].float()
     anchors = _read_anchors(cache, page)
     if given is not None:
         rest = (rotate_latents(given, cache) * factors.reciprocal() - anchors.float()) * mla_formats.PLANE_UNIT
-        planes += quantize_plane(rest - planes, range(1)).values()
-    latents = restore_latents(planes, factors, anchors)
+        residuals = quantize_plane(rest - planes, range(1)).values()
+    latents = restore_latents(planes + residuals, factors, anchors)
     rope = (cache.pages[page[:, None], in_page.rope[offset]].float() - mla_formats.ROPE_ZERO) * steps * factors
     return torch.cat([unrotate_latents(latents, cache), rotate_blocks(rope)], -1)
 
@@ -190,6 +196,10 @@ def _append_tokens(latent: torch.Tensor, rope_key: torch.Tensor, cache: LatentCa
     terms = torch.cat([rows.rope_steps.view(torch.uint8), rows.factors.view(torch.uint8)], -1)
     _write_plane(cache.pages, page, offset, in_page, rows.base, terms)
     cache.pages[page[:, None], in_page.rope[offset]] = (rows.rope + mla_formats.ROPE_ZERO).byte()
+    if cache.format.token_major:
+        codes, scales = cache.format.first_residual_offsets(cache.device)
+        cache.pages[page[opens, None], codes] = formats.pack_codes(rows.residual.codes[opens])
+        cache.pages[page[opens, None], scales] = rows.residual.scales[opens]
 
     held, row = find_entries(cache.ring, slots)
     residual, depth = Plane(rows.residual.codes[held], rows.residual.scales[held]), cache.ring.depth

@@ -102,4 +102,5 @@ class SparseLatentLayer(LatentAttentionLayer):
             latent, rope = rows.tensor_split([self.format.size], -1)
             plan_ring(cache.ring, batch, kernels=kernels)
             self._append(latent[:, 0], rope[:, 0], cache, batch.slots)
-            sparse_latent_attention(latent, rope, zeros, cache, batch, scale=1, latent=latent[:, 0], kernels=kernels)
+            for own in None, latent[:, 0]:
+                sparse_latent_attention(latent, rope, zeros, cache, batch, scale=1, latent=own, kernels=kernels)

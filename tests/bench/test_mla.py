@@ -65,7 +65,7 @@ def test_ours_and_its_peers_read_the_same_lists(report_of, monkeypatch):
     (result,) = report_of("decode", "--mla", *flags, "--peers", "flashmla-bf16", "flashmla-fp8")["results"]
     errors = [result["contenders"][name]["relative_error"] for name in ("flashmla-bf16", "flashmla-fp8", "fp4")]
     assert errors[0] < 1e-5 < errors[1] < errors[2] < 0.12
-    assert result["contenders"]["fp4"]["terabytes_per_second"] * 1e6 == pytest.approx((2 * 64 + 39 + 40) * 368)
+    assert result["contenders"]["fp4"]["terabytes_per_second"] * 1e6 == pytest.approx((2 * 64 + 39 + 40) * 361)
 
 
 @pytest.mark.usefixtures("on_the_cpu")

@@ -123,8 +123,8 @@ def test_sparse_mla_attends_to_what_the_indexer_picks(engines, tmp_path, kind):
         assert found[3] < 0.15  # it is short enough for every token to be chosen
         assert found[2] < 0.04
     assert run["cached"] == [320, 128, 0, 64]
-    gain = {"glm_moe_dsa": 2.81, "deepseek_v32": 2.57}[kind]  # with one index of 132 bytes a token, or two
-    assert f"2 of 2 attention layers; token-major latent cache format 1, 368 bytes a token ({gain}x" in run["log"]
+    gain = {"glm_moe_dsa": 2.85, "deepseek_v32": 2.60}[kind]  # with one index of 132 bytes a token, or two
+    assert f"2 of 2 attention layers; token-major latent cache format 1, 361 bytes a token ({gain:.2f}x" in run["log"]
     assert not HAS_GPU or any("sparse_latent_kernel" in name for name in run["captured"])
 
 

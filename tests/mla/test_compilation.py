@@ -19,11 +19,9 @@ def kernels_of(capability, *mode):
 @pytest.mark.parametrize("capability", [90] if CORES < 4 else list(SHARED_MEMORY))
 def test_sparse_mla(capability):
     name = "sparse_latent_kernel" if capability == 90 else "portable_sparse_latent_kernel"
-    residuals, lists, attending = kernels_of(
-        capability, "sparse", name, "latent_lists_kernel", "latent_residuals_kernel"
-    )
-    assert attending["products"]
-    assert not residuals["stack"] + lists["stack"]
+    kernels = kernels_of(capability, "sparse", name, "latent_lists_kernel", "latent_residuals_kernel")
+    assert len(kernels) == 4  # lists are made with the step's own residuals, and without
+    assert all(kernel["products"] if kernel["name"] == name else not kernel["stack"] for kernel in kernels)
 
 
 @pytest.mark.skipif(CORES < 4, reason="the interpreter runs these kernels, and compiling them takes 20 s")

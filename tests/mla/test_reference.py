@@ -47,17 +47,27 @@ def test_every_byte_of_a_page_and_a_ring_row_has_one_owner(size, in_page, in_rin
         assert owned.sort().values.tolist() == list(range(latents.ring_bytes(depth)))
 
 
-@pytest.mark.parametrize(("size", "in_page"), [(512, 368), (256, 224)])
-def test_a_token_major_page_keeps_each_tokens_bytes_in_its_own_row(size, in_page):
-    page = LatentFormat(size, token_major=True).page_offsets(CPU)
-    owned = torch.cat([page.codes, page.scales, page.terms, page.rope], 1)
-    assert (owned // in_page == torch.arange(64)[:, None]).all()
-    assert len(owned.unique()) == owned.numel() == 64 * (in_page - 12)
+@pytest.mark.parametrize(("size", "in_row", "in_page"), [(512, 352, 361), (256, 208, 215)])
+def test_a_token_major_page_keeps_each_tokens_bytes_in_its_own_row(size, in_row, in_page):
+    latents = LatentFormat(size, token_major=True)
+    page = latents.page_offsets(CPU)
+    rows = torch.cat([page.codes, page.scales, page.rope], 1)
+    assert (rows // in_row == torch.arange(64)[:, None]).all()
+    owned = torch.cat([rows.flatten(), page.terms.flatten(), *latents.first_residual_offsets(CPU)])
+    assert owned.sort().values.tolist() == list(range(len(owned)))
+    assert 0 <= latents.page_bytes - len(owned) < 64
+    assert latents.token_bytes == in_page
+
+
+def test_a_token_major_pages_first_token_is_nearly_exact_as_a_sink_must_be():
+    step = LatentSequences([128], plain=True, token_major=True).step([128])
+    errors = (reference.read(step.cache, step.batch.slots) - step.rows).norm(dim=1) / step.rows.float().norm(dim=1)
+    assert errors[[0, 64]].max() < 0.012 < 0.06 < errors[1:64].min()
 
 
 @pytest.mark.parametrize(
     ("size", "token_major", "pinned"),
-    [(512, False, "508c98d71f6e3b4b"), (256, False, "f1b99020dd21af03"), (512, True, "b50da61c63420a6f")],
+    [(512, False, "508c98d71f6e3b4b"), (256, False, "f1b99020dd21af03"), (512, True, "f50d45dcce2b1c75")],
 )
 def test_version_1_keeps_its_bytes(size, token_major, pinned):
     sequences = LatentSequences([64], plain=True, size=size, token_major=token_major)

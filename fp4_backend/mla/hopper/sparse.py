@@ -34,7 +34,6 @@ def sparse_latent_kernel(
     HEADS: gl.constexpr,
     ROWS: gl.constexpr,
     STEP_TOKENS: gl.constexpr,
-    RING_DEPTH: gl.constexpr,
 ) -> None:
     """The kernel before it only prepares queries, and has waited for the lists, so tokens are read at once."""
     vote.declare()
@@ -45,7 +44,7 @@ def sparse_latent_kernel(
         if task.start < task.stop:
             rows = rows_of(task, division.queries, HEADS, ROWS)
             tokens = token_lists.list_of(lists, division, task)
-            state = _attend(cache, tokens, stages, workspace, task, rows, ROWS, STEP_TOKENS, RING_DEPTH)
+            state = _attend(cache, tokens, stages, workspace, task, rows, ROWS, STEP_TOKENS)
             store_partial(state, workspace, rows)
     follow_previous_kernel(DEPENDENT_LAUNCH=True)  # the combine waits for this kernel alone
 
@@ -60,7 +59,6 @@ def _attend(
     rows: TaskRows,
     ROWS: gl.constexpr,
     TOKENS: gl.constexpr,
-    RING_DEPTH: gl.constexpr,
 ) -> SoftmaxState:
     state = attend.start(ROWS, TOKENS)
     slots = token_lists.slots_at(tokens, _indices(task.start))
@@ -84,12 +82,12 @@ def _attend(
 
     # The other stage now takes the residuals, so the next tokens have to wait.
     for step in range(first_recent, task.stop):
-        block, token, has_residual = token_lists.residuals_at(cache, tokens, _indices(step), RING_DEPTH)
+        residual_rows, has_residual = token_lists.residuals_at(tokens, _indices(step))
         stage, residuals = _stage_at(stages, step), _stage_at(stages, step + 1)
         gl.barrier()
         if step > first_recent:
             _start_tokens(stage, cache, token_lists.slots_at(tokens, _indices(step)))
-        _start_plane(residuals, cache, block, token, has_residual, RING_DEPTH)
+        _start_plane(residuals, cache, residual_rows, 0, has_residual)
         async_copy.commit_group()
         async_copy.wait_group(0)
         gl.barrier()
@@ -143,7 +141,7 @@ def _indices(step: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _start_tokens(stage: Stage, cache: LatentArgs, slots: gl.tensor) -> None:
     page, token = layout.page_block(cache, slots // PAGE), slots & (PAGE - 1)
-    _start_plane(stage, cache, page, token, None, 0)
+    _start_plane(stage, cache, page, token, None)
     _copy_lines(stage.rope, layout.section(cache, page, token, "rope", 0), None)
     terms = stage.terms._reinterpret(gl.int32, slots.shape, _unswizzled(2))
     async_copy.async_load(terms, layout.terms(cache, page, token, 0))
@@ -151,12 +149,10 @@ def _start_tokens(stage: Stage, cache: LatentArgs, slots: gl.tensor) -> None:
 
 
 @gluon.jit
-def _start_plane(
-    stage: Stage, cache: LatentArgs, block: gl.tensor, token: gl.tensor, wanted: gl.tensor | None, DEPTH: gl.constexpr
-) -> None:
+def _start_plane(stage: Stage, cache: LatentArgs, block: gl.tensor, token: gl.tensor, wanted: gl.tensor | None) -> None:
     """Unwanted tokens get zeros."""
-    _copy_lines(stage.codes, layout.section(cache, block, token, "codes", DEPTH), wanted)
-    _copy_lines(stage.scales, layout.section(cache, block, token, "scales", DEPTH), wanted)
+    _copy_lines(stage.codes, layout.section(cache, block, token, "codes", 0), wanted)
+    _copy_lines(stage.scales, layout.section(cache, block, token, "scales", 0), wanted)
 
 
 @gluon.jit

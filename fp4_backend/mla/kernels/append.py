@@ -114,11 +114,16 @@ def latent_append_kernel(
     terms = factors.to(tl.int32, bitcast=True) | steps.to(tl.int16, bitcast=True).to(tl.int32) & 0xFFFF
     rest = (rotated * quantize.reciprocal(factors) - anchors) * PLANE_UNIT
     base = quantize.quantize_plane(rest, FIRST_SCALE_STEP, LAST_SCALE_STEP)
-    store_plane(cache, page, offset, written, base, terms, 0)
-    if tl.max(held.to(tl.int32)) > 0:
+    store_plane(cache, page, offset, written, base, 0)
+    tl.store(layout.terms(cache, page, offset, 0), terms, written)
+    keeps_residual = written & (offset == 0) & cache.token_major
+    if tl.max((held | keeps_residual).to(tl.int32)) > 0:
         residual = quantize.quantize_plane(rest - base.kept, 0, 0)
         ring = layout.ring_block(cache, cache.residuals, ring_row, RING_DEPTH)
-        store_plane(cache, ring, slot % RING_DEPTH, held, residual, terms, RING_DEPTH)
+        store_plane(cache, ring, slot % RING_DEPTH, held, residual, RING_DEPTH)
+        tl.store(layout.terms(cache, ring, slot % RING_DEPTH, RING_DEPTH), terms, held)
+        if cache.token_major:
+            store_plane(cache, layout.first_residual(cache, page), offset, keeps_residual, residual, 0)
     given_latent = latent + token * latent_stride + tl.arange(0, cache.size)[None, :]
     quantize.quarantine_rows(given_rope, given_latent, factors, quarantine != 0)
     quantize.count_broken(broken_rows, factors, written & (quarantine != 0))
@@ -156,19 +161,12 @@ def _quantize_rope(rope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def store_plane(
-    cache: LatentArgs,
-    block: tl.tensor,
-    token: tl.tensor,
-    mask: tl.tensor,
-    plane: Plane,
-    terms: tl.tensor,
-    RING_DEPTH: tl.constexpr,
+    cache: LatentArgs, block: tl.tensor, token: tl.tensor, mask: tl.tensor, plane: Plane, RING_DEPTH: tl.constexpr
 ) -> None:
     quad, group = tl.arange(0, cache.size // 4)[None, :], tl.arange(0, cache.size // GROUP_SIZE)[None, :]
     lines = layout.code_lines(cache, block, token, quad // 32 * 4 + quad % 4, RING_DEPTH)
     tl.store(lines.to(tl.pointer_type(tl.int16)) + quad // 4 % 8, quantize.pack_quads(plane.rounded), mask)
     tl.store(layout.scales(cache, block, token, group, RING_DEPTH), plane.scales.to(tl.uint8), mask)
-    tl.store(layout.terms(cache, block, token, RING_DEPTH), terms, mask)
 
 
 _launch = Relauncher(latent_append_kernel)

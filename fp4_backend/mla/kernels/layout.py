@@ -60,10 +60,11 @@ def _start(section: str, size: int, token_major: bool, ring_depth: int) -> int:
 def section(
     cache: LatentArgs, block: tl.tensor, token: tl.tensor, NAME: tl.constexpr, RING_DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """Where it starts: in the token's row if the block is token-major."""
+    """Where it starts, or in a token-major block where the token's part of it does."""
     START: tl.constexpr = _start(NAME, cache.size, cache.token_major, RING_DEPTH)
-    if cache.token_major:
-        start = block + (token * _start("end", cache.size, True, RING_DEPTH) + START)
+    ROW_BYTES: tl.constexpr = _start("terms", cache.size, cache.token_major, RING_DEPTH)
+    if cache.token_major and START < ROW_BYTES:
+        start = block + (token * ROW_BYTES + START)
     else:
         start = block + START * (RING_DEPTH if RING_DEPTH else PAGE)
     return start
@@ -106,8 +107,7 @@ def scales(
 @triton.jit
 def terms(cache: LatentArgs, block: tl.tensor, token: tl.tensor, RING_DEPTH: tl.constexpr) -> tl.tensor:
     """A word a token: the RoPE key's FP16 step in its low half, the BF16 factor in its high half."""
-    words = section(cache, block, token, "terms", RING_DEPTH).to(tl.pointer_type(tl.int32))
-    return words if cache.token_major else words + token
+    return section(cache, block, token, "terms", RING_DEPTH).to(tl.pointer_type(tl.int32)) + token
 
 
 @triton.jit
@@ -116,6 +116,12 @@ def rope_bytes(cache: LatentArgs, page: tl.tensor, token: tl.tensor) -> tl.tenso
     if not cache.token_major:
         within = token // STRIP * (STRIP * ROPE_SIZE) + within // 16 * (STRIP * 16) + token % STRIP * 16 + within % 16
     return section(cache, page, token, "rope", 0) + within
+
+
+@triton.jit
+def first_residual(cache: LatentArgs, page: tl.tensor) -> tl.tensor:
+    """Of a token-major page. It is laid out as the start of a block."""
+    return section(cache, page, 0, "anchor", 0)
 
 
 @triton.jit
@@ -200,5 +206,5 @@ def load_plane(
     group = word // GROUP_SIZE * 8 + word % 4 * 2
     low = widen_scales(tl.load(scales(cache, block, token, group, RING_DEPTH), wanted, 0))
     high = widen_scales(tl.load(scales(cache, block, token, group + 1, RING_DEPTH), wanted, 0))
-    stored = unpack_words(words, low, high).reshape(token.shape[0], cache.size // 128, 4, 8, 4)
-    return stored.permute(0, 1, 3, 2, 4).reshape(token.shape[0], cache.size)
+    stored = unpack_words(words, low, high).reshape(wanted.shape[0], cache.size // 128, 4, 8, 4)
+    return stored.permute(0, 1, 3, 2, 4).reshape(wanted.shape[0], cache.size)

@@ -26,16 +26,16 @@ from fp4_backend.mla.kernels.workspace import LatentStep
 from fp4_backend.mla.plan import LatentShares
 
 _CHOICES_AT_ONCE = tl.constexpr(2048)
+_ROWS_ALONE = tl.constexpr(1)  # as a ring's depth, where only the rows of residuals matter
 
 
 class Lists(NamedTuple):
-    """The tensors are int32 [query, choice] or [query]."""
+    """The tensors are [query, choice] or [query], and int32 but for the addresses."""
 
     slots: torch.Tensor  # those without a residual from the front, and the others from the back
-    entries: torch.Tensor  # of the others' residuals, from the front: in the ring, or if negative ~row of the step
+    residuals: torch.Tensor  # the addresses of the others' rows, from the front
     plain: torch.Tensor  # how many have no residual
     lengths: torch.Tensor
-    own_residuals: torch.Tensor  # of the step's rows, as rows of a ring
 
 
 class Division(NamedTuple):
@@ -51,7 +51,6 @@ class Choices(NamedTuple):
     positions: torch.Tensor
     stride: int
     first_token: int
-    has_own_residuals: int
     num_requests: int
     query_offsets: torch.Tensor
     kv_lens: torch.Tensor
@@ -59,12 +58,14 @@ class Choices(NamedTuple):
     table_stride: int
 
     @classmethod
-    def of(cls, positions: torch.Tensor, first_token: int, has_own_residuals: bool, batch: PagedBatch) -> "Choices":
+    def of(cls, positions: torch.Tensor, first_token: int, batch: PagedBatch) -> "Choices":
         requests = batch.num_requests, batch.query_offsets, batch.kv_lens, batch.page_table, batch.page_table.stride(0)
-        return cls(positions, positions.stride(0), first_token, int(has_own_residuals), *requests)
+        return cls(positions, positions.stride(0), first_token, *requests)
 
 
-def make_lists(step: LatentStep, choices: Choices, lists: Lists, division: Division) -> None:
+def make_lists(
+    step: LatentStep, choices: Choices, own_residuals: torch.Tensor | None, lists: Lists, division: Division
+) -> None:
     """It also fills the step's batch and plan, for the combine."""
     cache, batch, plan, _, gpu = step
     _launch_lists(
@@ -73,6 +74,7 @@ def make_lists(step: LatentStep, choices: Choices, lists: Lists, division: Divis
         choices,
         division,
         latent_args(cache),
+        own_residuals,
         lists,
         plan.shares,
         batch.query_offsets,
@@ -86,10 +88,10 @@ def make_lists(step: LatentStep, choices: Choices, lists: Lists, division: Divis
 
 def quantize_residuals(latent: torch.Tensor, cache: LatentCache, batch: PagedBatch, gpu: DeviceInfo) -> torch.Tensor:
     """What the pages lost of this step's latents. The ring has room only for each request's latest."""
-    tokens, depth, at_once = batch.num_tokens, cache.ring.depth, tokens_a_program(gpu)
-    residuals = cache.residuals.new_empty(-(-tokens // depth), cache.residuals.shape[1])
+    tokens, at_once = batch.num_tokens, tokens_a_program(gpu)
+    residuals = cache.residuals.new_empty(tokens, cache.format.in_ring.terms)
     given = latent, latent.stride(0), latent_args(cache), cache.mean, batch.slots, tokens
-    _launch_residuals((-(-tokens // at_once),), cache.device, *given, residuals, RING_DEPTH=depth, TOKENS=at_once)
+    _launch_residuals((-(-tokens // at_once),), cache.device, *given, residuals, TOKENS=at_once)
     return residuals
 
 
@@ -98,6 +100,7 @@ def latent_lists_kernel(
     choices: Choices,
     division: Division,
     cache: LatentArgs,
+    own_residuals: tl.tensor | None,
     lists: Lists,
     shares: LatentShares,
     query_offsets: tl.tensor,
@@ -120,19 +123,21 @@ def latent_lists_kernel(
         choice = first + tl.arange(0, _CHOICES_AT_ONCE)
         position = tl.load(positions + choice, choice < division.choices, -1)
         wanted, offset = (position >= 0) & (position <= own), position & (PAGE - 1)
-        page, step_row = tl.load(pages + position // PAGE, wanted, 0), position + (stop - kv_len)
-        in_step = wanted & (step_row >= start) & (choices.has_own_residuals != 0)
-        ring_row, held = layout.find_residuals(
+        page = tl.load(pages + position // PAGE, wanted, 0)
+        residual, has_residual = _find_residuals(
             cache, page, offset, wanted & (position >= kv_len - RING_DEPTH), RING_DEPTH
         )
-        has_residual = in_step | held
+        if own_residuals is not None:
+            step_row = position + (stop - kv_len)
+            in_step = layout.section(cache, own_residuals, step_row, "codes", _ROWS_ALONE)
+            residual, has_residual = tl.where(step_row >= start, in_step, residual), has_residual | (step_row >= start)
+        has_residual &= wanted
         counts = tl.where(has_residual, 1 << 16, wanted.to(tl.int32))  # two in a word, for one scan
         before, total = tl.cumsum(counts, 0) - counts, tl.sum(counts)
         among_others = others + (before >> 16)
         place = tl.where(has_residual, division.choices - 1 - among_others, plain + (before & 0xFFFF))
         tl.store(lists.slots + row + place, page * PAGE + offset, wanted)
-        entry = tl.where(in_step, ~step_row, ring_row * RING_DEPTH + offset % RING_DEPTH)
-        tl.store(lists.entries + row + among_others, entry, has_residual)
+        tl.store(lists.residuals + row + among_others, residual.to(tl.int64), has_residual)
         plain, others = plain + (total & 0xFFFF), others + (total >> 16)
     tl.store(lists.plain + query, plain)
     tl.store(lists.lengths + query, plain + others)
@@ -146,6 +151,19 @@ def latent_lists_kernel(
     tl.store(query_offsets + query, query)
 
 
+@triton.jit
+def _find_residuals(
+    cache: LatentArgs, page: tl.tensor, offset: tl.tensor, recent: tl.tensor, RING_DEPTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """In the ring, or in the page. The others look at page 0, which costs one fetch for all of them."""
+    row, held = layout.find_residuals(cache, tl.where(recent, page, 0), offset, recent, RING_DEPTH)
+    ring = layout.ring_block(cache, cache.residuals, row, RING_DEPTH)
+    in_ring = layout.section(cache, ring, offset % RING_DEPTH, "codes", RING_DEPTH)
+    return tl.where(offset == 0, layout.first_residual(cache, layout.page_block(cache, page)), in_ring), held | (
+        offset == 0
+    )
+
+
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
 def latent_residuals_kernel(
     latent: tl.tensor,
@@ -155,7 +173,6 @@ def latent_residuals_kernel(
     slots: tl.tensor,
     num_tokens: tl.tensor,
     residuals: tl.tensor,
-    RING_DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
     token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
@@ -164,8 +181,7 @@ def latent_residuals_kernel(
     tile = layout.load_tile(cache, tl.maximum(slot, 0) // PAGE, slot & (PAGE - 1), slot >= 0)
     rotated = load_rotated(latent + token * latent_stride, slot >= 0, cache, mean)
     rest = rotated * quantize.reciprocal(tl.where(slot >= 0, tile.factors[:, None], 1.0)) - tile.latents.to(tl.float32)
-    block = layout.ring_block(cache, residuals, token // RING_DEPTH, RING_DEPTH)
-    store_plane(cache, block, token % RING_DEPTH, real, quantize.quantize_plane(rest * PLANE_UNIT, 0, 0), 0, RING_DEPTH)
+    store_plane(cache, residuals, token, real, quantize.quantize_plane(rest * PLANE_UNIT, 0, 0), _ROWS_ALONE)
 
 
 @triton.jit
@@ -187,8 +203,7 @@ def next_task(
 
 class List(NamedTuple):
     slots: tl.tensor
-    entries: tl.tensor
-    own_residuals: tl.tensor
+    residuals: tl.tensor
     choices: tl.tensor
     plain: tl.tensor
     length: tl.tensor
@@ -197,7 +212,7 @@ class List(NamedTuple):
 @triton.jit
 def list_of(lists: Lists, division: Division, task: Task) -> List:
     row, plain = task.request.to(tl.int64) * division.choices, tl.load(lists.plain + task.request)
-    return List(lists.slots + row, lists.entries + row, lists.own_residuals, division.choices, plain, task.kv_len)
+    return List(lists.slots + row, lists.residuals + row, division.choices, plain, task.kv_len)
 
 
 @triton.jit
@@ -208,15 +223,10 @@ def slots_at(tokens: List, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def residuals_at(
-    cache: LatentArgs, tokens: List, index: tl.tensor, RING_DEPTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each one's block, its token there, and whether there is one."""
+def residuals_at(tokens: List, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where each one's row starts, and whether there is one."""
     held = (index >= tokens.plain) & (index < tokens.length)
-    entry = tl.load(tokens.entries + (index - tokens.plain), held, 0)
-    in_step, entry = entry < 0, tl.where(entry < 0, ~entry, entry)
-    rows = tl.where(in_step, tokens.own_residuals, cache.residuals)
-    return layout.ring_block(cache, rows, entry // RING_DEPTH, RING_DEPTH), entry % RING_DEPTH, held
+    return tl.load(tokens.residuals + (index - tokens.plain), held, 0).to(tl.pointer_type(tl.uint8)), held
 
 
 _launch_lists, _launch_residuals = Relauncher(latent_lists_kernel), Relauncher(latent_residuals_kernel)

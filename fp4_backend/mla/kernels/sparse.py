@@ -36,9 +36,9 @@ def attend(
     gpu: DeviceInfo,
 ) -> None:
     at_once, choices = min(batch.num_tokens, _ROUND_QUERIES * shape.workers), positions.shape[1]
-    own_residuals = cache.residuals if latent is None else token_lists.quantize_residuals(latent, cache, batch, gpu)
+    own_residuals = None if latent is None else token_lists.quantize_residuals(latent, cache, batch, gpu)
     empty = positions.new_empty
-    lists = Lists(empty(at_once, choices), empty(at_once, choices), empty(at_once), empty(at_once), own_residuals)
+    lists = Lists(empty(at_once, choices), empty(at_once, choices, dtype=torch.int64), empty(at_once), empty(at_once))
     plan = LatentPlan(shape, LatentShares.allocate(at_once, device=cache.device))
     workspace, offsets = Workspace.allocate(at_once, shape, cache.device), empty(at_once)
     list_steps = -(-choices // shape.settings.step_tokens)
@@ -48,7 +48,7 @@ def attend(
         as_requests = PagedBatch(offsets, lists.lengths, lists.slots, batch.slots, *spans, choices)
         step = LatentStep(cache, as_requests, plan, workspace, gpu)
         division = Division(number, choices, list_steps, -(-number * list_steps // shape.workers))
-        token_lists.make_lists(step, Choices.of(positions, first, latent is not None, batch), lists, division)
+        token_lists.make_lists(step, Choices.of(positions, first, batch), own_residuals, lists, division)
         queries.prepare(step, query[0][first:], query[1][first:], scale * math.log2(math.e), None)
         if shape.settings.tuned:
             from fp4_backend.mla.hopper.sparse import launch
@@ -72,7 +72,6 @@ def _launch_workers(launch: Relauncher, step: LatentStep, lists: Lists, division
         HEADS=shape.heads,
         ROWS=shape.settings.rows,
         STEP_TOKENS=shape.settings.step_tokens,
-        RING_DEPTH=cache.ring.depth,
         num_warps=shape.settings.warps,
         maxnreg=shape.settings.registers,
         launch_pdl=gpu.has_dependent_launch,
@@ -89,7 +88,6 @@ def portable_sparse_latent_kernel(
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP_TOKENS: tl.constexpr,
-    RING_DEPTH: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     follow_previous_kernel(DEPENDENT_LAUNCH)
@@ -103,17 +101,18 @@ def portable_sparse_latent_kernel(
             state, tokens = softmax.start(ROWS, cache.size), token_lists.list_of(lists, division, task)
             for step in range(task.start, task.stop):
                 index = step * STEP_TOKENS + tl.arange(0, STEP_TOKENS)
-                state = add_tile(state, own, _load_step(cache, tokens, index[:, None], RING_DEPTH), index, task.kv_len)
+                state = add_tile(state, own, _load_step(cache, tokens, index[:, None]), index, task.kv_len)
             store_partial(state, workspace, rows.first_partial + row, row < rows.number)
 
 
 @triton.jit
-def _load_step(cache: LatentArgs, tokens: List, index: tl.tensor, RING_DEPTH: tl.constexpr) -> Tile:
+def _load_step(cache: LatentArgs, tokens: List, index: tl.tensor) -> Tile:
     slot = token_lists.slots_at(tokens, index)
     tile = layout.load_tile(cache, slot // PAGE, slot % PAGE, index < tokens.length)
     latents = tile.latents
     if tl.max(index) >= tokens.plain:
-        latents += layout.load_plane(cache, *token_lists.residuals_at(cache, tokens, index, RING_DEPTH), RING_DEPTH)
+        rows, held = token_lists.residuals_at(tokens, index)
+        latents += layout.load_plane(cache, rows, 0, held, 0)
     return Tile(latents, tile.rope, tile.factors)
 
 
