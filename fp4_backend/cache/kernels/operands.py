@@ -62,10 +62,10 @@ def key_operand(codes: gl.tensor, scale_words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def value_operand(codes: gl.tensor, scale_words: gl.tensor, MAKE_FINITE: gl.constexpr) -> gl.tensor:
-    """FP16 [dim in output order, token], worth code * scale / 64. It can be finite where nothing was written."""
+def value_operand(codes: gl.tensor, scale_words: gl.tensor) -> gl.tensor:
+    """FP16 [dim in output order, token], worth code * scale / 64. Finite even where nothing was written."""
     RUN: gl.constexpr = codes.shape[0] // 128
-    even_first, even_second, odd_first, odd_second = _widen_scales(scale_words, MAKE_FINITE)
+    even_first, even_second, odd_first, odd_second = _widen_scales(scale_words, MAKE_FINITE=True)
     even = _for_each_value_word(even_first, even_second, RUN)
     odd = _for_each_value_word(odd_first, odd_second, RUN)
     # [token / 8, eighth of the row, token / 2 % 4, word, token % 2, code]

@@ -14,7 +14,7 @@ UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # Four lanes work on the same tokens, so each of them loads those tokens' terms.
 _KEY_TERMS = gl.constexpr(gl.SliceLayout(1, gl.BlockedLayout([4, 1], [8, 4], [1, 1], [1, 0])))
 _VALUE_FACTORS = gl.constexpr(gl.SliceLayout(1, gl.BlockedLayout([2, 2], [8, 4], [1, 1], [1, 0])))
-_TERM_WORDS = gl.constexpr(128)  # a copy for every lane, since one for half of them would branch
+_TERM_WORDS = gl.constexpr(64)  # a power of two that holds them
 _PREFETCH_BYTES = gl.constexpr(64)
 
 

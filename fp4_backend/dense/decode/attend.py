@@ -38,12 +38,6 @@ def score_anchors(on_anchors: gl.shared_memory_descriptor, anchors: gl.tuple, qu
 
 
 @gluon.jit
-def load_anchor_scores(on_anchors: gl.shared_memory_descriptor, page_in_run: gl.tensor) -> gl.tensor:
-    ROWS: gl.constexpr = on_anchors.numel // RUN_PAGES
-    return on_anchors.gather(page_in_run * ROWS + gl.arange(0, ROWS, BY_ROW), 0)
-
-
-@gluon.jit
 def key_products(keys: gl.tuple, queries: Queries) -> gl.tensor:
     products = gl.zeros((TILE, queries.factors.shape[0]), gl.float32, MMA)
     for part in gl.static_range(len(keys)):
@@ -55,10 +49,13 @@ def key_products(keys: gl.tuple, queries: Queries) -> gl.tensor:
 def to_scores(
     products: gl.tensor,
     terms: Terms,
-    on_anchor: gl.tensor,
+    on_anchors: gl.shared_memory_descriptor,
+    page_in_run: gl.tensor,
     queries: Queries,
     soft_cap: gl.tensor | None,
 ) -> gl.tensor:
+    ROWS: gl.constexpr = products.shape[1]
+    on_anchor = on_anchors.gather(page_in_run * ROWS + gl.arange(0, ROWS, BY_ROW), 0)
     key_terms = operands.by_token(terms.of_keys)
     scores = products * layout.high_bfloat16(key_terms)[:, None]
     scores += layout.low_bfloat16(key_terms)[:, None] * on_anchor[None, :]
@@ -110,10 +107,8 @@ def _rescale(state: SoftmaxState, scores: gl.tensor) -> tuple[SoftmaxState, gl.t
 
 
 @gluon.jit
-def add_values(
-    state: SoftmaxState, values: Side, weights: gl.tensor, ALL_WRITTEN: gl.constexpr = False
-) -> SoftmaxState:
-    operand = operands.value_operand(values.codes, values.scales, MAKE_FINITE=not ALL_WRITTEN)
+def add_values(state: SoftmaxState, values: Side, weights: gl.tensor) -> SoftmaxState:
+    operand = operands.value_operand(values.codes, values.scales)
     return SoftmaxState(mma_v2(operand, operands.weight_operand(weights), state.output), state.totals, state.row_max)
 
 

@@ -145,7 +145,7 @@ def decode_kernel(
             anchors = stream.load_anchors(cache, task, page_in_lane, first_page)
             buffers = tiles.allocate_buffers(cache, STAGES)
             for stage in gl.static_range(STAGES):
-                stream.start_tile(buffers, cache, task, start + stage, page_in_lane, first_page)
+                stream.start_tile(buffers, stage, cache, task, start + stage, page_in_lane, first_page)
             if (stop * TILE > task.kv_len - RING_DEPTH) & (stop - start <= _RING_PREFETCH_TILES):
                 stream.prefetch_ring(cache, task, ring_row, RING_DEPTH)
             prepared = prepare_queries(rows, smoothing, scoring.scale)

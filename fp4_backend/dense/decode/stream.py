@@ -24,18 +24,6 @@ class TileWeightRows(NamedTuple):
     rows: gl.tensor
 
 
-class Context(NamedTuple):
-    """What stays the same through a task."""
-
-    buffers: Buffers
-    on_anchors: gl.shared_memory_descriptor
-    queries: Queries
-    task: Task
-    scoring: ScoreArgs
-    slopes: gl.tensor | None  # of its rows
-    tile_weights: TileWeightRows | None
-
-
 @gluon.jit
 def look_up_pages(pages: gl.tensor, first_page: gl.tensor, last_page: gl.tensor) -> gl.tensor:
     """A page in each lane: a run's, and enough of the next for the copies that go ahead."""
@@ -69,6 +57,7 @@ def page_of(page_in_lane: gl.tensor, lane: gl.tensor) -> gl.tensor:
 @gluon.jit
 def start_tile(
     buffers: Buffers,
+    stage: gl.tensor,
     cache: CacheArgs,
     task: Task,
     tile: gl.tensor,
@@ -77,7 +66,7 @@ def start_tile(
 ) -> None:
     if tile < task.stop:
         page = page_of(page_in_lane, tile // PAGE_TILES - first_page)
-        tiles.start_copy(buffers, _stage_of(buffers, tile), cache, layout.page_block(cache, page, task.kv_head), tile)
+        tiles.start_copy(buffers, stage, cache, layout.page_block(cache, page, task.kv_head), tile)
     async_copy.commit_group()
 
 
@@ -107,124 +96,51 @@ def stream_tiles(
 
     `tile_weights` receives the logarithm of each tile's weight in each row.
     """
+    STAGES: gl.constexpr = buffers.terms.shape[0]
     ROWS: gl.constexpr = queries.factors.shape[0]
     on_anchors = gl.allocate_shared_memory(gl.float32, [RUN_PAGES * ROWS], tiles.UNSWIZZLED)
     attend.score_anchors(on_anchors, anchors, queries)
-    state, slopes = attend.start_softmax(cache.value_size, ROWS), None
+    state, stage = attend.start_softmax(cache.value_size, ROWS), 0
     if scoring.slopes is not None:
-        slopes = load_slopes(scoring.slopes, name_rows(task, gl.arange(0, ROWS, operands.BY_ROW), GROUP)[1])
-    context = Context(buffers, on_anchors, queries, task, scoring, slopes, tile_weights)
-    # Every query sees all of a plain page, none of its tokens is recent, and the copies that it starts are needed.
-    first_plain = gl.cdiv(task.kv_len - scoring.window, TILE)
-    stop_plain = gl.minimum((task.kv_len - RING_DEPTH) // TILE, task.stop - buffers.terms.shape[0])
+        row_slopes = load_slopes(scoring.slopes, name_rows(task, gl.arange(0, ROWS, operands.BY_ROW), GROUP)[1])
     for run in range(task.start // PAGE_TILES, gl.cdiv(task.stop, PAGE_TILES), RUN_PAGES):
         if run > task.start // PAGE_TILES:
             page_in_lane = look_up_pages(task.pages, run, (task.stop - 1) // PAGE_TILES)
             attend.score_anchors(on_anchors, load_anchors(cache, task, page_in_lane, run), queries)
-        tile, stop = gl.maximum(run * PAGE_TILES, task.start), gl.minimum((run + RUN_PAGES) * PAGE_TILES, task.stop)
-        while tile < stop:
-            if (tile % PAGE_TILES == 0) & (tile >= first_plain):
-                for page in range(tile // PAGE_TILES, gl.minimum(stop, stop_plain) // PAGE_TILES):
-                    state = _add_plain_page(state, context, cache, page_in_lane, run, page, GROUP)
-                    tile += PAGE_TILES
-            if tile < stop:
-                state = _add_tile_with_care(state, context, cache, page_in_lane, run, tile, GROUP, RING_DEPTH)
-                tile += 1
+        first, stop = gl.maximum(run * PAGE_TILES, task.start), gl.minimum((run + RUN_PAGES) * PAGE_TILES, task.stop)
+        for tile in range(first, stop):
+            async_copy.wait_group(STAGES - 1)
+            recent = (tile + 1) * TILE > task.kv_len - RING_DEPTH
+
+            products = attend.key_products(tiles.copied_keys(buffers.plane, stage, cache), queries)
+            terms = tiles.copied_terms(buffers, stage)
+            ring_row, held = 0, gl.full((TILE,), False, gl.int1, operands.BY_TOKEN)
+            if recent:
+                page = page_of(page_in_lane, tile // PAGE_TILES - run)
+                ring_row = layout.ring_row_of(cache, page)
+                ring = layout.ring_block(cache, ring_row, task.kv_head)
+                residuals = tiles.load_keys(cache, ring, tile, RING_DEPTH)
+                held = _held_in_ring(cache, task, tile, page, ring_row, terms, RING_DEPTH)
+                products += gl.where(held[:, None], attend.key_products(residuals, queries), 0.0)
+
+            scores = attend.to_scores(products, terms, on_anchors, tile // PAGE_TILES - run, queries, scoring.soft_cap)
+            if scoring.slopes is not None:
+                scores -= row_slopes[None, :] * _ages(task, tile, ROWS, GROUP)
+            factors = layout.low_bfloat16(operands.value_factors(terms.of_values))
+            if recent or tile * TILE < task.kv_len - scoring.window:
+                scores, factors = mask(scores, factors, task, tile, task.cached_stop, scoring.window, GROUP)
+            state, weights, sums = attend.advance_softmax(state, scores, factors)
+            if tile_weights is not None:
+                _store_tile_weights(tile_weights, task, tile, attend.row_totals(sums), state.row_max)
+
+            state = attend.add_values(state, tiles.copied_values(buffers.plane, stage, cache), weights)
+            if recent:
+                ring = layout.ring_block(cache, ring_row, task.kv_head)
+                lost = tiles.load_values(cache, ring, tile, RING_DEPTH)
+                state = attend.add_values(state, lost, gl.where(held[:, None], weights, 0.0))
+            start_tile(buffers, stage, cache, task, tile + STAGES, page_in_lane, run)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     return state
-
-
-@gluon.jit
-def _add_plain_page(
-    state: SoftmaxState,
-    context: Context,
-    cache: CacheArgs,
-    page_in_lane: gl.tensor,
-    run: gl.tensor,
-    page: gl.tensor,
-    GROUP: gl.constexpr,
-) -> SoftmaxState:
-    """The GPU is limited by power, so what this leaves out makes the rest faster."""
-    STAGES: gl.constexpr = context.buffers.terms.shape[0]
-    buffers, on_anchor = context.buffers, attend.load_anchor_scores(context.on_anchors, page - run)
-    for half in gl.static_range(PAGE_TILES):
-        tile = page * PAGE_TILES + half
-        stage = _stage_of(buffers, tile)
-        async_copy.wait_group(STAGES - 1)
-        products = attend.key_products(tiles.copied_keys(buffers.plane, stage, cache), context.queries)
-        terms = tiles.copied_terms(buffers, stage)
-        scores, factors = _score(products, terms, on_anchor, context, tile, GROUP)
-        state, weights = _weigh(state, scores, factors, context, tile)
-        state = attend.add_values(state, tiles.copied_values(buffers.plane, stage, cache), weights, ALL_WRITTEN=True)
-        if half == 0 or (half + STAGES) % PAGE_TILES == 0:
-            number = page_of(page_in_lane, page - run + (half + STAGES) // PAGE_TILES)
-            ahead = layout.page_block(cache, number, context.task.kv_head)
-        tiles.start_copy(buffers, stage, cache, ahead, half + STAGES)
-        async_copy.commit_group()
-    return state
-
-
-@gluon.jit
-def _add_tile_with_care(
-    state: SoftmaxState,
-    context: Context,
-    cache: CacheArgs,
-    page_in_lane: gl.tensor,
-    run: gl.tensor,
-    tile: gl.tensor,
-    GROUP: gl.constexpr,
-    RING_DEPTH: gl.constexpr,
-) -> SoftmaxState:
-    buffers, queries, task, window = context.buffers, context.queries, context.task, context.scoring.window
-    stage, recent = _stage_of(buffers, tile), (tile + 1) * TILE > task.kv_len - RING_DEPTH
-    async_copy.wait_group(buffers.terms.shape[0] - 1)
-    products = attend.key_products(tiles.copied_keys(buffers.plane, stage, cache), queries)
-    terms = tiles.copied_terms(buffers, stage)
-    ring_row, held = 0, gl.full((TILE,), False, gl.int1, operands.BY_TOKEN)
-    if recent:
-        page = page_of(page_in_lane, tile // PAGE_TILES - run)
-        ring_row = layout.ring_row_of(cache, page)
-        residuals = tiles.load_keys(cache, layout.ring_block(cache, ring_row, task.kv_head), tile, RING_DEPTH)
-        held = _held_in_ring(cache, task, tile, page, ring_row, terms, RING_DEPTH)
-        products += gl.where(held[:, None], attend.key_products(residuals, queries), 0.0)
-
-    on_anchor = attend.load_anchor_scores(context.on_anchors, tile // PAGE_TILES - run)
-    scores, factors = _score(products, terms, on_anchor, context, tile, GROUP)
-    if recent or tile * TILE < task.kv_len - window:
-        scores, factors = mask(scores, factors, task, tile, task.cached_stop, window, GROUP)
-    state, weights = _weigh(state, scores, factors, context, tile)
-
-    state = attend.add_values(state, tiles.copied_values(buffers.plane, stage, cache), weights)
-    if recent:
-        lost = tiles.load_values(cache, layout.ring_block(cache, ring_row, task.kv_head), tile, RING_DEPTH)
-        state = attend.add_values(state, lost, gl.where(held[:, None], weights, 0.0))
-    start_tile(buffers, cache, task, tile + buffers.terms.shape[0], page_in_lane, run)
-    return state
-
-
-@gluon.jit
-def _score(
-    products: gl.tensor, terms: Terms, on_anchor: gl.tensor, context: Context, tile: gl.tensor, GROUP: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    """Also the values' factors."""
-    scores = attend.to_scores(products, terms, on_anchor, context.queries, context.scoring.soft_cap)
-    if context.slopes is not None:
-        scores -= context.slopes[None, :] * _ages(context.task, tile, scores.shape[1], GROUP)
-    return scores, layout.low_bfloat16(operands.value_factors(terms.of_values))
-
-
-@gluon.jit
-def _weigh(
-    state: SoftmaxState, scores: gl.tensor, value_factors: gl.tensor, context: Context, tile: gl.tensor
-) -> tuple[SoftmaxState, gl.tensor]:
-    state, weights, sums = attend.advance_softmax(state, scores, value_factors)
-    if context.tile_weights is not None:
-        _store_tile_weights(context.tile_weights, context.task, tile, attend.row_totals(sums), state.row_max)
-    return state, weights
-
-
-@gluon.jit
-def _stage_of(buffers: Buffers, tile: gl.tensor) -> gl.tensor:
-    return (tile.to(gl.uint32) % buffers.terms.shape[0]).to(gl.int32)
 
 
 @gluon.jit

@@ -213,9 +213,8 @@ def _sum_changes(
             products = attend.key_products(tiles.copied_keys(base.plane, stage, cache), queries)
             lost = attend.key_products(tiles.copied_keys(residuals, stage, cache), queries)
             terms = tiles.copied_terms(base, stage)
-            on_anchor = attend.load_anchor_scores(on_anchors, lane)
-            old = attend.to_scores(products, terms, on_anchor, queries, scoring.soft_cap)
-            new = attend.to_scores(products + lost, terms, on_anchor, queries, scoring.soft_cap)
+            old = attend.to_scores(products, terms, on_anchors, lane, queries, scoring.soft_cap)
+            new = attend.to_scores(products + lost, terms, on_anchors, lane, queries, scoring.soft_cap)
             factors = layout.low_bfloat16(operands.value_factors(terms.of_values))
             if (tile + 1) * TILE > old_stop or tile * TILE < task.kv_len - scoring.window:
                 old, _ = stream.mask(old, factors, task, tile, old_stop, scoring.window, GROUP)
