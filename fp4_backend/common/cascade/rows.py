@@ -55,8 +55,8 @@ def gather_queries_kernel(
     ROWS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    follow_previous_kernel(DEPENDENT_LAUNCH)
     place, token, head, real = _name_rows(groups, requests, HEADS, ROWS)
+    follow_previous_kernel(DEPENDENT_LAUNCH)
     queries, dim = load_heads(query, token, head, SIZE, real), tl.arange(0, padded(SIZE))[None, :]
     tl.store(row_pointers(gathered, place, head, padded(SIZE)), queries, below(dim, SIZE, head < HEADS))
 
@@ -74,8 +74,8 @@ def merge_prefixes_kernel(
     ROWS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    follow_previous_kernel(DEPENDENT_LAUNCH)
     place, token, head, real = _name_rows(groups, requests, HEADS, ROWS)
+    follow_previous_kernel(DEPENDENT_LAUNCH)
     dim = tl.arange(0, SIZE)[None, :]
     merge = add_split(start_merge(head, dim), *_load_result(prefix_out, prefix_lse, place, head, real, HEADS, SIZE))
     merge = add_split(merge, *_load_result(out, lse, token, head, real, HEADS, SIZE))

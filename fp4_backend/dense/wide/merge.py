@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from fp4_backend.common.kernels.combine import add_split, start_merge, store_merge
+from fp4_backend.common.kernels.launch import follow_previous_kernel
 from fp4_backend.common.kernels.rows import Rows, row_starts
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, SoftmaxState
 from fp4_backend.dense.decode.plan import TaskList
@@ -51,12 +51,11 @@ def wide_merge_kernel(
     step, size = Step(tasks, work, scratch, sinks, out, lse), KV_HEADS * work.head_rows
     line, dim = tl.arange(0, LINES)[:, None], tl.arange(0, VALUE_SIZE)[None, :]
     many, blocks = tl.load(tasks.counts + MANY_SPLITS), tl.load(tasks.counts + NUM_BLOCKS)
-    if DEPENDENT_LAUNCH:
-        gdc_wait()
     for item in range(tl.program_id(0), many * size, tl.num_programs(0)):
         block = tl.load(tasks.many_splits + item // size)
         first, stop = tl.load(tasks.first_partials + block), tl.load(tasks.first_partials + block + 1)
         rows = read_rows(tasks, work, block, item % size, KV_HEADS, GROUP)
+        follow_previous_kernel(DEPENDENT_LAUNCH)  # the plan is older than that kernel
         if rows.first < rows.stop:  # each line takes splits of its own
             lines = _add_partials(step, rows.in_block + 0 * line, dim, first, stop, line, LINES, size)
             row_max = tl.max(lines.row_max, 0, keep_dims=True)
@@ -67,10 +66,12 @@ def wide_merge_kernel(
         block = item // (size // LINES)
         first, stop = tl.load(tasks.first_partials + block), tl.load(tasks.first_partials + block + 1)
         rows = read_rows(tasks, work, block, item % (size // LINES) * LINES, KV_HEADS, GROUP)
+        follow_previous_kernel(DEPENDENT_LAUNCH)
         if (rows.first < rows.stop) & (stop - first <= few_splits):
             merge = _add_partials(step, rows.in_block + line, dim, first, stop, 0 * line, 1, size)
             _finish(step, merge, rows, dim, KV_HEADS, GROUP)
 
+    follow_previous_kernel(DEPENDENT_LAUNCH)
     # Later layers compute on a captured step's padding.
     for token in range(tl.load(work.query_offsets + request_stop) + tl.program_id(0), token_stop, tl.num_programs(0)):
         for head in range(KV_HEADS * GROUP):

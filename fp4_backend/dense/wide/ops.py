@@ -22,6 +22,7 @@ from fp4_backend.dense.wide.tuned.staged import staged_wide_kernel
 
 # Programs on each multiprocessor, all resident at once. They loop over what the plan has listed.
 _QUERY_PROGRAMS, _MERGE_PROGRAMS = 2, 4
+_ROTATED_ROWS = 16  # of a program that has no chunk's keys to share among them
 
 _launch_queries, _launch_merge = Relauncher(wide_queries_kernel), Relauncher(wide_merge_kernel)
 _launch_direct, _launch_staged = Relauncher(wide_kernel), Relauncher(staged_wide_kernel)
@@ -61,7 +62,7 @@ def wide_attention(
         scratch,
         HEAD_SIZE=cache.head_size,
         VALUE_SIZE=cache.value_size,
-        ROWS_AT_ONCE=min(settings.rows, 8192 // padded_size(cache.head_size), 64),
+        ROWS_AT_ONCE=min(settings.rows, 8192 // padded_size(cache.head_size), 64) if chunk else _ROTATED_ROWS,
         IN_OPERAND_ORDER=tuned,
         num_stages=2 if is_hopper else 1,
         **common,

@@ -44,12 +44,11 @@ def wide_queries_kernel(
     row, dim = tl.arange(0, ROWS_AT_ONCE), tl.arange(0, padded(HEAD_SIZE))[None, :]
     parts = KV_HEADS * work.head_rows // ROWS_AT_ONCE
     signs = hadamard_signs(min(PART, 128))
-    follow_previous_kernel(DEPENDENT_LAUNCH)
-    tl.store(scratch.drawn, 0, tl.program_id(0) == 0)
     for item in range(tl.program_id(0), tl.load(tasks.counts + NUM_BLOCKS) * parts, tl.num_programs(0)):
         rows = read_rows(tasks, work, item // parts, item % parts * ROWS_AT_ONCE, KV_HEADS, GROUP)
         in_chunk, head, real = name_rows(rows, row[:, None], GROUP)
         token = rows.first_token + in_chunk
+        follow_previous_kernel(DEPENDENT_LAUNCH)  # the plan is older than that kernel
         queries = load_heads(query, token, head, HEAD_SIZE, real)
         smoothed = unsmooth(queries.to(tl.float32), smoothing, rows.kv_head, HEAD_SIZE)
         rotated, factors = _rotate(smoothed, signs, scoring.scale, HEAD_SIZE)
@@ -80,6 +79,8 @@ def wide_queries_kernel(
                 )
                 tl.store(row_pointers(out, token, head, VALUE_SIZE), output, real)
         tl.store(scratch.chunk_log_sums + rows.index + row, log_sums)
+    follow_previous_kernel(DEPENDENT_LAUNCH)
+    tl.store(scratch.drawn, 0, tl.program_id(0) == 0)
 
 
 @triton.jit

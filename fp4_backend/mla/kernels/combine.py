@@ -15,6 +15,7 @@ from fp4_backend.mla.kernels.workspace import LatentStep, Workspace
 from fp4_backend.mla.plan import LatentShares
 
 _FEW_SPLITS = 12  # of a token, on average
+_IN_FLIGHT = tl.constexpr(4)  # splits that a lane loads at once
 
 
 def combine(step: LatentStep, out: torch.Tensor, lse: torch.Tensor | None) -> None:
@@ -41,7 +42,6 @@ def combine(step: LatentStep, out: torch.Tensor, lse: torch.Tensor | None) -> No
         PASS_QUERIES=shape.pass_queries,
         OWN_HEADS=heads,
         LANES=lanes,
-        IN_FLIGHT=2 if lanes == 1 else 4,
         DIMS=dims,
         DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=4,
@@ -63,7 +63,6 @@ def latent_combine_kernel(
     PASS_QUERIES: tl.constexpr,
     OWN_HEADS: tl.constexpr,
     LANES: tl.constexpr,
-    IN_FLIGHT: tl.constexpr,
     DIMS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
@@ -80,8 +79,8 @@ def latent_combine_kernel(
 
     row_max, totals = tl.full((ROWS, 1), NO_SCORE_YET, tl.float32), tl.zeros((ROWS, 1), tl.float32)
     state = SoftmaxState(tl.zeros((ROWS, DIMS), tl.float32), totals, row_max)
-    for first in range(0, num_splits, IN_FLIGHT * LANES):
-        for load in tl.static_range(IN_FLIGHT):
+    for first in range(0, num_splits, _IN_FLIGHT * LANES):
+        for load in tl.static_range(_IN_FLIGHT):
             split = first + load * LANES + row % LANES
             of_worker = num_rows + (first_worker + split) * (PASS_QUERIES * HEADS) + in_pass
             partial = tl.where(split == 0, token.to(tl.int64) * HEADS + head, of_worker)
