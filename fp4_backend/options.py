@@ -69,7 +69,7 @@ class Options:
     refit_keys: bool = True
     """Whether a key's row factor and anchor weight are chosen again after its codes,
     which lowers the error of its scores"""
-    share_prefixes: bool = False
+    share_prefixes: bool = True
     """Whether decodes that begin with the same pages read them once for all"""
     sparse_share: Literal["off"] | _Share = "off"
     """The share of a request's cached pages that a query reads, selected by summaries that the pages then carry"""

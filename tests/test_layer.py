@@ -101,8 +101,8 @@ def test_smaller_v_heads_equal_padded_ones(head_size, preset, appended):
 
 def test_a_short_window_warms_up_its_own_tiles():
     with mock_gpu():
-        short, long, full = (fp4.AttentionLayer(*HEADS, max_requests=2, window=size) for size in (128, 4096, None))
-    assert short.variant != long.variant == full.variant
+        short, long, longer = (fp4.AttentionLayer(*HEADS, max_requests=2, window=size) for size in (128, 4096, 8192))
+    assert short.variant != long.variant == longer.variant
 
 
 def test_a_latent_layer_equals_the_separate_operations():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fp4_backend as fp4
-from tests.cascade.traffic import SHARING, Traffic, assert_results_close, shared_pages
+from tests.cascade.traffic import Traffic, assert_results_close, shared_pages
 from tests.mock_gpu import Arena, mock_gpu
 from tests.steps import DEVICE, KERNELS, assert_rows_close
 
@@ -141,7 +141,7 @@ def test_the_launches_of_a_full_step_serve_later_plans(kernels, latent):
 def test_a_padded_step_has_the_plans_of_the_step_that_was_captured():
     arena, found = Arena(), []
     with mock_gpu() as launches:
-        layer = fp4.AttentionLayer(32, 8, 128, max_requests=16, options=SHARING)
+        layer = fp4.AttentionLayer(32, 8, 128, max_requests=16)
         planner, buffers = fp4.StepPlanner([layer]), engine_buffers(16, 2, "cpu")
         cache, rows = layer.allocate_cache(64, planner.ring), torch.zeros(32, 48, 128).bfloat16().split([32, 8, 8], 1)
         for count in 16, 1:
@@ -164,7 +164,7 @@ def test_a_padded_step_has_the_plans_of_the_step_that_was_captured():
     [
         {"window": 4096},
         {"alibi_slopes": torch.ones(32)},
-        *({"options": SHARING | {"preset": preset}} for preset in ("accurate", "sparse")),
+        *({"options": {"preset": preset}} for preset in ("accurate", "sparse")),
         {"options": {"share_prefixes": False}},
         {"max_requests": 3},
     ],
@@ -172,13 +172,13 @@ def test_a_padded_step_has_the_plans_of_the_step_that_was_captured():
 def test_layers_that_never_share(settings):
     with mock_gpu():
         for given, expected in (settings, False), ({}, True):
-            layer = fp4.AttentionLayer(32, 8, 128, **{"max_requests": 64, "options": SHARING} | given)
+            layer = fp4.AttentionLayer(32, 8, 128, **{"max_requests": 64} | given)
             assert fp4.StepPlanner([layer]).can_share(layer.max_requests, 1) == expected
 
 
 def test_steps_whose_rows_already_fill_a_task_do_not_share():
     with mock_gpu():
-        dense = fp4.StepPlanner([fp4.AttentionLayer(64, 4, 128, max_requests=2048, options=SHARING)])
-        latent = [fp4.LatentAttentionLayer(heads, scale=1, max_requests=64, options=SHARING) for heads in (16, 32, 128)]
+        dense = fp4.StepPlanner([fp4.AttentionLayer(64, 4, 128, max_requests=2048)])
+        latent = [fp4.LatentAttentionLayer(heads, scale=1, max_requests=64) for heads in (16, 32, 128)]
         assert [dense.can_share(*shape) for shape in ((64, 1), (64, 4), (1025, 1))] == [True, False, False]
         assert [fp4.StepPlanner([layer]).can_share(64, 1) for layer in latent] == [True, True, False]

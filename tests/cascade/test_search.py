@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import fp4_backend as fp4
 from fp4_backend.common.cascade.groups import UNREAD, Costs, Groups
 from fp4_backend.common.cascade.search import find_groups
-from tests.cascade.traffic import SHARING
 from tests.steps import DEVICE
 
 COSTS = Costs(token_rows=4, own_rows=8, own_time=1.0, group_rows=64, group_time=3.5)  # four requests pay
@@ -87,7 +86,7 @@ def test_any_tables_are_read_whole(requests):
 
 
 def test_the_host_learns_within_two_looks_that_sharing_pays_and_that_it_has_ended():
-    layer = fp4.AttentionLayer(32, 8, 128, max_requests=8, device=DEVICE, options=SHARING | {"kernels": "triton"})
+    layer = fp4.AttentionLayer(32, 8, 128, max_requests=8, device=DEVICE, options={"kernels": "triton"})
     planner = fp4.StepPlanner([layer])
 
     def watch(prefix, tokens):

@@ -9,7 +9,6 @@ from tests.mla.steps import SCALE, halves
 from tests.steps import DEVICE, assert_rows_close
 
 REQUESTS, WIDTH, PAGES = 24, 24, 400
-SHARING = {"share_prefixes": True}
 
 
 class Request:
@@ -33,7 +32,7 @@ class Traffic:
         def make(device, kernels):
             moved = {name: each.to(device) if torch.is_tensor(each) else each for name, each in settings.items()}
             kind, sizes = (fp4.LatentAttentionLayer, heads[:1]) if latent else (fp4.AttentionLayer, heads)
-            layer = kind(*sizes, max_requests=REQUESTS, device=device, options=SHARING | {"kernels": kernels}, **moved)
+            layer = kind(*sizes, max_requests=REQUESTS, device=device, options={"kernels": kernels}, **moved)
             planner = fp4.StepPlanner([layer])
             return layer, planner, layer.allocate_cache(PAGES, planner.ring)
 

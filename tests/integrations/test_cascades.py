@@ -7,7 +7,6 @@ import pytest
 import fp4_backend as fp4
 from fp4_backend.integrations.vllm import cascades, names
 from fp4_backend.integrations.vllm.runner import _dispatch, _gather_batch_req_state
-from tests.cascade.traffic import SHARING
 from tests.mock_gpu import mock_gpu
 
 FULL, Graph = names.CUDAGraphMode.FULL, names.BatchExecutionDescriptor
@@ -17,7 +16,7 @@ OTHERS = [Graph(FULL, 2, 2, 1), Graph(FULL, 1024, 256), Graph(FULL, 96, 96, max_
 
 def start(data_parallel_size=1):
     with mock_gpu():
-        planner = fp4.StepPlanner([fp4.AttentionLayer(32, 8, 128, max_requests=256, options=SHARING)])
+        planner = fp4.StepPlanner([fp4.AttentionLayer(32, 8, 128, max_requests=256)])
     builder = SimpleNamespace(planner=planner, shares_prefixes=False)
     manager = SimpleNamespace(_capture_descs={FULL: [DECODES, DRAFTS, MIXED, *OTHERS]}, graphs={})
     config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=data_parallel_size))

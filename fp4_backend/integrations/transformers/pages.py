@@ -39,7 +39,7 @@ class PageGroup:
     def __init__(self, specs: dict[int, LayerSpec], scales: dict[int, LayerScales], options: Options) -> None:
         """`specs` are by their turn in a forward pass, and `scales` by layer index."""
         first = next(iter(specs.values()))
-        self.specs, self.scales, self.options = specs, scales, options
+        self.specs, self.scales, self.options = specs, scales, replace(options, share_prefixes=False)
         self.window, self.device = first.window, first.device
         self.layout, self.first_pages = Layout(1, 1), np.zeros(1, np.int64)  # each sequence's oldest that is kept
         self.layers = self._make_layers(1)

@@ -8,7 +8,7 @@ from tests.models import HAS_GPU
 
 pytestmark = pytest.mark.engine
 
-SHARING = {"additional_config": {"fp4_backend": {"share_prefixes": True, "kernels": "auto" if HAS_GPU else "triton"}}}
+SHARING = {"additional_config": {"fp4_backend": {"kernels": "auto" if HAS_GPU else "triton"}}}
 
 
 @pytest.mark.parametrize("latent", [False, True], ids=["dense", "latent"])
