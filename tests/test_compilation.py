@@ -25,6 +25,7 @@ REPAIR_KERNELS = {"append", "wide", "decode", "top_tiles", "repair", "unpack"}
 NATIVE_KERNELS = {"native_smoothing", "pack_queries", "pack_tiles", "select_tiles", "block_csr_sort"}
 CASCADE_KERNELS = {"choose_prefix", "join_group", "list_groups", "gather_queries", "merge_prefixes"}
 CASCADE_TARGETS = [(capability, 128, "cascade") for capability in SHARED_MEMORY] + [(90, 16, "latent", "cascade")]
+SMALLER_VALUES = 90, "192/128", "plain"
 ONLY = {}
 # A whole target takes 40 s. Between them, these keep every kernel, every GPU, every head size and the tightest fits.
 if CORES < 4:
@@ -35,6 +36,7 @@ if CORES < 4:
     ONLY = {
         (90, 256): {"decode", "prefill", "wide"},
         (90, 512): {"wide"},
+        SMALLER_VALUES: {"decode", "wide", "narrow"},
         (89, 128, "sparse"): {
             "decode",
             "portable_prefill",
@@ -75,7 +77,7 @@ def compile_in_a_process(target):
 def compiled():
     """Gives a target's kernels by name, each with its variants, once they are known to fit its shared memory."""
     pool = ThreadPoolExecutor(min(CORES, 8))
-    targets = [*TARGETS, *((*target, "sparse") for target in SPARSE_TARGETS)]
+    targets = [*TARGETS, SMALLER_VALUES, *((*target, "sparse") for target in SPARSE_TARGETS)]
     targets += [*REPAIR_TARGETS, *((*target, "native", "plain") for target in NATIVE_TARGETS)]
     targets += [(*target, "latent") for target in LATENT_TARGETS] + CASCADE_TARGETS
     jobs = {target: pool.submit(compile_in_a_process, target) for target in targets}
@@ -154,6 +156,15 @@ def test_hopper_fits_exactly_the_decode_workers_that_are_launched(compiled, head
 def test_hopper_fits_the_wide_workers_that_are_launched(compiled, head_size):
     for kernel in compiled(90, head_size)["wide"]:
         assert 512 // kernel["register_cap"] * (kernel["shared"] + 1024) <= 228 << 10
+
+
+def test_the_workers_for_smaller_values_fit_hopper(compiled):
+    kernels = compiled(*SMALLER_VALUES)
+    assert {"decode", "wide", "narrow"} <= set(kernels)
+    assert [kernel["stack"] for kernel in kernels["decode"]] == [0, 0]
+    for name, workers in ("decode", 4), ("wide", 1):  # for each warp that a scheduler has registers for
+        for kernel in kernels[name]:
+            assert workers * (512 // kernel["register_cap"]) * (kernel["shared"] + 1024) <= 228 << 10
 
 
 @pytest.mark.parametrize(("capability", "heads"), LATENT_TARGETS)

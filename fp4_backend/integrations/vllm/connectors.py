@@ -90,7 +90,7 @@ def as_connectors_see(config: Any) -> Any:
 
 
 def _smaller_values(config: Any, options: Options) -> list[tuple[int, int]]:
-    """The stored sizes of keys and values, where they differ. Earlier releases padded those values."""
+    """The stored sizes of keys and values, where they differ. It is empty for most models."""
     drafting, found = config.speculative_config, set()
     for model in config.model_config, drafting and drafting.draft_model_config:
         for prefix in ("", "swa_") if model and not model.use_mla else ():
