@@ -164,7 +164,7 @@ def test_bad_caches_are_named(step):
     with pytest.raises(ValueError, match="head size 96 is not supported"):
         PagedCache.allocate(1, 1, 96, step.cache.ring)
     with pytest.raises(ValueError, match=r"pages must be uint8 \[pages, KV heads, 9856\]"):
-        replace(step.cache, head_size=128)
+        replace(step.cache, head_size=128, value_size=128)
     with pytest.raises(ValueError, match="residuals must be"):
         replace(step.cache, ring=RingIndex.allocate(2))
     with pytest.raises(ValueError, match=r"smoothing must be contiguous float32 \[2, 64\]"):
