@@ -35,7 +35,7 @@ from fp4_backend.dense.routing import ChunkPlans
 from fp4_backend.dense.wide.plan import wide_settings, wide_workspace_bytes
 from fp4_backend.native.ops import attend_natively, check_support, native_workspace_bytes
 from fp4_backend.native.plan import NativePlan, Recipe
-from fp4_backend.options import REPAIR_SHARE, Kernels, Options
+from fp4_backend.options import REPAIR_SHARE, Kernels, Options, PrefillBits
 from fp4_backend.sparse import reference as sparse_reference
 from fp4_backend.sparse.counters import PageCounters
 from fp4_backend.sparse.ops import attend_sparsely, sparse_workspace_bytes
@@ -55,6 +55,7 @@ class LayerKind(NamedTuple):
     native: Recipe | None
     kernels: Kernels
     shares_prefixes: bool
+    prefill_bits: PrefillBits
 
 
 class DensePlans(NamedTuple):
@@ -110,8 +111,21 @@ class AttentionLayer:
         # Each of these tells a group's queries apart, by their positions or by the pages that they weigh most.
         reads_apart = window is not None or alibi_slopes is not None or sparsity or options.stored_planes
         shares_prefixes = options.share_prefixes and not reads_apart and self.kernels.general != "reference"
+        is_plain = (
+            not (soft_cap or sparsity or native) and alibi_slopes is None and self.format.value_size == stored_size
+        )
+        bits = options.prefill_bits if is_plain else 16
         self.kind = LayerKind(
-            heads, kv_heads, stored_size, window, not shares_with, sparsity, native, options.kernels, shares_prefixes
+            heads,
+            kv_heads,
+            stored_size,
+            window,
+            not shares_with,
+            sparsity,
+            native,
+            options.kernels,
+            shares_prefixes,
+            bits,
         )
         if alibi_slopes is not None and (sparsity or native or options.stored_planes):
             raise ValueError("alibi_slopes work only with plain dense attention; use the default preset")

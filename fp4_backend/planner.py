@@ -175,7 +175,7 @@ def _plan_prefill(batch: PagedBatch, layer: AttentionLayer) -> ChunkPlans | Nati
     settings: dict[str, Any] = {"window": kind.window, "exact_chunks": kind.exact_chunks, "kernels": kind.kernels}
     if kind.native is not None:
         return plan_native(batch, *kind[:3], kind.native, **settings)
-    return plan_prefill(batch, *kind[:3], **settings)
+    return plan_prefill(batch, *kind[:3], bits=kind.prefill_bits, **settings)
 
 
 def _plan_sparse(batch: PagedBatch, layer: AttentionLayer, buffers: SparseBuffers) -> SparsePlan:

@@ -11,12 +11,14 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.cache.tensors import RingIndex
 from fp4_backend.common.background import compile_kernels_of
 from fp4_backend.common.batch import PAGE_TOKENS, PagedBatch, Span
+from fp4_backend.common.tuning import tuning_table
 from fp4_backend.dense.cascade import attend_in_cascade
 from fp4_backend.dense.lookahead.ops import LookaheadPlan, look_ahead
 from fp4_backend.dense.prefill.ops import forget_prefill_plans
+from fp4_backend.dense.routing import plan_prefill
 from fp4_backend.layer import AttentionLayer, append
 from fp4_backend.native.ops import plan_native
-from fp4_backend.options import MAX_SHORT_QUERIES
+from fp4_backend.options import MAX_SHORT_QUERIES, PrefillBits
 from fp4_backend.paged import paged_append, paged_attention
 from fp4_backend.sparse.ops import plan_sparse, sparse_attention
 from fp4_backend.sparse.sparsity import Sparsity
@@ -39,19 +41,22 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
     """On a scratch cache. The separate operations can reach kernels that so small a plan would not."""
     from fp4_backend.cache.kernels.append import MANY_VALUES
 
-    heads, kv_heads, head_size, window, exact_chunks, layer_sparsity, native, kernels, _ = layer.kind
+    heads, kv_heads, head_size, window, exact_chunks, layer_sparsity, native, kernels, *_ = layer.kind
     device, scoring, residual_planes = layer.device, layer.scoring, layer.options.stored_planes
     ring = RingIndex.allocate(layer.max_requests, ring_tokens=layer.options.ring_tokens, device=device)
     cache = layer.allocate_cache(1, ring)
     cache = replace(cache, residuals=torch.zeros_like(cache.residuals))
     tokens = _UNPACKING_QUERIES if residual_planes is None else max(_UNPACKING_QUERIES, 2 * ring.rows)
+    # Behind twice as many, its queries see enough keys for 8 bits, and are too many for the wide kernel.
+    long_chunk = tuning_table()["prefill"]["eight_bit_keys"] // 2 if layer.kind.prefill_bits == 8 else 0
+    tokens = max(tokens, long_chunk)
     query = torch.zeros(tokens, heads, head_size, dtype=dtype, device=device)
     key = torch.zeros(tokens, kv_heads, head_size, dtype=dtype, device=device)
     value, out = (rows[..., : cache.value_size].contiguous() for rows in (key, query))
     lse = torch.zeros(tokens, heads, dtype=torch.float32, device=device)
     table = torch.zeros(1, _MOST_TOKENS // PAGE_TOKENS, dtype=torch.int32, device=device)
 
-    def attend(batch: PagedBatch, sparsity: Sparsity = _EVERY_PAGE) -> None:
+    def attend(batch: PagedBatch, sparsity: Sparsity = _EVERY_PAGE, bits: PrefillBits = 16) -> None:
         queries = query[: batch.num_tokens]
         given: dict[str, Any] = {"soft_cap": scoring.soft_cap, "sinks": scoring.sinks}
         if exact_chunks:
@@ -62,6 +67,10 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
             heads_of_layer = heads, kv_heads, head_size
             given["prefill_plan"] = plan_native(
                 batch, *heads_of_layer, native, window=window, exact_chunks=exact_chunks, kernels=kernels
+            )
+        if bits == 8:
+            given["prefill_plan"] = plan_prefill(
+                batch, heads, kv_heads, head_size, window=window, exact_chunks=exact_chunks, bits=8, kernels=kernels
             )
         if layer_sparsity is None:
             paged_attention(queries, cache, batch, **given, window=window, alibi_slopes=scoring.slopes, kernels=kernels)
@@ -79,6 +88,8 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
         attend(replace(batch, drafts=None))
 
     attend(PagedBatch.from_lengths([_UNPACKING_QUERIES], [_PAGES_TO_CUT * PAGE_TOKENS], table))
+    if long_chunk:
+        attend(PagedBatch.from_lengths([long_chunk], [3 * long_chunk], table), bits=8)
     if residual_planes is not None:  # the fullest batch selects its tiles by another variant
         for query_lens in [1] * ring.rows, [2] * ring.rows:
             attend(PagedBatch.from_lengths(query_lens, query_lens, table[:, :1].expand(ring.rows, 1)))

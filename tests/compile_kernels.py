@@ -1,6 +1,7 @@
 """Compiles every kernel for a named GPU, with none present, and prints what each one needs as JSON.
 
     python -m tests.compile_kernels CAPABILITY HEAD_SIZE[/VALUE_SIZE] [plain] [sparse | keys | both | native | cascade]
+    python -m tests.compile_kernels 90 128 eight_bit
     python -m tests.compile_kernels CAPABILITY HEADS latent [sparse | shard | cascade]
 
 The real launchers run, through the warm-up, so the variants are those that serving would use.
@@ -41,7 +42,19 @@ def resources(kernel):
 
 
 def compile_all(
-    capability, size, value_size=None, *, plain, sparse, residual_planes, native, latent, shard, cascade, only
+    capability,
+    size,
+    value_size=None,
+    *,
+    plain,
+    sparse,
+    residual_planes,
+    native,
+    latent,
+    shard,
+    cascade,
+    eight_bit,
+    only,
 ):
     device = DeviceInfo(f"sm_{capability}", divmod(capability, 10), 132, SHARED_MEMORY[capability])
     driver = mock.Mock()
@@ -55,13 +68,16 @@ def compile_all(
             compiled.append(run(self, *args, grid=grid, warmup=warmup, **options))
 
     features = {} if plain else {"soft_cap": 30.0, "sinks": torch.zeros(32)}
-    if not (plain or sparse or residual_planes or native or cascade):
+    if eight_bit:
+        features.pop("soft_cap", None)
+    elif not (plain or sparse or residual_planes or native or cascade):
         features["alibi_slopes"] = torch.ones(32)
     elif sparse:  # the variants that give a log-sum-exp
         features["both_ways"] = True
     options = {"preset": "sparse" if sparse else "native" if native else "accurate" if residual_planes else "default"}
     options |= {"residual_planes": residual_planes} if residual_planes else {}
     options["share_prefixes"] = cascade
+    options |= {"prefill_bits": 8} if eight_bit else {}
     scales = {"smoothing": torch.ones(8, size), "value_smoothing": torch.ones(8, value_size or size)}
     with (
         mock.patch.object(JITFunction, "run", compile_only),
@@ -83,7 +99,9 @@ def compile_all(
 
 if __name__ == "__main__":
     planes = next((planes for planes in ("keys", "both") if planes in sys.argv), None)
-    modes = {mode: mode in sys.argv for mode in ("plain", "sparse", "native", "latent", "shard", "cascade")}
+    modes = {
+        mode: mode in sys.argv for mode in ("plain", "sparse", "native", "latent", "shard", "cascade", "eight_bit")
+    }
     only = [name for name in sys.argv if name.endswith("_kernel")]
     kernels = compile_all(
         int(sys.argv[1]), *map(int, sys.argv[2].split("/")), residual_planes=planes, only=only, **modes

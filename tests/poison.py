@@ -3,12 +3,17 @@
 import torch
 
 from fp4_backend.common.kernels.combine import Partials, allocate_partials
+from fp4_backend.dense.prefill.distant.packing import allocate_scales
 from fp4_backend.dense.prefill.workspace import allocate_workspace
 from fp4_backend.dense.wide.ops import allocate_scratch
 
 
 def poisoned_workspace(*arguments):
     return allocate_workspace(*arguments).fill_(torch.nan)
+
+
+def poisoned_scales(*arguments):
+    return allocate_scales(*arguments).fill_(torch.nan)
 
 
 def poisoned_partials(*arguments):

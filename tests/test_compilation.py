@@ -26,6 +26,7 @@ NATIVE_KERNELS = {"native_smoothing", "pack_queries", "pack_tiles", "select_tile
 CASCADE_KERNELS = {"choose_prefix", "join_group", "list_groups", "gather_queries", "merge_prefixes"}
 CASCADE_TARGETS = [(capability, 128, "cascade") for capability in SHARED_MEMORY] + [(90, 16, "latent", "cascade")]
 SMALLER_VALUES = 90, "192/128", "plain"
+EIGHT_BIT_TARGET = 90, 128, "eight_bit"
 ONLY = {}
 # A whole target takes 40 s. Between them, these keep every kernel, every GPU, every head size and the tightest fits.
 if CORES < 4:
@@ -53,6 +54,7 @@ if CORES < 4:
         (90, 128, "cascade"): CASCADE_KERNELS,
         (89, 20, "latent"): {"portable_latent", "latent_gather"},
     }
+ONLY[EIGHT_BIT_TARGET] = {"prefill", "pack_segments"}
 WORKERS_THAT_FIT = {16: [3, 2, 1], 32: [2, 1], 128: [1]}  # a multiprocessor, for each width of the latent decode
 BLOCK_SCALED_MMA = {
     100: "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale",
@@ -79,7 +81,7 @@ def compiled():
     pool = ThreadPoolExecutor(min(CORES, 8))
     targets = [*TARGETS, SMALLER_VALUES, *((*target, "sparse") for target in SPARSE_TARGETS)]
     targets += [*REPAIR_TARGETS, *((*target, "native", "plain") for target in NATIVE_TARGETS)]
-    targets += [(*target, "latent") for target in LATENT_TARGETS] + CASCADE_TARGETS
+    targets += [(*target, "latent") for target in LATENT_TARGETS] + CASCADE_TARGETS + [EIGHT_BIT_TARGET]
     jobs = {target: pool.submit(compile_in_a_process, target) for target in targets}
 
     def kernels_of(*target):
@@ -139,6 +141,14 @@ def test_all_fp4_attention_compiles_to_block_scaled_mmas(compiled, record_proper
         assert attention["stack"] <= MOST_SPILLED_BYTES[capability]
         assert attention["products"]
         assert all(BLOCK_SCALED_MMA.get(capability, "bf16") in product for product in attention["products"])
+
+
+def test_the_warm_up_compiles_the_prefill_for_the_8_bit_tensor_cores(compiled):
+    kernels = compiled(*EIGHT_BIT_TARGET)
+    assert len(kernels["pack_segments"]) == 1
+    (kernel,) = (kernel for kernel in kernels["prefill"] if any("s8.s8" in name for name in kernel["products"]))
+    assert any("e4m3.e4m3" in name for name in kernel["products"])
+    assert kernel["stack"] <= 96  # none of it within the loop over distant tiles
 
 
 @pytest.mark.parametrize("head_size", [size for capability, size in TARGETS if capability == 90 and size < 512])

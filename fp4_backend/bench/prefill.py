@@ -12,9 +12,9 @@ from fp4_backend.bench.attention import AttentionBenchmark, add_bf16_with_write,
 from fp4_backend.bench.harness.race import Entry, Race
 from fp4_backend.bench.harness.tables import Column, Record, of, ratio, table, that_ran
 from fp4_backend.bench.harness.timing import Method, device_microseconds, head_start_for, host_microseconds
-from fp4_backend.bench.labels import BF16, OURS, PREFILL_HEADINGS, WITH_APPEND
+from fp4_backend.bench.labels import BF16, EIGHT_BIT, MAIN_PREFILL_HEADINGS, OURS, PREFILL_HEADINGS, WITH_APPEND
 from fp4_backend.bench.ours import Step, prefill_step, streamed
-from fp4_backend.bench.peers import flash_attention, flash_infer
+from fp4_backend.bench.peers import cudnn, flash_attention, flash_infer
 from fp4_backend.bench.peers.flash_attention import PREFILL_SETTINGS
 from fp4_backend.bench.shapes import PrefillShape
 from fp4_backend.bench.workload import Workload
@@ -29,8 +29,15 @@ _FLOPS_PER_MICROSECOND, _BYTES_PER_MICROSECOND = 600e6, 2e6
 _LONG_CALL_MICROSECONDS = 5e3  # a schedule saves FlashAttention a few, which is then lost in the noise
 _MAX_STREAMED_TOKENS = 2048  # every tile of queries unpacks the prefix again, so more would take long
 # All contenders are in memory at once, with their own forms of the inputs and their graphs' workspaces.
-_QUERY_COPIES, _KV_COPIES = 4, 8
+_QUERY_COPIES, _KV_COPIES = 6, 12
 
+_EIGHT_BIT_COLUMNS = (
+    Column("shape", "shape"),
+    Column("TFLOPS", of(EIGHT_BIT, "teraflops"), "{:.0f}"),
+    Column("vs FA", "eight_bit_speed_up", "{:.2f}x"),
+    Column("with writes", "eight_bit_speed_up_with_append", "{:.2f}x"),
+    *(Column(heading, of(name), "{:.1f}") for name, heading in labels.EIGHT_BIT_HEADINGS.items()),
+)
 _PLAN_COLUMNS = (
     Column("shape", "shape"),
     Column("imbalance", "imbalance", "{:.3f}"),
@@ -53,7 +60,7 @@ class Prefill(AttentionBenchmark[PrefillShape]):
         Column("TFLOPS", of(OURS, "teraflops"), "{:.0f}"),
         Column("vs FA", "speed_up", "{:.2f}x", 6),
         Column("vs best", "speed_up_over_fastest", "{:.2f}x"),
-        *(Column(heading, of(name), "{:.1f}", 8) for name, heading in PREFILL_HEADINGS.items() if name != OURS),
+        *(Column(heading, of(name), "{:.1f}", 8) for name, heading in MAIN_PREFILL_HEADINGS.items() if name != OURS),
     )
 
     def check(self, shape: PrefillShape) -> None:
@@ -87,6 +94,9 @@ class Prefill(AttentionBenchmark[PrefillShape]):
         entries[WITH_APPEND] = step.entry(append=True)
         if work.has_prefix and work.batch.num_tokens <= _MAX_STREAMED_TOKENS:
             entries[labels.STREAMED] = streamed(work, step).entry()
+        if not work.attention.soft_cap and (plan := step.make_plan(bits=8)) and plan.bits == 8:
+            entries[EIGHT_BIT] = replace(step, plan=plan).entry()
+            entries[labels.EIGHT_BIT_WITH_APPEND] = replace(step, plan=plan).entry(append=True)
         return entries
 
     def measure(self, shape: PrefillShape) -> Record:
@@ -114,15 +124,24 @@ class Prefill(AttentionBenchmark[PrefillShape]):
             "speed_up": ratio(times.get(BF16), times[OURS]),
             "speed_up_over_fastest": times[fastest] / times[OURS] if fastest else None,
             "speed_up_with_append": ratio(times.get(labels.BF16_WITH_WRITE), times.get(WITH_APPEND)),
+            "eight_bit_speed_up": ratio(times.get(BF16), times.get(EIGHT_BIT)),
+            "eight_bit_speed_up_with_append": ratio(
+                times.get(labels.BF16_WITH_WRITE), times.get(labels.EIGHT_BIT_WITH_APPEND)
+            ),
         }
 
     def summarize(self, results: Sequence[Record]) -> list[str]:
-        shown = that_ran(PREFILL_HEADINGS, results)
-        errors = [Column(PREFILL_HEADINGS[name], of(name, "relative_error"), "{:.4f}") for name in shown]
         unplanned = {str(column.value): None for column in _PLAN_COLUMNS}
+        eight_bit = [
+            "\nIn 8 bits, with all quantisation counted: ours where prefill_bits=8 applies, and the FP8 peers:",
+            table(_EIGHT_BIT_COLUMNS, results),
+            "\nTheir relative error:",
+            table([Column("shape", "shape"), *_errors(labels.EIGHT_BIT_HEADINGS, results)], results),
+        ]
         return [
             "\nThe relative error from FA BF16's output:",
-            table([Column("shape", "shape"), *errors], results),
+            table([Column("shape", "shape"), *_errors(MAIN_PREFILL_HEADINGS, results)], results),
+            *(eight_bit if that_ran(labels.EIGHT_BIT_HEADINGS, results) else ()),
             "\nThe plan, made once a step (imbalance: the heaviest worker over the lower bound):",
             table(_PLAN_COLUMNS, [(result["plan"] or unplanned) | {"shape": result["shape"]} for result in results]),
         ]
@@ -136,11 +155,18 @@ class Prefill(AttentionBenchmark[PrefillShape]):
             labels.UNPAGED: partial(flash_attention.enter_unpaged, work, settings),
             labels.FP8: partial(flash_attention.enter_prefill, work, torch.float8_e4m3fn, settings),
             labels.FLASHINFER: partial(flash_infer.enter_prefill, work),
+            labels.FP8_WITH_WRITE: partial(flash_attention.enter_quantizing, work, settings),
+            labels.FLASHINFER_FP8: partial(flash_infer.enter_fp8_prefill, work),
+            labels.CUDNN_FP8: partial(cudnn.enter_prefill, work),
         }
         for peer in self.peers:
             race.add_peer(peer, enter[peer])
         if WITH_APPEND in race.entries:
             add_bf16_with_write(race, settings)
+
+
+def _errors(headings: dict[str, str], results: Sequence[Record]) -> list[Column]:
+    return [Column(headings[name], of(name, "relative_error"), "{:.4f}") for name in that_ran(headings, results)]
 
 
 def expected_microseconds(work: Workload) -> float:

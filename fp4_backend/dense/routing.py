@@ -13,14 +13,14 @@ from fp4_backend.cache.checks import check_heads
 from fp4_backend.cache.formats import KEY_SIZES
 from fp4_backend.common.batch import HostLengths, PagedBatch, split_batch
 from fp4_backend.common.checks import check_batch
-from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing, upload
+from fp4_backend.common.device import HOPPER, DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing, upload
 from fp4_backend.common.scoring import window_reach
 from fp4_backend.common.tuning import tuning_table
 from fp4_backend.dense.decode.plan import DecodePlan, DecodeSettings, DecodeShape, TaskList, decode_settings
 from fp4_backend.dense.prefill.ops import make_plan
-from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, prefill_settings
+from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, in_eight_bits, prefill_settings
 from fp4_backend.dense.wide.plan import block_queries, most_blocks, plan_wide, wide_settings
-from fp4_backend.options import MAX_SHORT_QUERIES, Kernels
+from fp4_backend.options import MAX_SHORT_QUERIES, Kernels, PrefillBits, check_choice
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class ChunkPlans:
     prefill: PrefillPlan | None = None
     planned: HostLengths | None = None  # None where any lengths will do
     is_wide: np.ndarray | None = None  # of each of the batch's requests
+
+    @property
+    def bits(self) -> PrefillBits:
+        return self.prefill.shape.settings.bits if self.prefill else 16
 
     def serves(self, shape: PrefillShape, lengths: HostLengths | None, device: torch.device) -> bool:
         """As far as the host can tell."""
@@ -78,14 +82,17 @@ def plan_prefill(
     window: int | None = None,
     exact_chunks: bool = True,
     balance: bool = True,
+    bits: PrefillBits = 16,
     kernels: Kernels = "auto",
 ) -> ChunkPlans | None:
     """Balance a step's prefills over the GPU, once for all layers of this shape. None where no kernel needs it.
 
     The plan serves any batch with the same numbers of queries and no longer `kv_lens`. `exact_chunks`
     says whether attention will be given `key` and `value`. Without `balance`, each task of the prefill
-    kernel gets a program of its own, as in a plain grid.
+    kernel gets a program of its own, as in a plain grid. With 8 `bits`, distant keys take the 8-bit tensor
+    cores where the option `prefill_bits` would give them those.
     """
+    check_choice("prefill_bits", bits)
     gpu, choice = _check(batch, heads, kv_heads, head_size, kernels)
     reach, span = window_reach(window), split_batch(batch)[1]
     if not span.tokens or choice.prefill == "reference":
@@ -99,7 +106,8 @@ def plan_prefill(
     shape = PrefillShape(span, kv_heads, heads // kv_heads, head_size, reach, exact_chunks, settings)
     if span.max_query_len <= MAX_SHORT_QUERIES:
         return plan_all_wide(shape, batch, chunk_settings(shape, gpu, choice))
-    return plan_chunks(shape, batch, chunk_settings(shape, gpu, choice), balance)
+    bits = bits if gpu.capability in (HOPPER, None) else 16
+    return plan_chunks(shape, batch, chunk_settings(shape, gpu, choice), balance, bits)
 
 
 def decode_shape(
@@ -170,7 +178,9 @@ def plan_all_wide(
     return ChunkPlans(shape, plan_wide(blocks, batch, shape.span.requests, shape.window, shape.exact_chunks, chosen))
 
 
-def plan_chunks(shape: PrefillShape, batch: PagedBatch, settings: DecodeSettings, balance: bool = True) -> ChunkPlans:
+def plan_chunks(
+    shape: PrefillShape, batch: PagedBatch, settings: DecodeSettings, balance: bool = True, bits: PrefillBits = 16
+) -> ChunkPlans:
     lengths, requests, device = batch.host_lengths, shape.span.requests, batch.kv_lens.device
     assert lengths is not None
     (is_wide, blocks), wide, rest = choose_wide(shape, settings, lengths), None, lengths
@@ -179,7 +189,9 @@ def plan_chunks(shape: PrefillShape, batch: PagedBatch, settings: DecodeSettings
         wide = plan_wide(
             chunk_blocks(shape, settings, blocks), batch, requests, shape.window, shape.exact_chunks, chosen
         )
-    prefill = make_plan(shape, rest, device, balance) if rest.query_lens[requests.start :].any() else None
+    prefill = None
+    if rest.query_lens[requests.start :].any():
+        prefill = make_plan(in_eight_bits(shape, rest) if bits == 8 else shape, rest, device, balance)
     return ChunkPlans(shape, wide, prefill, lengths, is_wide)
 
 

@@ -27,6 +27,7 @@ def pretend_hopper(monkeypatch):
         "get_scheduler_metadata": stand_ins.scheduler_metadata,
         "reshape_and_cache_flash": stand_ins.write_to_cache,
         "triton_reshape_and_cache_flash_diffkv": stand_ins.write_to_joint_cache,
+        "scaled_fp8_quant": stand_ins.cast_to_fp8,
     }
     for name, stand_in in kernels.items():
         monkeypatch.setitem(vars(names), name, stand_in)

@@ -44,11 +44,16 @@ def flash_attention(query, keys, values, *, cu_seqlens_q, window_size, softcap, 
 
 def write_to_cache(key, value, keys, values, slots, *_):
     for rows, pages in (key, keys), (value, values):
+        rows = rows.to(torch.float8_e4m3fn).view(torch.uint8) if pages.dtype == torch.uint8 else rows
         pages[slots // pages.shape[1], slots % pages.shape[1]] = rows
 
 
 def write_to_joint_cache(key, value, cache, slots, *_):
     write_to_cache(key, value, *cache.tensor_split([key.shape[2]], 3), slots)
+
+
+def cast_to_fp8(rows, scale, output):
+    output.copy_(rows / scale)
 
 
 class FlashInferPrefill:
@@ -62,6 +67,7 @@ class FlashInferPrefill:
         self.scoring = window_left, logits_soft_cap, None
 
     def run(self, query, cache, out):
+        cache = [pages.float() for pages in cache]
         for (start, stop), owned, last in self.requests:
             rows = (torch.cat([pages[owned[:-1]].flatten(0, 1), pages[owned[-1], :last]]) for pages in cache)
             out[start:stop] = attend(query[start:stop], *rows, *self.scoring)

@@ -17,7 +17,7 @@ from tests.bench import stand_ins
 HEADS = Heads(4, 2, 64)
 LAYER = ["--heads", "4", "--kv-heads", "2", "--head-size", "64"]
 TIMES = {"fp4": 10, "fp4-grid": 11, "fp4-streamed": 12, "fp4-append": 20, "fa-bf16": 15, "fa-bf16-write": 25}
-TIMES |= {"fa-unpaged": 13, "fa-fp8": 8, "flashinfer": 14}
+TIMES |= {"fa-unpaged": 13, "fa-fp8": 8, "flashinfer": 14, "fa-fp8-write": 18, "flashinfer-fp8": 17}
 
 
 def measure(shape, attention, peers=PREFILL_PEERS, heads=HEADS):
@@ -31,6 +31,7 @@ def on_the_cpu(monkeypatch, clock):
     monkeypatch.setattr(flash_infer, "_WORKSPACE_BYTES", 16)
     peer = SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=stand_ins.FlashInferPrefill)
     monkeypatch.setitem(sys.modules, "flashinfer", peer)
+    monkeypatch.setitem(sys.modules, "cudnn", None)
 
 
 @pytest.mark.usefixtures("on_the_cpu")
@@ -38,9 +39,11 @@ def on_the_cpu(monkeypatch, clock):
 def test_ours_and_its_peers_get_the_same_work(attention):
     result = measure("1x20+1x90@300+2x9-40@128", attention)
     errors = {name: found["relative_error"] for name, found in result["contenders"].items()}
-    assert set(TIMES) - set(errors) == set(result["skipped"]) == ({"flashinfer"} if attention.sinks else set())
+    missing = {"flashinfer", "flashinfer-fp8"} if attention.sinks else set()
+    assert (set(TIMES) - set(errors), set(result["skipped"])) == (missing, missing | {"cudnn-fp8"})
     assert max(errors.get(name, 0) for name in ("fa-bf16", "fa-bf16-write", "fa-unpaged", "flashinfer")) < 1e-3
     assert 0.01 < errors["fa-fp8"] < 0.1
+    assert all(errors[name] == pytest.approx(errors["fa-fp8"]) for name in {"fa-fp8-write", "flashinfer-fp8"} - missing)
     assert all(0.01 < errors[name] < 0.15 for name in ("fp4", "fp4-grid", "fp4-streamed", "fp4-append"))
     assert (result["requests"], result["cached_tokens"]) == (4, 556)
 
@@ -60,9 +63,9 @@ def test_only_visible_pairs_count_as_work(window):
 def test_each_of_ours_gets_its_own_plan_and_planning_is_timed(monkeypatch, report_of, capsys):
     log = []
 
-    def plan(batch, *layer, window, balance=True):
+    def plan(batch, *layer, window, balance=True, bits=16):
         assert (layer, window) == ((4, 2, 64), 50)
-        return SimpleNamespace(balance=balance, prefill=SimpleNamespace(imbalance=lambda: 1.25))
+        return SimpleNamespace(balance=balance, bits=16, prefill=SimpleNamespace(imbalance=lambda: 1.25))
 
     def attend(query, cache, batch, *, prefill_plan, out, **_):
         log.append((prefill_plan and prefill_plan.balance, batch.host_lengths is not None))
@@ -84,6 +87,19 @@ def test_each_of_ours_gets_its_own_plan_and_planning_is_timed(monkeypatch, repor
 
 
 @pytest.mark.usefixtures("on_the_cpu")
+def test_eight_bits_are_timed_where_a_plan_takes_them(monkeypatch, report_of, capsys):
+    monkeypatch.setattr(ours, "plan_prefill", lambda *_, bits=16, **__: SimpleNamespace(bits=bits, prefill=None))
+    monkeypatch.setattr(ours, "paged_attention", lambda *_, prefill_plan, out, **__: out.fill_(prefill_plan.bits))
+    monkeypatch.setattr(prefill, "_plan_cost", lambda step: None)
+    monkeypatch.setitem(TIMES, "fp4-8bit", 5)
+    monkeypatch.setitem(TIMES, "fp4-8bit-append", 10)
+    (result,) = report_of("prefill", "--shapes", "1x20", *LAYER, "--peers", "fa-bf16", "fa-fp8-write")["results"]
+    errors = {name: found["relative_error"] for name, found in result["contenders"].items()}
+    assert errors["fp4-8bit"] == errors["fp4-8bit-append"] < errors["fp4"]
+    assert "1x20 0 3.00x 2.50x 5.0 10.0 18.0 - -" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.usefixtures("on_the_cpu")
 def test_only_a_prefix_is_read_from_copies_that_overflow_l2(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(L2_cache_size=1000))
     fresh, cached = (Workload.draw([length], HEADS, Attention(), "cpu", [20]) for length in (20, 21))
@@ -96,7 +112,7 @@ def test_on_long_calls_only_the_baseline_tries_every_setting_and_nothing_is_stre
     monkeypatch.setattr(prefill, "_MAX_STREAMED_TOKENS", 19)
     result = measure("2x10@64", Attention())
     tried = {name: len(found["settings_us"]) for name, found in result["contenders"].items() if name.startswith("fa")}
-    assert tried == {"fa-bf16": 4, "fa-bf16-write": 2, "fa-unpaged": 2, "fa-fp8": 2}
+    assert tried == {"fa-bf16": 4, "fa-bf16-write": 2, "fa-unpaged": 2, "fa-fp8": 2, "fa-fp8-write": 2}
     assert (result["calls_per_graph"], result["rounds"], "fp4-streamed" in result["contenders"]) == (1, 3, False)
 
 

@@ -9,6 +9,7 @@ import torch
 from fp4_backend import PagedBatch
 from fp4_backend.bench.harness.race import Call, Entry, UnsupportedError
 from fp4_backend.bench.harness.timing import copies_to_overflow_l2
+from fp4_backend.bench.peers import fp8
 from fp4_backend.bench.workload import Attention, Heads, Workload
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
@@ -52,6 +53,12 @@ def enter(work: Workload, dtype: torch.dtype) -> Entry:
 
 def enter_prefill(work: Workload, dtype: torch.dtype, settings: Mapping[str, Setting]) -> Entry:
     return _enter_paged(work, dtype, settings, work.prefill_copies)
+
+
+def enter_quantizing(work: Workload, settings: Mapping[str, Setting]) -> Entry:
+    query = work.query.to(fp8.FP8)
+    calls = {name: _attention(work, query, setting) for name, setting in _usable(settings, work)}
+    return fp8.quantizing(work, query, calls)
 
 
 def enter_unpaged(work: Workload, settings: Mapping[str, Setting]) -> Entry:

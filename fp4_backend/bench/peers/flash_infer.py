@@ -1,4 +1,4 @@
-"""FlashInfer as a peer: XQA with an FP8 cache, its tensor-core decode with an NVFP4 cache, and its BF16 prefill."""
+"""FlashInfer as a peer: XQA with an FP8 cache, its tensor-core decode with an NVFP4 cache, and its prefills."""
 
 from itertools import accumulate
 
@@ -6,6 +6,7 @@ import torch
 
 from fp4_backend.bench.harness.race import Call, Entry, UnsupportedError
 from fp4_backend.bench.harness.timing import copies_to_overflow_l2
+from fp4_backend.bench.peers import fp8
 from fp4_backend.bench.workload import Workload
 from fp4_backend.common.batch import PAGE_TOKENS
 from fp4_backend.integrations.vllm import names
@@ -116,6 +117,20 @@ def _plan_nvfp4(work: Workload, workspace: torch.Tensor, *, for_graphs: bool) ->
 
 
 def enter_prefill(work: Workload) -> Entry:
+    bytes_read = work.rows_read * 2 * work.heads.size * work.pages.itemsize
+    calls = _plan_prefill(work, work.query)
+    caches = [work.pages.clone() if copy else work.pages for copy in range(work.prefill_copies(bytes_read))]
+    return Entry(calls, caches, bytes_read)
+
+
+def enter_fp8_prefill(work: Workload) -> Entry:
+    if torch.cuda.get_device_capability()[0] != 9:
+        raise UnsupportedError("FlashInfer's paged prefill multiplies in FP8 on Hopper only")
+    query = work.query.to(fp8.FP8)
+    return fp8.quantizing(work, query, _plan_prefill(work, query))
+
+
+def _plan_prefill(work: Workload, query: torch.Tensor) -> dict[str, Call]:
     heads, attention = work.heads, work.attention
     if attention.sinks:
         raise UnsupportedError("FlashInfer's paged prefill has no sinks")
@@ -133,17 +148,12 @@ def enter_prefill(work: Workload) -> Entry:
         causal=True,
         window_left=attention.window_left,
         logits_soft_cap=attention.soft_cap,
-        q_data_type=work.query.dtype,
+        q_data_type=query.dtype,
+        o_data_type=work.query.dtype,
         sm_scale=heads.size**-0.5,
         non_blocking=False,
     )
-
-    def attend(cache: torch.Tensor) -> torch.Tensor:
-        return wrapper.run(work.query, work.heads.keys_and_values(cache), out=work.out)
-
-    bytes_read = work.rows_read * 2 * heads.size * work.pages.itemsize
-    caches = [work.pages.clone() if copy else work.pages for copy in range(work.prefill_copies(bytes_read))]
-    return Entry({backend: attend}, caches, bytes_read)
+    return {backend: lambda cache: wrapper.run(query, heads.keys_and_values(cache), out=work.out)}
 
 
 def _page_lists(work: Workload) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -17,7 +17,8 @@ from fp4_backend.common.batch import PAGE_TOKENS, HostLengths, Span
 from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels
 from fp4_backend.common.scoring import NO_WINDOW
 from fp4_backend.common.tuning import tuning_table
-from fp4_backend.options import Kernels
+from fp4_backend.dense.prefill.distant import formats as distant
+from fp4_backend.options import Kernels, PrefillBits
 
 TILE_COST, TASK_COST = 4, 3  # of a tile of keys; of loading a task's queries and storing its output
 MIN_SPLIT_TILES = 4  # a shorter split would not pay for its partial result
@@ -35,6 +36,7 @@ class PrefillSettings:
     head_group_bytes: int
     query_stages: int = 1
     packed: bool = False  # for the all-FP4 kernel, whose segments hold the chunk's keys too, in whole tiles
+    bits: PrefillBits = 16  # of the products with distant keys
 
 
 @cache
@@ -154,6 +156,16 @@ class PrefillPlan:
         return float(heaviest / bound)
 
 
+def in_eight_bits(shape: PrefillShape, lengths: HostLengths) -> PrefillShape:
+    """The same shape where 8 bits cannot serve it, or its queries see too few keys for them to pay."""
+    if shape.head_size != distant.HEAD_SIZE or shape.window != NO_WINDOW or not shape.exact_chunks:
+        return shape
+    query_lens, kv_lens = (lens[shape.span.requests.start :] for lens in lengths)
+    if query_lens.dot(kv_lens - query_lens // 2) < tuning_table()["prefill"]["eight_bit_keys"] * query_lens.sum():
+        return shape
+    return replace(shape, settings=replace(shape.settings, bits=8, tile_tokens=distant.TILE_TOKENS))
+
+
 def workspace_bound(settings: PrefillSettings, head_size: int, most_cached: int) -> int:
     """In bytes: a round and one more segment, and the FP32 partial results of as many cuts as there are workers."""
     pages = pages_in(settings.round_bytes, head_size) + most_cached // PAGE_TOKENS + 2
@@ -174,19 +186,23 @@ def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
     segments = (cached + (PAGE_TOKENS - 1)) // PAGE_TOKENS
     if settings.packed:
         segments += -segments % (settings.tile_tokens // PAGE_TOKENS)
+    most_cached = largest_segment = int(segments[segments.argmax()])
+    if settings.bits == 8:
+        segments = distant.segment_pages(segments, kv_lens)
+        largest_segment = int(segments[segments.argmax()])
 
     table = np.zeros((len(Table._fields), len(kv_lens) + 1), np.int64)
     table[0, :-1], table[1, :-1] = lengths
     for row, counts in enumerate((tasks, segments, visible), Table._fields.index("tasks_before")):
         np.add.accumulate(counts, out=table[row, 1:])
     totals = Table(*table[:, -1].tolist())
-    pages, largest_segment = totals.pages_before * shape.kv_heads, int(segments[segments.argmax()])
+    pages = totals.pages_before * shape.kv_heads
     rounds = max(-(-pages // pages_in(settings.round_bytes, shape.head_size)), 1)
     round_pages = -(-pages // rounds)
 
     # A fresh prompt has tasks of every length, which balance uncut unless there are too few.
     share = int(tasks.dot(visible)) * shape.kv_heads // (2 * settings.workers)
-    indivisible = min(max(largest_segment * PAGE_TOKENS, longest - share), shape.window)
+    indivisible = min(max(most_cached * PAGE_TOKENS, longest - share), shape.window)
     may_cut = indivisible >= 2 * MIN_SPLIT_TILES * settings.tile_tokens
     workspace_pages = min(round_pages + largest_segment, pages)
     return Layout(table, totals.tasks_before * shape.kv_heads, rounds, round_pages, workspace_pages, may_cut)

@@ -46,7 +46,7 @@ def make_plan(shape: PrefillShape, layout: Layout, device: torch.device, balance
         int(shape.causal),
         settings.rows,
         settings.tile_tokens,
-        pages_in(settings.head_group_bytes, shape.head_size) * PAGE_TOKENS,
+        pages_in(settings.head_group_bytes, shape.head_size) * PAGE_TOKENS * 16 // settings.bits,
         max_cuts,
         max_splits,
         int(balance),

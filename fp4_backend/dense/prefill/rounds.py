@@ -9,6 +9,7 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.combine import Partials, Results, allocate_partials
 from fp4_backend.common.kernels.rows import as_rows
 from fp4_backend.dense.prefill import portable
+from fp4_backend.dense.prefill.distant.packing import allocate_scales, pack_segments
 from fp4_backend.dense.prefill.narrow import narrow_outputs
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.results import merge_cut_tasks
@@ -31,6 +32,9 @@ def prefill_attention(params: AttentionParams, plan: PrefillPlan) -> None:
 def _run_rounds(params: AttentionParams, plan: PrefillPlan) -> None:
     query, chunk, cache, batch, scoring, out, lse, gpu, _ = params
     shape, attend = plan.shape, portable.attend
+    is_plain = not scoring.soft_cap and scoring.slopes is None and cache.value_size == cache.head_size
+    if shape.settings.bits == 8 and not is_plain:
+        raise ValueError("a prefill in 8 bits takes no soft_cap, alibi_slopes or smaller values; plan it with bits=16")
     if shape.settings.tuned:
         from fp4_backend.dense.prefill.hopper.kernel import attend
 
@@ -38,10 +42,13 @@ def _run_rounds(params: AttentionParams, plan: PrefillPlan) -> None:
     pages = plan.layout.workspace_pages
     workspace = chunk[0] if chunk and not pages else allocate_workspace(pages, query)
     results = Results(as_rows(out), lse, partials_for(plan, query))
+    scales = allocate_scales(pages, query) if shape.settings.bits == 8 else None
     for number in range(plan.layout.rounds):
-        if pages:
+        if pages and scales is not None:
+            pack_segments(workspace, scales, params, plan, number)
+        elif pages:
             unpack_prefixes(workspace, cache, batch, plan, number, gpu)
-        attend(query, chunk, workspace, batch, plan, plan.offsets[number], scoring, results)
+        attend(query, chunk, workspace, scales, batch, plan, plan.offsets[number], scoring, results)
         if plan.cut_tasks is not None:
             cut_tasks = plan.cut_tasks[number, : plan.layout.tasks]
             merge_cut_tasks(results, scoring.sinks, cut_tasks, batch.query_offsets, shape, gpu)

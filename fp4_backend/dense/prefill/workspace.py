@@ -128,7 +128,7 @@ def unpack_kernel(
         while first < stop:
             page = tl.load(pages + first // PAGE)
             next_page = tl.load(pages + tl.minimum(first + PAGE, stop - 1) // PAGE)
-            _prefetch(cache, page_block(cache, next_page, kv_head))
+            prefetch_page(cache, page_block(cache, next_page, kv_head))
             if first + TOKENS > kv_len - RING_DEPTH:
                 rows = load_rows(cache, page, kv_head, first, kv_len, TOKENS, RING_DEPTH)
             else:
@@ -152,15 +152,15 @@ def store_rows(
     WIDTH: tl.constexpr = keys.shape[1]
     targets = workspace + first_row.to(tl.int64) * (2 * WIDTH)
     values = unsmooth(values.to(tl.float32) * value_factors[:, None], cache.value_smoothing, kv_head)
-    _store(targets + WIDTH, values, WIDTH)
+    store_side(targets + WIDTH, values, WIDTH)
     for first in tl.static_range(cache.value_size, WIDTH, cache.value_size):
-        _store(targets + WIDTH + first, tl.zeros_like(values), WIDTH)
+        store_side(targets + WIDTH + first, tl.zeros_like(values), WIDTH)
     keys = unsmooth(rotate_parts(keys, signs, cache.head_size), cache.smoothing, kv_head, cache.head_size)
-    _store(targets, keys * (key_factors * part_size(cache.head_size) ** -0.5)[:, None], WIDTH)
+    store_side(targets, keys * (key_factors * part_size(cache.head_size) ** -0.5)[:, None], WIDTH)
 
 
 @triton.jit
-def _prefetch(cache: CacheArgs, page: tl.tensor) -> None:
+def prefetch_page(cache: CacheArgs, page: tl.tensor) -> None:
     if not INTERPRETED:
         anchor = terms_start(PAGE // TILE, cache.head_size + cache.value_size, PAGE)
         last_byte = anchor + 2 * cache.head_size - 1
@@ -169,7 +169,7 @@ def _prefetch(cache: CacheArgs, page: tl.tensor) -> None:
 
 
 @triton.jit
-def _store(first_row: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> None:
+def store_side(first_row: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> None:
     pointers = first_row + tl.arange(0, rows.shape[0])[:, None] * (2 * WIDTH) + tl.arange(0, rows.shape[1])
     if pointers.dtype.element_ty == tl.float16:  # quantising can take a value just past the range
         rows = tl.clamp(rows, -_LARGEST_FP16, _LARGEST_FP16, tl.PropagateNan.ALL)

@@ -32,7 +32,8 @@ _WHY_NOT = {
     "LMCacheConnectorV1": ", which moves single tokens and so would tear a page",
     "LMCacheMPConnector": ", which has never carried our pages, as LMCache 0.5.7 does not load it in this vLLM",
 }
-_NOT_IN_PAGES = ("preset", "kernels", "ring_tokens", "share_prefixes", "smoothing")  # the last has its own entry
+# The last has its own entry.
+_NOT_IN_PAGES = ("preset", "kernels", "ring_tokens", "share_prefixes", "prefill_bits", "smoothing")
 
 
 def connector_refusals(config: Any, options: Options) -> list[str]:

@@ -115,6 +115,7 @@ GPU_MODULES = {
     "merge_attn_states": "vllm.v1.attention.ops.merge_attn_states",
     "reshape_and_cache_flash": "vllm._custom_ops",
     "triton_reshape_and_cache_flash_diffkv": "vllm.v1.attention.ops.triton_reshape_and_cache_flash",
+    "scaled_fp8_quant": "vllm._custom_ops",
 }
 MLA_PEER_MODULES = {
     "flash_mla_with_kvcache": "vllm.v1.attention.ops.flashmla",

@@ -8,12 +8,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from fp4_backend.common.kernels.combine import Results
 from fp4_backend.common.kernels.softmax import load_slopes
+from fp4_backend.dense.prefill.distant.tiles import near_tile, read_divided_task
 from fp4_backend.dense.prefill.hopper import mainloop
+from fp4_backend.dense.prefill.hopper.distant import EightBit, Sums, add_distant_tiles
 from fp4_backend.dense.prefill.hopper.mainloop import Feed
 from fp4_backend.dense.prefill.hopper.producer import CONSUMER_ROWS, Ring, TaskRange, release, take, whole_lines
 from fp4_backend.dense.prefill.hopper.softmax import accumulator_layout, mask_scores, subtract_ages
 from fp4_backend.dense.prefill.results import finish_rows, store_output, store_partial
-from fp4_backend.dense.prefill.tasks import Task, key_tile, name_rows, needs_mask, read_task
+from fp4_backend.dense.prefill.tasks import Task, name_rows, needs_mask, read_task
 
 
 class Consumer(NamedTuple):
@@ -23,6 +25,7 @@ class Consumer(NamedTuple):
     slopes: gl.tensor | None
     sinks: gl.tensor | None
     results: Results
+    eight_bit: EightBit | None
 
 
 @gluon.jit
@@ -34,7 +37,10 @@ def consume(
     mainloop.begin_pingpong(NUMBER, CONSUMERS)
     use = gl.to_tensor(0)
     for index in range(me.tasks.first, me.tasks.stop):
-        task = read_task(me.tasks.work, index, GROUP, ROWS, TOKENS)
+        if me.eight_bit is None:
+            task, opening = read_task(me.tasks.work, index, GROUP, ROWS, TOKENS), None
+        else:
+            task, opening, distant = read_divided_task(me.tasks.work, index, GROUP, ROWS)
         query_use = (index - me.tasks.first) * CONSUMERS + NUMBER
         queries = take(me.query_ring, query_use)
         fence_async_shared()  # the queries came by plain copies
@@ -49,12 +55,19 @@ def consume(
             task.stop_tile,
             use,
             _mask,
-            (task, window, slopes, NUMBER, GROUP),
+            (task, opening, window, slopes, NUMBER, GROUP),
             NUMBER,
             CONSUMERS,
         )
-        release(me.query_ring, query_use)
+        if me.eight_bit is None:
+            release(me.query_ring, query_use)
         output, row_max, totals = mainloop.add_last_values(me.feed, state, use)
+        if me.eight_bit is not None:
+            sums = Sums(output, row_max, totals)
+            if distant.first < distant.stop:
+                sums, use = add_distant_tiles(me.feed, me.eight_bit, queries, distant, sums, use + 1, NUMBER)
+            release(me.query_ring, query_use)
+            output, row_max, totals = sums
         _store(me, task, output, row_max, totals, NUMBER, ROWS, KV_HEADS, GROUP)
         use += 1
     mainloop.end_pingpong(NUMBER)
@@ -65,12 +78,13 @@ def _mask(
     scores: gl.tensor,
     number: gl.tensor,
     task: Task,
+    opening: Task | None,
     window: gl.tensor,
     slopes: gl.tensor | None,
     NUMBER: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> gl.tensor:
-    tile = key_tile(task, number, scores.shape[1])
+    tile = near_tile(task, opening, number, scores.shape[1])
     if slopes is not None:
         scores = subtract_ages(scores, slopes, task, tile, NUMBER * CONSUMER_ROWS, GROUP)
     if needs_mask(task, tile, window, scores.shape[1]):

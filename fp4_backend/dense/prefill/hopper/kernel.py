@@ -12,6 +12,7 @@ from fp4_backend.common.kernels.mask import Mask
 from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.common.scoring import ScoreArgs, Scoring
 from fp4_backend.dense.prefill.hopper.consumer import Consumer, consume
+from fp4_backend.dense.prefill.hopper.distant import EightBit, allocate_ones
 from fp4_backend.dense.prefill.hopper.mainloop import Feed
 from fp4_backend.dense.prefill.hopper.producer import (
     CONSUMER_ROWS,
@@ -19,6 +20,7 @@ from fp4_backend.dense.prefill.hopper.producer import (
     TaskRange,
     aligned,
     allocate_ring,
+    load_divided_tiles,
     load_queries,
     load_tiles,
     registers_at_launch,
@@ -34,6 +36,7 @@ def attend(
     query: torch.Tensor,
     chunk: tuple[torch.Tensor, torch.Tensor] | None,
     workspace: torch.Tensor,
+    scales: torch.Tensor | None,
     batch: PagedBatch,
     plan: PrefillPlan,
     offsets: torch.Tensor,
@@ -49,6 +52,7 @@ def attend(
         key,
         value,
         key if workspace is key.base else tile_descriptor(workspace, settings.tile_tokens),
+        scales,
         plan.splits,
         offsets,
         batch.query_offsets,
@@ -76,6 +80,7 @@ def prefill_kernel(
     key: tma.tensor_descriptor,
     value: tma.tensor_descriptor,
     workspace: tma.tensor_descriptor,
+    scales: gl.tensor | None,
     splits: gl.tensor,
     offsets: gl.tensor,
     query_offsets: gl.tensor,
@@ -99,6 +104,7 @@ def prefill_kernel(
     )
     key_ring = allocate_ring(key.dtype, STAGES, TOKENS, HEAD_SIZE, 1, CONSUMERS)
     value_ring = allocate_ring(key.dtype, STAGES, TOKENS, HEAD_SIZE, 1, CONSUMERS)
+    eight_bit = None if scales is None else EightBit(scales, allocate_ones())
     fence_async_shared()
     follow_previous_kernel(DEPENDENT_LAUNCH=True)
 
@@ -107,7 +113,7 @@ def prefill_kernel(
     if tasks.first == tasks.stop:
         return
     feed = Feed(key_ring, value_ring, scoring.scale, scoring.soft_cap)
-    consumer = Consumer(tasks, query_ring, feed, scoring.slopes, scoring.sinks, Results(out, lse, partials))
+    consumer = Consumer(tasks, query_ring, feed, scoring.slopes, scoring.sinks, Results(out, lse, partials), eight_bit)
     sources = Sources(key, value, workspace)
     if CONSUMERS == 2:
         gl.warp_specialize(
@@ -115,7 +121,10 @@ def prefill_kernel(
                 (consume, (consumer, 0, ROWS, KV_HEADS, GROUP)),
                 (consume, (consumer, 1, ROWS, KV_HEADS, GROUP)),
                 (load_queries, (tasks, query, query_ring, GROUP, ROWS, TOKENS)),
-                (load_tiles, (tasks, sources, key_ring, value_ring, GROUP, ROWS)),
+                (
+                    load_tiles if scales is None else load_divided_tiles,
+                    (tasks, sources, key_ring, value_ring, GROUP, ROWS),
+                ),
             ],
             worker_num_warps=[4, _QUERY_LOADER_WARPS, 1],
             worker_num_regs=[232, 40, 40],

@@ -10,6 +10,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fp4_backend.common.kernels.rows import Rows, row_starts
 from fp4_backend.common.tuning import registers_for
+from fp4_backend.dense.prefill.distant.tiles import TILE, near_tile, pair_row, read_divided_task
 from fp4_backend.dense.prefill.tasks import KeyTile, Work, key_tile, name_rows, read_task
 
 CONSUMER_ROWS = gl.constexpr(64)  # a warp group's share of a task
@@ -116,6 +117,11 @@ def take(ring: Ring, use: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def buffer_of(ring: Ring, use: gl.tensor) -> gl.shared_memory_descriptor:
+    return ring.buffers.index(_stage_of(ring, use)[0])
+
+
+@gluon.jit
 def release(ring: Ring, use: gl.tensor, wanted: gl.tensor = True) -> None:
     mbarrier.arrive(ring.emptied.index(_stage_of(ring, use)[0]), pred=wanted)
 
@@ -144,6 +150,33 @@ def load_tiles(
                 _load_tile(sources.value, head_behind, sources.workspace, 1, behind, value_ring, use - 1)
             behind, head_behind, use = tile, task.kv_head, use + 1
     _load_tile(sources.value, head_behind, sources.workspace, 1, behind, value_ring, use - 1)
+
+
+@gluon.jit
+def load_divided_tiles(
+    tasks: TaskRange, sources: Sources, key_ring: Ring, value_ring: Ring, GROUP: gl.constexpr, ROWS: gl.constexpr
+) -> None:
+    """A task's near tiles, its header and its pairs of distant tiles. A pair's two buffers come free in this order."""
+    use = gl.to_tensor(0)
+    for index in range(tasks.first, tasks.stop):
+        task, opening, distant = read_divided_task(tasks.work, index, GROUP, ROWS)
+        for number in range(task.stop_tile):
+            _load_both(sources, task.kv_head, near_tile(task, opening, number, TILE), key_ring, value_ring, use)
+            use += 1
+        if distant.first < distant.stop:
+            pairs = (distant.stop + 1) // 2
+            for turn in range(pairs - distant.first // 2 + 1):
+                first_row = pair_row(distant.header, gl.where(turn == 0, -1, pairs - turn))
+                _load_both(sources, task.kv_head, KeyTile(0, TILE, False, first_row), key_ring, value_ring, use)
+                use += 1
+
+
+@gluon.jit
+def _load_both(
+    sources: Sources, kv_head: gl.tensor, tile: KeyTile, key_ring: Ring, value_ring: Ring, use: gl.tensor
+) -> None:
+    _load_tile(sources.key, kv_head, sources.workspace, 0, tile, key_ring, use)
+    _load_tile(sources.value, kv_head, sources.workspace, 1, tile, value_ring, use)
 
 
 @gluon.jit

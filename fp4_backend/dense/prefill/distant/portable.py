@@ -1,0 +1,47 @@
+"""The portable kernel's way through distant tiles. It has the Hopper kernel's arithmetic, but not its speed."""
+
+import triton
+import triton.language as tl
+
+from fp4_backend.cache.kernels.layout import PAGE
+from fp4_backend.common.kernels import softmax
+from fp4_backend.common.kernels.softmax import SoftmaxState
+from fp4_backend.dense.prefill.distant import formats
+from fp4_backend.dense.prefill.distant.codes import from_e4m3, largest_bits, to_int8
+from fp4_backend.dense.prefill.distant.tiles import TILE, Distant, column_of, pair_row, scales_of
+
+_LARGEST_INT8, _LARGEST_WEIGHT = tl.constexpr(formats.LARGEST_INT8), tl.constexpr(formats.LARGEST_WEIGHT)
+_CODES_AN_OCTAVE, _LARGEST_CODE = tl.constexpr(formats.CODES_AN_OCTAVE), tl.constexpr(formats.LARGEST_CODE)
+
+
+@triton.jit
+def add_distant_tiles(
+    state: SoftmaxState, queries: tl.tensor, workspace: tl.tensor, scales: tl.tensor, distant: Distant, scale: tl.tensor
+) -> SoftmaxState:
+    """The state's maximum is an exponent."""
+    SIZE: tl.constexpr = queries.shape[1]
+    output, totals, row_max = state
+    line, dim = tl.arange(0, TILE)[:, None], tl.arange(0, SIZE)[None, :]
+    header = workspace + distant.header.to(tl.int64) * (PAGE * 2 * SIZE)
+    offsets = tl.sum(queries.to(tl.float32) * tl.load(header + SIZE + dim).to(tl.float32), 1) * scale
+    rotated = softmax.product(queries, tl.load(header + line * (2 * SIZE) + dim).T, None)
+    steps = largest_bits(tl.abs(rotated), 1).to(tl.float32, bitcast=True) * (1 / _LARGEST_INT8)
+    codes = to_int8(rotated * (1 / steps)[:, None])
+
+    for tile in range(distant.first, distant.stop):
+        pair = workspace.to(tl.pointer_type(tl.int8)) + pair_row(distant.header, tile // 2).to(tl.int64) * (4 * SIZE)
+        keys = tl.load(pair + tile % 2 * SIZE + column_of(line) * (4 * SIZE) + dim)
+        values = tl.load(pair + (2 + tile % 2) * SIZE + line + dim * (4 * SIZE))
+        tile_scales = scales_of(scales, distant.header, tile)
+        scores, units = tl.dot(codes, keys.T, out_dtype=tl.int32), steps * scale * tl.load(tile_scales)
+        largest = tl.max(scores, 1)
+        rises = (scores - largest[:, None]).to(tl.float32) * (units * _CODES_AN_OCTAVE)[:, None]
+        weights = from_e4m3(to_int8(tl.maximum(rises + _LARGEST_CODE, 0.0)))
+
+        top = largest.to(tl.float32) * units + offsets
+        new_max = tl.maximum(row_max, top)
+        decay, gain = tl.exp2(row_max - new_max), tl.exp2(top - new_max) * (1 / _LARGEST_WEIGHT)
+        totals = totals * decay + tl.sum(weights.to(tl.float32), 1) * gain
+        gain *= tl.load(tile_scales + 1)
+        output, row_max = output * decay[:, None] + tl.dot(weights, from_e4m3(values)) * gain[:, None], new_max
+    return SoftmaxState(output, totals, row_max)
