@@ -92,7 +92,7 @@ def with_interval(estimate: stats.Estimate | None) -> str | None:
 def main() -> None:
     model, samples = parse_samples(__doc__, samples=8, length=4000)
     documents = make_documents(model, [token for sample in samples for token in sample])
-    caches = baseline_caches("bfloat16") | our_caches([{"prefill_bits": 8}])
+    caches = baseline_caches("bfloat16") | our_caches([{}])
     engines = measure_each(partial(score, model, samples, documents, caches), list(caches), together=True)
     rows = {row: scores for engine in engines.values() for row, scores in engine.items()}
 

@@ -32,7 +32,7 @@ _MAX_QUOTED_CHARACTERS = 200
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 Kernels = Literal["auto", "triton"]
-PrefillBits = Literal[16, 8]
+PrefillBits = Literal[8, 16]
 ResidualPlanes = Literal["keys", "both"]
 RING_DEPTHS: tuple[Literal[32, 64], ...] = (32, 64)
 DENSE_BELOW = 4096
@@ -72,7 +72,7 @@ class Options:
     which lowers the error of its scores"""
     share_prefixes: bool = True
     """Whether decodes that begin with the same pages read them once for all"""
-    prefill_bits: Annotated[PrefillBits, _Whole] = 16
+    prefill_bits: Annotated[PrefillBits, _Whole] = 8
     """With 8, a long prefill on Hopper multiplies distant keys in INT8, and their values in FP8"""
     sparse_share: Literal["off"] | _Share = "off"
     """The share of a request's cached pages that a query reads, selected by summaries that the pages then carry"""

@@ -77,7 +77,7 @@ def compile_all(
     options = {"preset": "sparse" if sparse else "native" if native else "accurate" if residual_planes else "default"}
     options |= {"residual_planes": residual_planes} if residual_planes else {}
     options["share_prefixes"] = cascade
-    options |= {"prefill_bits": 8} if eight_bit else {}
+    options["prefill_bits"] = 8 if eight_bit else 16
     scales = {"smoothing": torch.ones(8, size), "value_smoothing": torch.ones(8, value_size or size)}
     with (
         mock.patch.object(JITFunction, "run", compile_only),

@@ -165,7 +165,7 @@ def test_which_steps_take_eight_bits(length, layer, bits):
 
 @pytest.mark.parametrize(
     ("options", "scoring", "bits"),
-    [({"prefill_bits": 8}, {}, 8), ({"preset": "accurate"}, {}, 16), ({"prefill_bits": 8}, {"soft_cap": 30.0}, 16)],
+    [({}, {}, 8), ({"preset": "accurate"}, {}, 16), ({}, {"soft_cap": 30.0}, 16)],
 )
 def test_the_option_reaches_a_layer_and_its_replays(options, scoring, bits):
     batch = PagedBatch.from_lengths([8192], [8192], torch.arange(128, dtype=torch.int32)[None])

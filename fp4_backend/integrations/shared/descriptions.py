@@ -50,7 +50,5 @@ def describe_options(options: Options) -> Iterator[str]:
     if options.repair_share != "off":
         sides = "keys" if options.stored_planes == "keys" else "keys and values"
         yield f"repairs the {sides} of {100 * options.repair_share:g}% of a decode's tiles"
-    if options.prefill_bits == 8:
-        yield "multiplies long prefills in 8 bits, on Hopper and with heads of 128"
     if options.calibration_file:
         yield f"smooths keys with {options.smoothing}"
