@@ -69,7 +69,7 @@ def check(step, kernels, planned_lens=None, **scoring):
     """Some codes round the other way, but the kernel is much nearer to the model than that is to exact attention."""
     out, lse, plan = attend(step, kernels, planned_lens, **scoring)
     expected, expected_lse = modelled(step, **scoring)
-    assert_rows_close(out, expected, 5e-2)
+    assert_rows_close(out, expected, 0.1)  # one step of a heavy key's weight, or of its value
     rounding = 3e-3 if step.query.dtype == torch.bfloat16 else 5e-4  # to 16 bits, which the model leaves out
     assert error(out, expected) < 0.5 * error(expected, step.attend(**scoring)[0]) + rounding
     torch.testing.assert_close(lse, expected_lse, atol=2e-2, rtol=0)
