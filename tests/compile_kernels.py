@@ -38,6 +38,8 @@ def resources(kernel):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     needs = {"shared": kernel.metadata.shared, "registers": int(registers), "stack": int(stack)}
     products = sorted(set(re.findall(r"\b(?:tcgen05\.mma|wgmma\.mma_async|mma\.sync)\S*", kernel.asm["ptx"])))
+    before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+    needs["copies_before_waiting"] = bool(waits) and "cp.async" in before
     return {"name": kernel.name, **needs, "products": products, "register_cap": kernel.metadata.maxnreg}
 
 

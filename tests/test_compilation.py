@@ -55,6 +55,8 @@ if CORES < 4:
         (89, 20, "latent"): {"portable_latent", "latent_gather"},
     }
 ONLY[EIGHT_BIT_TARGET] = {"prefill", "pack_segments"}
+# In any other kernel, a copy ahead of the wait for the kernel before is one that the compiler has moved there.
+READ_PAGES_AT_ONCE = {"wide_kernel", "staged_wide_kernel", "latent_decode_kernel"}
 WORKERS_THAT_FIT = {16: [3, 2, 1], 32: [2, 1], 128: [1]}  # a multiprocessor, for each width of the latent decode
 BLOCK_SCALED_MMA = {
     100: "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale",
@@ -77,7 +79,7 @@ def compile_in_a_process(target):
 
 @pytest.fixture(scope="module")
 def compiled():
-    """Gives a target's kernels by name, each with its variants, once they are known to fit its shared memory."""
+    """Gives a target's kernels by name, each with its variants, once they are known to fit it and to wait."""
     pool = ThreadPoolExecutor(min(CORES, 8))
     targets = [*TARGETS, SMALLER_VALUES, *((*target, "sparse") for target in SPARSE_TARGETS)]
     targets += [*REPAIR_TARGETS, *((*target, "native", "plain") for target in NATIVE_TARGETS)]
@@ -89,6 +91,7 @@ def compiled():
         assert process.returncode == 0, process.stderr
         for kernel in json.loads(process.stdout):
             assert kernel["shared"] <= SHARED_MEMORY[target[0]], kernel
+            assert not kernel["copies_before_waiting"] or kernel["name"] in READ_PAGES_AT_ONCE, kernel
             kernels.setdefault(kernel["name"].removesuffix("_kernel"), []).append(kernel)
         return kernels
 

@@ -43,8 +43,10 @@ def wide_queries_kernel(
     PART: tl.constexpr = part_size(HEAD_SIZE)
     row, dim = tl.arange(0, ROWS_AT_ONCE), tl.arange(0, padded(HEAD_SIZE))[None, :]
     parts = KV_HEADS * work.head_rows // ROWS_AT_ONCE
+    items = tl.load(tasks.counts + NUM_BLOCKS) * parts
     signs = hadamard_signs(min(PART, 128))
-    for item in range(tl.program_id(0), tl.load(tasks.counts + NUM_BLOCKS) * parts, tl.num_programs(0)):
+    # A pipelined loop would load its first queries ahead of the wait.
+    for item in tl.range(tl.program_id(0), items, tl.num_programs(0), num_stages=1):
         rows = read_rows(tasks, work, item // parts, item % parts * ROWS_AT_ONCE, KV_HEADS, GROUP)
         in_chunk, head, real = name_rows(rows, row[:, None], GROUP)
         token = rows.first_token + in_chunk
