@@ -139,7 +139,7 @@ def soak(server: Server, requests: int, most_sentences: int) -> dict[str, Any]:
         "errors": errors,
         "preemptions": server.counter("num_preemptions"),
         "prefix_hit_tokens": server.counter("prefix_cache_hits"),
-        "cascade_steps": server.post("collective_rpc", method="count_cascades")["results"][0],
+        "cascade_steps": int(server.post("collective_rpc", method="count_cascades")["results"][0]),
         "memory_mib_after_each_wave": memory,
         "documents": len(loaded),
         "recall_alone": statistics.fmean(bool(alone[document]) for document in loaded),

@@ -105,7 +105,8 @@ def test_kimi_linears_own_layer_writes_our_pages(engines, tmp_path):
     model = tiny_mla.make_kimi_linear(HEADS, hybrid=HAS_GPU)
     run = serve(engines, tmp_path, model, session=mla_runs.serve_kimi_linear, max_model_len=512)
     found = distances(model, run["fresh"]) + distances(model, run["again"])
-    assert max(found) < 0.15
+    assert max(found) < (0.25 if HAS_GPU else 0.15)  # the hybrid's other layers add to the error
+    assert found[2] < 0.04  # all of it is in the ring
     assert run["cache"] == ["torch.uint8", 64, 372]
     assert run["ring_entries"] == 32
     assert max(run["scales"]) > 10

@@ -1,6 +1,7 @@
 """`fp4-backend plan`, beside the engines that it describes."""
 
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -55,7 +56,8 @@ def models(tmp_path_factory):
     folder, long = tmp_path_factory.mktemp("models"), {"max_position_embeddings": 4096}
     save_config(folder / "dense", "mistral", sliding_window=None, **long)
     save_config(folder / "windowed", "gemma3_text", **long)
-    save_config(folder / "hybrid", "lfm2", conv_L_cache=64, **long)
+    large_states = dict.fromkeys(["hidden_size", "conv_dim", "block_dim"], 42 * 64) | {"num_attention_heads": 42}
+    save_config(folder / "hybrid", "lfm2", conv_L_cache=7, **large_states, **long)  # vLLM's kernel takes no wider
     save_mla_model(folder / "mla", **long)
     save_config(folder / "own mask", "hrm_text")
     awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
@@ -72,7 +74,8 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plans(models):
-    environment = engine_environment(PYTHONPATH=str(ROOT), HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = engine_environment(PYTHONPATH=path, HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
     command = [sys.executable, "-m", "tests.integrations.plan_runs"]
     runs = subprocess.run(
         command, input=json.dumps(COMMANDS), cwd=models, env=environment, capture_output=True, text=True
