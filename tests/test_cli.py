@@ -6,8 +6,10 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 from fp4_backend.cli import main
+from fp4_backend.cli.arguments import write_plot
 from fp4_backend.common.device import DeviceInfo
 from fp4_backend.integrations.vllm import names
 from fp4_backend.integrations.vllm.tools import doctor
@@ -234,3 +236,16 @@ def test_calibrate_never_overwrites_another_file(tmp_path, capsys):
     assert main(["calibrate", "any", "--output", str(weights), "--force"]) == 1
     assert "is no calibration file" in capsys.readouterr().err
     assert weights.read_bytes() == b"weights"
+
+
+@pytest.mark.parametrize("scale", ["log", "symlog"])
+def test_a_logarithmic_axis_shows_plain_numbers(tmp_path, scale):
+    def draw():
+        figure = Figure()
+        figure.add_subplot(yscale=scale).plot([20, 3000])
+        return figure
+
+    write_plot(tmp_path / "plot.svg", draw)
+    picture = (tmp_path / "plot.svg").read_text()
+    assert "<!-- 1000 -->" in picture
+    assert "mathdefault" not in picture

@@ -77,9 +77,14 @@ def write_report(path: Path | None, kind: str, content: dict[str, object]) -> No
 def write_plot(path: Path | None, draw: Callable[[], "Figure"], dpi: int = 110) -> None:
     if path is not None:
         import matplotlib
+        from matplotlib.ticker import LogFormatter
 
         with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):  # a label may hold dollar signs
-            draw().savefig(picture := BytesIO(), format=path.suffix[1:].lower(), dpi=dpi)
+            figure = draw()
+            for axis in [axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)]:
+                if isinstance(axis.get_major_formatter(), LogFormatter):  # which writes its numbers as mathematics
+                    axis.set(major_formatter="{x:g}", minor_formatter="")
+            figure.savefig(picture := BytesIO(), format=path.suffix[1:].lower(), dpi=dpi)
         replace_file(path, picture.getvalue())
 
 
