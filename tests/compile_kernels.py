@@ -39,7 +39,7 @@ def resources(kernel):
     needs = {"shared": kernel.metadata.shared, "registers": int(registers), "stack": int(stack)}
     products = sorted(set(re.findall(r"\b(?:tcgen05\.mma|wgmma\.mma_async|mma\.sync)\S*", kernel.asm["ptx"])))
     before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
-    needs["copies_before_waiting"] = bool(waits) and "cp.async" in before
+    needs["copies_before_waiting"] = bool(waits and re.search(r"cp\.async\.(ca|cg|bulk)", before))
     return {"name": kernel.name, **needs, "products": products, "register_cap": kernel.metadata.maxnreg}
 
 
