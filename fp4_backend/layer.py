@@ -111,10 +111,8 @@ class AttentionLayer:
         # Each of these tells a group's queries apart, by their positions or by the pages that they weigh most.
         reads_apart = window is not None or alibi_slopes is not None or sparsity or options.stored_planes
         shares_prefixes = options.share_prefixes and not reads_apart and self.kernels.general != "reference"
-        is_plain = (
-            not (soft_cap or sparsity or native) and alibi_slopes is None and self.format.value_size == stored_size
-        )
-        bits = options.prefill_bits if is_plain else 16
+        is_plain = not (window or soft_cap or sparsity or native) and alibi_slopes is None
+        bits = options.prefill_bits if is_plain and self.format.value_size == stored_size else 16
         self.kind = LayerKind(
             heads,
             kv_heads,

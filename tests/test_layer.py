@@ -1,5 +1,7 @@
 """`StepPlanner` and the layers give what the separate operations give, in one call."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -103,6 +105,12 @@ def test_a_short_window_warms_up_its_own_tiles():
     with mock_gpu():
         short, long, longer = (fp4.AttentionLayer(*HEADS, max_requests=2, window=size) for size in (128, 4096, 8192))
     assert short.variant != long.variant == longer.variant
+
+
+def test_a_full_layer_warms_up_its_eight_bit_prefill_beside_a_long_window():
+    with mock_gpu():
+        layer = partial(fp4.AttentionLayer, 8, 2, 128, max_requests=2, options={"share_prefixes": False})
+        assert layer(window=4096).variant != layer().variant
 
 
 def test_a_latent_layer_equals_the_separate_operations():

@@ -116,7 +116,10 @@ active = _Active()
 
 
 class Recording(TorchDispatchMode):
-    """It keeps no operand or scratch memory alive. A replay allocates the latter anew, for as long as it is used."""
+    """It keeps no operand or scratch memory alive.
+
+    A replay allocates the latter anew, and frees it after the last launch that has it among its arguments.
+    """
 
     def __init__(self, operands: Sequence[torch.Tensor]) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ import torch
 import fp4_backend as fp4
 from fp4_backend.common.kernels.launch import Relauncher
 from fp4_backend.common.replay import APPENDS, Replays
+from fp4_backend.mla.sparse import SparseLatentLayer
 from tests.mock_gpu import Arena, mock_gpu
 
 QUERY_LENS, KV_LENS = [1, 1, 3, 100, 300], [9000, 70, 500, 100, 1300]
@@ -155,3 +156,14 @@ def test_a_recording_keeps_no_memory_alive(launches):
 def test_no_kernel_is_launched_past_a_relauncher():
     sources = Path(fp4.__file__).parent.rglob("*.py")
     assert not [path.name for path in sources if re.search(r"\w_kernel\[", path.read_text())]
+
+
+def test_sparse_mla_keeps_the_residuals_that_its_lists_point_to(launches):
+    layer = SparseLatentLayer(16, scale=1, max_requests=1)
+    planner = fp4.StepPlanner([layer])
+    step, cache = planner.plan(mixed_batch([200], [200])), layer.allocate_cache(150, planner.ring)
+    query, latent = tuple(rows(16, tokens=200, size=size)[0] for size in (512, 64)), torch.zeros(200, 512).bfloat16()
+    layer.attend(query, torch.zeros(200, 64, dtype=torch.int32), cache, step, latent)
+    arguments = {name: given for name, _, given in launches}
+    _, lists, *_ = arguments["sparse_latent_kernel"]
+    assert arguments["latent_residuals_kernel"][6] in lists

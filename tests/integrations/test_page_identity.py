@@ -30,7 +30,11 @@ def test_every_way_of_writing_pages_has_its_own_name(monkeypatch):
     for sizes in {"head_dim": 192, "v_head_dim": 128}, {"swa_head_dim": 128, "swa_v_head_dim": 64}:
         configs.append(engine())
         configs[-1].model_config.hf_text_config = SimpleNamespace(**sizes)
-    identities = [connectors.page_identity(config) for config in configs]
+    for chosen_tokens in None, 2048:
+        configs.append(engine())
+        vars(configs[-1].model_config).update(use_mla=True, hf_text_config=SimpleNamespace(index_topk=chosen_tokens))
+    identities = [connectors.page_identity(config) for config in configs[:-2]]
+    assert connectors.page_identity(configs[-2]) != connectors.page_identity(configs[-1])
     monkeypatch.setattr(formats, "SUMMARY_VERSION", 1)
     identities.append(connectors.page_identity(engine(preset="sparse")))
     monkeypatch.setattr(formats, "FORMAT_VERSION", 2)

@@ -14,6 +14,7 @@ from typing import Any
 from fp4_backend.cache import formats
 from fp4_backend.integrations.shared.refusals import refusal
 from fp4_backend.integrations.vllm import support
+from fp4_backend.integrations.vllm.mla.support import is_sparse
 from fp4_backend.integrations.vllm.packing import PACKED
 from fp4_backend.integrations.vllm.placement import model_obstacle
 from fp4_backend.integrations.vllm.scales import probe
@@ -72,6 +73,8 @@ def page_identity(config: Any) -> str:
     factors |= _stock_layers(config)
     if sizes := _smaller_values(config, options):
         factors["sizes"] = sizes
+    if model.use_mla and is_sparse(model):
+        factors["layout"] = "token-major"
     if options.sparse_share != "off":
         factors["summaries"] = formats.SUMMARY_VERSION
     if options.smoothing != "off":

@@ -10,32 +10,28 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4_backend.cache.kernels import quantize
 from fp4_backend.cache.kernels.layout import PAGE
-from fp4_backend.cache.kernels.unpack import PLANE_UNIT
 from fp4_backend.common.batch import PagedBatch
-from fp4_backend.common.device import DeviceInfo
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
-from fp4_backend.mla.cache import LatentCache
 from fp4_backend.mla.kernels import layout
-from fp4_backend.mla.kernels.append import load_rotated, store_plane, tokens_a_program
 from fp4_backend.mla.kernels.gather import find_request
 from fp4_backend.mla.kernels.layout import LatentArgs, latent_args
 from fp4_backend.mla.kernels.plan import TOKEN_FIELDS, Task
+from fp4_backend.mla.kernels.residuals import ROWS_ALONE
 from fp4_backend.mla.kernels.workspace import LatentStep
 from fp4_backend.mla.plan import LatentShares
 
 _CHOICES_AT_ONCE = tl.constexpr(2048)
-_ROWS_ALONE = tl.constexpr(1)  # as a ring's depth, where only the rows of residuals matter
 
 
 class Lists(NamedTuple):
-    """The tensors are [query, choice] or [query], and int32 but for the addresses."""
+    """As [query, choice] or [query], in int32 but for the addresses."""
 
     slots: torch.Tensor  # those without a residual from the front, and the others from the back
     residuals: torch.Tensor  # the addresses of the others' rows, from the front
     plain: torch.Tensor  # how many have no residual
     lengths: torch.Tensor
+    addressed: torch.Tensor  # scratch memory that the addresses point into, which a replay would otherwise free
 
 
 class Division(NamedTuple):
@@ -68,7 +64,7 @@ def make_lists(
 ) -> None:
     """It also fills the step's batch and plan, for the combine."""
     cache, batch, plan, _, gpu = step
-    _launch_lists(
+    _launch(
         (division.queries,),
         cache.device,
         choices,
@@ -84,15 +80,6 @@ def make_lists(
         num_warps=16,
         launch_pdl=gpu.has_dependent_launch,
     )
-
-
-def quantize_residuals(latent: torch.Tensor, cache: LatentCache, batch: PagedBatch, gpu: DeviceInfo) -> torch.Tensor:
-    """What the pages lost of this step's latents. The ring has room only for each request's latest."""
-    tokens, at_once = batch.num_tokens, tokens_a_program(gpu)
-    residuals = cache.residuals.new_empty(tokens, cache.format.in_ring.terms)
-    given = latent, latent.stride(0), latent_args(cache), cache.mean, batch.slots, tokens
-    _launch_residuals((-(-tokens // at_once),), cache.device, *given, residuals, TOKENS=at_once)
-    return residuals
 
 
 @triton.jit(do_not_specialize=["choices", "division"])
@@ -129,7 +116,7 @@ def latent_lists_kernel(
         )
         if own_residuals is not None:
             step_row = position + (stop - kv_len)
-            in_step = layout.section(cache, own_residuals, step_row, "codes", _ROWS_ALONE)
+            in_step = layout.section(cache, own_residuals, step_row, "codes", ROWS_ALONE)
             residual, has_residual = tl.where(step_row >= start, in_step, residual), has_residual | (step_row >= start)
         has_residual &= wanted
         counts = tl.where(has_residual, 1 << 16, wanted.to(tl.int32))  # two in a word, for one scan
@@ -162,26 +149,6 @@ def _find_residuals(
     return tl.where(offset == 0, layout.first_residual(cache, layout.page_block(cache, page)), in_ring), held | (
         offset == 0
     )
-
-
-@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
-def latent_residuals_kernel(
-    latent: tl.tensor,
-    latent_stride: tl.tensor,
-    cache: LatentArgs,
-    mean: tl.tensor | None,
-    slots: tl.tensor,
-    num_tokens: tl.tensor,
-    residuals: tl.tensor,
-    TOKENS: tl.constexpr,
-) -> None:
-    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    real = token < num_tokens
-    slot = tl.load(slots + token, real, -1).to(tl.int32)
-    tile = layout.load_tile(cache, tl.maximum(slot, 0) // PAGE, slot & (PAGE - 1), slot >= 0)
-    rotated = load_rotated(latent + token * latent_stride, slot >= 0, cache, mean)
-    rest = rotated * quantize.reciprocal(tl.where(slot >= 0, tile.factors[:, None], 1.0)) - tile.latents.to(tl.float32)
-    store_plane(cache, residuals, token, real, quantize.quantize_plane(rest * PLANE_UNIT, 0, 0), _ROWS_ALONE)
 
 
 @triton.jit
@@ -229,4 +196,4 @@ def residuals_at(tokens: List, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.load(tokens.residuals + (index - tokens.plain), held, 0).to(tl.pointer_type(tl.uint8)), held
 
 
-_launch_lists, _launch_residuals = Relauncher(latent_lists_kernel), Relauncher(latent_residuals_kernel)
+_launch = Relauncher(latent_lists_kernel)

@@ -18,6 +18,7 @@ from fp4_backend.mla.kernels import lists as token_lists
 from fp4_backend.mla.kernels.layout import LatentArgs, Tile, latent_args
 from fp4_backend.mla.kernels.lists import Choices, Division, List, Lists
 from fp4_backend.mla.kernels.portable import add_tile, load_queries, store_partial
+from fp4_backend.mla.kernels.residuals import quantize_residuals
 from fp4_backend.mla.kernels.workspace import LatentStep, Workspace, rows_of
 from fp4_backend.mla.plan import LatentPlan, LatentShape, LatentShares
 
@@ -36,9 +37,11 @@ def attend(
     gpu: DeviceInfo,
 ) -> None:
     at_once, choices = min(batch.num_tokens, _ROUND_QUERIES * shape.workers), positions.shape[1]
-    own_residuals = None if latent is None else token_lists.quantize_residuals(latent, cache, batch, gpu)
+    own_residuals = None if latent is None else quantize_residuals(latent, cache, batch, gpu)
     empty = positions.new_empty
-    lists = Lists(empty(at_once, choices), empty(at_once, choices, dtype=torch.int64), empty(at_once), empty(at_once))
+    slots, addresses = empty(at_once, choices), empty(at_once, choices, dtype=torch.int64)
+    addressed = cache.residuals if own_residuals is None else own_residuals
+    lists = Lists(slots, addresses, empty(at_once), empty(at_once), addressed)
     plan = LatentPlan(shape, LatentShares.allocate(at_once, device=cache.device))
     workspace, offsets = Workspace.allocate(at_once, shape, cache.device), empty(at_once)
     list_steps = -(-choices // shape.settings.step_tokens)

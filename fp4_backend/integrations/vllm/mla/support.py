@@ -38,7 +38,7 @@ def latent_layer_refusals(layer: Mapping[str, Any], block: object) -> list[str]:
 
 def latent_model_refusals(config: Any, model: Any, options: Options) -> list[str]:
     reasons = _shard_refusals(config) if config.parallel_config.decode_context_parallel_size > 1 else []
-    if _is_sparse(model) and model.architecture not in names.GENERIC_SPARSE_MLA:
+    if is_sparse(model) and model.architecture not in names.GENERIC_SPARSE_MLA:
         reasons.append(refusal(f"the sparse MLA of {model.architecture}, only DeepSeek-V3.2's and GLM-5's"))
     reasons += latent_refusals(options)
     if options.calibration_file:
@@ -50,11 +50,11 @@ def latent_model_refusals(config: Any, model: Any, options: Options) -> list[str
 
 def choose_generic_code(model: Any) -> None:
     """On a GPU, vLLM's default code for sparse MLA fuses the cache write into a norm."""
-    if _is_sparse(model) and model.architecture in names.GENERIC_SPARSE_MLA:
+    if is_sparse(model) and model.architecture in names.GENERIC_SPARSE_MLA:
         model.model_class_overrides = names.GENERIC_SPARSE_MLA | model.model_class_overrides
 
 
-def _is_sparse(model: Any) -> bool:
+def is_sparse(model: Any) -> bool:
     return bool(getattr(model.hf_text_config, "index_topk", None))
 
 
