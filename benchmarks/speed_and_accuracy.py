@@ -4,7 +4,7 @@ import argparse
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -122,9 +122,13 @@ def read_losses(report: Any) -> tuple[str, dict[str, Loss]]:
 
 
 def preset_of(stored: dict[str, Any]) -> str | None:
-    """None if an option differs, since the point would then be mislabelled. Neither preset reads the sparse ones."""
-    options = Options(**{name: value for name, value in stored.items() if name not in ("dense_below", "sparse_pass")})
-    return next((name for name in OUR_PRESETS if options == Options.parse({"preset": name})), None)
+    """None if an option differs, since the point would then be mislabelled. Neither preset reads the sparse ones.
+
+    An older report lacks the options that came later.
+    """
+    given = {name: value for name, value in stored.items() if name not in ("dense_below", "sparse_pass")}
+    presets = {name: Options.parse({"preset": name}) for name in OUR_PRESETS}
+    return next((name for name, preset in presets.items() if replace(preset, **given) == preset), None)
 
 
 def amount(number: Any) -> float:

@@ -12,7 +12,8 @@ LAYER = "--heads 2 --kv-heads 1 --head-size 64"
 DENSE = "heads attention peer peers"
 DECODE = "shape tokens with_append_us plan_us contenders skipped"
 PREFILL = """shape requests new_tokens cached_tokens flops calls_per_graph rounds contenders plan skipped
-    fastest_bf16_peer speed_up speed_up_over_fastest speed_up_with_append"""
+    fastest_bf16_peer speed_up speed_up_over_fastest speed_up_with_append
+    eight_bit_speed_up eight_bit_speed_up_with_append"""
 SPARSE = "phase shape dense flash_bf16 sparse dense_error full_share_errors skipped failures"
 SPARSE_FIELDS = f"{DENSE} shares preset_share dense_below checked max_workspace_mib"
 SPARSE_COLUMNS = "shape contender read us vs dense vs FA +append plan, GPU plan, host MiB"
