@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+padded = triton.next_power_of_2  # Triton's tensors have no other sizes
+
 
 class Rows(NamedTuple):
     """A [token, head, dim] tensor whose dims are contiguous."""
@@ -28,12 +30,6 @@ def row_starts(rows: Rows, token: tl.tensor, head: tl.tensor) -> tl.tensor:
 @triton.jit
 def row_pointers(rows: Rows, token: tl.tensor, head: tl.tensor, HEAD_SIZE: tl.constexpr) -> tl.tensor:
     return row_starts(rows, token, head) + tl.arange(0, HEAD_SIZE)[None, :]
-
-
-@triton.constexpr_function
-def padded(size: int) -> int:
-    """Triton's tensors have only powers of two as sizes."""
-    return 1 << (size - 1).bit_length()
 
 
 @triton.jit

@@ -61,3 +61,20 @@ def round_starts(units: Units, this_round: tl.tensor) -> tuple[tl.tensor, tl.ten
         unit = unit_at(units, TABLE.pages_before, page)
         first_page, first_task = extent(units, unit, TABLE.pages_before)[0], extent(units, unit, TABLE.tasks_before)[0]
     return first_page, first_task.to(tl.int32)
+
+
+@triton.jit
+def share_of_round(units: Units, this_round: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The round's first page, and where this program's run of its workspace pages starts and stops."""
+    round_start = round_starts(units, this_round)[0]
+    num_pages = (round_starts(units, this_round + 1)[0] - round_start).to(tl.int32)
+    share = tl.cdiv(num_pages, tl.num_programs(0))
+    return round_start, tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, num_pages)
+
+
+@triton.jit
+def segment_at(units: Units, round_start: tl.tensor, index: tl.tensor) -> tuple[Unit, tl.tensor, tl.tensor]:
+    """The unit that has this page of the workspace, its first page there, and how many it has."""
+    unit = unit_at(units, TABLE.pages_before, round_start + index)
+    first_page, pages = extent(units, unit, TABLE.pages_before)
+    return unit, (first_page - round_start).to(tl.int32), pages

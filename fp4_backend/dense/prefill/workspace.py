@@ -20,8 +20,7 @@ from fp4_backend.common.kernels.mask import Mask, cached_range
 from fp4_backend.common.kernels.rows import padded
 from fp4_backend.common.kernels.softmax import INTERPRETED
 from fp4_backend.dense.prefill.plan import PrefillPlan
-from fp4_backend.dense.prefill.tasks import TABLE
-from fp4_backend.dense.prefill.units import Units, extent, round_starts, unit_at
+from fp4_backend.dense.prefill.units import Units, segment_at, share_of_round
 
 _LARGEST_FP16 = tl.constexpr(torch.finfo(torch.float16).max)
 _LINE_BYTES = tl.constexpr(128)
@@ -108,14 +107,9 @@ def unpack_kernel(
     signs = hadamard_signs(min(part_size(cache.head_size), 128))
     follow_previous_kernel(DEPENDENT_LAUNCH)
     units = Units(table, num_requests, kv_heads, round_pages)
-    round_start = round_starts(units, this_round)[0]
-    num_pages = (round_starts(units, this_round + 1)[0] - round_start).to(tl.int32)
-    share = tl.cdiv(num_pages, tl.num_programs(0))
-    index, last_index = tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, num_pages)
+    round_start, index, last_index = share_of_round(units, this_round)
     while index < last_index:
-        unit = unit_at(units, TABLE.pages_before, round_start + index)
-        segment, segment_pages = extent(units, unit, TABLE.pages_before)
-        segment = (segment - round_start).to(tl.int32)
+        unit, segment, segment_pages = segment_at(units, round_start, index)
         next_index = tl.minimum(segment + segment_pages, last_index)
         request, kv_head = first_request + unit.request, unit.kv_head
         kv_len, pages = tl.load(kv_lens + request), page_table + request.to(tl.int64) * table_stride
@@ -161,10 +155,14 @@ def store_rows(
 
 @triton.jit
 def prefetch_page(cache: CacheArgs, page: tl.tensor) -> None:
+    anchor = terms_start(PAGE // TILE, cache.head_size + cache.value_size, PAGE)
+    last_byte = anchor + 2 * cache.head_size - 1
+    prefetch_lines(page + tl.minimum(tl.arange(0, padded(cache.head_size)) * _LINE_BYTES, last_byte))
+
+
+@triton.jit
+def prefetch_lines(lines: tl.tensor) -> None:
     if not INTERPRETED:
-        anchor = terms_start(PAGE // TILE, cache.head_size + cache.value_size, PAGE)
-        last_byte = anchor + 2 * cache.head_size - 1
-        lines = page + tl.minimum(tl.arange(0, padded(cache.head_size)) * _LINE_BYTES, last_byte)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 

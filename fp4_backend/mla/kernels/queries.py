@@ -64,7 +64,7 @@ def latent_queries_kernel(
         )
     if smoothing is not None:
         latents *= tl.load(smoothing + dim)
-    latents, rope, units = rotate_into_range(latents, rope)
+    latents, rope, units = _rotate_into_range(latents, rope)
 
     targets = workspace.queries + row * (SIZE + ROPE_SIZE)
     tl.store(targets + dim, latents_in_operand_order(latents.to(tl.float16)), real)
@@ -73,7 +73,7 @@ def latent_queries_kernel(
 
 
 @triton.jit
-def rotate_into_range(latents: tl.tensor, rope: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _rotate_into_range(latents: tl.tensor, rope: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Rotated rows that FP16 can hold, and the [row, 1] units that they are in."""
     units = tl.maximum(tl.maximum(largest_size(latents), largest_size(rope)), MIN_ROW_FACTOR) * (1 / _ROW_TARGET)
     return rotate_quickly(latents * (1 / units)), rotate_quickly(rope * (1 / units)), units

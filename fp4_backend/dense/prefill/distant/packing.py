@@ -14,15 +14,13 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.mask import Mask, cached_range
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers, row_starts
-from fp4_backend.common.kernels.softmax import INTERPRETED
 from fp4_backend.common.scoring import NO_WINDOW
 from fp4_backend.dense.prefill.distant import formats
 from fp4_backend.dense.prefill.distant.codes import largest_bits, to_e4m3, to_int8
 from fp4_backend.dense.prefill.distant.tiles import TILE, TILE_PAGES, column_of, describe_segment, pair_row, scales_of
 from fp4_backend.dense.prefill.plan import PrefillPlan
-from fp4_backend.dense.prefill.tasks import TABLE
-from fp4_backend.dense.prefill.units import Units, extent, round_starts, unit_at
-from fp4_backend.dense.prefill.workspace import prefetch_page, store_rows, store_side
+from fp4_backend.dense.prefill.units import Units, segment_at, share_of_round
+from fp4_backend.dense.prefill.workspace import prefetch_lines, prefetch_page, store_rows, store_side
 
 _SIZE, _CENTRE_PAGE = tl.constexpr(formats.HEAD_SIZE), tl.constexpr(formats.CENTRE_PAGE)
 _LARGEST_INT8, _VALUE_HEADROOM = tl.constexpr(formats.LARGEST_INT8), tl.constexpr(formats.VALUE_HEADROOM)
@@ -110,14 +108,9 @@ def pack_segments_kernel(
     signs = hadamard_signs(_SIZE)
     follow_previous_kernel(DEPENDENT_LAUNCH)
     units = Units(table, num_requests, kv_heads, round_pages)
-    round_start = round_starts(units, this_round)[0]
-    num_pages = (round_starts(units, this_round + 1)[0] - round_start).to(tl.int32)
-    share = tl.cdiv(num_pages, tl.num_programs(0))
-    index, last_index = tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, num_pages)
+    round_start, index, last_index = share_of_round(units, this_round)
     while index < last_index:
-        unit = unit_at(units, TABLE.pages_before, round_start + index)
-        first_page, planned_pages = extent(units, unit, TABLE.pages_before)
-        first_page = (first_page - round_start).to(tl.int32)
+        unit, first_page, planned_pages = segment_at(units, round_start, index)
         next_index = tl.minimum(first_page + planned_pages, last_index)
         request = first_request + unit.request
         first_token, kv_len = tl.load(query_offsets + request), tl.load(kv_lens + request)
@@ -193,7 +186,6 @@ def _pack_tile(
         for page in tl.static_range(TILE_PAGES):
             next_page = _page_at(source, first + TILE + page * PAGE)
             prefetch_page(cache, page_block(cache, next_page, source.kv_head))
-
     else:
         _prefetch_given(source, source.value, first)
         _prefetch_given(source, source.key, first + TILE)
@@ -271,11 +263,9 @@ def _load_given(source: Source, rows: Rows, position: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _prefetch_given(source: Source, rows: Rows, first: tl.tensor) -> None:
-    if not INTERPRETED:
-        line = tl.arange(0, 2 * TILE)
-        token = tl.minimum(first + line // 2, source.kv_len - 1) + source.token_shift
-        lines = row_starts(rows, token, source.kv_head) + line % 2 * (_SIZE // 2)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+    line = tl.arange(0, 2 * TILE)
+    token = tl.minimum(first + line // 2, source.kv_len - 1) + source.token_shift
+    prefetch_lines(row_starts(rows, token, source.kv_head) + line % 2 * (_SIZE // 2))
 
 
 @triton.jit
