@@ -121,7 +121,7 @@ class StepPlanner:
         lengths = HostLengths(np.asarray(query_lens, np.int64), np.asarray(kv_lens, np.int64))
         span = whole_graph(len(query_lens), int(lengths.query_lens.sum()))
         return self.mixes_in_graphs and all(
-            fits_graph(_prefill_shape(layer, span), lengths, layer.gpu, layer.kernels)
+            fits_graph(_prefill_shape(layer, span), lengths, layer.gpu, layer.kernels, layer.kind.prefill_bits)
             for layer, _ in self._dense.values()
         )
 
@@ -139,7 +139,9 @@ class StepPlanner:
         for kind, (layer, tasks) in self._dense.items():
             if (graph := (kind, batch.num_requests, tokens)) not in self._mixed:
                 shape = _prefill_shape(layer, whole_graph(batch.num_requests, tokens))
-                self._mixed[graph] = MixedBuffers(shape, layer.device, layer.gpu, layer.kernels)
+                self._mixed[graph] = MixedBuffers(
+                    shape, layer.device, layer.gpu, layer.kernels, layer.kind.prefill_bits
+                )
             mixed = self._mixed[graph].plan(batch, tasks, layer.options.stored_planes is not None)
             plans[kind] = mixed._replace(cascade=self._plan_cascade(kind, mixed.decodes, share_prefixes))
         return _with_plans(batch, plans)

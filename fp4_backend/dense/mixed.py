@@ -24,6 +24,7 @@ from fp4_backend.dense.prefill.plan import (
     Table,
     lay_out,
     pages_in,
+    with_bits,
 )
 from fp4_backend.dense.routing import (
     ChunkPlans,
@@ -35,6 +36,7 @@ from fp4_backend.dense.routing import (
     without,
 )
 from fp4_backend.dense.wide.plan import most_blocks, plan_wide
+from fp4_backend.options import PrefillBits
 
 
 class MixedPlans(NamedTuple):
@@ -49,9 +51,11 @@ def whole_graph(requests: int, tokens: int) -> Span:
     return Span(range(requests), range(tokens), tokens)
 
 
-def fits_graph(shape: PrefillShape, lengths: HostLengths, gpu: DeviceInfo, kernels: KernelChoice) -> bool:
+def fits_graph(
+    shape: PrefillShape, lengths: HostLengths, gpu: DeviceInfo, kernels: KernelChoice, bits: PrefillBits
+) -> bool:
     """A graph holds one round, so the prefixes that are unpacked must fit its workspace."""
-    chunks = _without_decodes(lengths)
+    shape, chunks = with_bits(shape, gpu, bits), _without_decodes(lengths)
     is_wide, _ = choose_wide(shape, chunk_settings(shape, gpu, kernels), chunks)
     return lay_out(shape, without(chunks, is_wide)).rounds == 1
 
@@ -59,10 +63,13 @@ def fits_graph(shape: PrefillShape, lengths: HostLengths, gpu: DeviceInfo, kerne
 class MixedBuffers:
     """For one kind of layer, and the graph of `shape.span`."""
 
-    def __init__(self, shape: PrefillShape, device: torch.device, gpu: DeviceInfo, kernels: KernelChoice) -> None:
+    def __init__(
+        self, shape: PrefillShape, device: torch.device, gpu: DeviceInfo, kernels: KernelChoice, bits: PrefillBits
+    ) -> None:
         def zeros(*size: int) -> torch.Tensor:
             return torch.zeros(size, dtype=torch.int32, device=device)
 
+        self.shape, shape = shape, with_bits(shape, gpu, bits)
         requests, settings = len(shape.span.requests), shape.settings
         self.query_offsets, self.kv_lens = zeros(requests + 1), zeros(requests)
         most_tasks = (len(shape.span.tokens) * shape.group // settings.rows + requests) * shape.kv_heads
@@ -109,7 +116,7 @@ class MixedBuffers:
         layer = shape.kv_heads * shape.group, shape.kv_heads, shape.head_size, self.gpu, self.kernels
         # With no task, the decode kernel would not wait for the append, and nor would the kernels after it.
         decode = plan_short(decode_shape(decodes, *layer, repairs), decodes, shape.window, tasks, max(count, 1))
-        return MixedPlans(decodes, decode, prefills, ChunkPlans(shape, self.wide, self.prefill))
+        return MixedPlans(decodes, decode, prefills, ChunkPlans(self.shape, self.wide, self.prefill))
 
     def _plan_prefills(self, lengths: HostLengths) -> None:
         kept = self.prefill

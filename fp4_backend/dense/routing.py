@@ -13,12 +13,12 @@ from fp4_backend.cache.checks import check_heads
 from fp4_backend.cache.formats import KEY_SIZES
 from fp4_backend.common.batch import HostLengths, PagedBatch, split_batch
 from fp4_backend.common.checks import check_batch
-from fp4_backend.common.device import HOPPER, DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing, upload
+from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels, device_for, is_capturing, upload
 from fp4_backend.common.scoring import window_reach
 from fp4_backend.common.tuning import tuning_table
 from fp4_backend.dense.decode.plan import DecodePlan, DecodeSettings, DecodeShape, TaskList, decode_settings
 from fp4_backend.dense.prefill.ops import make_plan
-from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, in_eight_bits, prefill_settings
+from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, in_eight_bits, prefill_settings, with_bits
 from fp4_backend.dense.wide.plan import block_queries, most_blocks, plan_wide, wide_settings
 from fp4_backend.options import MAX_SHORT_QUERIES, Kernels, PrefillBits, check_choice
 
@@ -106,8 +106,7 @@ def plan_prefill(
     shape = PrefillShape(span, kv_heads, heads // kv_heads, head_size, reach, exact_chunks, settings)
     if span.max_query_len <= MAX_SHORT_QUERIES:
         return plan_all_wide(shape, batch, chunk_settings(shape, gpu, choice))
-    bits = bits if gpu.capability in (HOPPER, None) else 16
-    return plan_chunks(shape, batch, chunk_settings(shape, gpu, choice), balance, bits)
+    return plan_chunks(shape, batch, chunk_settings(shape, gpu, choice), balance, with_bits(shape, gpu, bits))
 
 
 def decode_shape(
@@ -154,9 +153,8 @@ def choose_wide(shape: PrefillShape, settings: DecodeSettings, lengths: HostLeng
     """Which of the batch's requests take the wide kernel, and their blocks."""
     (query_lens, kv_lens), table = lengths, tuning_table()["wide"]
     seen = np.minimum(kv_lens - query_lens, shape.window)
-    pays = (query_lens * shape.group <= table["most_unpackings"] * settings.rows) & (
-        seen >= table["least_prefix"] * query_lens
-    )
+    unpackings = np.where(in_eight_bits(shape, lengths), table["before_8_bits"], table["most_unpackings"])
+    pays = (query_lens * shape.group <= unpackings * settings.rows) & (seen >= table["least_prefix"] * query_lens)
     is_wide = (pays | (query_lens <= MAX_SHORT_QUERIES)) & (query_lens > 0)
     is_wide[: shape.span.requests.start] = False
     if not is_wide.any():
@@ -179,11 +177,12 @@ def plan_all_wide(
 
 
 def plan_chunks(
-    shape: PrefillShape, batch: PagedBatch, settings: DecodeSettings, balance: bool = True, bits: PrefillBits = 16
+    shape: PrefillShape, batch: PagedBatch, settings: DecodeSettings, balance: bool, wanted: PrefillShape
 ) -> ChunkPlans:
+    """`wanted` is the same shape, or its form in 8 bits."""
     lengths, requests, device = batch.host_lengths, shape.span.requests, batch.kv_lens.device
     assert lengths is not None
-    (is_wide, blocks), wide, rest = choose_wide(shape, settings, lengths), None, lengths
+    (is_wide, blocks), wide, rest = choose_wide(wanted, settings, lengths), None, lengths
     if blocks:
         chosen, rest = upload(is_wide[requests.start :], device), without(lengths, is_wide)
         wide = plan_wide(
@@ -191,7 +190,9 @@ def plan_chunks(
         )
     prefill = None
     if rest.query_lens[requests.start :].any():
-        prefill = make_plan(in_eight_bits(shape, rest) if bits == 8 else shape, rest, device, balance)
+        prefill = make_plan(
+            wanted if in_eight_bits(wanted, rest)[requests.start :].any() else shape, rest, device, balance
+        )
     return ChunkPlans(shape, wide, prefill, lengths, is_wide)
 
 

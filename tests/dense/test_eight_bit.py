@@ -30,7 +30,8 @@ def small(monkeypatch):
     few = {"workers": 5, "round_bytes": 1 << 19}
     for module in ops, routing:
         monkeypatch.setattr(module, "prefill_settings", lambda *given: replace(prefill_settings(*given), **few))
-    monkeypatch.setitem(tuning_table()["wide"], "most_unpackings", 0)
+    for name in "most_unpackings", "before_8_bits":
+        monkeypatch.setitem(tuning_table()["wide"], name, 0)
     monkeypatch.setitem(tuning_table()["prefill"], "eight_bit_keys", 0)
     monkeypatch.setattr(rounds, "allocate_workspace", poisoned_workspace)
     monkeypatch.setattr(rounds, "allocate_partials", poisoned_partials)
@@ -57,7 +58,8 @@ def modelled(step, scale=128**-0.5, sinks=None):
     for request, kv_len in enumerate(step.batch.kv_lens.tolist()):
         tokens, pages = slice(*offsets[request : request + 2]), step.batch.page_table[request]
         rows = exact.read_request((step.key, step.value), step.cache, pages, tokens, kv_len)
-        results.append(reference.attend(step.query[tokens], *rows, step.cache.smoothing, Scoring(scale, sinks=sinks)))
+        stored, scoring = exact.read_request(None, step.cache, pages, tokens, kv_len), Scoring(scale, sinks=sinks)
+        results.append(reference.attend(step.query[tokens], *rows, step.cache.smoothing, scoring, stored))
     return map(torch.cat, zip(*results, strict=True))
 
 
@@ -88,6 +90,35 @@ def test_cut_tasks_over_several_rounds(small, kernels):
 @pytest.mark.parametrize(("prefix", "new"), [(0, 480), (70, 330), (200, 160), (287, 70), (543, 130)])
 def test_a_chunk_may_start_anywhere_in_a_tile(small, kernels, prefix, new):
     check(step_after_prefix([new], [prefix + new], **ONE_HEAD, dtype=torch.float16, plain=prefix == 200), kernels)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("planes", ["keys", "both"])
+def test_residual_planes_count(small, kernels, planes):
+    check(step_after_prefix([20], [440], **ONE_HEAD, dtype=torch.float16, residual_planes=planes), kernels)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_cached_tokens_of_any_size_around_a_large_centre(small, kernels, size):
+    sequences = Sequences([440], **ONE_HEAD)
+    sequences.keys = (sequences.keys + 20 * torch.randn(128).bfloat16()) * size
+    sequences.values *= 2 ** torch.randn(448, 1, 1).mul(2) / size
+    sequences.step([420])
+    step = sequences.step([20])
+    step.query /= size
+    assert_rows_close(attend(step, kernels)[0], next(modelled(step)), 0.1)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_request_that_sees_few_keys_keeps_16_bits_beside_one_that_takes_8(small, monkeypatch, kernels):
+    """It was planned for a length that takes them."""
+    monkeypatch.setitem(tuning_table()["prefill"], "eight_bit_keys", 1200)
+    step = step_after_prefix([20, 20], [1209, 1210], **ONE_HEAD, dtype=torch.float16)
+    out, _, plan = attend(step, kernels, planned_lens=[1300, 1210])
+    assert plan.cut_tasks[..., -1].max() > 1
+    assert_rows_close(out[:20], step.attend()[0][:20], 6e-3)
+    assert error(out[20:], next(modelled(step))[20:]) < 0.5 * error(out[20:], step.attend()[0][20:])
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fp4_backend as fp4
+from fp4_backend.common.tuning import tuning_table
 from tests.mock_gpu import Arena, mock_gpu
 from tests.steps import DEVICE, KERNELS, assert_rows_close
 
@@ -77,6 +78,19 @@ def test_a_graphs_step_equals_an_ordinary_one(kernels, preset, window, sizes):
             graph.replay()
         assert_rows_close(buffers.out[: plain.num_tokens], expected, 2e-2)
     assert torch.equal(cache.pages.cpu(), reference_cache.pages)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_graph_gives_8_bits_to_the_requests_that_see_enough_keys(kernels, monkeypatch):
+    monkeypatch.setitem(tuning_table()["prefill"], "eight_bit_keys", 300)
+    buffers, (layer, planner, cache) = Buffers(sizes=(128, 128)), make_layer(sizes=(128, 128), kernels=kernels)
+    for query_lens in [190], [120], [150, 40]:
+        plain, padded = buffers.advance(query_lens)
+        found = layer(*buffers.given, cache, planner.plan_for_graph(padded, TOKENS))[: plain.num_tokens]
+    query, key, value = (rows[:190] for rows in buffers.given)
+    exact = fp4.paged_attention(query, cache, plain, key=key, value=value)
+    assert_rows_close(found[150:], exact[150:], 1e-2)
+    assert 1e-2 < (found - exact)[:150].float().norm() / exact[:150].float().norm() < 4e-2
 
 
 def test_queries_alone_and_in_place():

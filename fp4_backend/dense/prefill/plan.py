@@ -14,7 +14,7 @@ import torch
 
 from fp4_backend.cache.formats import padded_size
 from fp4_backend.common.batch import PAGE_TOKENS, HostLengths, Span
-from fp4_backend.common.device import DeviceInfo, KernelChoice, choose_kernels
+from fp4_backend.common.device import HOPPER, DeviceInfo, KernelChoice, choose_kernels
 from fp4_backend.common.scoring import NO_WINDOW
 from fp4_backend.common.tuning import tuning_table
 from fp4_backend.dense.prefill.distant import formats as distant
@@ -36,7 +36,11 @@ class PrefillSettings:
     head_group_bytes: int
     query_stages: int = 1
     packed: bool = False  # for the all-FP4 kernel, whose segments hold the chunk's keys too, in whole tiles
-    bits: PrefillBits = 16  # of the products with distant keys
+    eight_bit_keys: int | None = None  # from which a request takes 8 bits; None for the kernel that has only 16
+
+    @property
+    def bits(self) -> PrefillBits:
+        return 16 if self.eight_bit_keys is None else 8
 
 
 @cache
@@ -156,14 +160,20 @@ class PrefillPlan:
         return float(heaviest / bound)
 
 
-def in_eight_bits(shape: PrefillShape, lengths: HostLengths) -> PrefillShape:
-    """The same shape where 8 bits cannot serve it, or its queries see too few keys for them to pay."""
-    if shape.head_size != distant.HEAD_SIZE or shape.window != NO_WINDOW or not shape.exact_chunks:
+def with_bits(shape: PrefillShape, gpu: DeviceInfo, bits: PrefillBits) -> PrefillShape:
+    """The same shape, unless 8 bits are wanted and can serve it."""
+    is_served = shape.head_size == distant.HEAD_SIZE and shape.window == NO_WINDOW and shape.exact_chunks
+    if bits == 16 or not is_served or gpu.capability not in (HOPPER, None):
         return shape
-    query_lens, kv_lens = (lens[shape.span.requests.start :] for lens in lengths)
-    if query_lens.dot(kv_lens - query_lens // 2) < tuning_table()["prefill"]["eight_bit_keys"] * query_lens.sum():
-        return shape
-    return replace(shape, settings=replace(shape.settings, bits=8, tile_tokens=distant.TILE_TOKENS))
+    least_keys = tuning_table()["prefill"]["eight_bit_keys"]
+    return replace(shape, settings=replace(shape.settings, eight_bit_keys=least_keys, tile_tokens=distant.TILE_TOKENS))
+
+
+def in_eight_bits(shape: PrefillShape, lengths: HostLengths) -> np.ndarray:
+    """Which of the batch's requests the prefill kernel would give them."""
+    if shape.settings.eight_bit_keys is None:
+        return np.zeros(len(lengths.kv_lens), bool)
+    return distant.takes_eight_bits(lengths, shape.settings.eight_bit_keys)
 
 
 def workspace_bound(settings: PrefillSettings, head_size: int, most_cached: int) -> int:
@@ -187,8 +197,8 @@ def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
     if settings.packed:
         segments += -segments % (settings.tile_tokens // PAGE_TOKENS)
     most_cached = largest_segment = int(segments[segments.argmax()])
-    if settings.bits == 8:
-        segments = distant.segment_pages(segments, kv_lens)
+    if settings.eight_bit_keys is not None:
+        segments = distant.segment_pages(segments, lengths, settings.eight_bit_keys)
         largest_segment = int(segments[segments.argmax()])
 
     table = np.zeros((len(Table._fields), len(kv_lens) + 1), np.int64)

@@ -13,7 +13,7 @@ from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers
 from fp4_backend.common.kernels.softmax import MINUS_INFINITY, SoftmaxState
 from fp4_backend.common.scoring import ScoreArgs, Scoring
 from fp4_backend.dense.prefill.distant.portable import add_distant_tiles
-from fp4_backend.dense.prefill.distant.tiles import near_tile, read_divided_task
+from fp4_backend.dense.prefill.distant.tiles import EightBitArgs, near_tile, read_divided_task
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.results import finish_rows, store_output, store_partial
 from fp4_backend.dense.prefill.tasks import KeyTile, Task, Work, name_rows, needs_mask, read_task
@@ -23,7 +23,7 @@ def attend(
     query: torch.Tensor,
     chunk: tuple[torch.Tensor, torch.Tensor] | None,
     workspace: torch.Tensor,
-    scales: torch.Tensor | None,
+    eight_bit: EightBitArgs | None,
     batch: PagedBatch,
     plan: PrefillPlan,
     offsets: torch.Tensor,
@@ -37,7 +37,7 @@ def attend(
         as_rows(query),
         *map(as_rows, chunk or (workspace, workspace)),
         workspace,
-        scales,
+        eight_bit,
         plan.splits,
         offsets,
         batch.query_offsets,
@@ -64,7 +64,7 @@ def portable_prefill_kernel(
     key: Rows,
     value: Rows,
     workspace: tl.tensor,
-    scales: tl.tensor | None,
+    eight_bit: EightBitArgs | None,
     splits: tl.tensor,
     offsets: tl.tensor,
     query_offsets: tl.tensor,
@@ -85,16 +85,16 @@ def portable_prefill_kernel(
     row, column, dim = tl.arange(0, ROWS), tl.arange(0, TOKENS), tl.arange(0, HEAD_SIZE)[None, :]
     unit = scoring.scale if scoring.soft_cap is None else 1.0
     for index in range(tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)):
-        if scales is None:
+        if eight_bit is None:
             task = read_task(work, index, GROUP, ROWS, TOKENS)
         else:
-            task, opening, distant = read_divided_task(work, index, GROUP, ROWS)
+            task, opening, distant = read_divided_task(work, eight_bit.least_keys, index, GROUP, ROWS)
         in_chunk, head, real = name_rows(task, row[:, None], GROUP)
         queries = tl.load(row_pointers(query, task.first_token + in_chunk, head, HEAD_SIZE), real, 0.0)
         output, row_max, totals = softmax.start(ROWS, HEAD_SIZE)
 
         for number in range(task.first_tile, task.stop_tile):
-            tile = near_tile(task, None if scales is None else opening, number, TOKENS)
+            tile = near_tile(task, None if eight_bit is None else opening, number, TOKENS)
             filled = column < tile.stop - tile.start
             keys = _load_tile(key, workspace, task, tile, filled, HEAD_SIZE)
             values = _load_tile(value, workspace + HEAD_SIZE, task, tile, filled, HEAD_SIZE)
@@ -110,10 +110,10 @@ def portable_prefill_kernel(
             output, row_max, totals = softmax.add_values(output, row_max, totals, scores, values, unit)
 
         row_max *= unit
-        if scales is not None:  # noqa: SIM102 - this test is made at compile time
+        if eight_bit is not None:  # noqa: SIM102 - this test is made at compile time
             if distant.first < distant.stop:
                 near = SoftmaxState(output, totals, row_max)
-                output, totals, row_max = add_distant_tiles(near, queries, workspace, scales, distant, unit)
+                output, totals, row_max = add_distant_tiles(near, queries, workspace, eight_bit.scales, distant, unit)
         output *= finish_rows(results, scoring.sinks, task, row, totals, row_max, KV_HEADS, GROUP, ROWS)[:, None]
         if task.partial >= 0:
             store_partial(results, task, row[:, None], dim, output, GROUP, ROWS)

@@ -10,6 +10,7 @@ from fp4_backend.common.kernels.combine import Partials, Results, allocate_parti
 from fp4_backend.common.kernels.rows import as_rows
 from fp4_backend.dense.prefill import portable
 from fp4_backend.dense.prefill.distant.packing import allocate_scales, pack_segments
+from fp4_backend.dense.prefill.distant.tiles import EightBitArgs
 from fp4_backend.dense.prefill.narrow import narrow_outputs
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.results import merge_cut_tasks
@@ -42,13 +43,14 @@ def _run_rounds(params: AttentionParams, plan: PrefillPlan) -> None:
     pages = plan.layout.workspace_pages
     workspace = chunk[0] if chunk and not pages else allocate_workspace(pages, query)
     results = Results(as_rows(out), lse, partials_for(plan, query))
-    scales = allocate_scales(pages, query) if shape.settings.bits == 8 else None
+    least_keys = shape.settings.eight_bit_keys
+    eight_bit = None if least_keys is None else EightBitArgs(allocate_scales(pages, query), least_keys)
     for number in range(plan.layout.rounds):
-        if pages and scales is not None:
-            pack_segments(workspace, scales, params, plan, number)
+        if pages and eight_bit is not None:
+            pack_segments(workspace, eight_bit, params, plan, number)
         elif pages:
             unpack_prefixes(workspace, cache, batch, plan, number, gpu)
-        attend(query, chunk, workspace, scales, batch, plan, plan.offsets[number], scoring, results)
+        attend(query, chunk, workspace, eight_bit, batch, plan, plan.offsets[number], scoring, results)
         if plan.cut_tasks is not None:
             cut_tasks = plan.cut_tasks[number, : plan.layout.tasks]
             merge_cut_tasks(results, scoring.sinks, cut_tasks, batch.query_offsets, shape, gpu)

@@ -7,26 +7,34 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE, CacheArgs, cache_args, page_block
-from fp4_backend.cache.kernels.quantize import round_to_bfloat16
-from fp4_backend.cache.kernels.rotation import hadamard_signs, rotate, unsmooth
+from fp4_backend.cache.kernels.rotation import hadamard_columns, rotate, unsmooth
 from fp4_backend.cache.kernels.unpack import load_rows
 from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
-from fp4_backend.common.kernels.mask import Mask, cached_range
 from fp4_backend.common.kernels.rows import Rows, as_rows, row_pointers, row_starts
-from fp4_backend.common.scoring import NO_WINDOW
-from fp4_backend.dense.prefill.distant import formats
-from fp4_backend.dense.prefill.distant.codes import largest_bits, to_e4m3, to_int8
-from fp4_backend.dense.prefill.distant.tiles import TILE, TILE_PAGES, column_of, describe_segment, pair_row, scales_of
+from fp4_backend.common.tuning import registers_for
+from fp4_backend.dense.prefill.distant import formats, recoding
+from fp4_backend.dense.prefill.distant.codes import INFINITY_BITS, largest_bits, to_e4m3, to_int8
+from fp4_backend.dense.prefill.distant.tiles import (
+    ROW_BYTES,
+    TILE,
+    TILE_PAGES,
+    EightBitArgs,
+    column_of,
+    describe_segment,
+    pair_row,
+    scales_of,
+)
 from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.units import Units, segment_at, share_of_round
 from fp4_backend.dense.prefill.workspace import prefetch_lines, prefetch_page, store_rows, store_side
 
 _SIZE, _CENTRE_PAGE = tl.constexpr(formats.HEAD_SIZE), tl.constexpr(formats.CENTRE_PAGE)
 _LARGEST_INT8, _VALUE_HEADROOM = tl.constexpr(formats.LARGEST_INT8), tl.constexpr(formats.VALUE_HEADROOM)
-_LEAST_SIZE, _NO_WINDOW = tl.constexpr(formats.LEAST_SIZE), tl.constexpr(NO_WINDOW)
-_EXPONENT_BITS = tl.constexpr(0x7F800000)
-_ROW_BYTES = tl.constexpr(4 * formats.HEAD_SIZE)
+_LEAST_SIZE = tl.constexpr(formats.LEAST_SIZE)
+_HEADER_ROWS = tl.constexpr(16)  # stored at once
+_BFLOAT16_BITS = tl.constexpr(-0x10000)
+_WARPS, _PROGRAMS = recoding.THREADS.value // 32, 3  # on a multiprocessor
 
 
 class Source(NamedTuple):
@@ -53,15 +61,15 @@ def allocate_scales(pages: int, query: torch.Tensor) -> torch.Tensor:
 
 
 def pack_segments(
-    workspace: torch.Tensor, scales: torch.Tensor, params: AttentionParams, plan: PrefillPlan, this_round: int
+    workspace: torch.Tensor, eight_bit: EightBitArgs, params: AttentionParams, plan: PrefillPlan, this_round: int
 ) -> None:
     assert params.chunk is not None
     cache, batch, gpu, requests = params.cache, params.batch, params.gpu, plan.shape.span.requests
     _launch(
-        (min(plan.layout.workspace_pages, gpu.multiprocessors),),
+        (min(plan.layout.workspace_pages, _PROGRAMS * gpu.multiprocessors),),
         workspace.device,
         workspace,
-        scales,
+        eight_bit,
         cache_args(cache),
         *map(as_rows, params.chunk),
         plan.table,
@@ -76,7 +84,8 @@ def pack_segments(
         batch.page_table.stride(0),
         RING_DEPTH=cache.ring.depth,
         DEPENDENT_LAUNCH=gpu.has_dependent_launch,
-        num_warps=8,
+        num_warps=_WARPS,
+        maxnreg=registers_for(_PROGRAMS * _WARPS),
         launch_pdl=gpu.has_dependent_launch,
     )
 
@@ -87,7 +96,7 @@ def pack_segments(
 )
 def pack_segments_kernel(
     workspace: tl.tensor,
-    scales: tl.tensor,
+    eight_bit: EightBitArgs,
     cache: CacheArgs,
     key: Rows,
     value: Rows,
@@ -105,7 +114,6 @@ def pack_segments_kernel(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """A program takes neighbouring pages of the workspace, and a distant tile is as large as one."""
-    signs = hadamard_signs(_SIZE)
     follow_previous_kernel(DEPENDENT_LAUNCH)
     units = Units(table, num_requests, kv_heads, round_pages)
     round_start, index, last_index = share_of_round(units, this_round)
@@ -115,134 +123,148 @@ def pack_segments_kernel(
         request = first_request + unit.request
         first_token, kv_len = tl.load(query_offsets + request), tl.load(kv_lens + request)
         query_len = tl.load(query_offsets + request + 1) - first_token
-        cached, prefix_len = cached_range(query_len, kv_len, Mask(_NO_WINDOW, 1))[1], kv_len - query_len
+        segment = describe_segment(query_len, kv_len, eight_bit.least_keys)
         pages = page_table + request.to(tl.int64) * table_stride
-        source = Source(pages, unit.kv_head, cached, kv_len, key, value, first_token - prefix_len)
-        segment = describe_segment(prefix_len, cached, kv_len)
+        source = Source(pages, unit.kv_head, segment.cached, kv_len, key, value, first_token + query_len - kv_len)
         header = first_page + segment.near_pages
         stop = tl.where(segment.pages > planned_pages, index, next_index)
 
-        for page in range(index - first_page, tl.minimum(stop, header) - first_page):
-            first = tl.cast(page, tl.int32) * PAGE
-            first += tl.where(first < TILE, 0, segment.skipped)
-            if first < cached:
-                rows = load_rows(cache, tl.load(pages + first // PAGE), unit.kv_head, first, kv_len, PAGE, RING_DEPTH)
-                store_rows(workspace, (first_page + page) * PAGE, rows, signs, cache, unit.kv_head)
+        if index < tl.minimum(stop, header):
+            near = index - first_page, tl.minimum(stop, header) - first_page
+            _unpack_near_pages(workspace, first_page, near, segment.skipped, cache, source, RING_DEPTH)
         if (segment.tiles > 0) & (stop > tl.maximum(header, index)):
-            centre, rotated_centre = _centre(cache, source, signs, workspace.dtype.element_ty)
+            target, first_tile = (
+                Target(workspace, eight_bit.scales, header, _centre(cache, source)),
+                header + TILE_PAGES,
+            )
             if index <= header:
-                _store_header(workspace + header.to(tl.int64) * (PAGE * 2 * _SIZE), cache, source, signs, centre)
-            target, first_tile = Target(workspace, scales, header, rotated_centre), header + TILE_PAGES
+                _store_header(target, cache, source)
             tile, stop_tile = tl.maximum(index - first_tile, 0), tl.minimum(stop - first_tile, segment.tiles)
-            # Loops of their own keep branches out of the tiles, whose loads then overlap.
-            while (tile < stop_tile) & ((tile + 2) * TILE <= cached):
-                _pack_tile(target, tile, cache, source, signs, CACHED=True, GIVEN=False)
-                tile += 1
-            if (tile < stop_tile) & ((tile + 1) * TILE < cached):
-                _pack_tile(target, tile, cache, source, signs, CACHED=True, GIVEN=True)
-                tile += 1
-            while tile < stop_tile:
-                _pack_tile(target, tile, cache, source, signs, CACHED=False, GIVEN=True)
-                tile += 1
+            tile = _recode_tiles(target, tile, tl.minimum(stop_tile, (segment.cached - 1) // TILE), cache, source)
+            if tile < stop_tile:
+                signs = _signs(source)
+                while tile < stop_tile:
+                    _pack_given_tile(target, tile, cache, source, signs)
+                    tile += 1
         index = next_index
 
 
 @triton.jit
-def _centre(cache: CacheArgs, source: Source, signs: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """As [1, dim]: in the model's coordinates and type, and exactly the same vector in the cache's."""
-    dims, smoothing = tl.arange(0, _SIZE)[None, :], _smoothing(cache, source)
-    mean = tl.sum(
-        _load_keys(cache, source, tl.full((), _CENTRE_PAGE * PAGE, tl.int32), signs, True, True), 0, keep_dims=True
-    ) * (1 / PAGE)
-    centre = rotate(mean, dims) * smoothing
-    if dtype == tl.bfloat16:
-        centre = round_to_bfloat16(centre)
-    else:
-        centre = tl.clamp(centre, -65504.0, 65504.0, tl.PropagateNan.ALL).to(dtype).to(tl.float32)
-    return centre, rotate(centre / smoothing, dims)
-
-
-@triton.jit
-def _store_header(header: tl.tensor, cache: CacheArgs, source: Source, signs: tl.tensor, centre: tl.tensor) -> None:
-    store_side(header, signs.to(tl.float32) * _smoothing(cache, source), _SIZE)
-    store_side(header + _SIZE, tl.broadcast_to(centre, TILE, _SIZE), _SIZE)
-
-
-@triton.jit
-def _pack_tile(
-    target: Target,
-    tile: tl.tensor,
+def _unpack_near_pages(
+    workspace: tl.tensor,
+    first_page: tl.tensor,
+    pages: tl.tuple,
+    skipped: tl.tensor,
     cache: CacheArgs,
     source: Source,
-    signs: tl.tensor,
-    CACHED: tl.constexpr,
-    GIVEN: tl.constexpr,
+    RING_DEPTH: tl.constexpr,
 ) -> None:
-    """The last two say whether it has tokens of the cache, and of the chunk."""
-    first, token, dim = (tile + 1) * TILE, tl.arange(0, PAGE), tl.arange(0, _SIZE)
-    pair = target.workspace.to(tl.pointer_type(tl.int8)) + pair_row(target.header, tile // 2).to(tl.int64) * _ROW_BYTES
-    place, scales = pair + tile % 2 * _SIZE, scales_of(target.scales, target.header, tile)
-    if CACHED:
-        for page in tl.static_range(TILE_PAGES):
-            next_page = _page_at(source, first + TILE + page * PAGE)
-            prefetch_page(cache, page_block(cache, next_page, source.kv_head))
-    else:
-        _prefetch_given(source, source.value, first)
-        _prefetch_given(source, source.key, first + TILE)
+    """A range of a segment's, into 16 bits."""
+    signs = _signs(source)
+    for page in range(pages[0], pages[1]):
+        first = tl.cast(page, tl.int32) * PAGE
+        first += tl.where(first < TILE, 0, skipped)
+        if first < source.cached:
+            prefetch_page(cache, page_block(cache, _page_at(source, first + PAGE), source.kv_head))
+            rows = load_rows(cache, _page_at(source, first), source.kv_head, first, source.kv_len, PAGE, RING_DEPTH)
+            store_rows(workspace, (first_page + page) * PAGE, rows, signs, cache, source.kv_head)
 
-    low = _load_keys(cache, source, first, signs, CACHED, GIVEN) - target.centre
-    high = _load_keys(cache, source, first + PAGE, signs, CACHED, GIVEN) - target.centre
-    scale = _largest(low, high).to(tl.float32, bitcast=True) * (1 / _LARGEST_INT8)
-    keys = place + column_of(token)[:, None] * _ROW_BYTES + dim[None, :]
-    tl.store(keys, to_int8(low * (1 / scale)))
-    tl.store(keys + PAGE * _ROW_BYTES, to_int8(high * (1 / scale)))
+
+@triton.jit
+def _signs(source: Source) -> tl.tensor:
+    """With a zero that the compiler cannot foresee, or all programs would build them, which takes as long as a tile."""
+    return hadamard_columns(tl.arange(0, _SIZE) + (source.kv_head >> 30), _SIZE)
+
+
+@triton.jit
+def _centre(cache: CacheArgs, source: Source) -> tl.tensor:
+    first = tl.full((), _CENTRE_PAGE * PAGE, tl.int32)
+    keys, factors, _, _ = load_rows(cache, _page_at(source, first), source.kv_head, first, first, PAGE, 0)
+    return tl.sum(keys.to(tl.float32) * factors[:, None], 0, keep_dims=True) * (1 / PAGE)
+
+
+@triton.jit
+def _store_header(target: Target, cache: CacheArgs, source: Source) -> None:
+    header, smoothing = (
+        target.workspace + target.header.to(tl.int64) * (PAGE * 2 * _SIZE),
+        _scales(cache.smoothing, source),
+    )
+    centre = rotate(target.centre, tl.arange(0, _SIZE)[None, :]) * smoothing
+    leading = (centre.to(tl.int32, bitcast=True) & _BFLOAT16_BITS).to(tl.float32, bitcast=True)
+    terms = tl.where(tl.arange(0, _HEADER_ROWS)[:, None] % 2 == 0, leading, centre - leading)
+    for first in range(0, TILE, _HEADER_ROWS):
+        signs, rows = hadamard_columns(first + tl.arange(0, _HEADER_ROWS), _SIZE).T, header + first * (2 * _SIZE)
+        store_side(rows, signs.to(tl.float32) * smoothing, _SIZE)
+        store_side(rows + _SIZE, terms, _SIZE)
+
+
+@triton.jit
+def _recode_tiles(target: Target, tile: tl.tensor, stop: tl.tensor, cache: CacheArgs, source: Source) -> tl.tensor:
+    """Those before `stop` start in the cache, and are read from it whole. Returns the next."""
+    if tile < stop:
+        centre = recoding.share_centre(target.centre)
+        smoothing = recoding.share_smoothing(_scales(cache.value_smoothing, source))
+        blocks = _blocks_of(cache, source, tile)
+        while tile < stop:
+            next_blocks = _blocks_of(cache, source, tile + 1)
+            for page in tl.static_range(TILE_PAGES):
+                prefetch_page(cache, next_blocks[page])
+            place, scales = _place_of(target, tile), scales_of(target.scales, target.header, tile)
+            tl.store(scales, recoding.recode_keys(blocks, cache, centre, place) * _SIZE**-0.5)
+            tl.store(scales + 1, recoding.recode_values(blocks, cache, smoothing, place + 2 * _SIZE))
+            tile, blocks = tile + 1, next_blocks
+    return tile
+
+
+@triton.jit
+def _blocks_of(cache: CacheArgs, source: Source, tile: tl.tensor) -> tl.tuple:
+    low, high = _page_at(source, (tile + 1) * TILE), _page_at(source, (tile + 1) * TILE + PAGE)
+    return page_block(cache, low, source.kv_head), page_block(cache, high, source.kv_head)
+
+
+@triton.jit
+def _place_of(target: Target, tile: tl.tensor) -> tl.tensor:
+    pair = target.workspace.to(tl.pointer_type(tl.int8)) + pair_row(target.header, tile // 2).to(tl.int64) * ROW_BYTES
+    return pair + tile % 2 * _SIZE
+
+
+@triton.jit
+def _pack_given_tile(target: Target, tile: tl.tensor, cache: CacheArgs, source: Source, signs: tl.tensor) -> None:
+    first, token, dim = (tile + 1) * TILE, tl.arange(0, PAGE), tl.arange(0, _SIZE)
+    place, scales = _place_of(target, tile), scales_of(target.scales, target.header, tile)
+    _prefetch_given(source, source.value, first)
+    _prefetch_given(source, source.key, first + TILE)
+    low, low_sizes = _normalize(_rotate_given(cache, source, first, signs) - target.centre)
+    high, high_sizes = _normalize(_rotate_given(cache, source, first + PAGE, signs) - target.centre)
+    largest = largest_bits(tl.maximum(low_sizes, high_sizes, tl.PropagateNan.ALL), None)
+    scale = largest.to(tl.float32, bitcast=True) * (1 / _LARGEST_INT8)
+    keys = place + column_of(token)[:, None] * ROW_BYTES + dim[None, :]
+    tl.store(keys, to_int8(low.to(tl.float32) * (low_sizes * (1 / scale))))
+    tl.store(keys + PAGE * ROW_BYTES, to_int8(high.to(tl.float32) * (high_sizes * (1 / scale))))
     tl.store(scales, scale * _SIZE**-0.5)  # which normalises the header's matrix
 
-    low, high = (
-        _load_values(cache, source, first, CACHED, GIVEN),
-        _load_values(cache, source, first + PAGE, CACHED, GIVEN),
-    )
-    scale = (_largest(low, high) & _EXPONENT_BITS).to(tl.float32, bitcast=True) * (1 / _VALUE_HEADROOM)
-    values = place + 2 * _SIZE + dim[None, :] * _ROW_BYTES + token[:, None]
-    tl.store(values, to_e4m3(low * (1 / scale)))
-    tl.store(values + PAGE, to_e4m3(high * (1 / scale)))
+    largest = tl.zeros((), tl.int32)
+    for start in range(0, TILE, PAGE):
+        largest = tl.maximum(largest, largest_bits(tl.abs(_load_given(source, source.value, first + start)), None))
+    scale = (largest & INFINITY_BITS).to(tl.float32, bitcast=True) * (1 / _VALUE_HEADROOM)
+    for start in range(0, TILE, PAGE):  # again, since the registers cannot hold them
+        values = _load_given(source, source.value, first + start) * (1 / scale)
+        tl.store(place + (2 * _SIZE + start) + dim[None, :] * ROW_BYTES + token[:, None], to_e4m3(values))
     tl.store(scales + 1, scale)
 
 
 @triton.jit
-def _largest(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return largest_bits(tl.maximum(tl.abs(low), tl.abs(high), tl.PropagateNan.ALL), None)
+def _normalize(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """FP32 rows as FP16, and what each was divided by."""
+    sizes = tl.maximum(tl.max(tl.abs(rows), 1, keep_dims=True), _LEAST_SIZE, tl.PropagateNan.ALL)
+    return (rows * (1 / sizes)).to(tl.float16), sizes
 
 
 @triton.jit
-def _load_keys(
-    cache: CacheArgs, source: Source, first: tl.tensor, signs: tl.tensor, CACHED: tl.constexpr, GIVEN: tl.constexpr
-) -> tl.tensor:
-    """A page's worth, in FP32 and the cache's coordinates."""
-    position = (first + tl.arange(0, PAGE))[:, None]
-    if CACHED:
-        rows, factors, _, _ = _load_page(cache, source, first)
-        keys = rows.to(tl.float32) * factors[:, None]
-    if GIVEN:
-        given = _load_given(source, source.key, position) * (1 / _smoothing(cache, source))
-        sizes = tl.maximum(tl.max(tl.abs(given), 1, keep_dims=True), _LEAST_SIZE)
-        rotated = tl.dot((given * (1 / sizes)).to(tl.float16), signs) * (sizes * _SIZE**-0.5)
-        keys = tl.where(position < source.cached, keys, rotated) if CACHED else rotated
-    return keys
-
-
-@triton.jit
-def _load_values(
-    cache: CacheArgs, source: Source, first: tl.tensor, CACHED: tl.constexpr, GIVEN: tl.constexpr
-) -> tl.tensor:
-    position = (first + tl.arange(0, PAGE))[:, None]
-    if CACHED:
-        _, _, rows, factors = _load_page(cache, source, first)
-        values = unsmooth(rows.to(tl.float32) * factors[:, None], cache.value_smoothing, source.kv_head)
-    if GIVEN:
-        given = _load_given(source, source.value, position)
-        values = tl.where(position < source.cached, values, given) if CACHED else given
-    return values
+def _rotate_given(cache: CacheArgs, source: Source, first: tl.tensor, signs: tl.tensor) -> tl.tensor:
+    """A page's worth of keys, in FP32 and the cache's coordinates."""
+    keys, sizes = _normalize(_load_given(source, source.key, first) * (1 / _scales(cache.smoothing, source)))
+    return tl.dot(keys, signs) * (sizes * _SIZE**-0.5)
 
 
 @triton.jit
@@ -251,14 +273,10 @@ def _page_at(source: Source, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_page(cache: CacheArgs, source: Source, first: tl.tensor) -> tl.tuple:
-    return load_rows(cache, _page_at(source, first), source.kv_head, first, source.kv_len, PAGE, 0)
-
-
-@triton.jit
-def _load_given(source: Source, rows: Rows, position: tl.tensor) -> tl.tensor:
-    pointers = row_pointers(rows, position + source.token_shift, source.kv_head, _SIZE)
-    return tl.load(pointers, position >= source.cached, 0.0).to(tl.float32)
+def _load_given(source: Source, rows: Rows, first: tl.tensor) -> tl.tensor:
+    """A page's worth."""
+    token = (first + source.token_shift + tl.arange(0, PAGE))[:, None]
+    return tl.load(row_pointers(rows, token, source.kv_head, _SIZE)).to(tl.float32)
 
 
 @triton.jit
@@ -269,8 +287,8 @@ def _prefetch_given(source: Source, rows: Rows, first: tl.tensor) -> None:
 
 
 @triton.jit
-def _smoothing(cache: CacheArgs, source: Source) -> tl.tensor:
-    return unsmooth(tl.full((1, _SIZE), 1.0, tl.float32), cache.smoothing, source.kv_head)
+def _scales(smoothing: tl.tensor | None, source: Source) -> tl.tensor:
+    return unsmooth(tl.full((1, _SIZE), 1.0, tl.float32), smoothing, source.kv_head)
 
 
 _launch = Relauncher(pack_segments_kernel)

@@ -23,7 +23,8 @@ def add_distant_tiles(
     output, totals, row_max = state
     line, dim = tl.arange(0, TILE)[:, None], tl.arange(0, SIZE)[None, :]
     header = workspace + distant.header.to(tl.int64) * (PAGE * 2 * SIZE)
-    offsets = tl.sum(queries.to(tl.float32) * tl.load(header + SIZE + dim).to(tl.float32), 1) * scale
+    centre = tl.load(header + SIZE + dim).to(tl.float32) + tl.load(header + 3 * SIZE + dim).to(tl.float32)
+    offsets = tl.sum(queries.to(tl.float32) * centre, 1) * scale
     rotated = softmax.product(queries, tl.load(header + line * (2 * SIZE) + dim).T, None)
     steps = largest_bits(tl.abs(rotated), 1).to(tl.float32, bitcast=True) * (1 / _LARGEST_INT8)
     codes = to_int8(rotated * (1 / steps)[:, None])

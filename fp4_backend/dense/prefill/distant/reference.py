@@ -19,11 +19,13 @@ def attend(
     values: torch.Tensor,
     smoothing: torch.Tensor | None,
     scoring: Scoring,
+    stored: tuple[torch.Tensor, torch.Tensor] | None = None,
     task_rows: int = 128,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Output and natural log-sum-exp of [token, head, dim] queries that align with the last keys.
 
-    Queries are the model's own, and keys are in the cache's coordinates, as `read_request` gives them.
+    Queries are the model's own, and keys are in the cache's coordinates, as `read_request` gives them. `stored` is
+    the same from the cache alone, which gives the centre, and the tile in which the chunk starts.
     """
     (tokens, heads, size), kv_heads = query.shape, keys.shape[1]
     smoothing = keys.new_ones(kv_heads, size) if smoothing is None else smoothing
@@ -31,9 +33,13 @@ def attend(
     row = torch.arange(tokens * group, device=query.device)
     positions = len(keys) - tokens + row // group
     first_queries = positions[row // task_rows * task_rows]
+    cached, stored = -(-(len(keys) - tokens) // TILE_TOKENS) * TILE_TOKENS, stored or (keys, values)
+    distant = [torch.cat([own[:cached], rows[cached:]]) for own, rows in zip(stored, (keys, values), strict=True)]
+    centres = stored[0][formats.CENTRE_PAGE * PAGE_TOKENS :][:PAGE_TOKENS].mean(0)
     for kv_head in range(kv_heads):
         members = slice(kv_head * group, (kv_head + 1) * group)
-        unit = _Unit(keys[:, kv_head], values[:, kv_head], smoothing[kv_head], query.dtype, scoring.scale)
+        sources = [rows[:, kv_head] for rows in (keys, values, *distant)]
+        unit = _Unit(sources, centres[kv_head], smoothing[kv_head], scoring.scale)
         rows = query[:, members].flatten(0, 1), positions, first_queries
         blocks = zip(*(each.split(max(_SCORES_AT_ONCE // len(keys), 1)) for each in rows), strict=True)
         outputs, log_sums = map(torch.cat, zip(*(unit.attend(*block) for block in blocks), strict=True))
@@ -48,15 +54,14 @@ class _Unit:
     """One KV head's [token, dim] keys and values, and the same as 8-bit tiles, from the second whole tile on."""
 
     def __init__(
-        self, keys: torch.Tensor, values: torch.Tensor, smoothing: torch.Tensor, dtype: torch.dtype, scale: float
+        self, sources: list[torch.Tensor], centre: torch.Tensor, smoothing: torch.Tensor, scale: float
     ) -> None:
-        self.keys, self.values, self.smoothing, self.scale = keys, values, smoothing, scale
+        """`sources` are the near keys and values, and then the distant ones."""
+        self.keys, self.values, keys, values = sources
+        self.centre, self.smoothing, self.scale = rotate(centre) * smoothing, smoothing, scale
         self.tiles = slice(TILE_TOKENS, max(len(keys) // TILE_TOKENS, 1) * TILE_TOKENS)
-        page = keys[formats.CENTRE_PAGE * PAGE_TOKENS :][:PAGE_TOKENS]
-        self.centre = (rotate(page.mean(0)) * smoothing).to(dtype).float()
         key_tiles, value_tiles = (
-            rows[self.tiles].reshape(-1, TILE_TOKENS * rows.shape[1])
-            for rows in (keys - rotate(self.centre / smoothing), values)
+            rows[self.tiles].reshape(-1, TILE_TOKENS * rows.shape[1]) for rows in (keys - centre, values)
         )
         self.rounded_keys = _round_to_int8(key_tiles).view(-1, keys.shape[1])
         scales = _largest(value_tiles).log2().floor().exp2() / formats.VALUE_HEADROOM

@@ -2,20 +2,30 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels.layout import PAGE
-from fp4_backend.common.kernels.mask import cached_range
+from fp4_backend.common.kernels.mask import Mask, cached_range
+from fp4_backend.common.scoring import NO_WINDOW
 from fp4_backend.dense.prefill.distant import formats
 from fp4_backend.dense.prefill.tasks import SPLIT, SPLIT_FIELDS, KeyTile, Task, VisibleKeys, Work, key_tile, read_task
 
 TILE, TILE_PAGES = tl.constexpr(formats.TILE_TOKENS), tl.constexpr(formats.TILE_PAGES)
+ROW_BYTES = tl.constexpr(4 * formats.HEAD_SIZE)  # of the workspace
 _NEAR, _MOST_NEAR_PAGES = tl.constexpr(formats.NEAR_TOKENS), tl.constexpr(formats.MOST_NEAR_PAGES)
+_NO_WINDOW = tl.constexpr(NO_WINDOW)
 _NEAR_COST = tl.constexpr(4)  # of a task's near tiles and header, in distant ones
 
 
+class EightBitArgs(NamedTuple):
+    scales: torch.Tensor  # FP32 [page of the workspace, keys or values]
+    least_keys: int  # that a request's mean query must see, or it has no distant tiles
+
+
 class Segment(NamedTuple):
+    cached: tl.tensor  # tokens
     near_pages: tl.tensor
     skipped: tl.tensor  # the cached tokens after the first tile that no task reads in 16 bits
     tiles: tl.tensor  # distant ones. Number 0 is the request's second tile
@@ -37,37 +47,42 @@ def distant_tiles(position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def describe_segment(prefix_len: tl.tensor, cached: tl.tensor, kv_len: tl.tensor) -> Segment:
-    near_pages, tiles = tl.minimum((cached + PAGE - 1) // PAGE, _MOST_NEAR_PAGES), distant_tiles(kv_len - 1)
+def describe_segment(query_len: tl.tensor, kv_len: tl.tensor, least_keys: tl.tensor) -> Segment:
+    cached, pays = cached_range(query_len, kv_len, Mask(_NO_WINDOW, 1))[1], kv_len - query_len // 2 >= least_keys
+    near_pages, tiles = (cached + PAGE - 1) // PAGE, tl.where(pays, distant_tiles(kv_len - 1), 0)
+    near_pages = tl.where(pays, tl.minimum(near_pages, _MOST_NEAR_PAGES), near_pages)
     pages = near_pages + tl.where(tiles > 0, (tiles + 3) // 2 * TILE_PAGES, 0)
-    return Segment(near_pages, distant_tiles(prefix_len) * TILE, tiles, pages)
+    return Segment(cached, near_pages, tl.minimum(distant_tiles(kv_len - query_len), tiles) * TILE, tiles, pages)
 
 
 @triton.jit
 def read_divided_task(
-    work: Work, index: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+    work: Work, least_keys: tl.tensor, index: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[Task, Task, Distant]:
     """The task with only its near tiles, the same with only the request's first tile, and the distant ones.
 
-    The first of these counts the tiles of both. They all go to a task's first split, and the others get an empty one.
+    The first of these counts the tiles of both. Beside distant ones, they all go to a task's first split, and the
+    others get an empty one.
     """
     task, split = read_task(work, index, GROUP, ROWS, TILE), work.splits + index * SPLIT_FIELDS
-    kv_len, first_query = task.prefix_len + task.query_len, task.visible.first_query
-    cached = cached_range(task.query_len, kv_len, work.mask)[1]
-    segment, first_page = describe_segment(task.prefix_len, cached, kv_len), tl.load(split + SPLIT.segment)
-    outgrown = segment.pages > tl.load(split + SPLIT.segment_pages)
-    tiles = tl.where(outgrown, 0, distant_tiles(first_query))
+    segment = describe_segment(task.query_len, task.prefix_len + task.query_len, least_keys)
+    first_page, stop_tile = tl.load(split + SPLIT.segment), tl.load(split + SPLIT.stop_tile)
+    first_query, outgrown = task.visible.first_query, segment.pages > tl.load(split + SPLIT.segment_pages)
+    tiles = tl.where(outgrown, 0, tl.minimum(distant_tiles(first_query), segment.tiles))
     stop = tl.maximum(tiles - tl.maximum(task.first_tile - _NEAR_COST, 0), 0)
-    first = tl.maximum(tiles - tl.maximum(tl.load(split + SPLIT.stop_tile) - _NEAR_COST, 0), 0)
+    first = tl.maximum(tiles - tl.maximum(stop_tile - _NEAR_COST, 0), 0)
 
-    has_near, has_distant = task.first_tile == 0, tiles > 0
-    start = tl.where(has_distant, (tiles + 1) * TILE, 0)
-    near = _between(first_query, start, tl.where(has_near, task.visible.stop, start), cached)
-    opening = _between(first_query, start * 0, tl.where(has_near & has_distant, TILE, 0), cached)
-    count = tl.maximum(near.tiles + opening.tiles, 1)
+    has_distant = tiles > 0
+    has_near, start = (task.first_tile == 0) | ~has_distant, tl.where(has_distant, (tiles + 1) * TILE, 0)
+    near = _between(first_query, start, tl.where(has_near, task.visible.stop, start), segment.cached)
+    opening = _between(first_query, start * 0, tl.where(has_near & has_distant, TILE, 0), segment.cached)
+    taken = (
+        tl.where(has_distant, 0, task.first_tile),
+        tl.where(has_distant, tl.maximum(near.tiles + opening.tiles, 1), task.stop_tile),
+    )
     return (
-        _with_keys(task, near, first_page * PAGE - segment.skipped, outgrown, count),
-        _with_keys(task, opening, first_page * PAGE, outgrown, count),
+        _with_keys(task, near, first_page * PAGE - segment.skipped, outgrown, taken),
+        _with_keys(task, opening, first_page * PAGE, outgrown, taken),
         Distant(first_page + segment.near_pages, first, stop),
     )
 
@@ -113,7 +128,7 @@ def _between(first_query: tl.tensor, start: tl.tensor, stop: tl.tensor, cached: 
 
 
 @triton.jit
-def _with_keys(task: Task, visible: VisibleKeys, shift: tl.tensor, outgrown: tl.tensor, tiles: tl.tensor) -> Task:
+def _with_keys(task: Task, visible: VisibleKeys, shift: tl.tensor, outgrown: tl.tensor, tiles: tl.tuple) -> Task:
     return Task(
         task.kv_head,
         task.first_row,
@@ -123,7 +138,7 @@ def _with_keys(task: Task, visible: VisibleKeys, shift: tl.tensor, outgrown: tl.
         visible,
         shift,
         outgrown,
-        tiles * 0,
-        tiles,
+        tiles[0],
+        tiles[1],
         task.partial,
     )

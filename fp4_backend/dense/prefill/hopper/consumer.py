@@ -40,7 +40,7 @@ def consume(
         if me.eight_bit is None:
             task, opening = read_task(me.tasks.work, index, GROUP, ROWS, TOKENS), None
         else:
-            task, opening, distant = read_divided_task(me.tasks.work, index, GROUP, ROWS)
+            task, opening, distant = read_divided_task(me.tasks.work, me.tasks.least_keys, index, GROUP, ROWS)
         query_use = (index - me.tasks.first) * CONSUMERS + NUMBER
         queries = take(me.query_ring, query_use)
         fence_async_shared()  # the queries came by plain copies

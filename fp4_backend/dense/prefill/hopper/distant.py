@@ -102,7 +102,7 @@ def add_distant_tiles(
         product, totals, _ = warpgroup_mma_wait(0, [product, totals, weights])
         _release(feed.value_ring, step, last_step)
         output = sums.output + product * (gain * value_scale)[:, None]
-        sums = Sums(output, sums.reference, sums.totals + _any_column(totals) * gain)
+        sums = Sums(output, sums.reference, sums.totals + _column_pair(totals)[0] * gain)
         step, scales = step + 1, scales - 2
 
     output = gl.convert_layout(sums.output, near.output.type.layout, assert_trivial=True)
@@ -127,14 +127,17 @@ def _quantize_queries(feed: Feed, buffer: gl.shared_memory_descriptor, use: gl.t
     gl.barrier()
     ROWS: gl.constexpr = gl.SliceLayout(1, _WIDE_PRODUCT)
     units = gl.convert_layout(steps * feed.scale, ROWS, assert_trivial=True)
-    return Queries(codes, units, _any_column(offsets) * feed.scale)
+    leading, rest = _column_pair(offsets)
+    return Queries(codes, units, (leading + rest) * feed.scale)
 
 
 @gluon.jit
-def _any_column(narrow: gl.tensor) -> gl.tensor:
-    """Of a product whose columns are equal, so that each lane has its rows' numbers without asking another."""
-    lanes, _ = gl.split(narrow.reshape(CONSUMER_ROWS, _NARROW // 2, 2))
-    return gl.convert_layout(gl.reduce(lanes, 1, _keep_own), gl.SliceLayout(1, _WIDE_PRODUCT), assert_trivial=True)
+def _column_pair(narrow: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Of a product whose pairs of columns are equal, so that each lane has its rows' numbers without asking another."""
+    ROWS: gl.constexpr = gl.SliceLayout(1, _WIDE_PRODUCT)
+    even, odd = gl.split(narrow.reshape(CONSUMER_ROWS, _NARROW // 2, 2))
+    even, odd = gl.reduce(even, 1, _keep_own), gl.reduce(odd, 1, _keep_own)
+    return gl.convert_layout(even, ROWS, assert_trivial=True), gl.convert_layout(odd, ROWS, assert_trivial=True)
 
 
 @gluon.jit

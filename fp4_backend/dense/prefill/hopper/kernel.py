@@ -11,6 +11,7 @@ from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.mask import Mask
 from fp4_backend.common.kernels.rows import Rows, as_rows
 from fp4_backend.common.scoring import ScoreArgs, Scoring
+from fp4_backend.dense.prefill.distant.tiles import EightBitArgs
 from fp4_backend.dense.prefill.hopper.consumer import Consumer, consume
 from fp4_backend.dense.prefill.hopper.distant import EightBit, allocate_ones
 from fp4_backend.dense.prefill.hopper.mainloop import Feed
@@ -36,7 +37,7 @@ def attend(
     query: torch.Tensor,
     chunk: tuple[torch.Tensor, torch.Tensor] | None,
     workspace: torch.Tensor,
-    scales: torch.Tensor | None,
+    eight_bit: EightBitArgs | None,
     batch: PagedBatch,
     plan: PrefillPlan,
     offsets: torch.Tensor,
@@ -52,7 +53,7 @@ def attend(
         key,
         value,
         key if workspace is key.base else tile_descriptor(workspace, settings.tile_tokens),
-        scales,
+        eight_bit,
         plan.splits,
         offsets,
         batch.query_offsets,
@@ -80,7 +81,7 @@ def prefill_kernel(
     key: tma.tensor_descriptor,
     value: tma.tensor_descriptor,
     workspace: tma.tensor_descriptor,
-    scales: gl.tensor | None,
+    eight_bit: EightBitArgs | None,
     splits: gl.tensor,
     offsets: gl.tensor,
     query_offsets: gl.tensor,
@@ -104,16 +105,17 @@ def prefill_kernel(
     )
     key_ring = allocate_ring(key.dtype, STAGES, TOKENS, HEAD_SIZE, 1, CONSUMERS)
     value_ring = allocate_ring(key.dtype, STAGES, TOKENS, HEAD_SIZE, 1, CONSUMERS)
-    eight_bit = None if scales is None else EightBit(scales, allocate_ones())
+    distant = None if eight_bit is None else EightBit(eight_bit.scales, allocate_ones())
     fence_async_shared()
     follow_previous_kernel(DEPENDENT_LAUNCH=True)
 
     work = Work(splits, query_offsets, kv_lens, Mask(scoring.window, exact_chunks))
-    tasks = TaskRange(work, gl.load(offsets + gl.program_id(0)), gl.load(offsets + gl.program_id(0) + 1))
+    first, stop = gl.load(offsets + gl.program_id(0)), gl.load(offsets + gl.program_id(0) + 1)
+    tasks = TaskRange(work, first, stop, None if eight_bit is None else eight_bit.least_keys)
     if tasks.first == tasks.stop:
         return
     feed = Feed(key_ring, value_ring, scoring.scale, scoring.soft_cap)
-    consumer = Consumer(tasks, query_ring, feed, scoring.slopes, scoring.sinks, Results(out, lse, partials), eight_bit)
+    consumer = Consumer(tasks, query_ring, feed, scoring.slopes, scoring.sinks, Results(out, lse, partials), distant)
     sources = Sources(key, value, workspace)
     if CONSUMERS == 2:
         gl.warp_specialize(
@@ -122,7 +124,7 @@ def prefill_kernel(
                 (consume, (consumer, 1, ROWS, KV_HEADS, GROUP)),
                 (load_queries, (tasks, query, query_ring, GROUP, ROWS, TOKENS)),
                 (
-                    load_tiles if scales is None else load_divided_tiles,
+                    load_tiles if eight_bit is None else load_divided_tiles,
                     (tasks, sources, key_ring, value_ring, GROUP, ROWS),
                 ),
             ],

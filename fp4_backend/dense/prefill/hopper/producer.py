@@ -37,6 +37,7 @@ class TaskRange(NamedTuple):
     work: Work
     first: gl.tensor
     stop: gl.tensor
+    least_keys: gl.tensor | None  # for 8 bits
 
 
 class AlignedDescriptor(TensorDescriptor):
@@ -159,8 +160,8 @@ def load_divided_tiles(
     """A task's near tiles, its header and its pairs of distant tiles. A pair's two buffers come free in this order."""
     use = gl.to_tensor(0)
     for index in range(tasks.first, tasks.stop):
-        task, opening, distant = read_divided_task(tasks.work, index, GROUP, ROWS)
-        for number in range(task.stop_tile):
+        task, opening, distant = read_divided_task(tasks.work, tasks.least_keys, index, GROUP, ROWS)
+        for number in range(task.first_tile, task.stop_tile):
             _load_both(sources, task.kv_head, near_tile(task, opening, number, TILE), key_ring, value_ring, use)
             use += 1
         if distant.first < distant.stop:
