@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from fp4_backend.bench.ours import decode_step, prefill_step
 from fp4_backend.bench.peers import flash_attention
 from fp4_backend.bench.prefill import expected_microseconds
 from fp4_backend.bench.workload import Attention, Heads, Workload
-from fp4_backend.options import MAX_SHORT_QUERIES
+from fp4_backend.options import MAX_SHORT_QUERIES, Options
 
 HEADS, PREFIXES, NEW_TOKENS = Heads(32, 8, 128), (4 << 10, 32 << 10, 128 << 10), [1 << power for power in range(12)]
 
@@ -23,7 +24,12 @@ HEADS, PREFIXES, NEW_TOKENS = Heads(32, 8, 128), (4 << 10, 32 << 10, 128 << 10),
 def measure(cached: int, new: int) -> dict[str, float]:
     work = Workload.draw([cached + new], HEADS, Attention(), "cuda", [new])
     race = start_race(work, Method.for_calls_of(2 * expected_microseconds(work)))
-    race.add(OURS, (decode_step if new <= MAX_SHORT_QUERIES else prefill_step)(work).entry(append=True))
+    if new <= MAX_SHORT_QUERIES:
+        step = decode_step(work)
+    else:
+        step = prefill_step(work)
+        step = replace(step, plan=step.make_plan(bits=Options().prefill_bits))
+    race.add(OURS, step.entry(append=True))
     race.add(BF16_WITH_WRITE, flash_attention.with_write(work, flash_attention.enter(work, torch.bfloat16)))
     times = {name: found["microseconds"] for name, found in race.run().items()}
     return {"cached": cached, "new": new, **times, "speed_up": times[BF16_WITH_WRITE] / times[OURS]}

@@ -165,6 +165,14 @@ def test_a_broken_token_reaches_only_the_queries_that_see_it(small, kernels, pos
     assert torch.equal(found[360:], expected[360:])
 
 
+@pytest.mark.gpu
+def test_a_tiles_scale_covers_its_largest_key_wherever_that_lies(small):
+    """One that overflowed would add to the error, which the model's rounding otherwise explains."""
+    step = step_after_prefix([64], [16384], **ONE_HEAD, dtype=torch.float16)
+    expected = step.attend()[0]
+    assert error(attend(step, "auto")[0], expected) < 1.02 * error(next(modelled(step)), expected)
+
+
 @pytest.mark.parametrize("length", [1 << 11, 1 << 17])
 def test_the_error_does_not_grow_with_length_beside_a_sink(length):
     """The sink has most of the weight, and E4M3 weights that were relative to it would all be zero."""
@@ -218,7 +226,8 @@ def test_a_soft_cap_is_refused(small):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("group", [1, 4, 7])
-def test_a_full_gpu_gives_the_same_answer_every_time(group):
+def test_a_full_gpu_gives_the_same_answer_every_time(group, monkeypatch):
+    monkeypatch.setitem(tuning_table()["prefill"], "eight_bit_keys", 0)
     step = step_after_prefix([1000, 1100], [9000, 1100], heads=2 * group, head_size=128)
     check(step, "auto")
     first = attend(step, "auto")[0]

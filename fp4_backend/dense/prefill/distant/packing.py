@@ -20,6 +20,7 @@ from fp4_backend.dense.prefill.distant.tiles import (
     TILE,
     TILE_PAGES,
     EightBitArgs,
+    Segment,
     column_of,
     describe_segment,
     pair_row,
@@ -33,8 +34,9 @@ _SIZE, _CENTRE_PAGE = tl.constexpr(formats.HEAD_SIZE), tl.constexpr(formats.CENT
 _LARGEST_INT8, _VALUE_HEADROOM = tl.constexpr(formats.LARGEST_INT8), tl.constexpr(formats.VALUE_HEADROOM)
 _LEAST_SIZE = tl.constexpr(formats.LEAST_SIZE)
 _HEADER_ROWS = tl.constexpr(16)  # stored at once
+_COSTS = tl.constexpr((4, 4, 1, 6))  # of each kind of work in a share
 _BFLOAT16_BITS = tl.constexpr(-0x10000)
-_WARPS, _PROGRAMS = recoding.THREADS.value // 32, 3  # on a multiprocessor
+_WARPS, _PROGRAMS = recoding.THREADS.value // 32, 2  # on a multiprocessor
 
 
 class Source(NamedTuple):
@@ -47,6 +49,18 @@ class Source(NamedTuple):
     key: Rows
     value: Rows
     token_shift: tl.tensor  # from a position to its token of the chunk
+
+
+class Share(NamedTuple):
+    """A program's, of a segment's near pages, its header, and its tiles from the cache and from the chunk."""
+
+    first_near: tl.tensor
+    stop_near: tl.tensor
+    has_header: tl.tensor
+    first_cached: tl.tensor
+    stop_cached: tl.tensor
+    first_given: tl.tensor
+    stop_given: tl.tensor
 
 
 class Target(NamedTuple):
@@ -113,7 +127,7 @@ def pack_segments_kernel(
     RING_DEPTH: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """A program takes neighbouring pages of the workspace, and a distant tile is as large as one."""
+    """A program has a run of the workspace's pages, and does as much of the work of the segments there."""
     follow_previous_kernel(DEPENDENT_LAUNCH)
     units = Units(table, num_requests, kv_heads, round_pages)
     round_start, index, last_index = share_of_round(units, this_round)
@@ -126,27 +140,54 @@ def pack_segments_kernel(
         segment = describe_segment(query_len, kv_len, eight_bit.least_keys)
         pages = page_table + request.to(tl.int64) * table_stride
         source = Source(pages, unit.kv_head, segment.cached, kv_len, key, value, first_token + query_len - kv_len)
-        header = first_page + segment.near_pages
-        stop = tl.where(segment.pages > planned_pages, index, next_index)
-
-        if index < tl.minimum(stop, header):
-            near = index - first_page, tl.minimum(stop, header) - first_page
-            _unpack_near_pages(workspace, first_page, near, segment.skipped, cache, source, RING_DEPTH)
-        if (segment.tiles > 0) & (stop > tl.maximum(header, index)):
-            target, first_tile = (
-                Target(workspace, eight_bit.scales, header, _centre(cache, source)),
-                header + TILE_PAGES,
-            )
-            if index <= header:
-                _store_header(target, cache, source)
-            tile, stop_tile = tl.maximum(index - first_tile, 0), tl.minimum(stop - first_tile, segment.tiles)
-            tile = _recode_tiles(target, tile, tl.minimum(stop_tile, (segment.cached - 1) // TILE), cache, source)
-            if tile < stop_tile:
-                signs = _signs(source)
-                while tile < stop_tile:
-                    _pack_given_tile(target, tile, cache, source, signs)
-                    tile += 1
+        if segment.pages <= planned_pages:
+            share = _share_of(segment, index - first_page, next_index - first_page, planned_pages)
+            _fill(workspace, eight_bit.scales, first_page, segment, share, cache, source, RING_DEPTH)
         index = next_index
+
+
+@triton.jit
+def _share_of(segment: Segment, first: tl.tensor, stop: tl.tensor, whole: tl.tensor) -> Share:
+    """The work that starts within this part of the `whole`, when all is laid out by its cost."""
+    cached = tl.minimum(tl.maximum(segment.cached - 1, 0) // TILE, segment.tiles)
+    counts = segment.near_pages, tl.minimum(segment.tiles, 1), cached, segment.tiles - cached
+    total = tl.zeros((), tl.int64)
+    for kind in tl.static_range(len(counts)):
+        total += counts[kind] * _COSTS[kind]
+    first, stop = (first * total // whole).to(tl.int32), (stop * total // whole).to(tl.int32)
+    ranges: tl.tuple = ()
+    for kind in tl.static_range(len(counts)):
+        cost = counts[kind] * _COSTS[kind]
+        ranges += (tl.cdiv(tl.minimum(first, cost), _COSTS[kind]), tl.cdiv(tl.minimum(stop, cost), _COSTS[kind]))
+        first, stop = tl.maximum(first - cost, 0), tl.maximum(stop - cost, 0)
+    return Share(
+        ranges[0], ranges[1], ranges[2] < ranges[3], ranges[4], ranges[5], cached + ranges[6], cached + ranges[7]
+    )
+
+
+@triton.jit
+def _fill(
+    workspace: tl.tensor,
+    scales: tl.tensor,
+    first_page: tl.tensor,
+    segment: Segment,
+    share: Share,
+    cache: CacheArgs,
+    source: Source,
+    RING_DEPTH: tl.constexpr,
+) -> None:
+    if share.first_near < share.stop_near:
+        near = share.first_near, share.stop_near
+        _unpack_near_pages(workspace, first_page, near, segment.skipped, cache, source, RING_DEPTH)
+    if share.has_header | (share.first_cached < share.stop_cached) | (share.first_given < share.stop_given):
+        target = Target(workspace, scales, first_page + segment.near_pages, _centre(cache, source))
+        if share.has_header:
+            _store_header(target, cache, source)
+        _recode_tiles(target, share.first_cached, share.stop_cached, cache, source)
+        if share.first_given < share.stop_given:
+            signs = _signs(source)
+            for tile in range(share.first_given, share.stop_given):
+                _pack_given_tile(target, tl.cast(tile, tl.int32), cache, source, signs)
 
 
 @triton.jit
@@ -199,21 +240,23 @@ def _store_header(target: Target, cache: CacheArgs, source: Source) -> None:
 
 
 @triton.jit
-def _recode_tiles(target: Target, tile: tl.tensor, stop: tl.tensor, cache: CacheArgs, source: Source) -> tl.tensor:
-    """Those before `stop` start in the cache, and are read from it whole. Returns the next."""
+def _recode_tiles(target: Target, tile: tl.tensor, stop: tl.tensor, cache: CacheArgs, source: Source) -> None:
+    """Those that start in the cache. Each side's bytes are on their way while the other side is recoded."""
     if tile < stop:
         centre = recoding.share_centre(target.centre)
         smoothing = recoding.share_smoothing(_scales(cache.value_smoothing, source))
-        blocks = _blocks_of(cache, source, tile)
+        blocks, next_blocks = _blocks_of(cache, source, tile), _blocks_of(cache, source, tile + 1)
+        keys = recoding.read_keys(blocks[0], cache), recoding.read_keys(blocks[1], cache)
         while tile < stop:
-            next_blocks = _blocks_of(cache, source, tile + 1)
+            later_blocks = _blocks_of(cache, source, tile + 2)
+            values = recoding.read_values(blocks[0], cache) + recoding.read_values(blocks[1], cache)
             for page in tl.static_range(TILE_PAGES):
                 prefetch_page(cache, next_blocks[page])
             place, scales = _place_of(target, tile), scales_of(target.scales, target.header, tile)
-            tl.store(scales, recoding.recode_keys(blocks, cache, centre, place) * _SIZE**-0.5)
-            tl.store(scales + 1, recoding.recode_values(blocks, cache, smoothing, place + 2 * _SIZE))
-            tile, blocks = tile + 1, next_blocks
-    return tile
+            tl.store(scales, recoding.recode_keys(keys, centre, place) * _SIZE**-0.5)
+            keys = recoding.read_keys(next_blocks[0], cache), recoding.read_keys(next_blocks[1], cache)
+            tl.store(scales + 1, recoding.recode_values(values, smoothing, place + 2 * _SIZE))
+            tile, blocks, next_blocks = tile + 1, next_blocks, later_blocks
 
 
 @triton.jit

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from fp4_backend.cache.kernels import layout
-from fp4_backend.cache.kernels.layout import GROUP_SIZE, PAGE_TILES, CacheArgs
+from fp4_backend.cache.kernels.layout import GROUP_SIZE, CacheArgs
 from fp4_backend.cache.kernels.unpack import CODE_MASK, PLANE_UNIT, SIGN_BITS
 from fp4_backend.common.kernels import pairs
 from fp4_backend.dense.prefill.distant import formats
 from fp4_backend.dense.prefill.distant.codes import largest_bits, pairs_to_e4m3, pairs_to_int8, power_above
-from fp4_backend.dense.prefill.distant.tiles import ROW_BYTES, TILE_PAGES, column_of
+from fp4_backend.dense.prefill.distant.tiles import ROW_BYTES, column_of
 
 THREADS = tl.constexpr(128)
 _SIZE, _DIMS = tl.constexpr(formats.HEAD_SIZE), tl.constexpr(2 * formats.HEAD_SIZE)
@@ -24,6 +24,26 @@ _LARGEST_INT8, _LARGEST_FP16 = tl.constexpr(formats.LARGEST_INT8), tl.constexpr(
 # In units that keep a sum of all three within FP16. A plane's numbers are at most 22.5, and an anchor's below 2.
 _LARGEST_WEIGHT, _LARGEST_CENTRE = tl.constexpr(2.0**12), tl.constexpr(2.0**13)
 _LARGEST_SMOOTHING = tl.constexpr(16.0)  # times 22.5 it is within E4M3
+
+
+class Plane(NamedTuple):
+    codes: tl.tensor | tl.tuple
+    scales: tl.tensor
+
+
+class Keys(NamedTuple):
+    """A page's bytes, of which each thread has one group of four keys."""
+
+    terms: tl.tensor
+    anchor: tl.tuple
+    planes: tl.tuple
+
+
+class Values(NamedTuple):
+    """Those of 32 tokens, of which each thread has one group of two neighbouring values."""
+
+    factors: tl.tuple
+    planes: tl.tuple
 
 
 class Channels(NamedTuple):
@@ -51,107 +71,146 @@ def share_smoothing(scales: tl.tensor) -> Channels:
 
 
 @triton.jit
-def recode_keys(blocks: tl.tuple, cache: CacheArgs, centre: Channels, target: tl.tensor) -> tl.tensor:
-    """Returns their scale. A thread has one group of eight keys, in a unit of its own until the largest is known."""
-    thread, four = tl.arange(0, THREADS)[:, None], tl.arange(0, 4)[None, :]
-    first, group = thread // 64 * layout.TILE + thread // _GROUPS % 8, thread % _GROUPS
-    terms: tl.tuple = ()
+def read_keys(block: tl.tensor, cache: CacheArgs) -> Keys:
+    first, group, four = _first_key(), tl.arange(0, THREADS)[:, None] % _GROUPS, tl.arange(0, 4)[None, :]
+    anchor = layout.anchor_of(block, _DIMS).to(tl.pointer_type(tl.int32)) + (group * 8 + four)
+    planes: tl.tuple = (_read_key_plane(block, _DIMS),)
+    if cache.residual_sides > 0:
+        planes += (_read_key_plane(layout.residuals_of(block, _SIZE), cache.residual_sides * _SIZE),)
+    terms = _load_runs(layout.key_terms(block, first, _DIMS, layout.PAGE) + four)
+    return Keys(terms, (_load_runs(anchor), _load_runs(anchor + 4)), planes)
+
+
+@triton.jit
+def read_values(block: tl.tensor, cache: CacheArgs) -> tuple[Values, Values]:
+    even = tl.arange(0, THREADS) % 16 * 2
+    return _read_value_tile(block, cache, even), _read_value_tile(block, cache, even + layout.TILE)
+
+
+@triton.jit
+def recode_keys(pages: tl.tuple, centre: Channels, target: tl.tensor) -> tl.tensor:
+    """Returns their scale. A thread's keys have a unit of their own until the largest of all is known."""
     bounds = tl.zeros((THREADS, 4), tl.float32) + centre.unit
-    for page in tl.static_range(TILE_PAGES):
-        words = _load_runs(layout.key_terms(blocks[page], first, _DIMS, layout.PAGE) + four)
-        weights, factors = layout.low_bfloat16(words), layout.high_bfloat16(words) * PLANE_UNIT
+    for page in tl.static_range(len(pages)):
+        weights, factors = _key_terms(pages[page])
         bounds = tl.maximum(bounds, tl.maximum(tl.abs(weights) * (1 / _LARGEST_WEIGHT), factors))
-        terms += (weights, factors)
     unit = power_above(bounds, 1)[:, None]
-    inverse = 1 / unit
-    centres = pairs.multiply(centre.numbers, _twice(centre.unit * inverse)[:, :, None])
+    centres = pairs.multiply(centre.numbers, _twice(centre.unit * (1 / unit))[:, :, None])
+    keys = _unpack_keys(pages[0], 1 / unit, centres) + _unpack_keys(pages[1], 1 / unit, centres)
 
-    keys: tl.tuple = ()
-    largest = tl.zeros((THREADS, 2, 4), tl.int32)
-    for page in tl.static_range(TILE_PAGES):
-        anchor = layout.anchor_of(blocks[page], _DIMS).to(tl.pointer_type(tl.int32)) + (group * 8 + four)
-        anchors = tl.join(_load_runs(anchor), _load_runs(anchor + 4)).permute(0, 2, 1)
-        weights, ratios = _columns(_twice(terms[2 * page] * inverse)), _twice(terms[2 * page + 1] * inverse)
-        rows: tl.tuple = ()
-        for octet in tl.static_range(4):
-            rows += (pairs.fma(anchors, weights[octet], centres),)
-        rows = _add_key_plane(rows, blocks[page], first, ratios, _DIMS)
-        if cache.residual_sides > 0:
-            rows = _add_key_plane(
-                rows, layout.residuals_of(blocks[page], _SIZE), first, ratios, cache.residual_sides * _SIZE
-            )
-        for octet in tl.static_range(4):
-            largest = pairs.larger(largest, rows[octet])
-        keys += rows
-
+    largest = keys[0]  # ptxas turns a comparison with zeros into a ReLU, which loses the negative numbers
+    for index in tl.static_range(1, len(keys)):
+        largest = pairs.larger(largest, keys[index])
     low, high = pairs.unpack(largest.reshape(THREADS, 8))
     sizes = tl.maximum(tl.abs(low * unit), tl.abs(high * unit), tl.PropagateNan.ALL)
     scale = largest_bits(sizes, None).to(tl.float32, bitcast=True) * (1 / _LARGEST_INT8)
     gain = _twice(tl.minimum(unit * (1 / scale), _LARGEST_FP16))
+    word = tl.arange(0, THREADS)[:, None] % _GROUPS * 4 + tl.arange(0, 4)[None, :]
     for index in tl.static_range(len(keys)):
-        token = first + (index // 4 * layout.PAGE + index % 4 * 8)
+        token = _first_key() + (index // 4 * layout.PAGE + index % 4 * 8)
         row = column_of(token // 2 % 16 * 8 + token // layout.TILE * 2 + token % 2)
-        places = (target + row * ROW_BYTES).to(tl.pointer_type(tl.int32)) + (group * 4 + four)
+        places = (target + row * ROW_BYTES).to(tl.pointer_type(tl.int32)) + word
         tl.store(_in_runs(places), pairs_to_int8(keys[index].reshape(THREADS, 4, 2), gain))
     return scale
 
 
 @triton.jit
-def recode_values(blocks: tl.tuple, cache: CacheArgs, smoothing: Channels, target: tl.tensor) -> tl.tensor:
-    """Returns their scale, which follows from the row factors. A thread has one group of two values in each plane."""
-    thread, four = tl.arange(0, THREADS), tl.arange(0, 4)
-    group, run = thread // 16, thread % 16
-    factors: tl.tuple = ()
+def recode_values(tiles: tl.tuple, smoothing: Channels, target: tl.tensor) -> tl.tensor:
+    """Returns their scale, which follows from the row factors."""
     bounds = tl.zeros((THREADS,), tl.float32)
-    for tile in tl.static_range(TILE_PAGES * PAGE_TILES):
-        block, even = blocks[tile // PAGE_TILES], (run * 2 + tile * layout.TILE) % layout.PAGE
-        low = layout.low_bfloat16(tl.load(layout.value_factors(block, even, _DIMS, layout.PAGE)))
-        high = layout.low_bfloat16(tl.load(layout.value_factors(block, even + 1, _DIMS, layout.PAGE)))
-        factors += (low, high)
-        bounds = tl.maximum(bounds, tl.maximum(low, high))
+    for tile in tl.static_range(len(tiles)):
+        bounds = tl.maximum(bounds, tl.maximum(*_value_factors(tiles[tile])))
     unit = power_above(bounds, None)
-
     values: tl.tuple = ()
-    for tile in tl.static_range(TILE_PAGES * PAGE_TILES):
-        block, even = blocks[tile // PAGE_TILES], (run * 2 + tile * layout.TILE) % layout.PAGE
-        ratios = pairs.pack(factors[2 * tile] * (1 / unit), factors[2 * tile + 1] * (1 / unit))
-        rows = pairs.multiply(*_value_plane(block, even, ratios))
-        if cache.residual_sides > 1:
-            codes, scales = _value_plane(layout.residuals_of(block, _SIZE), even, ratios)
-            rows = pairs.fma(codes, scales, rows)
-        values += (pairs.multiply(rows, smoothing.numbers),)
+    for tile in tl.static_range(len(tiles)):
+        values += (pairs.multiply(_unpack_values(tiles[tile], 1 / unit), smoothing.numbers),)
+
     low, high = pairs_to_e4m3(values[0], values[1]), pairs_to_e4m3(values[2], values[3])
-    dim = group[None, None, :] * GROUP_SIZE + four[:, None, None] * 4 + four[None, :, None]
-    places = tl.max_contiguous((target + dim * ROW_BYTES).to(tl.pointer_type(tl.int64)) + run[None, None, :], [1, 1, 1])
+    thread, four = tl.arange(0, THREADS)[None, None, :], tl.arange(0, 4)
+    dim = thread // 16 * GROUP_SIZE + four[:, None, None] * 4 + four[None, :, None]
+    places = tl.max_contiguous((target + dim * ROW_BYTES).to(tl.pointer_type(tl.int64)) + thread % 16, [1, 1, 1])
     tl.store(places, high.to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64))
     return unit * smoothing.unit * PLANE_UNIT
 
 
 @triton.jit
-def _add_key_plane(
-    rows: tl.tuple, block: tl.tensor, first: tl.tensor, ratios: tl.tensor, DIMS: tl.constexpr
-) -> tl.tuple:
-    """To the keys that lie 0, 8, 16 and 24 tokens after each thread's `first`."""
-    group, four = tl.arange(0, THREADS)[:, None] % _GROUPS, tl.arange(0, 4)[None, :]
-    scales = tl.load(layout.key_scales(block, first, group, _SIZE, DIMS).to(tl.pointer_type(tl.int32)))
-    scales = _columns(pairs.multiply(_widen(pairs.choose_bytes(scales, scales * 0, 0x4040 + four * 0x0101)), ratios))
-    sums: tl.tuple = ()
-    for octet in tl.static_range(4):
-        words = _load_runs(
-            layout.key_words(block, first + octet * 8, group * 2 + tl.arange(0, 2)[None, :], _SIZE, DIMS)
-        )
-        sums += (pairs.fma(_spread(words[:, :, None], 0x4000 + four[None] * 0x1010), scales[octet], rows[octet]),)
-    return sums
+def _first_key() -> tl.tensor:
+    """Of each thread in a page, as [thread, 1]. Its others follow at every eighth token."""
+    thread = tl.arange(0, THREADS)[:, None]
+    return thread // 64 * layout.TILE + thread // _GROUPS % 8
 
 
 @triton.jit
-def _value_plane(block: tl.tensor, even: tl.tensor, ratios: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The codes of each thread's `even` token and the next, as [word, dim of the word, thread], and their scales."""
-    group, four = tl.arange(0, THREADS) // 16, tl.arange(0, 4)
-    words = _load_runs(layout.value_words(block, even[:, None], group[:, None] * 4, _SIZE, _DIMS) + four[None, :])
-    scales = tl.load(layout.value_scales(block, even & ~8, group, _SIZE, _DIMS).to(tl.pointer_type(tl.int32)))
-    codes = _spread(words.T[:, None, :], 0x2000 + (four % 2 * 4 + four // 2)[None, :, None] * 0x1010)
-    return codes, pairs.multiply(_widen(scales >> (even & 8) & 0x00FF00FF), ratios)[None, None, :]
+def _read_key_plane(block: tl.tensor, DIMS: tl.constexpr) -> Plane:
+    first, group = _first_key(), tl.arange(0, THREADS)[:, None] % _GROUPS
+    word = group * 2 + tl.arange(0, 2)[None, :]
+    codes: tl.tuple = ()
+    for octet in tl.static_range(4):
+        codes += (_load_runs(layout.key_words(block, first + octet * 8, word, _SIZE, DIMS)),)
+    return Plane(codes, tl.load(layout.key_scales(block, first, group, _SIZE, DIMS).to(tl.pointer_type(tl.int32))))
+
+
+@triton.jit
+def _read_value_tile(block: tl.tensor, cache: CacheArgs, even: tl.tensor) -> Values:
+    planes: tl.tuple = (_read_value_plane(block, even),)
+    if cache.residual_sides > 1:
+        planes += (_read_value_plane(layout.residuals_of(block, _SIZE), even),)
+    factors = (
+        layout.value_factors(block, even, _DIMS, layout.PAGE),
+        layout.value_factors(block, even + 1, _DIMS, layout.PAGE),
+    )
+    return Values((tl.load(factors[0]), tl.load(factors[1])), planes)
+
+
+@triton.jit
+def _read_value_plane(block: tl.tensor, even: tl.tensor) -> Plane:
+    group = tl.arange(0, THREADS) // 16
+    codes = layout.value_words(block, even[:, None], group[:, None] * 4, _SIZE, _DIMS) + tl.arange(0, 4)[None, :]
+    scales = layout.value_scales(block, even & ~8, group, _SIZE, _DIMS).to(tl.pointer_type(tl.int32))
+    return Plane(_load_runs(codes), tl.load(scales))
+
+
+@triton.jit
+def _key_terms(keys: Keys) -> tuple[tl.tensor, tl.tensor]:
+    return layout.low_bfloat16(keys.terms), layout.high_bfloat16(keys.terms) * PLANE_UNIT
+
+
+@triton.jit
+def _value_factors(values: Values) -> tuple[tl.tensor, tl.tensor]:
+    return layout.low_bfloat16(values.factors[0]), layout.low_bfloat16(values.factors[1])
+
+
+@triton.jit
+def _unpack_keys(keys: Keys, inverse: tl.tensor, centres: tl.tensor) -> tl.tuple:
+    """A thread's four, each as [thread, word, pair]."""
+    weights, factors = _key_terms(keys)
+    weights, ratios, four = _columns(_twice(weights * inverse)), _twice(factors * inverse), tl.arange(0, 4)[None, :]
+    anchors = tl.join(keys.anchor[0], keys.anchor[1]).permute(0, 2, 1)
+    rows: tl.tuple = ()
+    for octet in tl.static_range(4):
+        row = pairs.fma(anchors, weights[octet], centres)
+        for plane in tl.static_range(len(keys.planes)):
+            codes, scales = keys.planes[plane]
+            scales = pairs.multiply(_widen(pairs.choose_bytes(scales, scales * 0, 0x4040 + four * 0x0101)), ratios)
+            row = pairs.fma(
+                _spread(codes[octet][:, :, None], 0x4000 + four[None] * 0x1010), _columns(scales)[octet], row
+            )
+        rows += (row,)
+    return rows
+
+
+@triton.jit
+def _unpack_values(values: Values, inverse: tl.tensor) -> tl.tensor:
+    """As [word, dim of the word, thread], where a pair is two tokens."""
+    low, high = _value_factors(values)
+    ratios, four = pairs.pack(low * inverse, high * inverse), tl.arange(0, 4)[None, :, None]
+    rows = tl.zeros((4, 4, THREADS), tl.int32)
+    for plane in tl.static_range(len(values.planes)):
+        codes, scales = values.planes[plane]
+        scales = pairs.multiply(_widen(scales >> (tl.arange(0, THREADS) * 2 & 8) & 0x00FF00FF), ratios)
+        codes = _spread(codes.T[:, None, :], 0x2000 + (four % 2 * 4 + four // 2) * 0x1010)
+        rows = pairs.fma(codes, scales[None, None, :], rows)
+    return rows
 
 
 @triton.jit
