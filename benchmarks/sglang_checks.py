@@ -32,7 +32,8 @@ from fp4_backend.bench.traffic.server import Server, ServerError, as_flags, serv
 from fp4_backend.bench.traffic.sglang import BACKENDS, SglangServer
 from fp4_backend.bench.traffic.workloads import Workload
 
-CACHES = ("fp4", "bf16", "fp8")
+CACHES = {name: BACKENDS[name][1] for name in ("fp4", "bf16", "fp8")}
+CACHES["xqa-fp8"] = CACHES["fp8"] | {"prefill_attention_backend": "fa3", "decode_attention_backend": "trtllm_mha"}
 SHARED = {"mem_fraction_static": 0.99, "enable_metrics": True, "sampling_backend": "pytorch", "grammar_backend": "none"}
 TRAINED = {"max_total_tokens": 25600, "max_running_requests": 48, "context_length": 4096, "chunked_prefill_size": 2048}
 TRAINED |= {"cuda_graph_bs_decode": [1, 4, 16, 48], "cuda_graph_bs_prefill": [64, 256]}
@@ -119,7 +120,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
-    parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES, help="fp4, bf16 and optionally fp8")
+    parser.add_argument(
+        "--caches", nargs="+", choices=CACHES, default=list(CACHES)[:3], help="drift needs the first two"
+    )
     parser.add_argument("--stock-backend", help="in place of SGLang's default")
     parser.add_argument("--shape", choices=MODELS, default=DEFAULT_MODEL)
     parser.add_argument("--layers", type=int, help="fewer than the shape's, where three servers would not fit")
@@ -137,9 +140,7 @@ def main() -> int:
         def start(name: str, model: str, settings: dict[str, Any], caches: list[str]) -> dict[str, Server]:
             servers = {}
             for cache in caches:
-                flags = as_flags(
-                    SHARED | settings | {"attention_backend": arguments.stock_backend} | BACKENDS[cache][1]
-                )
+                flags = as_flags(SHARED | settings | {"attention_backend": arguments.stock_backend} | CACHES[cache])
                 log = arguments.logs / f"{name}-{cache}.log"
                 servers[cache] = stack.enter_context(serving(model, flags, log, environment, SglangServer))
             return servers

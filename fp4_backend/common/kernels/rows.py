@@ -6,7 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-padded = triton.next_power_of_2  # Triton's tensors have no other sizes
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """To a power of two, as Triton's tensors need. SGLang replaces Triton's own with one that kernels cannot call."""
+    return 1 << (size - 1).bit_length()
 
 
 class Rows(NamedTuple):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import pkgutil
+from importlib import import_module
 from unittest.mock import patch
 
 from tests.integrations.conformance.session import PROMPTS
@@ -42,3 +44,16 @@ def find_names():
 
     hooks.install()
     return {"found": [name for name in names.MODULES if getattr(names, name) is not None]}
+
+
+def hash_kernels():
+    """Prints how many. Triton resolves a kernel's names as it hashes it."""
+    import_module("sglang.srt.utils.common")
+    from triton.runtime.jit import JITFunction
+
+    kernels = set()
+    for package in "cache", "common", "dense", "mla", "native", "sparse":
+        for module in pkgutil.walk_packages(import_module(name := f"fp4_backend.{package}").__path__, f"{name}."):
+            members = vars(import_module(module.name)).values()
+            kernels |= {member.cache_key for member in members if isinstance(member, JITFunction)}
+    print(len(kernels))

@@ -1,10 +1,14 @@
 """What SGLang's own resolution of its arguments makes of ours, before any weights load."""
 
+import subprocess
+import sys
+
 import pytest
 
 from fp4_backend.integrations.sglang import names
 from tests.integrations.features import checkpoints
 from tests.integrations.sglang import runs
+from tests.models import engine_environment
 
 pytestmark = pytest.mark.engine
 
@@ -83,3 +87,9 @@ def test_another_backend_is_left_alone(resolved):
 
 def test_sglang_has_every_name_that_is_taken_from_it(sglang_engines):
     assert sglang_engines.run(runs.find_names)["found"] == list(names.MODULES)
+
+
+def test_every_kernel_compiles_beside_sglangs_changes_to_triton(sglang_engines):
+    """The interpreter would call whatever function a kernel names, but the compiler refuses most."""
+    command = [sys.executable, "-c", f"from {runs.__name__} import hash_kernels; hash_kernels()"]
+    assert int(subprocess.check_output(command, env=engine_environment(FP4_BACKEND_CPU="0")).split()[-1]) > 300

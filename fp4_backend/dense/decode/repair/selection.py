@@ -13,6 +13,7 @@ from fp4_backend.common.kernels import ranking
 from fp4_backend.common.kernels.launch import Relauncher, follow_previous_kernel
 from fp4_backend.common.kernels.mask import Mask
 from fp4_backend.common.kernels.ranking import FEW_AT_ONCE, MANY_AT_ONCE
+from fp4_backend.common.kernels.rows import padded
 from fp4_backend.common.selection import SHARE_UNIT, fixed_share
 from fp4_backend.dense.decode.mask import Lengths, VisibleRange, old_tiles_stop, visible_range
 from fp4_backend.dense.decode.repair import plan
@@ -152,7 +153,7 @@ def top_tiles_kernel(
 
     first = first_tile_of(tl.program_id(0), kv_head, table_width, KV_HEADS) + visible.first_tile
     rows = GROUP if MOST_QUERIES == 1 else max_queries * GROUP
-    active = tl.arange(0, triton.next_power_of_2(MOST_QUERIES * GROUP)) < (visible.kv_len - visible.first_query) * GROUP
+    active = tl.arange(0, padded(MOST_QUERIES * GROUP)) < (visible.kv_len - visible.first_query) * GROUP
     budget = tl.maximum(
         (old.to(tl.int64) * fixed_share // _SHARE_UNIT).to(tl.int32), tl.minimum(old // _QUARTER, _MIN_SELECTED)
     )
