@@ -47,8 +47,8 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
     cache = layer.allocate_cache(1, ring)
     cache = replace(cache, residuals=torch.zeros_like(cache.residuals))
     tokens = _UNPACKING_QUERIES if residual_planes is None else max(_UNPACKING_QUERIES, 2 * ring.rows)
-    # Behind twice as many, its queries see enough keys for 8 bits, and are too many for the wide kernel.
-    long_chunk = tuning_table()["prefill"]["eight_bit_keys"] // 2 if layer.kind.prefill_bits == 8 else 0
+    # The last quarter of a request that is long enough for 8 bits is too much for the wide kernel.
+    long_chunk = tuning_table()["prefill"]["eight_bit_keys"] // 4 if layer.kind.prefill_bits == 8 else 0
     tokens = max(tokens, long_chunk)
     query = torch.zeros(tokens, heads, head_size, dtype=dtype, device=device)
     key = torch.zeros(tokens, kv_heads, head_size, dtype=dtype, device=device)
@@ -89,7 +89,7 @@ def _run_tiny_steps(layer: AttentionLayer, dtype: torch.dtype) -> None:
 
     attend(PagedBatch.from_lengths([_UNPACKING_QUERIES], [_PAGES_TO_CUT * PAGE_TOKENS], table))
     if long_chunk:
-        attend(PagedBatch.from_lengths([long_chunk], [3 * long_chunk], table), bits=8)
+        attend(PagedBatch.from_lengths([long_chunk], [4 * long_chunk], table), bits=8)
     if residual_planes is not None:  # the fullest batch selects its tiles by another variant
         for query_lens in [1] * ring.rows, [2] * ring.rows:
             attend(PagedBatch.from_lengths(query_lens, query_lens, table[:, :1].expand(ring.rows, 1)))

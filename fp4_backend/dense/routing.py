@@ -18,7 +18,7 @@ from fp4_backend.common.scoring import window_reach
 from fp4_backend.common.tuning import tuning_table
 from fp4_backend.dense.decode.plan import DecodePlan, DecodeSettings, DecodeShape, TaskList, decode_settings
 from fp4_backend.dense.prefill.ops import make_plan
-from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, in_eight_bits, prefill_settings, with_bits
+from fp4_backend.dense.prefill.plan import PrefillPlan, PrefillShape, prefill_settings, with_bits
 from fp4_backend.dense.wide.plan import block_queries, most_blocks, plan_wide, wide_settings
 from fp4_backend.options import MAX_SHORT_QUERIES, Kernels, PrefillBits, check_choice
 
@@ -153,8 +153,8 @@ def choose_wide(shape: PrefillShape, settings: DecodeSettings, lengths: HostLeng
     """Which of the batch's requests take the wide kernel, and their blocks."""
     (query_lens, kv_lens), table = lengths, tuning_table()["wide"]
     seen = np.minimum(kv_lens - query_lens, shape.window)
-    unpackings = np.where(in_eight_bits(shape, lengths), table["before_8_bits"], table["most_unpackings"])
-    pays = (query_lens * shape.group <= unpackings * settings.rows) & (seen >= table["least_prefix"] * query_lens)
+    is_short = query_lens * shape.group <= table["most_unpackings"] * settings.rows
+    pays = is_short & (seen >= table["least_prefix"] * query_lens)
     is_wide = (pays | (query_lens <= MAX_SHORT_QUERIES)) & (query_lens > 0)
     is_wide[: shape.span.requests.start] = False
     if not is_wide.any():
@@ -182,7 +182,7 @@ def plan_chunks(
     """`wanted` is the same shape, or its form in 8 bits."""
     lengths, requests, device = batch.host_lengths, shape.span.requests, batch.kv_lens.device
     assert lengths is not None
-    (is_wide, blocks), wide, rest = choose_wide(wanted, settings, lengths), None, lengths
+    (is_wide, blocks), wide, rest = choose_wide(shape, settings, lengths), None, lengths
     if blocks:
         chosen, rest = upload(is_wide[requests.start :], device), without(lengths, is_wide)
         wide = plan_wide(
@@ -190,9 +190,9 @@ def plan_chunks(
         )
     prefill = None
     if rest.query_lens[requests.start :].any():
-        prefill = make_plan(
-            wanted if in_eight_bits(wanted, rest)[requests.start :].any() else shape, rest, device, balance
-        )
+        least_keys = wanted.settings.eight_bit_keys
+        pays = least_keys is not None and rest.kv_lens[requests.start :].max() >= least_keys
+        prefill = make_plan(wanted if pays else shape, rest, device, balance)  # the 16-bit kernel starts a task sooner
     return ChunkPlans(shape, wide, prefill, lengths, is_wide)
 
 

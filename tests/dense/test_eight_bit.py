@@ -30,8 +30,7 @@ def small(monkeypatch):
     few = {"workers": 5, "round_bytes": 1 << 19}
     for module in ops, routing:
         monkeypatch.setattr(module, "prefill_settings", lambda *given: replace(prefill_settings(*given), **few))
-    for name in "most_unpackings", "before_8_bits":
-        monkeypatch.setitem(tuning_table()["wide"], name, 0)
+    monkeypatch.setitem(tuning_table()["wide"], "most_unpackings", 0)
     monkeypatch.setitem(tuning_table()["prefill"], "eight_bit_keys", 0)
     monkeypatch.setattr(rounds, "allocate_workspace", poisoned_workspace)
     monkeypatch.setattr(rounds, "allocate_partials", poisoned_partials)
@@ -111,9 +110,9 @@ def test_cached_tokens_of_any_size_around_a_large_centre(small, kernels, size):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_a_request_that_sees_few_keys_keeps_16_bits_beside_one_that_takes_8(small, monkeypatch, kernels):
+def test_a_short_request_keeps_16_bits_beside_one_that_takes_8(small, monkeypatch, kernels):
     """It was planned for a length that takes them."""
-    monkeypatch.setitem(tuning_table()["prefill"], "eight_bit_keys", 1200)
+    monkeypatch.setitem(tuning_table()["prefill"], "eight_bit_keys", 1210)
     step = step_after_prefix([20, 20], [1209, 1210], **ONE_HEAD, dtype=torch.float16)
     out, _, plan = attend(step, kernels, planned_lens=[1300, 1210])
     assert plan.cut_tasks[..., -1].max() > 1

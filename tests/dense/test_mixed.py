@@ -81,7 +81,7 @@ def test_a_graphs_step_equals_an_ordinary_one(kernels, preset, window, sizes):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_a_graph_gives_8_bits_to_the_requests_that_see_enough_keys(kernels, monkeypatch):
+def test_a_graph_gives_8_bits_to_the_requests_that_are_long_enough(kernels, monkeypatch):
     monkeypatch.setitem(tuning_table()["prefill"], "eight_bit_keys", 300)
     buffers, (layer, planner, cache) = Buffers(sizes=(128, 128)), make_layer(sizes=(128, 128), kernels=kernels)
     for query_lens in [190], [120], [150, 40]:

@@ -176,14 +176,6 @@ def test_each_request_takes_the_kernel_that_suits_it():
     assert np.flatnonzero(windowed.is_wide).tolist() == [1, 5]
 
 
-def test_chunks_that_products_would_bound_take_8_bits_behind_long_prefixes():
-    most = tuning_table()["wide"]["before_8_bits"] * 32
-    with mock_gpu():
-        plans = plan_prefill(batch_of([most, most + 1, most + 1], [32768, 32768, 2048]), 32, 8, 128, bits=8)
-    assert plans.is_wide.tolist() == [True, False, True]
-    assert plans.bits == 8
-
-
 def test_chunks_beyond_the_scratch_memory_take_the_prefill_kernel():
     with mock_gpu():
         plans = plan_prefill(batch_of([128] * 200, [8192] * 200), 32, 8, 128)

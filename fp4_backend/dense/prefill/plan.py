@@ -169,13 +169,6 @@ def with_bits(shape: PrefillShape, gpu: DeviceInfo, bits: PrefillBits) -> Prefil
     return replace(shape, settings=replace(shape.settings, eight_bit_keys=least_keys, tile_tokens=distant.TILE_TOKENS))
 
 
-def in_eight_bits(shape: PrefillShape, lengths: HostLengths) -> np.ndarray:
-    """Which of the batch's requests the prefill kernel would give them."""
-    if shape.settings.eight_bit_keys is None:
-        return np.zeros(len(lengths.kv_lens), bool)
-    return distant.takes_eight_bits(lengths, shape.settings.eight_bit_keys)
-
-
 def workspace_bound(settings: PrefillSettings, head_size: int, most_cached: int) -> int:
     """In bytes: a round and one more segment, and the FP32 partial results of as many cuts as there are workers."""
     pages = pages_in(settings.round_bytes, head_size) + most_cached // PAGE_TOKENS + 2
@@ -198,7 +191,7 @@ def lay_out(shape: PrefillShape, lengths: HostLengths) -> Layout:
         segments += -segments % (settings.tile_tokens // PAGE_TOKENS)
     most_cached = largest_segment = int(segments[segments.argmax()])
     if settings.eight_bit_keys is not None:
-        segments = distant.segment_pages(segments, lengths, settings.eight_bit_keys)
+        segments = distant.segment_pages(segments, kv_lens, settings.eight_bit_keys)
         largest_segment = int(segments[segments.argmax()])
 
     table = np.zeros((len(Table._fields), len(kv_lens) + 1), np.int64)

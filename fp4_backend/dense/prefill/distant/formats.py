@@ -2,8 +2,8 @@
 
 Tiles are aligned to a request's first token. The first tile, which has the attention sink, stays in 16 bits, and so do
 those that come near a task's queries. The others are distant. Each of the task's queries sees the whole of a distant
-tile, so it needs no mask, and its keys share one scale with no query depending on a later token. A request
-whose queries see few keys has no distant tiles.
+tile, so it needs no mask, and its keys share one scale with no query depending on a later token. A short
+request has no distant tiles.
 
 A segment holds, in this order:
 
@@ -17,7 +17,7 @@ A segment holds, in this order:
 
 import numpy as np
 
-from fp4_backend.common.batch import PAGE_TOKENS, HostLengths
+from fp4_backend.common.batch import PAGE_TOKENS
 
 HEAD_SIZE = TILE_TOKENS = 128
 TILE_PAGES = TILE_TOKENS // PAGE_TOKENS
@@ -35,14 +35,9 @@ LEAST_SIZE = 2.0**-60
 CODES_AN_OCTAVE, LARGEST_CODE, LARGEST_WEIGHT = 8, 126, 448.0
 
 
-def takes_eight_bits(lengths: HostLengths, least_keys: int) -> np.ndarray:
-    """Which requests' mean query sees enough keys for the packing to pay."""
-    return lengths.kv_lens - lengths.query_lens // 2 >= least_keys
-
-
-def segment_pages(cached_pages: np.ndarray, lengths: HostLengths, least_keys: int) -> np.ndarray:
+def segment_pages(cached_pages: np.ndarray, kv_lens: np.ndarray, least_keys: int) -> np.ndarray:
     """They never shrink as a request grows, so a plan serves shorter lengths too."""
-    tiles = np.maximum((lengths.kv_lens - (NEAR_TOKENS + 1)) // TILE_TOKENS - 1, 0)
+    tiles = np.maximum((kv_lens - (NEAR_TOKENS + 1)) // TILE_TOKENS - 1, 0)
     packed = np.minimum(cached_pages, MOST_NEAR_PAGES) + (tiles > 0) * ((tiles + 3) // 2 * TILE_PAGES)
     unpacked = np.minimum(cached_pages, -(-least_keys // PAGE_TOKENS))
-    return np.maximum(packed * takes_eight_bits(lengths, least_keys), unpacked)
+    return np.maximum(packed * (kv_lens >= least_keys), unpacked)

@@ -21,7 +21,7 @@ _NEAR_COST = tl.constexpr(4)  # of a task's near tiles and header, in distant on
 
 class EightBitArgs(NamedTuple):
     scales: torch.Tensor  # FP32 [page of the workspace, keys or values]
-    least_keys: int  # that a request's mean query must see, or it has no distant tiles
+    least_keys: int  # that a request must have for any to be distant
 
 
 class Segment(NamedTuple):
@@ -48,7 +48,7 @@ def distant_tiles(position: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def describe_segment(query_len: tl.tensor, kv_len: tl.tensor, least_keys: tl.tensor) -> Segment:
-    cached, pays = cached_range(query_len, kv_len, Mask(_NO_WINDOW, 1))[1], kv_len - query_len // 2 >= least_keys
+    cached, pays = cached_range(query_len, kv_len, Mask(_NO_WINDOW, 1))[1], kv_len >= least_keys
     near_pages, tiles = (cached + PAGE - 1) // PAGE, tl.where(pays, distant_tiles(kv_len - 1), 0)
     near_pages = tl.where(pays, tl.minimum(near_pages, _MOST_NEAR_PAGES), near_pages)
     pages = near_pages + tl.where(tiles > 0, (tiles + 3) // 2 * TILE_PAGES, 0)
