@@ -62,7 +62,7 @@ class Dense:
     def __call__(
         self, q: torch.Tensor, k: Any, v: Any, module: Any, batch: Any, step: PlannedBatch, writes: bool, **more: Any
     ) -> torch.Tensor:
-        if more.pop("sinks", None) is not self.sinks or more:
+        if _address(more.pop("sinks", None)) != _address(self.sinks) or more:
             raise ValueError(refusal(f"the attention feature {next(iter(more), 'sinks')} as this model passes it"))
         if k is not None and writes != self.is_owner:
             raise ValueError(refusal("layers that write one cache twice, or write it themselves"))
@@ -73,3 +73,8 @@ class Dense:
         # A graph of prompts has an output of its own, and would copy ours there.
         out = None if batch._attn_output is None else batch._attn_output.view(*query.shape[:2], -1)
         return self.layer(query, key, value, self.cache, step, out=out).flatten(1)
+
+
+def _address(tensor: torch.Tensor | None) -> int | None:
+    """A graph of prompts passes aliases of the tensors that it was given."""
+    return None if tensor is None else tensor.data_ptr()

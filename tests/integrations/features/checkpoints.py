@@ -229,8 +229,12 @@ def save_with_mtp_layer(folder):
     """An MLA model of one layer, which its MTP layer repeats."""
     tensors = _with_normal_embeddings(save_mla_model(folder, num_hidden_layers=1, num_nextn_predict_layers=1))
     layer = {name.removeprefix("model.layers.0."): weight for name, weight in tensors.items() if ".layers." in name}
+    hidden = len(tensors["model.norm.weight"])
     layer |= {f"{norm}.weight": tensors["model.norm.weight"] for norm in ("enorm", "hnorm", "shared_head.norm")}
-    layer |= {"embed_tokens.weight": tensors["model.embed_tokens.weight"], "eh_proj.weight": _EMBEDDING_ALONE}
+    layer |= {
+        "embed_tokens.weight": tensors["model.embed_tokens.weight"],
+        "eh_proj.weight": torch.eye(hidden, 2 * hidden).bfloat16(),
+    }
     layer["shared_head.head.weight"] = tensors["lm_head.weight"]
     return _rewrite(folder, tensors | {f"model.layers.1.{name}": weight.clone() for name, weight in layer.items()})
 
@@ -238,7 +242,7 @@ def save_with_mtp_layer(folder):
 def _with_normal_embeddings(folder):
     """A drafting layer has a norm more or fewer than the model's, which then changes nothing."""
     tensors, name = load_file(folder / "model.safetensors"), "model.embed_tokens.weight"
-    return tensors | {name: torch.nn.functional.rms_norm(tensors[name], (HIDDEN,))}
+    return tensors | {name: torch.nn.functional.rms_norm(tensors[name], tensors[name].shape[1:])}
 
 
 def save_with_adapter(folder):

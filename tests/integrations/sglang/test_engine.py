@@ -85,6 +85,7 @@ def test_a_model_drafts_for_itself(sglang_engines, tmp_path):
 
 def test_mla_drafts_with_its_mtp_layer(sglang_engines, tmp_path, monkeypatch):
     experts = EXPERTS | {"first_k_dense_replace": 0, "moe_layer_freq": 1}  # SGLang's MTP layer always has them
+    experts["hidden_size"] = 512  # the least that its fused norm takes
     monkeypatch.setattr(checkpoints, "save_mla_model", partial(checkpoints.save_mla_model, **experts))
     folder = checkpoints.save_with_mtp_layer(tmp_path / "target")
     # Behind a single layer, SGLang looks for it as layer 0.
