@@ -1,8 +1,10 @@
 """Timing GPU work without the host's launch costs or a warm L2."""
 
+import gc
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -68,13 +70,23 @@ class Recording:
         call(inputs[0])
         self.graph = torch.cuda.CUDAGraph()
         # A failed capture would leave its own stream current.
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph):
+        with _without_collection(), torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph):
             for given in self.inputs:
                 call(given)
 
     def microseconds(self) -> float:
         """Of one call."""
         return _between_events(self.graph.replay) / len(self.inputs)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing an earlier shape's graphs would end a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class QueuedCalls:
