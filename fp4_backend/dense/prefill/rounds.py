@@ -9,7 +9,7 @@ from fp4_backend.cache.params import AttentionParams
 from fp4_backend.common.kernels.combine import Partials, Results, allocate_partials
 from fp4_backend.common.kernels.rows import as_rows
 from fp4_backend.dense.prefill import portable
-from fp4_backend.dense.prefill.distant.packing import allocate_scales, pack_segments
+from fp4_backend.dense.prefill.distant.packing.kernel import allocate_scales, pack_segments
 from fp4_backend.dense.prefill.distant.tiles import EightBitArgs
 from fp4_backend.dense.prefill.narrow import narrow_outputs
 from fp4_backend.dense.prefill.plan import PrefillPlan

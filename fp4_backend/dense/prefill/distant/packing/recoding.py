@@ -1,4 +1,4 @@
-"""Packing a tile of the cache, from 4 bits to 8, at the speed of memory.
+"""Recoding a tile of the cache, from 4 bits to 8.
 
 Each of 128 threads works on the bytes that it loads, in pairs of FP16, and stores what they become. A distant tile has
 no mask, so its tokens may come in the order that this gives: by `t / 2 % 16`, `t / 32`, `t % 2`.
