@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from engines import parse_samples
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from fp4_backend.evals.figures import drift_figures, measure_drift
@@ -17,9 +18,11 @@ LISTED_TOKENS = 256
 
 @torch.inference_mode()
 def predict(model: Any, cache: Any, samples: torch.Tensor) -> list[Predictions]:
-    tokens, logprobs = [], []
+    """The logits are FP32, as `eval`'s are, since rounding them would add to the KL."""
+    tokens, logprobs, head = [], [], model.get_output_embeddings().weight.float()
     for position in range(1, samples.shape[1]):
-        step = model(samples[:, [position - 1]], cache=cache).logits[:, -1].float().log_softmax(-1)
+        hidden = model.base_model(samples[:, [position - 1]], cache=cache).last_hidden_state
+        step = (hidden[:, -1].float() @ head.T).log_softmax(-1)
         tokens.append(torch.cat([samples[:, [position]], step.topk(LISTED_TOKENS).indices], 1))
         logprobs.append(step.gather(1, tokens[-1]))
     return list(map(Predictions, *(torch.stack(steps, 1).cpu().numpy() for steps in (tokens, logprobs))))
@@ -30,7 +33,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, attn_implementation="sdpa").to(device)
     texts = torch.tensor(samples, device=device)
-    answers = {"bf16": predict(model, DynamicCache(config=model.config), texts)}
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would plan anew for every length
+        answers = {"bf16": predict(model, DynamicCache(config=model.config), texts)}
     model.set_attn_implementation("fp4_stream")
     answers["fp4"] = predict(model, FP4Cache(model), texts)
     figures = drift_figures(measure_drift(answers))["fp4"]

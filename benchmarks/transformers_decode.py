@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from fp4_backend.bench.serve.models import DEFAULT_MODEL, MODELS
@@ -53,8 +54,10 @@ def main() -> None:
     sizes = arguments.requests, arguments.length, arguments.steps
     ours = measure(model, FP4Cache(model, arguments.options), *sizes)
     model.set_attn_implementation("sdpa")
-    theirs = measure(model, DynamicCache(config=config), *sizes)
-    shares = {name: ours[name] / theirs[name] for name in ours}
+    theirs = {"default": measure(model, DynamicCache(config=config), *sizes)}
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # the default may be cuDNN, which plans anew for every length
+        theirs["flash"] = measure(model, DynamicCache(config=config), *sizes)
+    shares = {name: ours[name] / min(each[name] for each in theirs.values()) for name in ours}
     device = torch.cuda.get_device_name() if on_gpu else "CPU"
     print(json.dumps({"device": device, "fp4_stream": ours, "sdpa": theirs, "ours_over_sdpa": shares}, indent=2))
 
