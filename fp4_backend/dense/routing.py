@@ -90,7 +90,7 @@ def plan_prefill(
     The plan serves any batch with the same numbers of queries and no longer `kv_lens`. `exact_chunks`
     says whether attention will be given `key` and `value`. Without `balance`, each task of the prefill
     kernel gets a program of its own, as in a plain grid. With 8 `bits`, distant keys take the 8-bit tensor
-    cores where the option `prefill_bits` would give them those.
+    cores where the option `prefill_bits` would give them those; the chunks must then be appended before attention.
     """
     check_choice("prefill_bits", bits)
     gpu, choice = _check(batch, heads, kv_heads, head_size, kernels)
