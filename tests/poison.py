@@ -3,7 +3,7 @@
 import torch
 
 from fp4_backend.common.kernels.combine import Partials, allocate_partials
-from fp4_backend.dense.prefill.distant.packing import allocate_scales
+from fp4_backend.dense.prefill.distant.packing.kernel import allocate_scales
 from fp4_backend.dense.prefill.workspace import allocate_workspace
 from fp4_backend.dense.wide.ops import allocate_scratch
 

@@ -218,6 +218,14 @@ def test_the_option_reaches_a_layer_and_its_replays(options, scoring, bits):
     assert [recording.is_whole for recording in step.replays.recordings.values()] == [True]
 
 
+@pytest.mark.parametrize(("bits", "cached"), [(8, 62 << 10), (16, 32 << 10)])
+def test_a_graph_holds_twice_the_prefix(bits, cached):
+    options = {"kernels": "triton", "prefill_bits": bits}
+    planner = StepPlanner([AttentionLayer(32, 8, 128, max_requests=1, device=DEVICE, options=options)])
+    assert planner.fits_graph([512], [cached + 512])
+    assert not planner.fits_graph([512], [cached + 2048])
+
+
 def test_a_soft_cap_is_refused(small):
     with pytest.raises(ValueError, match="plan it with bits=16"):
         attend(step_after_prefix([20], [20], **ONE_HEAD), "triton", soft_cap=30.0)

@@ -48,7 +48,7 @@ def chosen(engine, query_lens, cached):
         ([2049], [0], None),
         ([1] * 256 + [9], [500] * 257, None),
         ([16, 16], [20_000] * 2, (32, 32)),  # the wide kernel needs no workspace
-        ([300, 300], [20_000] * 2, None),
+        ([300, 300], [40_000] * 2, None),
     ],
 )
 def test_a_step_takes_the_smallest_graph_that_holds_it(engine, query_lens, cached, expected):
