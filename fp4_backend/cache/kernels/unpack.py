@@ -121,9 +121,21 @@ def widen_scales(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widen_scale_pairs(pairs: tl.tensor) -> tl.tensor:
+    """The same, of a byte in each half of a word, and with no clamp."""
+    return pairs * 128 + 0x40004000
+
+
+@triton.jit
+def second_codes(words: tl.tensor) -> tl.tensor:
+    """Each byte's, moved to where its first is."""
+    return (words >> 3 & ~SIGN_BITS) | (words << 7 & SIGN_BITS)
+
+
+@triton.jit
 def unpack_words(words: tl.tensor, low_scales: tl.tensor, high_scales: tl.tensor) -> tl.tensor:
     """[row, word] to scaled FP16 [row, word, half of the word, byte, code of the byte]."""
-    seconds = (words >> 3 & ~SIGN_BITS) | (words << 7 & SIGN_BITS)
+    seconds = second_codes(words)
     pairs = tl.join(tl.join(words << 8, words), tl.join(seconds << 8, seconds)) & CODE_MASK
     low = pairs.to(tl.int16).to(tl.float16, bitcast=True) * low_scales[:, :, None, None]
     high = (pairs >> 16).to(tl.int16).to(tl.float16, bitcast=True) * high_scales[:, :, None, None]

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from fp4_backend.common.batch import PagedBatch
+from fp4_backend.dense.prefill.plan import PrefillPlan
 from fp4_backend.dense.prefill.tasks import TABLE
 
 
@@ -18,6 +21,32 @@ class Units(NamedTuple):
 class Unit(NamedTuple):
     request: tl.tensor  # counted from the plan's first
     kv_head: tl.tensor
+
+
+class Round(NamedTuple):
+    """One of a plan's, and its batch, as one argument of the kernels that fill the workspace."""
+
+    table: torch.Tensor
+    first_request: int
+    num_requests: int
+    kv_heads: int
+    round_pages: int
+    number: int
+    query_offsets: torch.Tensor
+    kv_lens: torch.Tensor
+    page_table: torch.Tensor
+    table_stride: int
+
+
+def round_of(plan: PrefillPlan, batch: PagedBatch, number: int) -> Round:
+    requests, table = plan.shape.span.requests, batch.page_table
+    units = plan.table, requests.start, len(requests), plan.shape.kv_heads, plan.layout.round_pages
+    return Round(*units, number, batch.query_offsets, batch.kv_lens, table, table.stride(0))
+
+
+@triton.jit
+def units_of(this_round: Round) -> Units:
+    return Units(this_round.table, this_round.num_requests, this_round.kv_heads, this_round.round_pages)
 
 
 @triton.jit

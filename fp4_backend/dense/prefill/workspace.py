@@ -20,7 +20,7 @@ from fp4_backend.common.kernels.mask import Mask, cached_range
 from fp4_backend.common.kernels.rows import padded
 from fp4_backend.common.kernels.softmax import INTERPRETED
 from fp4_backend.dense.prefill.plan import PrefillPlan
-from fp4_backend.dense.prefill.units import Units, segment_at, share_of_round
+from fp4_backend.dense.prefill.units import Round, round_of, segment_at, share_of_round, units_of
 
 _LARGEST_FP16 = tl.constexpr(torch.finfo(torch.float16).max)
 _LINE_BYTES = tl.constexpr(128)
@@ -50,16 +50,7 @@ def unpack_prefixes(
         workspace.device,
         workspace,
         cache_args(cache),
-        plan.table,
-        plan.shape.span.requests.start,
-        len(plan.shape.span.requests),
-        cache.kv_heads,
-        plan.layout.round_pages,
-        this_round,
-        batch.query_offsets,
-        batch.kv_lens,
-        batch.page_table,
-        batch.page_table.stride(0),
+        round_of(plan, batch, this_round),
         plan.shape.window,
         int(plan.shape.exact_chunks),
         RING_DEPTH=cache.ring.depth,
@@ -71,32 +62,11 @@ def unpack_prefixes(
     )
 
 
-@triton.jit(
-    do_not_specialize=[
-        "first_request",
-        "num_requests",
-        "kv_heads",
-        "round_pages",
-        "this_round",
-        "table_stride",
-        "window",
-        "exact_chunks",
-    ],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
-)
+@triton.jit(do_not_specialize=["work", "window", "exact_chunks"])
 def unpack_kernel(
     workspace: tl.tensor,
     cache: CacheArgs,
-    table: tl.tensor,
-    first_request: tl.tensor,
-    num_requests: tl.tensor,
-    kv_heads: tl.tensor,
-    round_pages: tl.tensor,
-    this_round: tl.tensor,
-    query_offsets: tl.tensor,
-    kv_lens: tl.tensor,
-    page_table: tl.tensor,
-    table_stride: tl.tensor,
+    work: Round,
     window: tl.tensor,
     exact_chunks: tl.tensor,
     RING_DEPTH: tl.constexpr,
@@ -106,14 +76,14 @@ def unpack_kernel(
     """A program takes neighbouring pages, so that it builds the rotation and looks up a request seldom."""
     signs = hadamard_signs(min(part_size(cache.head_size), 128))
     follow_previous_kernel(DEPENDENT_LAUNCH)
-    units = Units(table, num_requests, kv_heads, round_pages)
-    round_start, index, last_index = share_of_round(units, this_round)
+    units = units_of(work)
+    round_start, index, last_index = share_of_round(units, work.number)
     while index < last_index:
         unit, segment, segment_pages = segment_at(units, round_start, index)
         next_index = tl.minimum(segment + segment_pages, last_index)
-        request, kv_head = first_request + unit.request, unit.kv_head
-        kv_len, pages = tl.load(kv_lens + request), page_table + request.to(tl.int64) * table_stride
-        query_len = tl.load(query_offsets + request + 1) - tl.load(query_offsets + request)
+        request, kv_head = work.first_request + unit.request, unit.kv_head
+        kv_len, pages = tl.load(work.kv_lens + request), work.page_table + request.to(tl.int64) * work.table_stride
+        query_len = tl.load(work.query_offsets + request + 1) - tl.load(work.query_offsets + request)
         start, stop = cached_range(query_len, kv_len, Mask(window, exact_chunks))
         shift = (segment - start // PAGE) * PAGE  # from a position to its row of the workspace
         stop = tl.minimum(stop, next_index * PAGE - shift)

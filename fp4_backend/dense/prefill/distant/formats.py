@@ -23,9 +23,8 @@ HEAD_SIZE = TILE_TOKENS = 128
 TILE_PAGES = TILE_TOKENS // PAGE_TOKENS
 NEAR_TOKENS = 32  # so many keys before a query are never distant
 MOST_NEAR_PAGES = -(-(2 * TILE_TOKENS + NEAR_TOKENS) // PAGE_TOKENS)
-CENTRE_PAGE = (
-    1  # the centre is the mean of this page's keys in the cache, which come after the sink and before any distant key
-)
+# The centre is the mean of this page's keys in the cache, which come after the sink and before any distant key.
+CENTRE_PAGE = 1
 
 LARGEST_INT8 = 127
 VALUE_HEADROOM = 2.0**7  # a tile's largest value is scaled to between this and twice this

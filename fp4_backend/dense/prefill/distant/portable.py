@@ -3,12 +3,11 @@
 import triton
 import triton.language as tl
 
-from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.common.kernels import softmax
 from fp4_backend.common.kernels.softmax import SoftmaxState
 from fp4_backend.dense.prefill.distant import formats
 from fp4_backend.dense.prefill.distant.codes import from_e4m3, largest_bits, to_int8
-from fp4_backend.dense.prefill.distant.tiles import TILE, Distant, column_of, pair_row, scales_of
+from fp4_backend.dense.prefill.distant.tiles import ROW_BYTES, TILE, Distant, column_of, header_of, place_of, scales_of
 
 _LARGEST_INT8, _LARGEST_WEIGHT = tl.constexpr(formats.LARGEST_INT8), tl.constexpr(formats.LARGEST_WEIGHT)
 _CODES_AN_OCTAVE, _LARGEST_CODE = tl.constexpr(formats.CODES_AN_OCTAVE), tl.constexpr(formats.LARGEST_CODE)
@@ -22,7 +21,7 @@ def add_distant_tiles(
     SIZE: tl.constexpr = queries.shape[1]
     output, totals, row_max = state
     line, dim = tl.arange(0, TILE)[:, None], tl.arange(0, SIZE)[None, :]
-    header = workspace + distant.header.to(tl.int64) * (PAGE * 2 * SIZE)
+    header = header_of(workspace, distant.header)
     centre = tl.load(header + SIZE + dim).to(tl.float32) + tl.load(header + 3 * SIZE + dim).to(tl.float32)
     offsets = tl.sum(queries.to(tl.float32) * centre, 1) * scale
     rotated = softmax.product(queries, tl.load(header + line * (2 * SIZE) + dim).T, None)
@@ -30,9 +29,9 @@ def add_distant_tiles(
     codes = to_int8(rotated * (1 / steps)[:, None])
 
     for tile in range(distant.first, distant.stop):
-        pair = workspace.to(tl.pointer_type(tl.int8)) + pair_row(distant.header, tile // 2).to(tl.int64) * (4 * SIZE)
-        keys = tl.load(pair + tile % 2 * SIZE + column_of(line) * (4 * SIZE) + dim)
-        values = tl.load(pair + (2 + tile % 2) * SIZE + line + dim * (4 * SIZE))
+        place = place_of(workspace, distant.header, tile)
+        keys = tl.load(place + column_of(line) * ROW_BYTES + dim)
+        values = tl.load(place + 2 * SIZE + line + dim * ROW_BYTES)
         tile_scales = scales_of(scales, distant.header, tile)
         scores, units = tl.dot(codes, keys.T, out_dtype=tl.int32), steps * scale * tl.load(tile_scales)
         largest = tl.max(scores, 1)

@@ -10,7 +10,7 @@ from fp4_backend.common.scoring import Scoring
 from fp4_backend.dense.prefill.distant import formats
 from fp4_backend.dense.prefill.distant.formats import TILE_TOKENS
 
-_SCORES_AT_ONCE = 1 << 24
+_SCORES_AT_ONCE, _TASK_ROWS = 1 << 24, 128
 
 
 def attend(
@@ -20,7 +20,6 @@ def attend(
     smoothing: torch.Tensor | None,
     scoring: Scoring,
     stored: tuple[torch.Tensor, torch.Tensor] | None = None,
-    task_rows: int = 128,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Output and natural log-sum-exp of [token, head, dim] queries that align with the last keys.
 
@@ -32,7 +31,7 @@ def attend(
     group, out, lse = heads // kv_heads, keys.new_empty(query.shape), keys.new_empty(tokens, heads)
     row = torch.arange(tokens * group, device=query.device)
     positions = len(keys) - tokens + row // group
-    first_queries = positions[row // task_rows * task_rows]
+    first_queries = positions[row // _TASK_ROWS * _TASK_ROWS]
     cached, stored = -(-(len(keys) - tokens) // TILE_TOKENS) * TILE_TOKENS, stored or (keys, values)
     distant = [torch.cat([own[:cached], rows[cached:]]) for own, rows in zip(stored, (keys, values), strict=True)]
     centres = stored[0][formats.CENTRE_PAGE * PAGE_TOKENS :][:PAGE_TOKENS].mean(0)

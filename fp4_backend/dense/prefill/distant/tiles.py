@@ -15,7 +15,7 @@ from fp4_backend.dense.prefill.tasks import SPLIT, SPLIT_FIELDS, KeyTile, Task, 
 TILE, TILE_PAGES = tl.constexpr(formats.TILE_TOKENS), tl.constexpr(formats.TILE_PAGES)
 ROW_BYTES = tl.constexpr(4 * formats.HEAD_SIZE)  # of the workspace
 _NEAR, _MOST_NEAR_PAGES = tl.constexpr(formats.NEAR_TOKENS), tl.constexpr(formats.MOST_NEAR_PAGES)
-_NO_WINDOW = tl.constexpr(NO_WINDOW)
+_SIZE, _NO_WINDOW = tl.constexpr(formats.HEAD_SIZE), tl.constexpr(NO_WINDOW)
 _NEAR_COST = tl.constexpr(4)  # of a task's near tiles and header, in distant ones
 
 
@@ -105,6 +105,18 @@ def near_tile(task: Task, opening: Task | None, number: tl.tensor, TOKENS: tl.co
 @triton.jit
 def pair_row(header: tl.tensor, pair: tl.tensor) -> tl.tensor:
     return header * PAGE + (pair + 1) * TILE
+
+
+@triton.jit
+def header_of(workspace: tl.tensor, header: tl.tensor) -> tl.tensor:
+    return workspace + header.to(tl.int64) * (PAGE * 2 * _SIZE)
+
+
+@triton.jit
+def place_of(workspace: tl.tensor, header: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Of its first key's bytes. Its values' lie two heads' sizes on."""
+    pair = workspace.to(tl.pointer_type(tl.int8)) + pair_row(header, tile // 2).to(tl.int64) * ROW_BYTES
+    return pair + tile % 2 * _SIZE
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from fp4_backend.cache.kernels import layout
 from fp4_backend.cache.kernels.layout import GROUP_SIZE, PAGE, TILE
 from fp4_backend.cache.kernels.operands import halves, unpack_codes
-from fp4_backend.cache.kernels.unpack import reorder_dims
+from fp4_backend.cache.kernels.unpack import reorder_dims, widen_scale_pairs
 
 WARPS = gl.constexpr(4)
 CHUNK_DIMS = gl.constexpr(64)  # of the keys in one operand: a group of each lane's
@@ -263,7 +263,7 @@ def _add(operands: gl.tuple, residuals: gl.tuple) -> gl.tuple:
 def _widen_scales(words: gl.tensor, selector: gl.tensor) -> gl.tensor:
     """Two of each word's E4M3 bytes as a pair of FP16, times 2^8. The selector is that of `prmt`, where 4 is a zero."""
     pairs = gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, selector], gl.int32, True, 1)
-    return pairs * 128 + 0x40004000
+    return widen_scale_pairs(pairs)
 
 
 @gluon.jit

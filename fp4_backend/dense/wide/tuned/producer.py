@@ -14,6 +14,7 @@ from fp4_backend.cache.kernels import layout
 from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.cache.kernels.operands import halves
 from fp4_backend.cache.kernels.unpack import PLANE_UNIT
+from fp4_backend.common.kernels import pairs
 from fp4_backend.dense.prefill.hopper.producer import Ring, await_empty
 from fp4_backend.dense.wide.tasks import Task
 from fp4_backend.dense.wide.tuned import loads, operands
@@ -135,7 +136,7 @@ def _scale_tokens(terms: Section, task: Task, first: gl.tensor) -> tuple[gl.tens
     value_unit, value_inverse = _power_above(value_factors)
     even, odd = gl.split((value_factors * value_inverse[:, None]).reshape(WARPS, PAGE // 2, 2))
     units = gl.join(key_unit, value_unit).reshape(2 * WARPS)
-    return _pack(factors * key_inverse[:, None], weights * key_inverse[:, None]), _pack(even, odd), units
+    return pairs.pack(factors * key_inverse[:, None], weights * key_inverse[:, None]), pairs.pack(even, odd), units
 
 
 @gluon.jit
@@ -170,8 +171,3 @@ def _side_by_side(parts: gl.tuple) -> gl.tensor:
         return parts[0]
     else:
         return gl.join(parts[0], parts[1]).permute(0, 2, 1).reshape(parts[0].shape[0], 2 * parts[0].shape[1])
-
-
-@gluon.jit
-def _pack(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [low, high], gl.int32, True, 1)

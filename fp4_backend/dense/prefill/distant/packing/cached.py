@@ -6,12 +6,8 @@ import triton.language as tl
 from fp4_backend.cache.kernels.layout import PAGE, CacheArgs, page_block
 from fp4_backend.dense.prefill.distant import formats
 from fp4_backend.dense.prefill.distant.packing import recoding
-from fp4_backend.dense.prefill.distant.packing.places import Source, Target, page_at, place_of, smoothing_of
-from fp4_backend.dense.prefill.distant.tiles import (
-    TILE,
-    TILE_PAGES,
-    scales_of,
-)
+from fp4_backend.dense.prefill.distant.packing.places import Source, Target, page_at, smoothing_of
+from fp4_backend.dense.prefill.distant.tiles import TILE, TILE_PAGES, place_of, scales_of
 from fp4_backend.dense.prefill.workspace import prefetch_page
 
 _SIZE = tl.constexpr(formats.HEAD_SIZE)
@@ -30,7 +26,8 @@ def recode_tiles(target: Target, tile: tl.tensor, stop: tl.tensor, cache: CacheA
             values = recoding.read_values(blocks[0], cache) + recoding.read_values(blocks[1], cache)
             for page in tl.static_range(TILE_PAGES):
                 prefetch_page(cache, next_blocks[page])
-            place, scales = place_of(target, tile), scales_of(target.scales, target.header, tile)
+            place = place_of(target.workspace, target.header, tile)
+            scales = scales_of(target.scales, target.header, tile)
             tl.store(scales, recoding.recode_keys(keys, centre, place) * _SIZE**-0.5)
             keys = recoding.read_keys(next_blocks[0], cache), recoding.read_keys(next_blocks[1], cache)
             tl.store(scales + 1, recoding.recode_values(values, smoothing, place + 2 * _SIZE))

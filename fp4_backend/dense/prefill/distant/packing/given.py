@@ -7,18 +7,8 @@ from fp4_backend.cache.kernels.layout import PAGE, CacheArgs
 from fp4_backend.common.kernels.rows import Rows, row_pointers, row_starts
 from fp4_backend.dense.prefill.distant import formats
 from fp4_backend.dense.prefill.distant.codes import INFINITY_BITS, largest_bits, to_e4m3, to_int8
-from fp4_backend.dense.prefill.distant.packing.places import (
-    Source,
-    Target,
-    place_of,
-    smoothing_of,
-)
-from fp4_backend.dense.prefill.distant.tiles import (
-    ROW_BYTES,
-    TILE,
-    column_of,
-    scales_of,
-)
+from fp4_backend.dense.prefill.distant.packing.places import Source, Target, smoothing_of
+from fp4_backend.dense.prefill.distant.tiles import ROW_BYTES, TILE, column_of, place_of, scales_of
 from fp4_backend.dense.prefill.workspace import prefetch_lines
 
 _SIZE, _LEAST_SIZE = tl.constexpr(formats.HEAD_SIZE), tl.constexpr(formats.LEAST_SIZE)
@@ -28,7 +18,7 @@ _LARGEST_INT8, _VALUE_HEADROOM = tl.constexpr(formats.LARGEST_INT8), tl.constexp
 @triton.jit
 def pack_given_tile(target: Target, tile: tl.tensor, cache: CacheArgs, source: Source, signs: tl.tensor) -> None:
     first, token, dim = (tile + 1) * TILE, tl.arange(0, PAGE), tl.arange(0, _SIZE)
-    place, scales = place_of(target, tile), scales_of(target.scales, target.header, tile)
+    place, scales = place_of(target.workspace, target.header, tile), scales_of(target.scales, target.header, tile)
     _prefetch_given(source, source.value, first)
     _prefetch_given(source, source.key, first + TILE)
     low, low_sizes = _normalize(_rotate_given(cache, source, first, signs) - target.centre)

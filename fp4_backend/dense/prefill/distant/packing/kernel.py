@@ -15,19 +15,10 @@ from fp4_backend.dense.prefill.distant.packing import recoding
 from fp4_backend.dense.prefill.distant.packing.cached import recode_tiles
 from fp4_backend.dense.prefill.distant.packing.given import pack_given_tile
 from fp4_backend.dense.prefill.distant.packing.near import find_centre, store_header, unpack_near_pages
-from fp4_backend.dense.prefill.distant.packing.places import (
-    Source,
-    Target,
-    rotation_signs,
-)
-from fp4_backend.dense.prefill.distant.tiles import (
-    TILE,
-    EightBitArgs,
-    Segment,
-    describe_segment,
-)
+from fp4_backend.dense.prefill.distant.packing.places import Source, Target, rotation_signs
+from fp4_backend.dense.prefill.distant.tiles import TILE, EightBitArgs, Segment, describe_segment
 from fp4_backend.dense.prefill.plan import PrefillPlan
-from fp4_backend.dense.prefill.units import Units, segment_at, share_of_round
+from fp4_backend.dense.prefill.units import Round, round_of, segment_at, share_of_round, units_of
 
 _COSTS = tl.constexpr((4, 4, 1, 6))  # of a near page, a header, a cached tile and a tile of the chunk
 _WARPS, _PROGRAMS = recoding.THREADS.value // 32, 2  # on a multiprocessor; a third would spill
@@ -53,7 +44,7 @@ def pack_segments(
     workspace: torch.Tensor, eight_bit: EightBitArgs, params: AttentionParams, plan: PrefillPlan, this_round: int
 ) -> None:
     assert params.chunk is not None
-    cache, batch, gpu, requests = params.cache, params.batch, params.gpu, plan.shape.span.requests
+    cache, batch, gpu = params.cache, params.batch, params.gpu
     _launch(
         (min(plan.layout.workspace_pages, _PROGRAMS * gpu.multiprocessors),),
         workspace.device,
@@ -61,16 +52,7 @@ def pack_segments(
         eight_bit,
         cache_args(cache),
         *map(as_rows, params.chunk),
-        plan.table,
-        requests.start,
-        len(requests),
-        cache.kv_heads,
-        plan.layout.round_pages,
-        this_round,
-        batch.query_offsets,
-        batch.kv_lens,
-        batch.page_table,
-        batch.page_table.stride(0),
+        round_of(plan, batch, this_round),
         RING_DEPTH=cache.ring.depth,
         DEPENDENT_LAUNCH=gpu.has_dependent_launch,
         num_warps=_WARPS,
@@ -79,41 +61,29 @@ def pack_segments(
     )
 
 
-@triton.jit(
-    do_not_specialize=["first_request", "num_requests", "kv_heads", "round_pages", "this_round", "table_stride"],
-    do_not_specialize_on_alignment=["query_offsets", "kv_lens", "page_table"],
-)
+@triton.jit(do_not_specialize=["work"])
 def pack_segments_kernel(
     workspace: tl.tensor,
     eight_bit: EightBitArgs,
     cache: CacheArgs,
     key: Rows,
     value: Rows,
-    table: tl.tensor,
-    first_request: tl.tensor,
-    num_requests: tl.tensor,
-    kv_heads: tl.tensor,
-    round_pages: tl.tensor,
-    this_round: tl.tensor,
-    query_offsets: tl.tensor,
-    kv_lens: tl.tensor,
-    page_table: tl.tensor,
-    table_stride: tl.tensor,
+    work: Round,
     RING_DEPTH: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """A program has a run of the workspace's pages, and does as much of the work of the segments there."""
     follow_previous_kernel(DEPENDENT_LAUNCH)
-    units = Units(table, num_requests, kv_heads, round_pages)
-    round_start, index, last_index = share_of_round(units, this_round)
+    units = units_of(work)
+    round_start, index, last_index = share_of_round(units, work.number)
     while index < last_index:
         unit, first_page, planned_pages = segment_at(units, round_start, index)
         next_index = tl.minimum(first_page + planned_pages, last_index)
-        request = first_request + unit.request
-        first_token, kv_len = tl.load(query_offsets + request), tl.load(kv_lens + request)
-        query_len = tl.load(query_offsets + request + 1) - first_token
+        request = work.first_request + unit.request
+        first_token, kv_len = tl.load(work.query_offsets + request), tl.load(work.kv_lens + request)
+        query_len = tl.load(work.query_offsets + request + 1) - first_token
         segment = describe_segment(query_len, kv_len, eight_bit.least_keys)
-        pages = page_table + request.to(tl.int64) * table_stride
+        pages = work.page_table + request.to(tl.int64) * work.table_stride
         source = Source(pages, unit.kv_head, segment.cached, kv_len, key, value, first_token + query_len - kv_len)
         if segment.pages <= planned_pages:
             share = _share_of(segment, index - first_page, next_index - first_page, planned_pages)

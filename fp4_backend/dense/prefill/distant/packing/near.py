@@ -3,25 +3,16 @@
 import triton
 import triton.language as tl
 
-from fp4_backend.cache.kernels.layout import PAGE, CacheArgs, page_block
+from fp4_backend.cache.kernels.layout import PAGE, CacheArgs, high_bfloat16, page_block
 from fp4_backend.cache.kernels.rotation import hadamard_columns, rotate
 from fp4_backend.cache.kernels.unpack import load_rows
 from fp4_backend.dense.prefill.distant import formats
-from fp4_backend.dense.prefill.distant.packing.places import (
-    Source,
-    Target,
-    page_at,
-    rotation_signs,
-    smoothing_of,
-)
-from fp4_backend.dense.prefill.distant.tiles import (
-    TILE,
-)
+from fp4_backend.dense.prefill.distant.packing.places import Source, Target, page_at, rotation_signs, smoothing_of
+from fp4_backend.dense.prefill.distant.tiles import TILE, header_of
 from fp4_backend.dense.prefill.workspace import prefetch_page, store_rows, store_side
 
 _SIZE, _CENTRE_PAGE = tl.constexpr(formats.HEAD_SIZE), tl.constexpr(formats.CENTRE_PAGE)
 _HEADER_ROWS = tl.constexpr(16)  # stored at once
-_BFLOAT16_BITS = tl.constexpr(-0x10000)
 
 
 @triton.jit
@@ -54,10 +45,10 @@ def find_centre(cache: CacheArgs, source: Source) -> tl.tensor:
 
 @triton.jit
 def store_header(target: Target, cache: CacheArgs, source: Source) -> None:
-    header = target.workspace + target.header.to(tl.int64) * (PAGE * 2 * _SIZE)
+    header = header_of(target.workspace, target.header)
     smoothing = smoothing_of(cache.smoothing, source)
     centre = rotate(target.centre, tl.arange(0, _SIZE)[None, :]) * smoothing
-    leading = (centre.to(tl.int32, bitcast=True) & _BFLOAT16_BITS).to(tl.float32, bitcast=True)
+    leading = high_bfloat16(centre.to(tl.int32, bitcast=True))
     terms = tl.where(tl.arange(0, _HEADER_ROWS)[:, None] % 2 == 0, leading, centre - leading)
     for first in range(0, TILE, _HEADER_ROWS):
         signs, rows = hadamard_columns(first + tl.arange(0, _HEADER_ROWS), _SIZE).T, header + first * (2 * _SIZE)

@@ -9,10 +9,6 @@ from fp4_backend.cache.kernels.layout import PAGE
 from fp4_backend.cache.kernels.rotation import hadamard_columns, unsmooth
 from fp4_backend.common.kernels.rows import Rows
 from fp4_backend.dense.prefill.distant import formats
-from fp4_backend.dense.prefill.distant.tiles import (
-    ROW_BYTES,
-    pair_row,
-)
 
 _SIZE = tl.constexpr(formats.HEAD_SIZE)
 
@@ -39,12 +35,6 @@ class Target(NamedTuple):
 @triton.jit
 def page_at(source: Source, position: tl.tensor) -> tl.tensor:
     return tl.load(source.pages + tl.minimum(position, source.kv_len - 1) // PAGE)
-
-
-@triton.jit
-def place_of(target: Target, tile: tl.tensor) -> tl.tensor:
-    pair = target.workspace.to(tl.pointer_type(tl.int8)) + pair_row(target.header, tile // 2).to(tl.int64) * ROW_BYTES
-    return pair + tile % 2 * _SIZE
 
 
 @triton.jit

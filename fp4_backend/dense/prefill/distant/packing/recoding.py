@@ -11,7 +11,7 @@ import triton.language as tl
 
 from fp4_backend.cache.kernels import layout
 from fp4_backend.cache.kernels.layout import GROUP_SIZE, CacheArgs
-from fp4_backend.cache.kernels.unpack import CODE_MASK, PLANE_UNIT, SIGN_BITS
+from fp4_backend.cache.kernels.unpack import CODE_MASK, PLANE_UNIT, second_codes, widen_scale_pairs
 from fp4_backend.common.kernels import pairs
 from fp4_backend.dense.prefill.distant import formats
 from fp4_backend.dense.prefill.distant.codes import largest_bits, pairs_to_e4m3, pairs_to_int8, power_above
@@ -66,7 +66,7 @@ def share_smoothing(scales: tl.tensor) -> Channels:
     """Of the values' FP32 [1, dim], as [word, dim of the word, thread]."""
     unit = power_above(scales * (1 / _LARGEST_SMOOTHING), None)
     scales = (scales * (1 / unit)).reshape(_GROUPS, 4, 4, 1).permute(1, 2, 0, 3)
-    numbers = pairs.pack(scales, scales).broadcast_to(4, 4, _GROUPS, THREADS // _GROUPS)
+    numbers = _twice(scales).broadcast_to(4, 4, _GROUPS, THREADS // _GROUPS)
     return Channels(numbers.reshape(4, 4, THREADS), unit)
 
 
@@ -191,7 +191,8 @@ def _unpack_keys(keys: Keys, inverse: tl.tensor, centres: tl.tensor) -> tl.tuple
         row = pairs.fma(anchors, weights[octet], centres)
         for plane in tl.static_range(len(keys.planes)):
             codes, scales = keys.planes[plane]
-            scales = pairs.multiply(_widen(pairs.choose_bytes(scales, scales * 0, 0x4040 + four * 0x0101)), ratios)
+            scales = pairs.choose_bytes(scales, scales * 0, 0x4040 + four * 0x0101)
+            scales = pairs.multiply(widen_scale_pairs(scales), ratios)
             row = pairs.fma(
                 _spread(codes[octet][:, :, None], 0x4000 + four[None] * 0x1010), _columns(scales)[octet], row
             )
@@ -207,7 +208,7 @@ def _unpack_values(values: Values, inverse: tl.tensor) -> tl.tensor:
     rows = tl.zeros((4, 4, THREADS), tl.int32)
     for plane in tl.static_range(len(values.planes)):
         codes, scales = values.planes[plane]
-        scales = pairs.multiply(_widen(scales >> (tl.arange(0, THREADS) * 2 & 8) & 0x00FF00FF), ratios)
+        scales = pairs.multiply(widen_scale_pairs(scales >> (tl.arange(0, THREADS) * 2 & 8) & 0x00FF00FF), ratios)
         codes = _spread(codes.T[:, None, :], 0x2000 + (four % 2 * 4 + four // 2) * 0x1010)
         rows = pairs.fma(codes, scales[None, None, :], rows)
     return rows
@@ -216,14 +217,7 @@ def _unpack_values(values: Values, inverse: tl.tensor) -> tl.tensor:
 @triton.jit
 def _spread(words: tl.tensor, selector: tl.tensor) -> tl.tensor:
     """Pairs worth code * 2^-14. The selector counts the bytes' first codes from 0, and their second from 4."""
-    seconds = (words >> 3 & ~SIGN_BITS) | (words << 7 & SIGN_BITS)
-    return pairs.choose_bytes(words, seconds, selector) & CODE_MASK
-
-
-@triton.jit
-def _widen(scales: tl.tensor) -> tl.tensor:
-    """An E4M3 byte in each half, to pairs worth scale * 2^8."""
-    return scales * 128 + 0x40004000
+    return pairs.choose_bytes(words, second_codes(words), selector) & CODE_MASK
 
 
 @triton.jit
