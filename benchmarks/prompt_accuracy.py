@@ -1,6 +1,6 @@
 """What a prefill's products lose, through vLLM: KL from BF16 with every token of a prompt scored, and a look-up.
 
-A sample of prose is one chunk, so FP4_STREAM reads no page for it; `fp4-backend eval` measures the cache. A look-up's
+A sample of prose is one chunk, so it attends to no cached token; `fp4-backend eval` measures the cache. A look-up's
 questions and answers end its prompt, which takes several chunks. The row for 8 bits takes them at every length.
 """
 
